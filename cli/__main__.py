@@ -1,0 +1,5 @@
+"""`python -m cudnn_convert_cli`"""
+
+from .main import main
+
+main()

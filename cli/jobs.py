@@ -1,0 +1,42 @@
+"""Runs a job so that it always ends in a report."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable
+
+from cudnn_convert.errors import ConvertError, EnvironmentFault
+from cudnn_convert.report import ErrorReport, FileReport, Report
+
+BUG_EXIT_CODE = 70
+
+
+class Stopped(BaseException):
+    """A signal asked us to stop. It is no `Exception`, so that only cleaning up sees it."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def attempt(source: str, job: Callable[[], Report]) -> Report:
+    try:
+        return job()
+    except Exception as fault:
+        return failure(source, fault)
+
+
+def failure(source: str, fault: Exception) -> Report:
+    if os.environ.get("CUDNN_CONVERT_DEBUG"):
+        traceback.print_exception(fault)
+    if isinstance(fault, MemoryError):
+        fault = EnvironmentFault("out of memory")
+    if isinstance(fault, ConvertError):
+        report = fault.report or Report(FileReport(source))
+        report.fail(fault)
+        return report
+    message = (
+        f"a bug in cudnn-convert ({type(fault).__name__}: {fault}). "
+        "Please report it; CUDNN_CONVERT_DEBUG=1 prints the traceback"
+    )
+    return Report(FileReport(source), error=ErrorReport("bug", BUG_EXIT_CODE, message))

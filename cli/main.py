@@ -1,0 +1,79 @@
+"""The entry point, and what becomes of faults that no command handled."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from cudnn_convert import __version__
+from cudnn_convert.errors import UsageError
+from cudnn_convert.publish import STOP_SIGNALS
+
+from .convert import convert
+from .formats import formats
+from .inspect import inspect
+from .jobs import Stopped, failure
+from .terminal import Terminal, reserve_standard_output
+
+_EXAMPLES = """\b
+Examples:
+  cudnn-convert inspect model.h5                    what is in it, and what to run next
+  cudnn-convert convert model.h5 model.keras        the same model, for a CPU
+  cudnn-convert convert model.h5 model.safetensors  its weights, for torch.nn
+  cudnn-convert convert model.t7 model.onnx         the whole model, for onnxruntime
+  cudnn-convert verify model.h5 port.pt             do they compute the same?
+
+\b
+Shell completion (likewise zsh and fish):
+  eval "$(_CUDNN_CONVERT_COMPLETE=bash_source cudnn-convert)"
+"""
+
+
+@click.group(
+    epilog=_EXAMPLES,
+    commands=[convert, inspect, formats],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="cudnn-convert %(version)s")
+def command() -> None:
+    """Make recurrent networks that were trained with cuDNN run on a CPU or in another framework."""
+    reserve_standard_output()
+
+
+def main() -> NoReturn:
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    try:
+        sys.exit(_run())
+    except Stopped as stop:
+        # Temporary files are gone by now. Dying of the signal tells a calling shell to stop too.
+        signal.signal(stop.signal, signal.SIG_DFL)
+        os.kill(os.getpid(), stop.signal)
+        sys.exit(128 + stop.signal)
+
+
+def _run() -> int:
+    terminal = Terminal(as_json="--json" in sys.argv[1:])
+    try:
+        return int(command.main(prog_name="cudnn-convert", standalone_mode=False) or 0)
+    except click.ClickException as fault:
+        fault.show()
+        if terminal.as_json:
+            terminal.print_json(failure("", UsageError(fault.format_message())).to_json())
+        return UsageError.exit_code
+    except Exception as fault:
+        report = failure("", fault)
+        terminal.show(report)
+        return report.exit_code
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    for other in STOP_SIGNALS:  # a second signal must not interrupt the cleaning up
+        signal.signal(other, signal.SIG_IGN)
+    raise Stopped(number)

@@ -1,0 +1,89 @@
+"""Reports as lines of text."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.report import FileReport, Report, StackReport
+
+_CHECKS = {
+    "parameters": "parameters (read back, compared and run on seeded input)",
+    "structure": "structure (all else is as it was)",
+    "runtime": "runtime (ran in its real library)",
+}
+
+
+def plain(text: str) -> str:
+    """Escapes whatever in a file's text could steer a terminal or a CI log."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
+        yield "  " + "  ".join(padded).rstrip()
+
+
+def file_label(file: FileReport) -> str:
+    kind = ", ".join(filter(None, (file.format, file.form)))
+    return f"{file.path} ({kind})" if kind else file.path
+
+
+def stack_table(stacks: Sequence[StackReport]) -> Iterator[str]:
+    if not stacks:
+        yield "  no recurrent stacks"
+        return
+    header = ["stack", "cell", "input", "hidden", "layers", "direction", "dtype", "layout"]
+    yield from table([header, *map(_stack_row, stacks)])
+
+
+def note_lines(notes: Iterable[Note]) -> Iterator[str]:
+    """One line for each message, with all the places that it is about."""
+    places: dict[str, list[str]] = {}
+    for note in notes:
+        places.setdefault(note.message, []).extend(filter(None, [note.where]))
+    for message, names in places.items():
+        yield f"{listed(names, 20)}: {message}" if names else message
+
+
+def remark_lines(report: Report) -> Iterator[str]:
+    """The notes that are no warnings, by kind."""
+    remarks = [note for note in report.notes if not note.is_warning]
+    for kind in dict.fromkeys(note.kind for note in remarks):
+        yield from (f"{kind}: {line}" for line in note_lines(n for n in remarks if n.kind == kind))
+
+
+def report_lines(report: Report) -> Iterator[str]:
+    """A conversion that succeeded. Of one that failed, the error says all."""
+    if not report.ok or not report.target:
+        return
+    yield f"{file_label(report.source)} -> {file_label(report.target)}"
+    yield ""
+    yield from stack_table(report.stacks)
+    yield ""
+    usages = {s.target_name or "": s.usage for s in report.stacks if s.usage} | report.modules
+    if usages:
+        yield from table([[name, usage] for name, usage in usages.items()])
+        yield ""
+    for stack in report.stacks:
+        if stack.shares_weights_with:
+            yield f"shared: {stack.name} has the weights of {stack.shares_weights_with}"
+    yield from remark_lines(report)
+    if report.target.files != [report.target.path]:
+        yield f"wrote: {', '.join(report.target.files)}"
+    yield "checked: " + (", ".join(_CHECKS[check] for check in report.checked) or "nothing")
+
+
+def _stack_row(stack: StackReport) -> list[str]:
+    hidden = f"{stack.hidden_size}" + f" -> {stack.proj_size}" * bool(stack.proj_size)
+    direction = "both" if stack.bidirectional else "backward" if stack.go_backwards else "forward"
+    sizes = [str(stack.input_size), hidden, str(stack.num_layers)]
+    return [stack.name, stack.cell, *sizes, direction, stack.dtype, stack.layout]
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)

@@ -1,0 +1,66 @@
+"""Where output goes: results to standard output, all else to standard error."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from cudnn_convert.errors import EnvironmentFault
+from cudnn_convert.report import Report
+
+from .render import note_lines, plain, report_lines
+
+
+def reserve_standard_output() -> None:
+    """Sends whatever a native library prints to standard error, where it cannot spoil a pipe."""
+    if sys.stdout is sys.__stdout__ and sys.stdout and sys.stderr:
+        sys.stdout.flush()
+        encoding = sys.stdout.encoding
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=encoding, errors="backslashreplace")
+        os.dup2(2, 1)
+
+
+@dataclass(frozen=True)
+class Terminal:
+    as_json: bool = False
+    quiet: bool = False
+    data_on_stdout: bool = False
+    """The converted file goes to standard output, so the report may not."""
+
+    def show(self, report: Report, render: Callable[[Any], Iterable[str]] = report_lines) -> None:
+        """Prints a job's result, then its warnings and its error."""
+        if self.as_json:
+            self.print_json(report.to_json())
+        elif not self.quiet:
+            self.print_lines(render(report))
+        for line in note_lines(report.warnings):
+            self.message("warning", line, "yellow")
+        if report.error:
+            self.message("error", report.error.message, "red")
+
+    def print_lines(self, lines: Iterable[str]) -> None:
+        self._print("".join(f"{plain(line)}\n" for line in lines))
+
+    def print_json(self, document: dict[str, Any]) -> None:
+        self._print(json.dumps(document, allow_nan=False) + "\n")
+
+    def message(self, label: str, text: str, colour: str) -> None:
+        if not os.environ.get("NO_COLOR"):
+            label = click.style(label, fg=colour, bold=True)
+        # Indenting further lines keeps a name that holds a newline from posing as a message.
+        body = "\n  | ".join(plain(line) for line in text.split("\n"))
+        click.echo(f"{label}: {body}", err=True)
+
+    def _print(self, text: str) -> None:
+        try:
+            click.echo(text, nl=False, err=self.data_on_stdout)
+        except OSError as fault:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if not isinstance(fault, BrokenPipeError):  # as under `| head`, which has seen enough
+                raise EnvironmentFault(f"cannot print the report: {fault.strerror}") from fault

@@ -1,0 +1,1 @@
+"""What formats share below the level of tensors: bounded access to files, zips and pickles."""

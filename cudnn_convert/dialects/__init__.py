@@ -1,0 +1,1 @@
+"""Named tensors to stacks and back, whatever file holds them."""

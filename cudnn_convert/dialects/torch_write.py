@@ -1,0 +1,100 @@
+"""Gives an export torch.nn's names and shapes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cudnn_convert.checkpoint import unique_name
+from cudnn_convert.dialects import torch_metadata
+from cudnn_convert.dialects.torch_read import PARTS, ROOT_NAME
+from cudnn_convert.errors import Refused
+from cudnn_convert.export import Export, Placed, Written
+from cudnn_convert.notes import Note
+from cudnn_convert.rnn.layout import Layout, apply_layout
+from cudnn_convert.rnn.stack import Layers, Stack
+from cudnn_convert.tensor import Tensor
+
+
+@dataclass
+class TorchState:
+    tensors: dict[str, Tensor]
+    """A tensor that is shared stands under each of its names as one object."""
+    metadata: str
+    written: Written
+
+
+def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
+    written = Written([])
+    stacks: dict[str, Stack] = {}
+    for stack in export.stacks:
+        stack.require_standard("torch.nn")
+        stacks[unique_name(_dotted(stack.name), stacks)] = stack
+    tensors: dict[str, Tensor] = {}
+    converted: dict[Layers, dict[str, Tensor]] = {}
+    for prefix, stack in stacks.items():
+        if stack.layers not in converted:
+            converted[stack.layers] = _stack_tensors(stack)
+        elif not keeps_sharing:
+            message = "shares another stack's weights; this format holds a copy for each"
+            written.notes.append(Note("changed", stack.name, message))
+        tensors |= {_join(prefix, leaf): t for leaf, t in converted[stack.layers].items()}
+        found_as = prefix or unique_name(ROOT_NAME, stacks)
+        written.stacks.append(Placed(prefix, constructor(stack), (found_as,)))
+        written.notes += _stack_notes(stack)
+    named = [
+        (_join(_dotted(layer.name), role), tensor)
+        for layer in export.layers
+        for role, tensor in layer.state.items()
+    ]
+    others: dict[str, Tensor] = {}
+    for name, tensor in (*named, *export.tensors.items()):
+        if name in tensors:
+            raise Refused(f"two tensors would be called {name}; separate them with --rename")
+        others[name] = tensors[name] = tensor
+    written.tensors = others
+    written.modules = {_dotted(layer.name): layer.constructor for layer in export.layers}
+    return TorchState(tensors, torch_metadata.encode(stacks), written)
+
+
+def constructor(stack: Stack) -> str:
+    """The torch.nn module that takes the stack."""
+    shape = stack.shape
+    arguments = [
+        f"{shape.input_size}, {shape.hidden_size}",
+        shape.num_layers > 1 and f"num_layers={shape.num_layers}",
+        stack.cell == "rnn_relu" and "nonlinearity='relu'",
+        shape.bidirectional and "bidirectional=True",
+        shape.proj_size > 0 and f"proj_size={shape.proj_size}",
+        stack.batch_first and "batch_first=True",
+    ]
+    module = stack.cell.partition("_")[0].upper()
+    return f"nn.{module}({', '.join(text for text in arguments if isinstance(text, str))})"
+
+
+def _stack_tensors(stack: Stack) -> dict[str, Tensor]:
+    tensors = {}
+    for layer, direction, weights in stack.cells():
+        stored = apply_layout(Layout(), stack, weights)
+        for leaf, tensor in zip(PARTS.values(), vars(stored).values(), strict=True):
+            if tensor:
+                tensors[f"{leaf}_l{layer}{'_reverse' * direction}"] = tensor
+    return tensors
+
+
+def _stack_notes(stack: Stack) -> list[Note]:
+    notes = []
+    if not stack.has_bias:
+        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
+    if stack.go_backwards:
+        message = "runs backwards: flip its input along time, and its output back"
+        notes.append(Note("surroundings", stack.name, message))
+    return notes
+
+
+def _dotted(path: str) -> str:
+    """A path as torch.nn nests modules."""
+    return path.strip("/").replace("/", ".")
+
+
+def _join(prefix: str, leaf: str) -> str:
+    return f"{prefix}.{leaf}" if prefix else leaf

@@ -1,0 +1,70 @@
+"""The faults that a user can meet, each with its exit code. Anything else is a bug of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from cudnn_convert.report import Report
+
+
+class ConvertError(Exception):
+    """Base of every fault that has a cause outside this program."""
+
+    exit_code: ClassVar[int]
+    kind: ClassVar[str]
+    report: Report | None = None
+    """What was known when the job failed."""
+
+
+class CheckFailed(ConvertError):
+    """Two things that should compute the same do not."""
+
+    exit_code = 1
+    kind = "check_failed"
+
+
+class UsageError(ConvertError):
+    """The options contradict each other, the source or the destination."""
+
+    exit_code = 2
+    kind = "usage"
+
+
+class UnreadableSource(ConvertError):
+    """The source is missing, unknown, damaged or past a limit."""
+
+    exit_code = 3
+    kind = "unreadable"
+
+
+class Refused(ConvertError):
+    """No exact conversion exists, or a fact is missing."""
+
+    exit_code = 4
+    kind = "refused"
+
+
+class EnvironmentFault(ConvertError):
+    """The output cannot be written, or an optional package is missing."""
+
+    exit_code = 5
+    kind = "environment"
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Blames the file for whatever a parser raises: libraries fail on damage in every way."""
+    try:
+        yield
+    except ConvertError:
+        raise
+    except OSError as fault:
+        raise UnreadableSource(f"cannot read {what}: {fault.strerror or fault}") from fault
+    except MemoryError as fault:
+        raise UnreadableSource(f"{what} needs more memory than this process may use") from fault
+    except Exception as fault:
+        cause = f"{type(fault).__name__}: {str(fault)[:300]}"
+        raise UnreadableSource(f"{what} is damaged or of an unknown kind ({cause})") from fault

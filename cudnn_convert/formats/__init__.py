@@ -1,0 +1,114 @@
+"""The table of formats.
+
+Each format is a package. Its `__init__` imports nothing heavy and offers
+`recognise(probe) -> str | None`; its `reader`, `writer` and `rewriter` are imported on demand.
+"""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, cast
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.probe import Probe
+from cudnn_convert.errors import UsageError
+from cudnn_convert.export import Export, Written
+from cudnn_convert.facts import Facts
+from cudnn_convert.options import Options
+from cudnn_convert.rnn.stack import LayoutName
+
+
+class Reader(Protocol):
+    def read(self, path: Path, facts: Facts) -> Checkpoint: ...
+
+
+class Writer(Protocol):
+    def write(self, export: Export, destination: Path, options: Options) -> Written:
+        """`destination` has its final name in an empty folder; all of that folder is published."""
+
+
+class Rewriter(Protocol):
+    def rewrite(self, source: Checkpoint, destination: Path, options: Options) -> Written:
+        """Like `Writer.write`, but keeps the whole model."""
+
+    def check_structure(self, source: Checkpoint, output: Checkpoint, options: Options) -> None:
+        """Raises `CheckFailed` unless all that the rewrite had to leave alone is as it was."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    summary: str
+    extensions: tuple[str, ...]
+    """Those that choose it as the target."""
+    layouts: tuple[LayoutName, ...] = ("gemm", "cudnn")
+    """The first is the default."""
+    family: str = ""
+    """Formats of one family name and shape their tensors alike."""
+    carries: bool = False
+    """Whether an export takes the other tensors along."""
+    rewrites: bool = False
+    extra: str | None = None
+    """The extra that it needs installed."""
+    usual_extension: str = ""
+    """For an output that we name, where no extension chooses this format."""
+
+    @property
+    def package(self) -> str:
+        return f"{__name__}.{self.name.partition('-')[0]}"
+
+    @property
+    def extension(self) -> str:
+        return self.usual_extension or self.extensions[0]
+
+    def same_family(self, other: Format) -> bool:
+        return (self.family or self.name) == (other.family or other.name)
+
+    def recognises(self, probe: Probe) -> bool:
+        return bool(importlib.import_module(self.package).recognise(probe) == self.name)
+
+    def reader(self) -> Reader:
+        return cast(Reader, importlib.import_module(f"{self.package}.reader"))
+
+    def writer(self) -> Writer:
+        return cast(Writer, importlib.import_module(f"{self.package}.writer"))
+
+    def rewriter(self) -> Rewriter:
+        return cast(Rewriter, importlib.import_module(f"{self.package}.rewriter"))
+
+
+TORCH_FAMILY = "torch.nn"
+
+# Detection tries them in this order, so those without a magic number come last.
+# fmt: off
+FORMATS = {entry.name: entry for entry in (
+    Format("pytorch", "PyTorch state dicts, checkpoints and whole modules", (".pt", ".pth"),
+           ("gemm",), TORCH_FAMILY, carries=True, extra="torch"),
+    Format("safetensors", "safetensors with torch.nn's names, also sharded", (".safetensors",),
+           ("gemm",), TORCH_FAMILY, carries=True),
+    Format("npz", "NumPy archive with torch.nn's names", (".npz",),
+           ("gemm",), TORCH_FAMILY, carries=True),
+    Format("raw", "one packed cuDNN buffer as .npy", (".npy",), ("cudnn",)),
+    Format("keras", "Keras 3 archive", (".keras",), ("gemm",), "keras", rewrites=True),
+    Format("keras-h5", "Keras HDF5: whole model, weights only or .weights.h5", (".h5", ".hdf5"),
+           family="keras", rewrites=True),
+    Format("mxnet", "MXNet .params, with or without its symbol", (".params",),
+           carries=True, rewrites=True),
+    Format("crosstalk", "CNTK crosstalk RnnArgs pickle", (), ("gemm",), usual_extension=".pkl"),
+    Format("singa", "Apache SINGA zip, snapshot or pickle", (),
+           carries=True, rewrites=True, usual_extension=".zip"),
+    Format("torch7", "Torch7 objects, binary or ASCII", (".t7",), rewrites=True),
+    Format("cntk", "CNTK v2 models, and the stacks of v1 models", (".cntk",), rewrites=True),
+    Format("onnx", "ONNX models", (".onnx",), ("gemm",)),
+    Format("tensorflow", "TensorFlow checkpoints, frozen graphs and SavedModels", (".ckpt", ".pb"),
+           carries=True, rewrites=True, extra="tensorflow"),
+)}
+# fmt: on
+
+
+def format_named(name: str) -> Format:
+    if name not in FORMATS:
+        raise UsageError(f"{name!r} is not a format; choose from {', '.join(FORMATS)}")
+    return FORMATS[name]

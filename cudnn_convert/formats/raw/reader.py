@@ -1,0 +1,25 @@
+"""Reads a bare packed buffer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.binary import map_file
+from cudnn_convert.containers.npy import MAGIC, read_npy
+from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.facts import Facts
+from cudnn_convert.tensor import Tensor
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    data = map_file(path)
+    if data[: len(MAGIC)] != MAGIC:
+        raise UnreadableSource(
+            f"{path} is no .npy file. Bytes without a header do not state their type; wrap them: "
+            "numpy.save('weights.npy', numpy.fromfile(PATH, 'float32'))"
+        )
+    checkpoint = Checkpoint(path)
+    read_buffer(checkpoint, path.stem, Tensor.of(read_npy(data, str(path))), facts)
+    return checkpoint

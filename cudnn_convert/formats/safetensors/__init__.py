@@ -1,0 +1,24 @@
+"""safetensors files with torch.nn's names, whole or sharded."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cudnn_convert.containers.probe import Probe
+
+
+def recognise(probe: Probe) -> str | None:
+    head = probe.head
+    single = head[8:9] == b"{" and head[4:8] == bytes(4) and head[:4] != bytes(4)
+    index = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and (
+        b'"weight_map"' in head or probe.path.name.lower().endswith(".index.json")
+    )
+    return "safetensors" if single or index or entry_in(probe.path) else None
+
+
+def entry_in(folder: Path) -> Path | None:
+    """The one checkpoint in a downloaded model's folder."""
+    if not folder.is_dir():
+        return None
+    found = list(folder.glob("*.safetensors.index.json")) or list(folder.glob("*.safetensors"))
+    return found[0] if len(found) == 1 else None

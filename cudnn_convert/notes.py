@@ -1,0 +1,53 @@
+"""What a job assumed, inferred, merged, dropped or left alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+NoteKind: TypeAlias = Literal[
+    "assumed",  # a fact that nothing states: the framework's default was taken
+    "inferred",  # a fact that was worked out from evidence
+    "left_out",  # weights that the output lacks, although nobody asked for that
+    "unadapted",  # a tensor carried as it is into another framework
+    "unused",  # an option that had no effect, and may be a mistake
+    "caution",  # worth a warning, but no doubt about the numbers
+    "merged",  # biases summed, copies united, constants folded in
+    "carried",  # passed through unopened
+    "dropped",  # optimizer state, scratch and stale copies
+    "changed",  # a name, a dtype or a layer's form differs from the source's
+    "surroundings",  # what is around a stack and not in the output
+    "hint",  # what to do next
+]
+
+_STRICT_KINDS = frozenset({"assumed", "inferred", "left_out", "unadapted", "unused"})
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    where: str
+    """The stack, layer or tensor; empty for the whole file."""
+    message: str
+
+    @property
+    def fails_strict(self) -> bool:
+        return self.kind in _STRICT_KINDS
+
+    @property
+    def is_warning(self) -> bool:
+        return self.fails_strict or self.kind == "caution"
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}" if self.where else self.message
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

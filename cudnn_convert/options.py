@@ -1,0 +1,43 @@
+"""The options of a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cudnn_convert.arrays import DType
+from cudnn_convert.facts import Setting
+from cudnn_convert.rnn.stack import LayoutName
+
+
+def _silent(stage: str) -> None:
+    """The library reports progress to nobody unless asked."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is the command's flag of the same name."""
+
+    to: str | None = None
+    source_format: str | None = None
+    layout: LayoutName | None = None
+    """None is the target's default; writers always get a layout that their format has."""
+    settings: Sequence[Setting] = ()
+    stacks_only: bool = False
+    stacks: Sequence[str] = ()
+    """Export only the stacks of these names; implies `stacks_only`."""
+    dtype: DType | None = None
+    renames: Sequence[tuple[str, str]] = ()
+    architecture: Path | None = None
+    target_forget_bias: float | None = None
+    input_shapes: Sequence[tuple[int | None, ...]] = ()
+    """For a whole ONNX model, one per input; None is a free axis."""
+    model_key: str | None = None
+    """Which entry of a Torch7 table is the model."""
+    strict: bool = False
+    verify: bool = True
+    runtime: bool = False
+    force: bool = False
+    progress: Callable[[str], None] = _silent
+    """Called with the name of each stage as it starts."""

@@ -1,0 +1,171 @@
+"""detect -> read -> remap -> write -> read back and compare -> publish"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.errors import CheckFailed, ConvertError, Refused, UsageError
+from cudnn_convert.export import Written
+from cudnn_convert.formats import FORMATS, Format
+from cudnn_convert.formats.detect import source_format, target_format
+from cudnn_convert.loading import load_checkpoint
+from cudnn_convert.notes import listed
+from cudnn_convert.options import Options
+from cudnn_convert.publish import refuse_existing, staged
+from cudnn_convert.readback import check_parameters, read_back
+from cudnn_convert.remap import chosen_stacks, prepare_export
+from cudnn_convert.report import FileReport, Report
+from cudnn_convert.rnn.stack import Stack
+
+Mode = Literal["rewrite", "export", "model"]
+
+_WHOLE_MODEL_SOURCES = ("keras", "keras-h5", "cntk", "torch7", "mxnet")
+
+
+def convert(source: Path, destination: Path, options: Options) -> Report:
+    """Raises a `ConvertError` that carries the report so far."""
+    report = Report(FileReport(str(source)), FileReport(str(destination)))
+    try:
+        _convert(source, destination, options, report)
+    except ConvertError as fault:
+        report.fail(fault)
+        raise
+    return report
+
+
+def _convert(path: Path, destination: Path, options: Options, report: Report) -> None:
+    if destination.name in ("", ".."):
+        raise UsageError(f"{destination} is a folder; name the output, or use --out-dir")
+    origin = source_format(path, options.source_format)
+    target = target_format(destination, options.to, origin)
+    report.source.format = origin.name
+    report.target = FileReport(str(destination), target.name)
+    options = _settled(options, origin, target)
+    refuse_existing(destination, options.force)
+
+    options.progress("reading")
+    source = load_checkpoint(path, origin.name, options.settings, options.architecture)
+    report.describe(source)
+    if source.buffers:
+        raise Refused("\n".join(buffer.problem for buffer in source.buffers))
+    report.mode = mode = _mode(source, target, options)
+    _refuse_warnings(report, options)
+
+    with staged(destination) as staging:
+        options.progress("writing")
+        stacks, written = _write(mode, source, target, staging.path, options)
+        _record(report, source, written, options)
+        _refuse_warnings(report, options)
+        staging.check(written.obsolete, options.force)
+
+        if options.verify or options.runtime:
+            options.progress("checking")
+            _check(mode, source, stacks, written, staging.path, options, report)
+
+        options.progress("publishing")
+        files = staging.files()
+        staging.publish(written.obsolete, options.force)
+        report.target.files = [str(file) for file in files]
+
+
+def _settled(options: Options, origin: Format, target: Format) -> Options:
+    """The options with their defaults filled in; those that cannot apply are refused."""
+    if options.layout and options.layout not in target.layouts:
+        raise UsageError(f"{target.name} has no {options.layout} layout, only {target.layouts[0]}")
+    for flag, given, applies, scope in (
+        ("--architecture", options.architecture, origin.family == "keras", "Keras sources"),
+        ("--model", options.model_key, origin.name == "torch7", "Torch7 sources"),
+        ("--input-shape", options.input_shapes or None, target.name == "onnx", "ONNX targets"),
+        (
+            "--target-forget-bias",
+            options.target_forget_bias,
+            target.name == "tensorflow" and options.layout != "cudnn",
+            "TensorFlow checkpoints in the gemm layout",
+        ),
+    ):
+        if given is not None and not applies:
+            raise UsageError(f"{flag} applies only to {scope}")
+    return replace(
+        options,
+        to=target.name,
+        layout=options.layout or target.layouts[0],
+        stacks_only=options.stacks_only or bool(options.stacks),
+    )
+
+
+def _mode(source: Checkpoint, target: Format, options: Options) -> Mode:
+    if options.stacks_only:
+        return "export"
+    mode: Mode = "export"
+    if target.rewrites and target.same_family(FORMATS[source.format]):
+        mode = "rewrite"
+    elif target.name == "onnx" and source.has_graph and source.format in _WHOLE_MODEL_SOURCES:
+        mode = "model"
+    if options.renames and mode != "export":
+        raise UsageError("--rename applies to exports of weights; a whole model keeps its names")
+    return mode
+
+
+def _write(
+    mode: Mode, source: Checkpoint, target: Format, path: Path, options: Options
+) -> tuple[Sequence[Stack], Written]:
+    """Returns the stacks as they were handed to the writer, and the writer's account."""
+    if mode == "export":
+        export = prepare_export(source, target, options)
+        written = target.writer().write(export, path, options)
+        written.notes[:0] = export.notes
+        return export.stacks, written
+    if options.dtype is not None:
+        source = replace(source, stacks=[replace(s, dtype=options.dtype) for s in source.stacks])
+    if mode == "rewrite":
+        return source.stacks, target.rewriter().rewrite(source, path, options)
+    from cudnn_convert.lowering import write_model
+
+    return source.stacks, write_model(source, path, options)
+
+
+def _record(report: Report, source: Checkpoint, written: Written, options: Options) -> None:
+    entries = {entry.name: entry for entry in report.stacks}
+    for stack, placed in zip(chosen_stacks(source, options.stacks), written.stacks, strict=True):
+        entries[stack.name].target_name = placed.target_name
+        entries[stack.name].usage = placed.usage or None
+    report.modules = written.modules
+    report.notes = list(dict.fromkeys([*report.notes, *written.notes]))
+
+
+def _refuse_warnings(report: Report, options: Options) -> None:
+    doubts = [str(note) for note in report.notes if note.fails_strict]
+    if options.strict and doubts:
+        raise Refused(f"--strict allows no warning: {listed(doubts, 3)}")
+
+
+def _check(
+    mode: Mode,
+    source: Checkpoint,
+    stacks: Sequence[Stack],
+    written: Written,
+    path: Path,
+    options: Options,
+    report: Report,
+) -> None:
+    target = FORMATS[options.to or source.format]
+    output = read_back(target, path, stacks, written, options.settings if mode == "rewrite" else ())
+    if options.verify:
+        check_parameters(stacks, written, output)
+        report.checked.append("parameters")
+    if options.verify and mode == "rewrite":
+        if options.layout == "gemm" and output.needs_cudnn:
+            left = output.gpu_only or [s.name for s in output.stacks if s.layout == "cudnn"]
+            raise CheckFailed(f"the output still needs cuDNN: {listed(left)}")
+        target.rewriter().check_structure(source, output, options)
+        report.checked.append("structure")
+    if options.runtime:
+        from cudnn_convert.runtime import check_runtime
+
+        options.progress("running")
+        if check_runtime(stacks, written, output, report.notes):
+            report.checked.append("runtime")

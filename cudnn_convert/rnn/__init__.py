@@ -1,0 +1,1 @@
+"""The mathematics of recurrent stacks, with no file format in it."""
