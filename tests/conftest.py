@@ -1,0 +1,23 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+@pytest.fixture
+def command():
+    """Runs the command in a process of its own; with --json, `.report` is its last object."""
+
+    def run(*arguments, expect=0, **options):
+        words = [sys.executable, "-m", "cudnn_convert_cli", *map(str, arguments)]
+        done = subprocess.run(words, capture_output=True, **{"text": True, **options})
+        assert done.returncode == expect, done.stderr
+        if "--json" in words:
+            done.report = json.loads(done.stdout.splitlines()[-1])
+        return done
+
+    return run
