@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from cudnn_convert import pipeline
 from cudnn_convert.arrays import FLOATS
 from cudnn_convert.errors import UsageError
 from cudnn_convert.formats import FORMATS
@@ -17,6 +16,7 @@ from cudnn_convert.options import Options
 from cudnn_convert.report import Report
 
 from . import flags
+from .batch import convert_all, convert_one
 from .pipes import DASH, to_standard_output, with_source
 from .terminal import Terminal
 
@@ -112,23 +112,21 @@ def convert(
     if not math.isfinite(options.target_forget_bias or 0):
         raise click.UsageError("--target-forget-bias must be a finite number")
     if out_dir is not None:
-        from .batch import convert_all
-
         return convert_all(paths, out_dir, jobs, options, Terminal(as_json, quiet))
     if len(paths) != 2:
         raise click.UsageError("give SRC and DST, or any number of sources with --out-dir DIR")
     source, destination = paths
     if as_json and destination == DASH:
         raise click.UsageError("--json and - cannot both have standard output")
-    report = with_source(source, lambda path: _convert(path, destination, options))
+    report = with_source(source, lambda path: _convert(path, destination, options, quiet))
     Terminal(as_json, quiet, data_on_stdout=destination == DASH).show(report)
     return report.exit_code
 
 
-def _convert(source: Path, destination: Path, options: Options) -> Report:
+def _convert(source: Path, destination: Path, options: Options, quiet: bool) -> Report:
     if destination != DASH:
-        return pipeline.convert(source, destination, options)
+        return convert_one(source, destination, options, quiet)
     target = FORMATS[options.to] if options.to else source_format(source, options.source_format)
     # Of TensorFlow's forms, only a frozen graph is one file.
     name = "model" + (".pb" if target.name == "tensorflow" else target.extension)
-    return to_standard_output(name, lambda path: pipeline.convert(source, path, options))
+    return to_standard_output(name, lambda path: convert_one(source, path, options, quiet))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import signal
 import traceback
 from collections.abc import Callable
 
 from cudnn_convert.errors import ConvertError, EnvironmentFault
+from cudnn_convert.publish import STOP_SIGNALS
 from cudnn_convert.report import ErrorReport, FileReport, Report
 
 BUG_EXIT_CODE = 70
@@ -15,8 +17,21 @@ BUG_EXIT_CODE = 70
 class Stopped(BaseException):
     """A signal asked us to stop. It is no `Exception`, so that only cleaning up sees it."""
 
-    def __init__(self, signal: int) -> None:
-        self.signal = signal
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+def stop_on_signals() -> None:
+    """Turns Ctrl-C and SIGTERM into `Stopped`."""
+
+    def stop(number: int, _: object) -> None:
+        for other in STOP_SIGNALS:  # a second signal must not interrupt the cleaning up
+            signal.signal(other, signal.SIG_IGN)
+        raise Stopped(number)
+
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
 
 
 def attempt(source: str, job: Callable[[], Report]) -> Report:

@@ -5,19 +5,17 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from types import FrameType
 from typing import NoReturn
 
 import click
 
 from cudnn_convert import __version__
 from cudnn_convert.errors import UsageError
-from cudnn_convert.publish import STOP_SIGNALS
 
 from .convert import convert
 from .formats import formats
 from .inspect import inspect
-from .jobs import Stopped, failure
+from .jobs import Stopped, failure, stop_on_signals
 from .terminal import Terminal, reserve_standard_output
 
 _EXAMPLES = """\b
@@ -46,10 +44,8 @@ def command() -> None:
 
 
 def main() -> NoReturn:
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _stop)
     try:
+        stop_on_signals()
         sys.exit(_run())
     except Stopped as stop:
         # Temporary files are gone by now. Dying of the signal tells a calling shell to stop too.
@@ -71,9 +67,3 @@ def _run() -> int:
         report = failure("", fault)
         terminal.show(report)
         return report.exit_code
-
-
-def _stop(number: int, _: FrameType | None) -> None:
-    for other in STOP_SIGNALS:  # a second signal must not interrupt the cleaning up
-        signal.signal(other, signal.SIG_IGN)
-    raise Stopped(number)

@@ -52,10 +52,11 @@ def to_standard_output(name: str, job: Callable[[Path], Report]) -> Report:
     with scratch_folder() as folder:
         path = folder / name
         report = job(path)
-        if report.target:
-            if report.target.files != [str(path)] or not path.is_file():
-                raise UsageError("this output is several files, so it cannot go to standard output")
-            report.target.path, report.target.files = "-", ["-"]
+        if not report.ok or not report.target:
+            return report
+        if report.target.files != [str(path)] or not path.is_file():
+            raise UsageError("this output is several files, so it cannot go to standard output")
+        report.target.path, report.target.files = "-", ["-"]
         with path.open("rb") as file:
             shutil.copyfileobj(file, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -33,16 +33,24 @@ class Terminal:
     data_on_stdout: bool = False
     """The converted file goes to standard output, so the report may not."""
 
-    def show(self, report: Report, render: Callable[[Any], Iterable[str]] = report_lines) -> None:
+    def show(
+        self,
+        report: Report,
+        render: Callable[[Any], Iterable[str]] = report_lines,
+        *,
+        among_several: bool = False,
+    ) -> None:
         """Prints a job's result, then its warnings and its error."""
         if self.as_json:
             self.print_json(report.to_json())
-        elif not self.quiet:
-            self.print_lines(render(report))
+        elif not self.quiet and (lines := list(render(report))):
+            self.print_lines(lines + [""] * among_several)
+        source = f"{plain(report.source.path)}: " * among_several
         for line in note_lines(report.warnings):
-            self.message("warning", line, "yellow")
+            self.message("warning", source + plain(line), "yellow")
         if report.error:
-            self.message("error", report.error.message, "red")
+            message = report.error.message
+            self.message("error", source * (report.source.path not in message) + message, "red")
 
     def print_lines(self, lines: Iterable[str]) -> None:
         self._print("".join(f"{plain(line)}\n" for line in lines))
@@ -54,7 +62,7 @@ class Terminal:
         if not os.environ.get("NO_COLOR"):
             label = click.style(label, fg=colour, bold=True)
         # Indenting further lines keeps a name that holds a newline from posing as a message.
-        body = "\n  | ".join(plain(line) for line in text.split("\n"))
+        body = "\n  ".join(plain(line) for line in text.split("\n"))
         click.echo(f"{label}: {body}", err=True)
 
     def _print(self, text: str) -> None:

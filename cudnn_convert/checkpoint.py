@@ -63,6 +63,8 @@ class Checkpoint:
     """The file's own free-form text, which an export to the same format keeps."""
     has_graph: bool = False
     """Whether the file says how its layers are wired."""
+    model_route: str = ""
+    """How to get the whole model as ONNX, where we do not write that ourselves."""
     document: object = None
     """The format's parsed file, which only that format and its ONNX lowering look inside."""
 

@@ -39,5 +39,7 @@ class Options:
     verify: bool = True
     runtime: bool = False
     force: bool = False
+    destination: Path = Path()
+    """Where the output will be in the end, for messages. Writers write to a staging folder."""
     progress: Callable[[str], None] = _silent
     """Called with the name of each stage as it starts."""

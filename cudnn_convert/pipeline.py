@@ -44,7 +44,7 @@ def _convert(path: Path, destination: Path, options: Options, report: Report) ->
     target = target_format(destination, options.to, origin)
     report.source.format = origin.name
     report.target = FileReport(str(destination), target.name)
-    options = _settled(options, origin, target)
+    options = replace(_settled(options, origin, target), destination=destination)
     refuse_existing(destination, options.force)
 
     options.progress("reading")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 import signal
@@ -14,7 +15,6 @@ from pathlib import Path
 
 from cudnn_convert.errors import EnvironmentFault, UsageError
 
-STAGING_PREFIX = ".cudnn-convert-"
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
@@ -44,7 +44,7 @@ class Staging:
         """Refuses to replace anything, companions included, without --force."""
         folder = self._destination.parent
         for path in (*self.files(), *(folder / name for name in obsolete)):
-            refuse_existing(path, force)
+            refuse_existing(path, force or self._is_same_companion(path))
         for path in self.files():
             if path.is_dir() and not (self._new / path.name).is_dir():
                 raise UsageError(f"{path} is a folder; name a file, or use --out-dir")
@@ -70,6 +70,12 @@ class Staging:
             self._move(moves)
             with suppress(OSError):  # not every file system can sync a folder
                 _sync(folder)
+
+    def _is_same_companion(self, path: Path) -> bool:
+        """Two epochs of one MXNet model write the same symbol file, and that is no conflict."""
+        new = self._new / path.name
+        both = new != self.path and new.is_file() and path.is_file()
+        return both and filecmp.cmp(new, path, shallow=False)
 
     def _settle(self) -> None:
         """Puts the data on the disk, with the permissions that a new file would get."""
@@ -102,7 +108,7 @@ def staged(destination: Path) -> Iterator[Staging]:
     root, staging = None, None
     try:
         with _signals_deferred():
-            root = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=destination.parent))
+            root = Path(tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=destination.parent))
         staging = Staging(root, destination)
         yield staging
     except OSError as fault:
@@ -118,6 +124,17 @@ def staged(destination: Path) -> Iterator[Staging]:
         with _signals_deferred():
             if root and not (staging and staging.holds_old_data):
                 shutil.rmtree(root, ignore_errors=True)
+
+
+def remove_leftovers(destination: Path, process: int) -> None:
+    """Cleans up after a process that died, unless it had begun to move old data aside."""
+    for root in destination.parent.glob(_prefix(process) + "*"):
+        if not (root / "old").exists():
+            shutil.rmtree(root, ignore_errors=True)
+
+
+def _prefix(process: int) -> str:
+    return f".cudnn-convert-{process}-"
 
 
 def _sync(path: Path) -> None:

@@ -44,14 +44,16 @@ def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
         adapted = {name for layer in layers for name in layer.sources}
         tensors = {name: t for name, t in source.tensors.items() if name not in adapted}
         return Export(source, stacks, tensors, layers, notes)
+    route = f". {source.model_route}" if source.model_route and target.name == "onnx" else ""
     if not stacks:
-        raise Refused(f"{source.path} holds no recurrent stack, and nothing else would be written")
+        raise Refused(f"{source.path} holds no recurrent stack, so nothing would be written{route}")
     if source.tensors:
         others = f"{counted(len(source.tensors), 'other tensor')} ({listed(list(source.tensors))})"
         if not options.stacks_only:
             raise Refused(
                 f"{target.name} would hold the recurrent stacks alone and leave out {others}. "
                 "Pass --stacks-only to accept that, or write .safetensors to keep everything"
+                + route
             )
         notes.append(Note("dropped", "", f"{others}, as asked"))
     return Export(source, stacks, {}, [], notes)

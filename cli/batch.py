@@ -1,0 +1,76 @@
+"""Runs conversions, one or many, with their progress on display."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from cudnn_convert import pipeline
+from cudnn_convert.destinations import plan_destinations
+from cudnn_convert.errors import EnvironmentFault, UsageError
+from cudnn_convert.options import Options
+from cudnn_convert.report import Report
+
+from .pipes import DASH
+from .progress import Progress
+from .terminal import Terminal
+from .workers import Job, run_all, run_one
+
+
+def convert_one(source: Path, destination: Path, options: Options, quiet: bool) -> Report:
+    progress = Progress([str(source)], quiet)
+    try:
+        return run_one(_job(source, destination, options), progress.watch)
+    finally:
+        progress.clear()
+
+
+def convert_all(
+    sources: Sequence[Path], folder: Path, at_once: int, options: Options, terminal: Terminal
+) -> int:
+    """Reports in the order of the sources, and returns the highest exit code."""
+    if DASH in (*sources, folder):
+        raise UsageError("- cannot be combined with --out-dir")
+    planned = plan_destinations(sources, folder, options.to, options.source_format)
+    jobs = [_job(p.source, p.destination, replace(options, to=p.format)) for p in planned]
+    progress = Progress([job.source for job in jobs], terminal.quiet)
+    reports: dict[int, Report] = {}
+    shown, made = 0, list[Path]()
+    try:
+        for plan in planned:
+            _make_folder(plan.destination.parent, made)
+        with closing(run_all(jobs, at_once, progress.watch)) as results:
+            for index, report in results:
+                reports[index] = report
+                progress.clear()
+                progress.count(index, report.ok)
+                while shown in reports:
+                    terminal.show(reports[shown], among_several=True)
+                    shown += 1
+    finally:
+        progress.clear()
+        for path in reversed(made):
+            with suppress(OSError):  # all but those that failures left empty
+                path.rmdir()
+    return max(report.exit_code for report in reports.values())
+
+
+def _job(source: Path, destination: Path, options: Options) -> Job:
+    return Job(str(source), partial(_convert, source, destination, options), destination)
+
+
+def _convert(
+    source: Path, destination: Path, options: Options, progress: Callable[[str], None]
+) -> Report:
+    return pipeline.convert(source, destination, replace(options, progress=progress))
+
+
+def _make_folder(folder: Path, made: list[Path]) -> None:
+    made += [path for path in (*reversed(folder.parents), folder) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as fault:
+        raise EnvironmentFault(f"cannot make the folder {folder}: {fault.strerror}") from fault
