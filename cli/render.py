@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.report import FileReport, Report, StackReport
 
+_LOG_COMMAND = re.compile(r"(?<!\S):(?=:)|#(?=#(vso)?\[)")
+"""How commands to GitHub Actions and Azure Pipelines start."""
 _CHECKS = {
     "parameters": "parameters (read back, compared and run on seeded input)",
     "structure": "structure (all else is as it was)",
@@ -17,7 +20,8 @@ _CHECKS = {
 
 def plain(text: str) -> str:
     """Escapes whatever in a file's text could steer a terminal or a CI log."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return _LOG_COMMAND.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

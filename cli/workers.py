@@ -76,6 +76,7 @@ class _Worker:
     def __init__(self, jobs: Sequence[Job], siblings: Sequence[_Worker]) -> None:
         context: Any = multiprocessing.get_context("fork" if _CAN_FORK else "spawn")
         self._jobs = jobs
+        self._old_data: Path | None = None
         self.index, self.stage, self.busy = 0, "", False
         self.pipe, far_end = context.Pipe()
         inherited = [worker.pipe for worker in (self, *siblings)] if _CAN_FORK else []
@@ -112,10 +113,14 @@ class _Worker:
         self._process.kill()
         self._process.join()
         if self.busy and (destination := self._jobs[self.index].destination):
-            remove_leftovers(destination, self._process.pid)
+            self._old_data = remove_leftovers(destination, self._process.pid)
 
     def _cause_of_death(self) -> ConvertError:
         code, source = self._process.exitcode, self._jobs[self.index].source
+        if self._old_data:
+            return EnvironmentFault(
+                f"killed while replacing files; the old are in {self._old_data}"
+            )
         if code - 128 in STOP_SIGNALS:
             raise Stopped(code - 128)
         if code < 0 and signal.Signals(-code).name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE"):

@@ -167,5 +167,5 @@ def _check(
         from cudnn_convert.runtime import check_runtime
 
         options.progress("running")
-        if check_runtime(stacks, written, output, report.notes):
+        if check_runtime(stacks, written, output, report.notes, exported=mode == "export"):
             report.checked.append("runtime")

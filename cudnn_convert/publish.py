@@ -126,11 +126,13 @@ def staged(destination: Path) -> Iterator[Staging]:
                 shutil.rmtree(root, ignore_errors=True)
 
 
-def remove_leftovers(destination: Path, process: int) -> None:
-    """Cleans up after a process that died, unless it had begun to move old data aside."""
+def remove_leftovers(destination: Path, process: int) -> Path | None:
+    """Cleans up after a process that died; if it had moved old data aside, says where that is."""
     for root in destination.parent.glob(_prefix(process) + "*"):
-        if not (root / "old").exists():
-            shutil.rmtree(root, ignore_errors=True)
+        if (root / "old").exists():
+            return root / "old"
+        shutil.rmtree(root, ignore_errors=True)
+    return None
 
 
 def _prefix(process: int) -> str:

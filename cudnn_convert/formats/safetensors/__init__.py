@@ -10,9 +10,9 @@ from cudnn_convert.containers.probe import Probe
 def recognise(probe: Probe) -> str | None:
     head = probe.head
     single = head[8:9] == b"{" and head[4:8] == bytes(4) and head[:4] != bytes(4)
-    index = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and (
-        b'"weight_map"' in head or probe.path.name.lower().endswith(".index.json")
-    )
+    # An index is JSON, which has no magic number; its own name is part of the format.
+    named = probe.path.name.lower().endswith(".safetensors.index.json") and probe.path.is_file()
+    index = (named or b'"weight_map"' in head) and not probe.mistake()
     return "safetensors" if single or index or entry_in(probe.path) else None
 
 

@@ -35,8 +35,7 @@ DTYPES = {
 def read(path: Path, facts: Facts) -> Checkpoint:
     found = entry_in(path)
     entry = followed(path, found) if found else path
-    data = map_file(entry)
-    sharded = bytes(data[7:8]) != b"\0"  # the top byte of a header's length; an index is text
+    sharded = any(map_file(entry)[4:8])  # the top of a header's length is zero; an index is text
     tensors, metadata = _read_shards(entry) if sharded else _read_file(entry)
     checkpoint = Checkpoint(path, form="sharded" * sharded, metadata=metadata)
     described = torch_metadata.decode(metadata.pop(torch_metadata.KEY, None))

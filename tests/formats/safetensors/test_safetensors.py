@@ -1,0 +1,69 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import cudnn_convert
+from cudnn_convert import UnreadableSource
+from tests.cases import assert_recorded_outputs, case
+
+SHARDED = case("pytorch/safetensors_sharded")
+
+
+@pytest.fixture
+def index(tmp_path):
+    return shutil.copytree(SHARDED.folder, tmp_path / "model") / SHARDED.entry.name
+
+
+def test_a_folder_stands_for_its_index(index, tmp_path):
+    assert_recorded_outputs(SHARDED, index.parent, tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_saved_on_windows(index, tmp_path, encoding):
+    index.write_text(index.read_text(), encoding, newline="\r\n")
+    assert_recorded_outputs(SHARDED, index, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "is missing"), (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer")],
+)
+def test_a_bad_shard_is_named(index, content, message):
+    shard = min(index.parent.glob("*.safetensors"))
+    shard.write_bytes(content) if content else shard.unlink()
+    with pytest.raises(UnreadableSource, match=f"{shard.name}.*{message}"):
+        cudnn_convert.load(index)
+
+
+def test_an_index_cannot_reach_outside_its_folder(index, tmp_path):
+    save_file({"secret": np.ones((2, 2))}, tmp_path / "other.safetensors")
+    index.write_text(json.dumps({"weight_map": {"secret": "../other.safetensors"}}))
+    with pytest.raises(UnreadableSource, match="outside its folder"):
+        cudnn_convert.load(index)
+
+
+def test_a_transposed_view_is_written_by_value(tmp_path):
+    matrix = np.arange(6.0).reshape(2, 3).T
+    np.savez(tmp_path / "in.npz", matrix=matrix)
+    cudnn_convert.convert(tmp_path / "in.npz", tmp_path / "out.safetensors", verify=False)
+    assert np.array_equal(load_file(tmp_path / "out.safetensors")["matrix"], matrix)
+
+
+def test_the_sources_own_metadata_is_kept_in_a_fixed_order(tmp_path):
+    text = {key: f'"{key}"\n\x7f\x01é' for key in "abcdefgh"}
+    save_file({"matrix": np.ones((2, 2))}, tmp_path / "in.safetensors", text)
+    outputs = [tmp_path / f"{name}.safetensors" for name in "xy"]
+    for output in outputs:
+        cudnn_convert.convert(tmp_path / "in.safetensors", output)
+    assert outputs[0].read_bytes() == outputs[1].read_bytes()
+    assert text.items() <= safe_open(outputs[0], "numpy").metadata().items()
+
+
+def test_metadata_of_a_later_version_is_not_misread(tmp_path):
+    save_file({"a": np.ones((2, 2))}, tmp_path / "in", {"cudnn_convert": '{"version": 2}'})
+    with pytest.raises(UnreadableSource, match="upgrade"):
+        cudnn_convert.load(tmp_path / "in")
