@@ -1,0 +1,105 @@
+"""Parses a model, and leaves the data of its tensors in the files."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from cudnn_convert.containers.binary import Cursor, inside, map_file
+from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.formats.onnx import wire
+from cudnn_convert.tensor import Tensor
+
+_PLAIN_TYPES = {*range(1, 8), *range(9, 14), *range(16, 21)}
+"""Those whose elements are real numbers of whole bytes."""
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        data = map_file(path)
+        self.size = len(data)
+        """In bytes, with the external files that were opened."""
+        self._folder = path.parent
+        self._files: dict[str, memoryview] = {}
+        self._initializers: list[tuple[onnx.TensorProto, memoryview | None]] = []
+        try:
+            self.model = self._parse(data)
+        except DecodeError as fault:
+            raise UnreadableSource(f"{path} is damaged or nested too deeply ({fault})") from None
+        if not self.model.graph.node and not self._initializers:
+            raise UnreadableSource(f"{path} is no ONNX model, or is cut off: it has no graph")
+
+    def initializers(self, graph: onnx.GraphProto | None) -> dict[str, Tensor | None]:
+        """Of a subgraph, or for None of the main graph."""
+        pairs = self._initializers if graph is None else [(p, None) for p in graph.initializer]
+        return {text(proto.name): self.tensor(proto, raw) for proto, raw in pairs}
+
+    def tensor(self, proto: onnx.TensorProto, raw: memoryview | None = None) -> Tensor | None:
+        """None for strings, complex numbers and types of less than a byte."""
+        what = f"the tensor {text(proto.name)}"
+        if proto.data_type not in _PLAIN_TYPES:
+            if proto.data_type not in helper.get_all_tensor_dtypes():
+                raise UnreadableSource(f"{what} has the unknown type {proto.data_type}")
+            return None
+        dtype, shape = helper.tensor_dtype_to_np_dtype(proto.data_type), tuple(proto.dims)
+        check_limit(len(shape), MAX_RANK, f"the rank of {what}")
+        count = math.prod(shape)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            raw = self._external(proto, count * dtype.itemsize)
+        elif raw is None and proto.HasField("raw_data"):
+            raw = memoryview(proto.raw_data)
+        if raw is None:
+            held = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
+        else:
+            held = len(raw) // dtype.itemsize
+        if held != count or min(shape, default=0) < 0:
+            raise UnreadableSource(f"{what} has the shape {list(shape)} but holds {held:,} values")
+        if raw is None:
+            return Tensor(dtype, shape, lambda: numpy_helper.to_array(proto))
+        return Tensor.of(Cursor(raw, what).array(dtype, shape))
+
+    def _external(self, proto: onnx.TensorProto, due: int) -> memoryview:
+        place = {entry.key: text(entry.value) for entry in proto.external_data}
+        location = place.get("location", "")
+        if location not in self._files:
+            self._files[location] = map_file(inside(self._folder, location))
+            self.size += len(self._files[location])
+        cursor = Cursor(self._files[location], location, int(place.get("offset") or 0))
+        return cursor.take(int(place.get("length") or due))
+
+    def _parse(self, data: memoryview) -> onnx.ModelProto:
+        """The library would copy every weight, so it gets the main graph's without their data."""
+        outer, graph = bytearray(), bytearray()
+        for field in wire.fields(data):
+            if field.number != wire.MODEL_GRAPH or field.payload is None:
+                outer += field.whole
+                continue
+            for count, entry in enumerate(wire.fields(field.payload)):
+                check_limit(count, MAX_OBJECTS, "the number of nodes and tensors")
+                if entry.number == wire.GRAPH_INITIALIZER and entry.payload is not None:
+                    self._initializers.append(_without_data(entry.payload))
+                else:
+                    graph += entry.whole
+        model = onnx.ModelProto.FromString(bytes(outer))
+        model.graph.MergeFromString(bytes(graph))
+        return model
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
+
+
+def _without_data(message: memoryview) -> tuple[onnx.TensorProto, memoryview | None]:
+    rest, raw = bytearray(), None
+    for field in wire.fields(message):
+        if field.number == wire.TENSOR_RAW_DATA:
+            raw = field.payload
+        else:
+            rest += field.whole
+    return onnx.TensorProto.FromString(bytes(rest)), raw

@@ -1,0 +1,86 @@
+"""Dense, embedding, convolution and normalisation nodes as torch.nn holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from cudnn_convert.arrays import is_float
+from cudnn_convert.checkpoint import Layer
+from cudnn_convert.dialects import torch_layers
+from cudnn_convert.formats.onnx.walk import Edge, Visit
+from cudnn_convert.tensor import Tensor
+
+
+def other_layers(visits: Sequence[Visit], taken: Iterable[str]) -> list[Layer]:
+    """Only from nodes that take stored tensors directly, and whose names are still free."""
+    biases = {
+        product.producer: bias
+        for visit in visits
+        if visit.kind == "Add" and len(visit.inputs) == 2
+        for product, bias in (visit.inputs, visit.inputs[::-1])
+        if product and bias and _is_stored(bias)
+    }
+    layers: dict[object, Layer] = {}
+    names = set(taken)
+    for visit in visits:
+        edges = [edge for edge in visit.inputs[visit.kind != "Gather" :] if edge]
+        if visit.kind == "Gather":
+            edges = edges[:1]
+        if not edges or not all(map(_is_stored, edges)):
+            continue
+        tensors = [edge.tensor for edge in edges if edge.tensor]
+        bias = biases.get(visit) if visit.kind == "MatMul" else None
+        if bias and bias.tensor and bias.tensor.shape == tensors[0].shape[1:]:
+            edges, tensors = [*edges, bias], [*tensors, bias.tensor]
+        sources = [edge.stored[0] for edge in edges]
+        name = _name(visit, sources, names)
+        key = visit.kind, *sources
+        if name and key not in layers and (layer := _layer(visit, name, sources, tensors)):
+            layers[key] = layer
+            names.add(name)
+    return list(layers.values())
+
+
+def _is_stored(edge: Edge) -> bool:
+    return bool(edge.tensor and is_float(edge.tensor.dtype) and edge.stored and not edge.steps)
+
+
+def _name(visit: Visit, sources: list[str], taken: set[str]) -> str | None:
+    """PyTorch's exporter keeps the module's path in the names of the tensors it left alone."""
+    paths = [name.rpartition(".")[0] for name in sources if name.endswith((".weight", ".bias"))]
+    return next((name for name in (*paths, visit.name) if name and name not in taken), None)
+
+
+def _layer(visit: Visit, name: str, sources: list[str], tensors: list[Tensor]) -> Layer | None:
+    kind, get = visit.kind, visit.attributes.get
+    weight, bias = tensors[0], tensors[1] if tensors[1:] else None
+    if kind == "Gather" and weight.ndim == 2 and not get("axis"):
+        return torch_layers.embedding(name, sources, weight)
+    plain = not get("transA") and get("alpha", 1) == get("beta", 1) == 1
+    if kind in ("MatMul", "Gemm") and weight.ndim == 2 and plain:
+        weight = weight if get("transB") else weight.transpose()
+        if bias is None or bias.shape == weight.shape[:1]:
+            return torch_layers.linear(name, sources, weight, bias)
+    if kind == "Conv" and 3 <= weight.ndim <= 5 and get("auto_pad", b"NOTSET") == b"NOTSET":
+        pads = tuple(get("pads", ()))
+        before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+        settings = {"stride": get("strides", ()), "dilation": get("dilations", ())}
+        if before == after:
+            return torch_layers.convolution(
+                name,
+                sources,
+                weight,
+                bias,
+                groups=get("group", 1),
+                padding=before if any(before) else None,
+                **{key: tuple(steps) for key, steps in settings.items() if set(steps) - {1}},
+            )
+    epsilon = float(f"{get('epsilon', 1e-5):.7g}") if kind.endswith("Normalization") else None
+    if kind == "BatchNormalization" and len(tensors) == 4:
+        return torch_layers.batch_norm(name, sources, weight, bias, *tensors[2:], eps=epsilon)
+    if kind == "LayerNormalization" and bias and bias.shape == weight.shape:
+        state = {"weight": weight, "bias": bias}
+        return torch_layers.torch_layer(
+            name, sources, "LayerNorm", state, weight.shape, eps=epsilon
+        )
+    return None

@@ -1,0 +1,58 @@
+"""Protobuf's outer framing, so that weights are mapped and streamed and not copied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudnn_convert.containers.binary import Cursor
+from cudnn_convert.errors import UnreadableSource
+
+MODEL_GRAPH = 7
+GRAPH_INITIALIZER = 5
+TENSOR_RAW_DATA = 9
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+class Field(NamedTuple):
+    number: int
+    payload: memoryview | None
+    """Of a string, of bytes or of a message."""
+    whole: memoryview
+
+
+def fields(message: memoryview) -> Iterator[Field]:
+    cursor = Cursor(message, "the ONNX model")
+    while cursor.remaining:
+        start, payload = cursor.position, None
+        number, kind = divmod(_varint(cursor), 8)
+        if kind == _VARINT:
+            _varint(cursor)
+        elif kind == _DELIMITED:
+            payload = cursor.take(_varint(cursor))
+        elif kind in _FIXED_BYTES:
+            cursor.take(_FIXED_BYTES[kind])
+        else:
+            raise UnreadableSource(f"the ONNX model is damaged: a field has the wire type {kind}")
+        yield Field(number, payload, message[start : cursor.position])
+
+
+def header(number: int, length: int) -> bytes:
+    """What precedes the payload of a field."""
+    encoded = bytearray([number << 3 | _DELIMITED])
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*encoded, length])
+
+
+def _varint(cursor: Cursor) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = cursor.take(1)[0]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise UnreadableSource("the ONNX model is damaged: a number has no end")
