@@ -68,7 +68,7 @@ def _read_shards(index: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         weight_map = json.loads(index.read_bytes())["weight_map"]
     except (ValueError, KeyError) as fault:
-        raise UnreadableSource(f"{index} is no shard index: {fault!r}") from None
+        raise UnreadableSource(f"{index} is not JSON with a weight_map: {fault}") from None
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for shard in dict.fromkeys(weight_map.values()):
