@@ -1,0 +1,69 @@
+"""Reads a CNTK model."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.binary import map_file
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.cntk import LEGACY_MAGIC, SPLIT_MAGIC
+from cudnn_convert.formats.cntk.decode import decode
+from cudnn_convert.formats.cntk.graph import Graph
+from cudnn_convert.formats.cntk.legacy import read_legacy
+from cudnn_convert.formats.cntk.schema import Record
+from cudnn_convert.formats.cntk.stacks import StackFinder, sites_of
+from cudnn_convert.formats.cntk.statics import Statics
+from cudnn_convert.formats.cntk.weights import LayerFinder, name_weights
+
+
+@dataclass(frozen=True)
+class Model:
+    """The document of a v2 checkpoint."""
+
+    graph: Graph
+    statics: Statics
+    names: dict[str, str]
+    """By uid, each weight's name in `Checkpoint.tensors`."""
+    split: bool
+    """Whether the file has the form for 2 GB and more."""
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    data = map_file(path)
+    if data[: len(LEGACY_MAGIC)] == LEGACY_MAGIC:
+        checkpoint = Checkpoint(path, form="v1 model")
+        read_legacy(checkpoint, data)
+        return checkpoint
+    document = decode(data, str(path))
+    _demand_model(document, path)
+    return read_document(path, document, split=data[:4] == SPLIT_MAGIC)
+
+
+def read_document(path: Path, document: Record, *, split: bool = False) -> Checkpoint:
+    graph = Graph(document)
+    statics = Statics(graph)
+    checkpoint = Checkpoint(path, form="v2 model", has_graph=True)
+    StackFinder(checkpoint, graph, statics).find()
+    in_stacks = {node for stack in checkpoint.stacks for node in sites_of(stack).nodes}
+    names = name_weights(graph, statics, in_stacks)
+    checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
+    LayerFinder(checkpoint, graph, names).find(n for n in graph.nodes if n not in in_stacks)
+    checkpoint.document = Model(graph, statics, names, split)
+    return checkpoint
+
+
+def _demand_model(document: Record, path: Path) -> None:
+    if "Learners" in document:
+        model = shlex.quote(str(path.with_suffix(""))) if path.suffix.lower() == ".ckp" else ""
+        raise UnreadableSource(
+            f"{path} is the learner state of a CNTK trainer (.ckp) and holds no weights; "
+            f"convert the model that was saved with it{model and ', '}{model}"
+        )
+    if missing := sorted({"root", "uid", "inputs", "primitive_functions"} - document.keys()):
+        raise UnreadableSource(
+            f"{path} is cut off, or is a CNTK dictionary that is no model: it has no {missing[0]!r}"
+        )
