@@ -1,0 +1,111 @@
+"""Keras's own layer classes, and the weights that each creates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from cudnn_convert.rnn.stack import Cell
+
+
+def _each_rank(*patterns: str) -> frozenset[str]:
+    return frozenset(pattern.format(rank) for pattern in patterns for rank in (1, 2, 3))
+
+
+CELL_OF: dict[str, Cell] = {
+    "LSTM": "lstm",
+    "GRU": "gru",
+    "SimpleRNN": "rnn_tanh",
+    "CuDNNLSTM": "lstm",
+    "CuDNNGRU": "gru",
+    "LSTMCell": "lstm",
+    "GRUCell": "gru",
+    "SimpleRNNCell": "rnn_tanh",
+}
+"""The classes that hold one direction's kernel, recurrent kernel and bias."""
+PLAIN_CLASS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "SimpleRNN", "rnn_relu": "SimpleRNN"}
+CUDNN = frozenset({"CuDNNLSTM", "CuDNNGRU"})
+CONV_LSTM = _each_rank("ConvLSTM{}D")
+WITH_CELL = CONV_LSTM | {"LSTM", "GRU", "SimpleRNN"}
+"""Keras 3 stores their weights under `cell`."""
+RECURRENT = WITH_CELL | CUDNN | {"RNN", "Bidirectional"}
+
+CONVOLUTIONS = _each_rank("Conv{}D", "Conv{}DTranspose")
+DEPTHWISE = frozenset({"DepthwiseConv1D", "DepthwiseConv2D"})
+SEPARABLE = frozenset({"SeparableConv1D", "SeparableConv2D"})
+MERGES = frozenset({"Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"})
+ELEMENTWISE = _each_rank("SpatialDropout{}D") | {
+    *("Activation", "ActivityRegularization", "AlphaDropout", "Dropout", "ELU", "GaussianDropout"),
+    *("GaussianNoise", "Identity", "LeakyReLU", "ReLU", "Rescaling", "Softmax", "ThresholdedReLU"),
+    "UnitNormalization",
+}
+CHILD_KEYS = {
+    "Functional": ("layers",),
+    "Sequential": ("layers",),
+    "TimeDistributed": ("layer",),
+    "Bidirectional": ("layer", "backward_layer"),
+    "RNN": ("cell",),
+    "StackedRNNCells": ("cells",),
+}
+"""Where a config holds other layers."""
+CODE_LAYERS = frozenset({"Lambda", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"})
+"""Opaque, but known to have no weights."""
+
+_WEIGHTLESS = (
+    _each_rank("AveragePooling{}D", "MaxPooling{}D", "GlobalAveragePooling{}D")
+    | _each_rank("GlobalMaxPooling{}D", "Cropping{}D", "UpSampling{}D", "ZeroPadding{}D")
+    | {"InputLayer", "Dot", "Flatten", "Masking", "Permute", "RepeatVector", "Reshape"}
+    | {*MERGES, *ELEMENTWISE, *CHILD_KEYS}
+)
+_ATTENTION_PARTS = ("query_dense", "key_dense", "value_dense", "output_dense")
+_ROLES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_WEIGHTLESS, ()),
+    **dict.fromkeys([*CELL_OF, *CONV_LSTM], ("kernel", "recurrent_kernel", "bias")),
+    **dict.fromkeys(["Dense", "EinsumDense", *CONVOLUTIONS], ("kernel", "bias")),
+    **dict.fromkeys(DEPTHWISE, ("depthwise_kernel", "bias")),
+    **dict.fromkeys(SEPARABLE, ("depthwise_kernel", "pointwise_kernel", "bias")),
+    **dict.fromkeys(["LayerNormalization", "GroupNormalization"], ("gamma", "beta")),
+    "BatchNormalization": ("gamma", "beta", "moving_mean", "moving_variance"),
+    "Normalization": ("mean", "variance", "count"),
+    "Embedding": ("embeddings",),
+    "PReLU": ("alpha",),
+    "Attention": ("scale", "concat_score_weight"),
+    "AdditiveAttention": ("scale",),
+    "MultiHeadAttention": tuple(f"{p}/{r}" for p in _ATTENTION_PARTS for r in ("kernel", "bias")),
+}
+STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count"})
+"""The roles that are never trainable."""
+
+
+def is_builtin(class_name: str, module: object, config: Mapping[str, Any]) -> bool:
+    """Whether the class is Keras's own, with no option that gives it further weights."""
+    own = module is None or bool(
+        re.match(r"(tf_keras|keras|tensorflow)($|\.(?!src\.ops))", str(module))
+    )
+    extras = ("renorm", "lora_rank", "quantization_config", "use_gate")
+    quantized = re.search(r"_from_|Quantized|DTypePolicyMap", str(config.get("dtype")))
+    return class_name in _ROLES and own and not quantized and not any(map(config.get, extras))
+
+
+def roles_of(kind: str, config: Mapping[str, Any]) -> list[str]:
+    """A known class's own weights, in the order of their creation."""
+    root_mean_square = config.get("rms_scaling")
+    present = {
+        "bias": config.get("bias_axes") if kind == "EinsumDense" else config.get("use_bias", True),
+        "gamma": config.get("scale", True) or root_mean_square,
+        "beta": config.get("center", True) and not root_mean_square,
+        "scale": config.get("use_scale", kind == "AdditiveAttention"),
+        "concat_score_weight": config.get("score_mode") == "concat",
+        **dict.fromkeys(_ROLES["Normalization"], config.get("mean") is None),
+    }
+    return [role for role in _ROLES[kind] if present.get(role.rpartition("/")[2], True)]
+
+
+def snake_case(class_name: str) -> str:
+    """What Keras 3 calls a class's groups, and every Keras its unnamed layers."""
+    words = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", re.sub(r"\W", "", class_name))
+    return words.lower()
+
+
+CLASS_BY_SNAKE_CASE = {snake_case(name): name for name in _ROLES}

@@ -1,0 +1,177 @@
+"""A Keras model as a tree of layers, the same whichever version and container it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cudnn_convert.dialects.keras import Defaults
+from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor in a functional model: one output of one call of a layer. All count from 0."""
+
+    layer: str
+    call: int = 0
+    output: int = 0
+    spec: Any = field(default=None, compare=False)
+    """The shape and dtype, where Keras 3 recorded them."""
+
+
+@dataclass
+class Call:
+    """One use of a layer. A `Port` stands wherever a tensor was passed.
+
+    A recurrent layer's states are always in `kwargs["initial_state"]`, as a flat list.
+    """
+
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The tensors among the positional arguments."""
+        return ports_in(self.args)
+
+    @property
+    def ports(self) -> list[Port]:
+        return ports_in([self.args, self.kwargs])
+
+
+@dataclass(eq=False)
+class Weight:
+    role: str
+    """Keras's name for it (`kernel`); in an opaque layer, the same as `name`."""
+    tensor: Tensor
+    name: str = ""
+    """Its dataset: an entry of `weight_names`, or in Keras 3's tree the path below its layer."""
+    position: int = 0
+    """Its place among the datasets of its group."""
+
+
+@dataclass(eq=False)
+class KerasLayer:
+    """A layer, a wrapper, a cell or a model."""
+
+    class_name: str
+    """Empty where no config says it. Every functional model is `Functional`."""
+    name: str
+    config: dict[str, Any] = field(default_factory=dict)
+    """Without the name and the layers inside. An input's shape is always `batch_shape`,
+    and a plain dtype policy is its name."""
+    builtin: bool = True
+    """Whether it is one of Keras's own classes that `classes.py` knows. Others are opaque."""
+    envelope: dict[str, Any] = field(default_factory=dict)
+    """What stood beside its config: `module`, `registered_name`, `build_config`."""
+    weights: list[Weight] = field(default_factory=list)
+    """Its own, in the order of their creation."""
+    layers: list[KerasLayer] = field(default_factory=list)
+    """A model's layers; TimeDistributed's layer; Bidirectional's forward and backward layers;
+    RNN's cell; StackedRNNCells's cells. A Sequential of known shape starts with an InputLayer."""
+    calls: list[Call] = field(default_factory=list)
+    """In a functional model. Input layers have none."""
+    inputs: Any = None
+    """Of a functional model: a `Port`, or a list or dict of them."""
+    outputs: Any = None
+    found: list[KerasLayer] = field(default_factory=list)
+    """Of an opaque layer: the layers that the names of its weights show, holding those weights."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """Of an opaque layer in Keras 3's tree: the names of the layers in it, by their groups."""
+    same_as: KerasLayer | None = None
+    """The earlier layer, in another nested model, whose very weights it has."""
+    path: str = ""
+    """The names of the models around it and its own; a wrapped layer has its wrapper's path."""
+    stacks: list[Stack] = field(default_factory=list)
+    """What a recurrent layer computes: one stack, or one per cell of StackedRNNCells. A
+    Bidirectional has one if its halves are alike; if not it has none, and they have theirs."""
+
+    @property
+    def kind(self) -> str:
+        """The class, if it is a known one."""
+        return self.class_name if self.builtin else ""
+
+    @property
+    def is_model(self) -> bool:
+        return self.kind in ("Functional", "Sequential")
+
+    @property
+    def is_operation(self) -> bool:
+        """One of `keras.ops`, which Keras 3 lists among a functional model's layers."""
+        return str(self.envelope.get("module")).startswith(("keras.src.ops", "keras.ops"))
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its own weights by role."""
+        return {weight.role: weight.tensor for weight in self.weights}
+
+    def walk(self) -> Iterator[KerasLayer]:
+        """Itself and all below it, parents first."""
+        yield self
+        for layer in (*self.layers, *self.found):
+            yield from layer.walk()
+
+
+@dataclass
+class Document:
+    """What `Checkpoint.document` is for a Keras source."""
+
+    model: KerasLayer
+    """Without a config, an opaque layer of no class."""
+    container: Literal["legacy", "store"]
+    """Weights in lists by layer name, as in Keras 2, or in a tree by class, as in Keras 3."""
+    version: str
+    defaults: Defaults
+    """Of the Keras that built the model; `hard_sigmoid_slope` holds for every layer in it."""
+    major: int
+    has_config: bool = True
+    backend: str = "tensorflow"
+    stated: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What a weights-only file of ours says about its recurrent layers, by path."""
+    assets: dict[str, Callable[[], memoryview]] = field(default_factory=dict)
+    """A .keras archive's vocabularies and the like, by member."""
+
+
+def ports_in(value: Any) -> list[Port]:
+    """The tensors in nested lists and dicts, in the order in which Keras flattens them."""
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        return [port for item in value for port in ports_in(item)]
+    return [value] if isinstance(value, Port) else []
+
+
+def map_ports(value: Any, change: Callable[[Port], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_ports(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_ports(item, change) for item in value]
+    return change(value) if isinstance(value, Port) else value
+
+
+def rewire(model: KerasLayer, change: Callable[[Port], Port]) -> None:
+    """Replaces every tensor that a functional model mentions."""
+    for layer in model.layers:
+        layer.calls = [
+            Call(map_ports(call.args, change), map_ports(call.kwargs, change))
+            for call in layer.calls
+        ]
+    model.inputs, model.outputs = map_ports(model.inputs, change), map_ports(model.outputs, change)
+
+
+class Names:
+    """Hands out each name once, in constant time however often one is asked for."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 0
+        return name

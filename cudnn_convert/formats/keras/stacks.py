@@ -1,0 +1,180 @@
+"""The stacks that a model's recurrent layers compute."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.dialects import keras as dialect
+from cudnn_convert.errors import Refused
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.keras.classes import CELL_OF, CONV_LSTM, CUDNN, RECURRENT
+from cudnn_convert.formats.keras.masks import MaskFlow
+from cudnn_convert.formats.keras.model import Document, KerasLayer, Names
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.rnn.stack import Layers, Stack
+from cudnn_convert.tensor import Tensor
+
+_LOOKS_RECURRENT = re.compile(r"recurrent_kernel|(^|/)cell/")
+_EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
+
+
+@dataclass(frozen=True)
+class Half:
+    """One direction of a stack. `Stack.sites` is a tuple of these."""
+
+    runner: KerasLayer
+    """The layer that runs over the sequence."""
+    holder: KerasLayer
+    """The layer with the weights: the runner itself, or a cell of it."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the file states about it."""
+        stated = {
+            key: self.holder.config[key] for key in _EQUATION_KEYS if key in self.holder.config
+        }
+        if self.holder.kind in CUDNN:
+            stated |= dialect.CUDNN_SETTINGS
+        if "units" in self.holder.config:
+            stated = {"reset_after": False, "go_backwards": False, **stated}
+        running = ("go_backwards", "time_major")
+        return stated | {
+            key: self.runner.config[key] for key in running if key in self.runner.config
+        }
+
+
+def halves_of(stack: Stack) -> tuple[Half, ...]:
+    assert isinstance(stack.sites, tuple)
+    return stack.sites
+
+
+def read_stacks(checkpoint: Checkpoint, document: Document, facts: Facts) -> None:
+    """Fills the checkpoint's stacks, refusals and `gpu_only`, and each layer's `stacks`."""
+    names, masks = Names(), MaskFlow.of(document.model)
+    shared: dict[tuple[Tensor, ...], Layers] = {}
+    for layer, outer in _recurrent_layers(document.model, None):
+        for owner, suffix, halves in _sites(layer):
+            name = names.claim(layer.path + suffix)
+            if any(half.holder.kind in CUDNN for half in halves):
+                checkpoint.gpu_only.append(name)
+            try:
+                stack = _stack(name, halves, document, facts)
+            except Refused as fault:
+                checkpoint.refusals.append(str(fault))
+                continue
+            key = tuple(weight.tensor for half in halves for weight in half.holder.weights)
+            stack = replace(stack, layers=shared.setdefault(key, stack.layers))
+            if stack.layout == "cudnn" and name not in checkpoint.gpu_only[-1:]:
+                checkpoint.gpu_only.append(name)
+            owner.stacks.append(stack)
+            checkpoint.stacks.append(stack)
+            checkpoint.export_notes += [
+                Note("surroundings", name, message)
+                for message in _surroundings(layer, outer, layer in masks.received)
+            ]
+    for layer in document.model.walk():
+        if not layer.builtin:
+            _review_opaque(checkpoint, layer)
+
+
+def _recurrent_layers(
+    layer: KerasLayer, outer: KerasLayer | None
+) -> Iterator[tuple[KerasLayer, KerasLayer | None]]:
+    """Each outermost recurrent layer or lone cell, with what is directly around it."""
+    if layer.kind in RECURRENT or layer.kind in CELL_OF:
+        yield layer, outer
+        return
+    for child in (*layer.layers, *layer.found):
+        yield from _recurrent_layers(child, layer)
+
+
+def _sites(layer: KerasLayer) -> Iterator[tuple[KerasLayer, str, tuple[Half, ...]]]:
+    """For each stack: the layer that it belongs to, what its name adds, and its halves."""
+    both = layer.kind == "Bidirectional"
+    runners = layer.layers if both else [layer]
+    cells = [
+        [Half(runner, cell) for cell in runner.walk() if not cell.layers] for runner in runners
+    ]
+    if both and len(cells[0]) == len(cells[1]) == 1 and _mirrored(cells[0][0], cells[1][0]):
+        yield layer, "", (cells[0][0], cells[1][0])
+        return
+    for runner, halves, way in zip(runners, cells, ("/forward", "/backward"), strict=False):
+        for index, half in enumerate(halves):
+            yield runner, way * both + f"/cell_{index}" * (len(halves) > 1), (half,)
+
+
+def _mirrored(forward: Half, backward: Half) -> bool:
+    settings = forward.settings
+    shapes = [[w.tensor.shape for w in half.holder.weights] for half in (forward, backward)]
+    return shapes[0] == shapes[1] and backward.settings == settings | {
+        "go_backwards": not settings.get("go_backwards")
+    }
+
+
+def _stack(name: str, halves: tuple[Half, ...], document: Document, facts: Facts) -> Stack:
+    for half in halves:
+        holder = half.holder
+        if holder.kind in CONV_LSTM:
+            raise Refused(f"{name} is a {holder.kind}, whose convolutions make no LSTM stack")
+        if holder.kind not in CELL_OF:
+            raise Refused(f"{name} runs a {holder.class_name}, whose equations only its code knows")
+        directions = [weight.tensor for weight in holder.weights]
+        cell, layout = dialect.stored_form(name, directions)
+        reset_after = half.settings.get("reset_after")
+        contradicts = cell == "gru" and len(directions) == 3 and layout is not dialect.CUDNN
+        if (
+            cell != CELL_OF[holder.kind]
+            or holder.config.get("units", directions[1].shape[0]) != directions[1].shape[0]
+            or (contradicts and reset_after not in (None, layout is dialect.RESET_AFTER))
+        ):
+            shapes = [tensor.shape for tensor in directions]
+            raise Refused(f"{name}: weights of the shapes {shapes} do not fit its {holder.kind}")
+    stack = dialect.read_layer(
+        name,
+        [[weight.tensor for weight in half.holder.weights] for half in halves],
+        facts.about(name),
+        document.defaults,
+        document.stated.get(name, {}) | halves[0].settings,
+    )
+    on_gpu = any(half.holder.kind in CUDNN for half in halves)
+    return replace(stack, layout="cudnn" if on_gpu else stack.layout, sites=halves)
+
+
+def _surroundings(layer: KerasLayer, outer: KerasLayer | None, masked: bool) -> Iterator[str]:
+    config = layer.layers[0].config if layer.kind == "Bidirectional" else layer.config
+    merge = layer.config.get("merge_mode", "concat")
+    if merge != "concat":
+        yield f"its directions are merged by {merge}" if merge else "its directions stay apart"
+    if layer.kind.endswith("Cell"):
+        yield "is a single cell, which the model steps itself"
+    if config.get("return_sequences") is False:
+        yield "only its final state is passed on"
+    if config.get("go_backwards"):
+        yield "Keras returns its output in the order of processing, last input first"
+    if config.get("stateful"):
+        yield "is stateful: each batch starts from the state that the last one left"
+    if any("initial_state" in call.kwargs for call in layer.calls):
+        yield "takes its initial state from another layer"
+    if masked:
+        yield "is masked: it skips padded steps"
+    if outer and outer.kind == "TimeDistributed":
+        yield "runs inside TimeDistributed, once for each outer step"
+
+
+def _review_opaque(checkpoint: Checkpoint, layer: KerasLayer) -> None:
+    where = layer.path or layer.name
+    if names := [weight.name for weight in layer.weights if _LOOKS_RECURRENT.search(weight.name)]:
+        checkpoint.refusals.append(
+            f"{where} has recurrent weights ({listed(names, 3)}), but not those of Keras's own "
+            "LSTM, GRU or SimpleRNN"
+        )
+    if re.search(r'"class_name": "CuDNN(LSTM|GRU)"', json.dumps(layer.config)):
+        checkpoint.gpu_only.append(where)
+    if layer.class_name and any(inner.stacks for inner in layer.walk()):
+        message = f"assumed that the code of {layer.class_name} runs Keras's own recurrent layers"
+        checkpoint.export_notes.append(Note("assumed", where, message))
