@@ -1,0 +1,211 @@
+"""The stacks that RNN nodes run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cudnn_convert.checkpoint import Checkpoint, unique_name
+from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, passed_on
+from cudnn_convert.formats.mxnet.weights import PARTS, VECTOR, Site, Weights, name_of
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.rnn.packed import input_size_for, unpack
+from cudnn_convert.rnn.stack import GATES, CellWeights, Shape, Stack, Variant
+from cudnn_convert.tensor import concatenate
+
+_KNOWN_ATTRIBUTES = re.compile(
+    r"mode|state_size|num_layers|bidirectional|projection_size|p|state_outputs|use_sequence_length"
+    r"|lstm_state_clip_(min|max|nan)|lstm_q_?|pkeep_?|__.*__"
+    r"|.*(ctx_group|lr_mult|wd_mult|force_mirroring|mirror_stage|profiler_scope)"
+)
+
+
+def read_fused(checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: set[str]) -> None:
+    """Nodes of one name that run the same weights in the same way are one stack."""
+    loaded: dict[object, Stack] = {}
+    stacks: dict[object, tuple[Stack, list[Node]]] = {}
+    for node in (node for node in symbol.nodes if node.op == "RNN"):
+        try:
+            shape = _shape(node)
+            names = _vector_parts(node)
+            first_use = (names, shape) not in loaded
+            if first_use:
+                loaded[names, shape] = _stack(node, shape, names, weights)
+        except Refused as fault:
+            checkpoint.refusals.append(str(fault))
+            continue
+        stack = _as_run(loaded[names, shape], node, symbol)
+        key = names, shape, _label(node), stack.variant, stack.go_backwards
+        if key not in stacks:
+            taken.add(name := unique_name(stack.name if first_use else _label(node), taken))
+            stacks[key] = replace(stack, name=name), []
+        stacks[key][1].append(node)
+    for stack, nodes in stacks.values():
+        site = replace(site_of(stack), nodes=tuple(nodes))
+        checkpoint.stacks.append(replace(stack, sites=site))
+        _note_surroundings(checkpoint, stack, nodes)
+
+
+def site_of(stack: Stack) -> Site:
+    assert isinstance(stack.sites, Site)
+    return stack.sites
+
+
+def vector_of(rnn: Node) -> Ref:
+    """The variable that holds the node's packed vector, or the Concat that puts it together."""
+    return passed_on(rnn.inputs[1], ("Reshape", "Cast"))
+
+
+def states_of(rnn: Node) -> list[Ref]:
+    return rnn.inputs[2 : 4 if rnn.text("mode") == "lstm" else 3]
+
+
+def ignored_on_cpu(rnn: Node) -> list[str]:
+    """The options that only cuDNN honours. MXNet's CPU kernel drops them without an error."""
+    clips = rnn.text("mode") == "lstm" and rnn.number("lstm_state_clip_max", None) is not None
+    options = {"use_sequence_length": rnn.flag("use_sequence_length"), "lstm_state_clip": clips}
+    return [name for name, used in options.items() if used]
+
+
+def reverses_time(node: Node) -> bool:
+    if node.op == "SequenceReverse":
+        return node.integer("axis", 0) == 0
+    return node.kind == "reverse" and node.integers("axis") == (0,)
+
+
+def _label(node: Node) -> str:
+    return re.sub(r"(?<=.)_rnn[0-9]*\Z", "", node.name) or "rnn"
+
+
+def _shape(node: Node) -> Shape:
+    """With an input size of 1: the node does not state it."""
+    cell = next((cell for cell in GATES if cell == node.text("mode")), None)
+    sizes = node.integer("state_size", 0), node.integer("num_layers", 0)
+    projection = node.integer("projection_size", 0)
+    due = (4 if cell == "lstm" else 3) + node.flag("use_sequence_length")
+    if cell is None or min(sizes) < 1 or projection < 0 or len(node.inputs) != due:
+        raise UnreadableSource(
+            f"the RNN node {node.name} is damaged: it has {len(node.inputs)} inputs, the mode "
+            f"{node.text('mode')!r}, a state_size of {sizes[0]} and {sizes[1]} layers"
+        )
+    return Shape(cell, 1, *sizes, node.flag("bidirectional"), projection)
+
+
+def _vector_parts(node: Node) -> tuple[str, ...]:
+    """The variables whose values, one after the other, are the packed vector."""
+    vector = vector_of(node).node
+    joined = vector.kind == "Concat" and vector.inputs and vector.integer("dim", 1) == 0
+    parts = [passed_on(ref, ("Reshape",)).node for ref in vector.inputs] if joined else [vector]
+    if computed := [part for part in parts if not part.is_variable]:
+        raise Refused(
+            f"the weights of the RNN node {node.name} are not stored but computed, "
+            f"by {computed[0].name} ({computed[0].op})"
+        )
+    return tuple(part.name for part in parts)
+
+
+def _stack(node: Node, shape: Shape, names: tuple[str, ...], weights: Weights) -> Stack:
+    endings = (end for end in (VECTOR, "rnn_param", "l0_" + PARTS["w"]) if names[0].endswith(end))
+    prefix = next((names[0].removesuffix(end) for end in endings), "")
+    name = name_of(prefix) if prefix else _label(node)
+    missing = [part for part in names if part not in weights.tensors]
+    if missing and len(names) == 1 and f"{prefix}l0_{PARTS['w']}" in weights.tensors:
+        stack, names = _unpacked(name, prefix, shape, weights)
+    elif missing:
+        raise Refused(
+            f"the RNN node {node.name} needs {listed(missing)}, which the .params file lacks: "
+            "are the two files from one model?"
+        )
+    else:
+        stack = _by_arrays(name, shape, names, weights) or _packed(name, shape, names, weights)
+    if replace(stack.shape, input_size=1) != shape:
+        raise Refused(f"the arrays of {name} do not have the sizes that its RNN node states")
+    return replace(stack, sites=Site(prefix or f"{name}_", names))
+
+
+def _unpacked(
+    name: str, prefix: str, shape: Shape, weights: Weights
+) -> tuple[Stack, tuple[str, ...]]:
+    """After `save_rnn_checkpoint` the symbol names a vector, and the file holds its pieces."""
+    layers, prefixes = [], []
+    for layer in range(shape.num_layers):
+        ways = range(shape.directions)
+        own = [f"{prefix}{'lr'[way]}{layer}_" for way in ways]
+        layers.append([weights.cell(cell) for cell in own])
+        prefixes += own
+    return Stack.build(name, shape.cell, layers), weights.names_in(prefixes)
+
+
+def _by_arrays(name: str, shape: Shape, names: Sequence[str], weights: Weights) -> Stack | None:
+    """Gluon joins one array for each matrix and bias, which need not be copied."""
+    groups = ("w", "r", "projection")[: 3 if shape.proj_size else 2], ("bw", "br")
+    count = shape.num_layers * shape.directions
+    if len(names) != count * sum(map(len, groups)):
+        return None
+    places = ((cell, part) for group in groups for cell in range(count) for part in group)
+    parts: list[dict[str, str]] = [{} for _ in range(count)]
+    for (cell, part), key in zip(places, names, strict=True):
+        parts[cell][part] = key
+    cells = [CellWeights(**{p: weights.tensors[key] for p, key in own.items()}) for own in parts]
+    if any(cell.w.ndim != 2 for cell in cells):
+        return None
+    step = shape.directions
+    return Stack.build(name, shape.cell, [cells[i : i + step] for i in range(0, count, step)])
+
+
+def _packed(name: str, shape: Shape, names: Sequence[str], weights: Weights) -> Stack:
+    parts = [(tensor := weights.tensors[key]).reshape(tensor.size) for key in names]
+    vector = parts[0] if len(parts) == 1 else concatenate(parts)
+    input_size = input_size_for(vector.size, shape)
+    if input_size is None:
+        raise Refused(
+            f"{listed(names)} holds {vector.size:,} values, which fits no input size for the "
+            f"symbol's {shape.num_layers}-layer {shape.cell} of {shape.hidden_size} units: "
+            "are the two files from one model?"
+        )
+    stack = unpack(name, vector, replace(shape, input_size=input_size))
+    return replace(stack, layout="cudnn" if len(parts) == 1 else "gemm")
+
+
+def _as_run(stack: Stack, node: Node, symbol: Symbol) -> Stack:
+    data = passed_on(node.inputs[0]).node
+    users = [user for user, ref in symbol.users[node] if not ref.output]
+    around = [data, *users] if users and Ref(node) not in symbol.heads else []
+    backwards = not stack.shape.bidirectional and bool(around) and all(map(reverses_time, around))
+    if backwards and data.inputs:
+        data = passed_on(data.inputs[0]).node
+    swapped = {data.integer("dim1", 0), data.integer("dim2", 0)} == {0, 1} or (
+        data.op == "transpose" and data.integers("axes") == (1, 0, 2)
+    )
+    return replace(stack, go_backwards=backwards, batch_first=swapped, variant=_variant(node))
+
+
+def _variant(node: Node) -> Variant:
+    opaque = [f"the attribute {key}" for key in node.attrs if not _KNOWN_ATTRIBUTES.fullmatch(key)]
+    clip = None
+    if "lstm_state_clip" in ignored_on_cpu(node):
+        low, clip = node.number("lstm_state_clip_min", 0.0), node.number("lstm_state_clip_max", 0.0)
+        if low != -clip:
+            opaque.append(f"a cell state clipped between {low:g} and {clip:g}")
+            clip = None
+    return Variant(cell_clip=clip, opaque=tuple(opaque))
+
+
+def _note_surroundings(checkpoint: Checkpoint, stack: Stack, nodes: Sequence[Node]) -> None:
+    if options := list(dict.fromkeys(name for node in nodes for name in ignored_on_cpu(node))):
+        checkpoint.gpu_only.append(stack.name)
+        message = f"MXNet on a CPU ignores {' and '.join(options)} without an error"
+        checkpoint.notes.append(Note("caution", stack.name, message))
+    if "use_sequence_length" in options:
+        message = "takes each row's length as an input: pass it packed sequences"
+        checkpoint.export_notes.append(Note("surroundings", stack.name, message))
+    note_states(checkpoint, stack.name, [ref for node in nodes for ref in states_of(node)])
+
+
+def note_states(checkpoint: Checkpoint, name: str, states: Sequence[Ref]) -> None:
+    sources = (passed_on(ref).node for ref in states)
+    if names := list(dict.fromkeys(node.name for node in sources if node.op != "_zeros")):
+        message = f"takes its initial state from {listed(names)}"
+        checkpoint.export_notes.append(Note("surroundings", name, message))

@@ -1,0 +1,206 @@
+"""Changes the layout of a checkpoint's stacks and keeps the rest of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOATS, DType
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.errors import CheckFailed, Refused, UsageError
+from cudnn_convert.export import Placed, Written
+from cudnn_convert.formats.mxnet import files, writer
+from cudnn_convert.formats.mxnet.building import stack_arrays, vector_from, with_rnn_nodes
+from cudnn_convert.formats.mxnet.fused import ignored_on_cpu, site_of, vector_of
+from cudnn_convert.formats.mxnet.params import DTYPES, Entry, write_params
+from cudnn_convert.formats.mxnet.reader import Document, document_of
+from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.options import Options
+from cudnn_convert.rnn.stack import LayoutName, Stack
+from cudnn_convert.tensor import Tensor
+
+_MAKERS = ("_zeros", "_ones", "_full", "_arange", "one_hot", "Embedding")
+"""Operators whose output is float32 unless they say otherwise."""
+_TYPE_KEYS = ("dtype", "__dtype__")
+
+_NewArrays = dict[tuple[str, ...], dict[str, Tensor]]
+"""What takes the place of a stack's arrays, by their names."""
+
+
+def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
+    document, layout = document_of(source), options.layout or "gemm"
+    _refuse_inexact(source, document.symbol, layout, options.dtype)
+    changed = [stack for stack in source.stacks if stack.layout != layout]
+    new: _NewArrays = {}
+    for stack in changed:
+        site = site_of(stack)
+        paths = site.prefix.endswith(".") and not document.symbol
+        new.setdefault(site.arrays, stack_arrays(site.prefix, stack, layout, paths))
+    dtypes = _array_dtypes(document, options.dtype)
+    written = Written([], {name: t.astype(dtypes.get(name)) for name, t in source.tensors.items()})
+    for stack in source.stacks:
+        usage = writer.constructor(stack, site_of(stack).prefix, layout)
+        written.stacks.append(Placed(stack.name, usage * (stack.layout != layout), (stack.name,)))
+
+    epoch = files.prefix_and_epoch(document.params_path.name)[1] or "0000"
+    paths = writer.output_paths(destination, epoch, is_prefix=not source.path.exists())
+    if document.symbol:
+        symbol = _new_symbol(document.symbol, changed, new, written.notes)
+        if options.dtype is not None:
+            _retype(symbol, options.dtype, dtypes)
+        paths[1].write_bytes(symbol.encode())
+    elif paths[1] == destination:
+        raise UsageError(f"{source.path} has no symbol to write; name a .params file instead")
+    else:
+        written.obsolete = writer.stale_symbol(*paths)
+    write_params(paths[0], _new_entries(document, new, dtypes))
+    written.notes += _notes(source, changed, options, dtypes)
+    return written
+
+
+def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
+    """Walks both graphs from their outputs. Only an RNN node's packed vector may differ."""
+    before, after = document_of(source), document_of(output)
+    if _other_keys(source, before) != _other_keys(output, after):
+        raise CheckFailed("the output's other arrays differ from the source's in name or order")
+    if not before.symbol or not after.symbol:
+        if before.symbol or after.symbol:
+            raise CheckFailed("only one of the source and the output has a symbol")
+        return
+    changed = [stack for stack in source.stacks if stack.layout != options.layout]
+    expected, owners = with_rnn_nodes(before.symbol, changed)
+    replaced = {vector_of(node).node for node in owners}
+    pending, seen = [(expected.heads, after.symbol.heads)], set()
+    while pending:
+        old_refs, new_refs = pending.pop()
+        if [ref.output for ref in old_refs] != [ref.output for ref in new_refs]:
+            raise CheckFailed("the output's symbol is wired otherwise than the source's")
+        for (old, *_), (new, *_) in zip(old_refs, new_refs, strict=True):
+            if (old, new) in seen or old in replaced:
+                continue
+            seen.add((old, new))
+            if _identity(old, options) != _identity(new, options):
+                raise CheckFailed(f"the node {old.name} has changed")
+            pending.append((old.inputs, new.inputs))
+
+
+def _refuse_inexact(
+    source: Checkpoint, symbol: Symbol | None, layout: LayoutName, dtype: DType | None
+) -> None:
+    if dtype is not None and dtype not in writer.FLOATS:
+        raise UsageError(f"--dtype {dtype.name}: MXNet's RNN has only float16, float32, float64")
+    nodes = symbol.nodes if symbol else []
+    understood = {node for stack in source.stacks for node in site_of(stack).nodes}
+    unread = any(node.op == "RNN" and node not in understood for node in nodes)
+    if source.refusals and (unread or layout == "cudnn"):
+        raise Refused("; ".join(source.refusals))
+    if dtype is not None and (loops := [node.name for node in nodes if node.subgraphs]):
+        raise Refused(f"--dtype cannot change the types inside the loop operator {loops[0]}")
+    for stack in source.stacks:
+        site = site_of(stack)
+        if layout == "cudnn" and not site.nodes:
+            stack.require_standard("cuDNN")
+        if layout == "cudnn" and symbol and stack.layout != layout and not site.nodes + site.runs:
+            raise Refused(f"no RNN node or unrolled cell runs {stack.name}, so it cannot be packed")
+        if layout == "gemm" and (lost := [o for node in site.nodes for o in ignored_on_cpu(node)]):
+            raise Refused(
+                f"{stack.name} uses {lost[0]}, which MXNet on a CPU ignores without an error. "
+                "Write .onnx instead, which computes it"
+            )
+
+
+def _new_symbol(
+    symbol: Symbol, changed: Sequence[Stack], new: _NewArrays, notes: list[Note]
+) -> Symbol:
+    fused, owners = with_rnn_nodes(symbol, changed)
+    vectors: dict[tuple[str, ...], Ref] = {}
+    changes = {}
+    for node, stack in owners.items():
+        site = site_of(stack)
+        if site.arrays not in vectors:
+            vectors[site.arrays] = vector_from(site.prefix, new[site.arrays])
+        changes[vector_of(node)] = vectors[site.arrays]
+    result, _ = fused.substituted(changes)
+    gone = {name for names in new for name in names}
+    if needed := [name for name in result.variables if name in gone]:
+        raise Refused(
+            f"the symbol also uses {listed(needed)} outside what one RNN node computes, "
+            "so they cannot be packed"
+        )
+    for node in result.nodes:
+        if node.op == "CuDNNBatchNorm":
+            node.op = "BatchNorm"
+            notes.append(Note("changed", node.name, "CuDNNBatchNorm became BatchNorm"))
+    return result
+
+
+def _new_entries(document: Document, new: _NewArrays, dtypes: Mapping[str, DType]) -> list[Entry]:
+    """A stack's new arrays stand where its first old one did."""
+    by_name = document.weights.entries
+    replacements: dict[int, list[Entry]] = {
+        id(entry): [replace(entry, tensor=entry.tensor.astype(dtype), record=None)]
+        for name, dtype in dtypes.items()
+        for entry in by_name[name]
+        if entry.tensor and entry.tensor.dtype != dtype
+    }
+    for names in new:
+        replacements |= {id(entry): [] for name in names for entry in by_name[name]}
+    for names, arrays in new.items():
+        first = by_name[names[0]][0]
+        replacements[id(first)] += [Entry(first.mark + k, t, first.form) for k, t in arrays.items()]
+    entries = []
+    for index, entry in enumerate(document.entries):
+        own = replacements.get(id(entry), [entry])
+        entries += [replace(e, key=e.key or str(index)) if new else e for e in own]
+    keys: set[str] = set()
+    for entry in entries:
+        if entry.key in keys and entry.key:
+            raise Refused(f"two arrays would be called {entry.name}")
+        keys.add(entry.key)
+    return entries
+
+
+def _array_dtypes(document: Document, dtype: DType | None) -> dict[str, DType]:
+    """The type of each floating-point array, if one was asked for."""
+    if dtype is None:
+        return {}
+    tensors = document.weights.tensors
+    dtypes = {name: dtype for name, t in tensors.items() if t.dtype in FLOATS.values()}
+    for node in document.symbol.nodes if document.symbol and dtype == FLOAT16 else ():
+        if node.kind == "BatchNorm":  # which takes float32 parameters for float16 data
+            dtypes |= {r.node.name: FLOAT32 for r in node.inputs[1:] if r.node.name in dtypes}
+    return dtypes
+
+
+def _retype(symbol: Symbol, dtype: DType, dtypes: Mapping[str, DType]) -> None:
+    flags = {str(DTYPES.index(kind)) for kind in FLOATS.values()}
+    for node in symbol.nodes:
+        if node.is_variable and (node.name in dtypes or node.text("__dtype__") in flags):
+            node.attrs["__dtype__"] = str(DTYPES.index(dtypes.get(node.name, dtype)))
+        if node.text("dtype", "float32" * (node.kind in _MAKERS)) in FLOATS:
+            node.attrs["dtype"] = dtype.name
+
+
+def _notes(
+    source: Checkpoint, changed: Sequence[Stack], options: Options, dtypes: Mapping[str, DType]
+) -> list[Note]:
+    notes = writer.half_precision_note(stack.dtype for stack in source.stacks)
+    if wider := [name for name, dtype in dtypes.items() if dtype != options.dtype]:
+        notes.append(Note("changed", listed(wider), "float32, as MXNet's BatchNorm demands"))
+    for stack in changed:
+        if site_of(stack).runs:
+            notes.append(Note("changed", stack.name, "its unrolled steps became an RNN node"))
+    return notes
+
+
+def _other_keys(checkpoint: Checkpoint, document: Document) -> list[str]:
+    by_name = document.weights.entries
+    return [f"{e.mark}{e.name or name}" for name in checkpoint.tensors for e in by_name[name]]
+
+
+def _identity(node: Node, options: Options) -> object:
+    free = _TYPE_KEYS if options.dtype is not None else ()
+    attrs = {key: value for key, value in node.attrs.items() if key not in free}
+    return node.op.removeprefix("CuDNN"), node.name, attrs, node.subgraphs
