@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import CheckFailed, ConvertError, Refused, UsageError
 from cudnn_convert.export import Written
@@ -30,7 +32,8 @@ def convert(source: Path, destination: Path, options: Options) -> Report:
     """Raises a `ConvertError` that carries the report so far."""
     report = Report(FileReport(str(source)), FileReport(str(destination)))
     try:
-        _convert(source, destination, options, report)
+        with np.errstate(all="ignore"):  # NaN and infinite weights are converted like any other
+            _convert(source, destination, options, report)
     except ConvertError as fault:
         report.fail(fault)
         raise
