@@ -62,7 +62,7 @@ class _Step:
 def match_loop(graph: Graph, statics: Statics, loop: list[Node]) -> Recurrence | None:
     delays = [node for node in loop if node.op in DELAYS]
     steps = {(node.op, len(node.inputs), node.attributes.get("offset")) for node in delays}
-    if len(delays) > 2 or steps not in ({(op, 2, 1)} for op in DELAYS):
+    if len(delays) > 2 or steps not in [{(op, 2, 1)} for op in DELAYS]:
         return None
     forms: tuple[Callable[..., _Step], ...] = (_lstm,) if len(delays) == 2 else (_gru, _rnn)
     # Sums and products have their operands in either order, so each choice is tried.

@@ -100,6 +100,10 @@ class Graph:
     def producer(self, value: str) -> Node | None:
         return self._nodes.get(value.rpartition("_Output_")[0])
 
+    def ports_of(self, uid: str) -> list[str]:
+        """The uids of a function's outputs."""
+        return self._ports[uid]
+
     def function_of(self, uid: str) -> Record | None:
         """The function whose output has this uid, without seeing through anything."""
         return self.functions.get(uid.rpartition("_Output_")[0])

@@ -116,7 +116,8 @@ def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
 
 
 def _read_nodes(stream: _Stream, version: int) -> tuple[dict[str, Tensor], dict[str, Shape]]:
-    parameters, shapes = {}, {}
+    parameters: dict[str, Tensor] = {}
+    shapes: dict[str, Shape] = {}
     while header := _HEADER.search(stream.data, stream.position):
         stream.position = header.end()
         if header[2]:
@@ -141,7 +142,7 @@ def _parameter(stream: _Stream, version: int) -> Tensor:
     _, rank = stream.unpack("fI")
     check_limit(rank, MAX_RANK, "a tensor's rank")
     dims = stream.unpack(f"{rank}I")
-    if stream.take(1) != b"d":
+    if stream.unpack("c") != (b"d",):
         raise stream.damaged()
     stream.expect("BMAT")
     dtype = _DTYPES.get(stream.integer("Q"))

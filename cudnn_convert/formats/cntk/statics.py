@@ -12,14 +12,13 @@ from cudnn_convert.arrays import FLOAT64, Array, cast, common_dtype, is_float
 from cudnn_convert.containers.limits import check_expansion
 from cudnn_convert.formats.cntk.graph import Graph, Node
 from cudnn_convert.formats.cntk.ops import IDENTITIES
-from cudnn_convert.formats.cntk.schema import DTYPES, Axis
+from cudnn_convert.formats.cntk.schema import DTYPES, Axis, Record
 from cudnn_convert.tensor import Tensor, concatenate
 
 T = TypeVar("T")
 
 _MAX_STEPS = 24
 """From a stored tensor to a computed one. Each step is several frames deep when it is loaded."""
-_END_AXIS = 2**31 - 4
 
 _ELEMENTWISE: dict[str, tuple[Callable[..., Array], int]] = {
     "Plus": (np.add, 2),
@@ -46,18 +45,15 @@ def slice_bounds(begin: int, end: int, size: int) -> tuple[int, int]:
     return begin + size * (begin < 0), end + size * (end <= 0)
 
 
-def reshaped(shape: Sequence[int], attributes: dict[str, Any]) -> list[int]:
-    """The shape after a Reshape. A negative size stands for whatever is left."""
+def reshape_span(attributes: Record, rank: int) -> tuple[int, int, list[int]]:
+    """NumPy's axes from and up to which a Reshape acts, and their new sizes; -1 is the rest."""
 
     def position(key: str, default: int) -> int:
         number = attributes[key].number if key in attributes else default
-        return len(shape) - min(len(shape), number + len(shape) * (number < 0))
+        return rank - min(rank, number + rank * (number < 0))
 
-    first, last = position("endAxis", _END_AXIS), position("beginAxis", 0)
-    old, new = shape[first:last], attributes["newShape"][::-1]
-    known = math.prod(size for size in new if size > 0)
-    rest = math.prod(old) // known if min(old, default=1) > 0 else -1
-    return [*shape[:first], *(size if size > 0 else rest for size in new), *shape[last:]]
+    sizes = [max(size, -1) for size in attributes["newShape"][::-1]]
+    return position("endAxis", rank), position("beginAxis", 0), sizes
 
 
 class Statics:
@@ -132,7 +128,10 @@ def _compute(node: Node, inputs: list[Tensor]) -> Tensor | None:
     if node.op == "Cast" and is_float(dtype := DTYPES[attributes["newDataType"]]):
         return first.astype(dtype)
     if node.op == "Reshape":
-        return first.reshape(*reshaped(first.shape, attributes))
+        start, stop, sizes = reshape_span(attributes, first.ndim)
+        rest = math.prod(first.shape[start:stop]) // max(1, abs(math.prod(sizes)))
+        sizes = [rest if size < 0 else size for size in sizes]
+        return first.reshape(*first.shape[:start], *sizes, *first.shape[stop:])
     if node.op == "TransposeAxes" and first.ndim == 2 and "axis1" in attributes:
         axes = {numpy_axis(attributes[key], 2) for key in ("axis1", "axis2")}
         return first.transpose() if axes == {0, 1} else None
