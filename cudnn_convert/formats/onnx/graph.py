@@ -108,6 +108,7 @@ class Graph:
         self.outputs: list[Value] = []
         self._scope = ""
         self._names: dict[str, int] = {}
+        self._node_names: dict[str, int] = {}
         self._known: dict[object, Value] = {}
         self._literals: dict[str, onnx.TensorProto] = {}
 
@@ -121,12 +122,12 @@ class Graph:
             self._scope = outer
 
     def unique(self, name: str) -> str:
-        base = candidate = name.replace("\0", "_").encode(errors="replace").decode() or "_"
-        while candidate in self._names:
-            self._names[base] += 1
-            candidate = f"{base}_{self._names[base]}"
-        self._names[candidate] = 0
-        return candidate
+        """A free name for a value."""
+        return _claim(self._names, name)
+
+    def node_name(self, name: str) -> str:
+        """A free name for a node, which a value may have too."""
+        return _claim(self._node_names, name)
 
     def fresh(self, label: str, dtype: DType, dims: Dims) -> Value:
         """A value that nothing produces yet."""
@@ -190,7 +191,8 @@ class Graph:
             values.pop()
         outputs = [self.unique(f"{self._scope}/{kind}") for _ in range(count)]
         names = [value.name if value else "" for value in values]
-        node = helper.make_node(kind, names, outputs, name or outputs[0], **attributes)
+        name = name or self.node_name(outputs[0])
+        node = helper.make_node(kind, names, outputs, name, **attributes)
         types = self._infer(node, [value for value in values if value])
         self.nodes.append(node)
         return [self._described(output, types[output], dims) for output in outputs]
@@ -220,6 +222,16 @@ class Graph:
         if any(size is not None and size < 1 for size in value.shape) and value.dtype != INT64:
             raise Misfit(f"its input is too small: the result would have the shape {value}")
         return value
+
+
+def _claim(taken: dict[str, int], name: str) -> str:
+    """Counts the repeats of each name, so that many of them take no longer each."""
+    base = candidate = name.replace("\0", "_").encode(errors="replace").decode() or "_"
+    while candidate in taken:
+        taken[base] += 1
+        candidate = f"{base}_{taken[base]}"
+    taken[candidate] = 0
+    return candidate
 
 
 def opsets() -> list[onnx.OperatorSetIdProto]:

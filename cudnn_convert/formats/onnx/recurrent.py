@@ -131,7 +131,7 @@ class NativeStacks:
     ) -> list[Value]:
         stack = _plain_form(stack, self.graph.dtype)
         kind = {"lstm": "LSTM", "gru": "GRU"}.get(stack.cell, "RNN")
-        name = self.graph.unique(stack.name + f"/layer{index}" * (stack.shape.num_layers > 1))
+        name = self.graph.node_name(stack.name + f"/layer{index}" * (stack.shape.num_layers > 1))
         cells, (w, r, b, p) = self._weights(stack, tuple(stack.layers[index][d] for d in group))
         attributes = _attributes(stack, group)
         inputs = (x, w, r, b, lengths, *starts, p)

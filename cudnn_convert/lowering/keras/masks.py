@@ -1,0 +1,40 @@
+"""Arithmetic on Keras's boolean masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cudnn_convert.formats.onnx.graph import BOOL, Value
+from cudnn_convert.lowering import layers
+from cudnn_convert.lowering.keras.site import Site
+
+_COUNT = np.dtype(np.int32)
+
+
+def any_along(mask: Value, axes: Sequence[int], keep: bool = False) -> Value:
+    return (
+        layers.reduce(mask.cast(BOOL).cast(_COUNT), "Max", axes, keep).cast(BOOL) if axes else mask
+    )
+
+
+def all_along(mask: Value, axes: Sequence[int], keep: bool = False) -> Value:
+    return layers.reduce(mask.cast(BOOL).cast(_COUNT), "Min", axes, keep).cast(BOOL)
+
+
+def differs(x: Value, number: float) -> Value:
+    return x.op("Equal", x.like(number)).op("Not")
+
+
+def zeroed(x: Value, keep: Value) -> Value:
+    return keep.op("Where", x, x.like(0))
+
+
+def handed_on(at: Site, mask: Value | None) -> Value | None:
+    """The mask that a recurrent layer or TimeDistributed leaves on its output."""
+    if mask and at.release >= (3, 16):
+        version = at.context.document.version
+        at.caution(f"the mask ends here, as in Keras {version}; up to 3.15 later layers got it")
+        return None
+    return mask

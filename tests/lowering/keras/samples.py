@@ -1,0 +1,13 @@
+"""Seeded inputs."""
+
+import numpy as np
+
+IDS = np.array(
+    [[3, 1, 4, 1, 5, 2], [2, 6, 5, 0, 0, 0], [0, 0, 7, 8, 1, 3], [0, 4, 0, 0, 2, 0], [0] * 6],
+    "int32",
+)
+"""Rows that are whole, padded behind, padded in front, full of holes, and empty."""
+
+
+def numbers(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype("float32")
