@@ -1,0 +1,118 @@
+"""Reads SINGA's three containers. None of them says what a layer is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.binary import followed, map_file
+from cudnn_convert.containers.limits import MAX_TEXT_BYTES
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.singa import SNAPSHOT_MAGIC, is_listing, weights_of
+from cudnn_convert.formats.singa.layers import read_layers
+from cudnn_convert.formats.singa.pickles import read_pickle
+from cudnn_convert.formats.singa.snapshot import read_snapshot
+from cudnn_convert.formats.singa.stacks import keys_of, read_cpu_layers, read_flat
+from cudnn_convert.formats.singa.states import State, read_states
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.tensor import Tensor
+
+ZIP_FORM = "save_states zip"
+_VERSION_KEY = "SINGA_VERSION"
+
+
+@dataclass
+class Document:
+    form: str
+    states: dict[str, State]
+    settings: dict[str, Tensor] = field(default_factory=dict)
+    """A pickle's numbers and vocabulary."""
+    others: list[str] = field(default_factory=list)
+    """A pickle's entries that no array can hold."""
+    stated: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_old(self) -> bool:
+        """Written by SINGA 1 or 2."""
+        return self.form != ZIP_FORM
+
+
+def document_of(checkpoint: Checkpoint) -> Document:
+    assert isinstance(checkpoint.document, Document)
+    return checkpoint.document
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    document = _open(_locate(path))
+    states, old = document.states, document.is_old
+    tensors = {name: state.tensor for name, state in states.items()}
+    checkpoint = Checkpoint(path, form=document.form, tensors=tensors, document=document)
+    read_cpu_layers(checkpoint, states, facts)
+    read_flat(checkpoint, states, facts, document.stated, old=old)
+    position = {name: index for index, name in enumerate(states)}
+    checkpoint.stacks.sort(key=lambda stack: position[keys_of(stack)[0]])
+    _drop_optimizer_slots(checkpoint, states)
+    own = {n: t for n, t in tensors.items() if not states[n].auxiliary}
+    read_layers(checkpoint, own, old=old)
+    if rest := [*document.settings, *document.others]:
+        checkpoint.export_notes.append(Note("dropped", "", f"{listed(rest)}, which are no weights"))
+    return checkpoint
+
+
+def _locate(path: Path) -> Path:
+    """A snapshot may be named by its prefix or its listing."""
+    if path.exists() and not is_listing(map_file(path)):
+        return path
+    found = weights_of(path.with_suffix("") if path.exists() else path)
+    if found is None:
+        raise UnreadableSource(
+            f"{path} only lists a SINGA snapshot's tensors, and {path.stem}.bin is not beside it"
+        )
+    return followed(path.parent, found)
+
+
+def _open(path: Path) -> Document:
+    data, what = map_file(path), str(path)
+    if data[:2] == b"PK":
+        return Document(ZIP_FORM, read_states(data, what))
+    if data[:4] == SNAPSHOT_MAGIC:
+        tensors = read_snapshot(data, what)
+        _check_listing(path, len(tensors))
+        tensors.pop(_VERSION_KEY, None)
+        return Document("snapshot", {name: State(tensor) for name, tensor in tensors.items()})
+    found = read_pickle(data, what)
+    found.settings.pop(_VERSION_KEY, None)
+    states = {name: State(tensor) for name, tensor in found.tensors.items()}
+    return Document("pickle", states, found.settings, found.others, found.stated)
+
+
+def _check_listing(path: Path, count: int) -> None:
+    """A snapshot has no end mark, so only its listing shows that whole records are missing."""
+    listing = path.with_suffix(".desc")
+    if listing.is_file():
+        text = bytes(map_file(followed(path.parent, listing))[:MAX_TEXT_BYTES])
+        if (due := text.count(b"parameter name:")) > count:
+            raise UnreadableSource(
+                f"{path} is cut off: it holds {count} tensors, and {listing.name} lists {due}"
+            )
+
+
+def _drop_optimizer_slots(checkpoint: Checkpoint, states: dict[str, State]) -> None:
+    """An auxiliary state that is named after a stack's parameter, and has its shape."""
+    shapes = {key: states[key].tensor.shape for s in checkpoint.stacks for key in keys_of(s)}
+    slots = []
+    for name, tensor in checkpoint.tensors.items():
+        ends = (
+            [cut for n in range(len(name)) for cut in (name[n:], name[:n])]
+            if states[name].auxiliary and len(name) < 1000
+            else []
+        )
+        if any(shapes.get(end) == tensor.shape for end in ends):
+            slots.append(name)
+    for name in slots:
+        del checkpoint.tensors[name]
+    if slots:
+        checkpoint.notes.append(Note("dropped", listed(slots), "optimizer state"))

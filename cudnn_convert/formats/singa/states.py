@@ -1,0 +1,60 @@
+"""The zip that `Model.save_states` writes: an .npz, and a JSON object that describes its arrays."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cudnn_convert.containers.archive import Archive, new_member
+from cudnn_convert.containers.npy import read_npz, write_npz
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.formats.singa import TENSORS_MEMBER
+from cudnn_convert.tensor import Tensor
+
+_ATTRIBUTES_MEMBER = "states_attr.json"
+_OUR_KEY = "cudnn_convert"
+_DTYPE_CODES = {"float32": 0, "int32": 2, "int64": 2, "float64": 4}
+
+
+@dataclass(frozen=True)
+class State:
+    tensor: Tensor
+    auxiliary: bool = False
+    """No part of the model: `load_states` returns it to the caller."""
+    described: Mapping[str, Any] | None = None
+    """What we wrote about the stack that starts with this array; empty if it is none.
+    SINGA reads only `state_type`, so this does not disturb it."""
+
+
+def read_states(data: memoryview, what: str) -> dict[str, State]:
+    archive = Archive(data, what)
+    tensors = read_npz(Archive(archive.view(TENSORS_MEMBER), f"{TENSORS_MEMBER} in {what}"))
+    attributes = json.loads(archive.read(_ATTRIBUTES_MEMBER))
+    if missing := [name for name in attributes if name not in tensors]:
+        raise UnreadableSource(f"{what} is damaged: it lists {missing[0]}, but does not hold it")
+    states = {}
+    for name, tensor in tensors.items():
+        own = attributes.get(name, {})
+        states[name] = State(tensor, own.get("state_type") == 1, own.get(_OUR_KEY))
+    return states
+
+
+def write_states(path: Path, states: Mapping[str, State]) -> None:
+    attributes = {
+        name: {
+            "state_type": int(state.auxiliary),
+            "shape": state.tensor.shape,
+            "dtype": _DTYPE_CODES[state.tensor.dtype.name],
+            **({} if state.described is None else {_OUR_KEY: state.described}),
+        }
+        for name, state in states.items()
+    }
+    with zipfile.ZipFile(path, "w") as archive:
+        with new_member(archive, TENSORS_MEMBER) as member:
+            write_npz(member, {name: state.tensor for name, state in states.items()})
+        with new_member(archive, _ATTRIBUTES_MEMBER) as member:
+            member.write(json.dumps(attributes).encode())
