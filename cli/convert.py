@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from cudnn_convert.arrays import FLOATS
+from cudnn_convert.arrays import FLOAT_NAMES, dtype_named
 from cudnn_convert.errors import UsageError
 from cudnn_convert.formats import FORMATS
 from cudnn_convert.formats.detect import source_format
@@ -57,9 +57,7 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
 @flags.set_flag
 @click.option("--stacks-only", is_flag=True, help="Write the recurrent stacks and nothing else.")
 @click.option("--stack", "stacks", multiple=True, metavar="NAME", help="Write only this stack.")
-@click.option(
-    "--dtype", type=click.Choice(list(FLOATS)), help="Convert all floating-point tensors."
-)
+@click.option("--dtype", type=click.Choice(FLOAT_NAMES), help="Convert all floating-point tensors.")
 @click.option(
     "--rename",
     "renames",
@@ -108,7 +106,7 @@ def convert(
     To the source's own format the whole model is rewritten for a CPU; to another, its weights are
     exported. DST appears only after it was read back and compared. - is standard input or output.
     """
-    options = Options(dtype=FLOATS[dtype] if dtype else None, verify=not no_verify, **rest)
+    options = Options(dtype=dtype_named(dtype) if dtype else None, verify=not no_verify, **rest)
     if not math.isfinite(options.target_forget_bias or 0):
         raise click.UsageError("--target-forget-bias must be a finite number")
     if out_dir is not None:

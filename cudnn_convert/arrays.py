@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from cudnn_convert.errors import Refused
@@ -14,21 +13,29 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-FLOATS: dict[str, DType] = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+FLOAT_NAMES = tuple(_EPSILONS)
 
 _CHUNK_ELEMENTS = 1 << 18
 _TILE = 128
 
 
+def dtype_named(name: str) -> DType:
+    """One of NumPy's types, or bfloat16 or a float8. Raises TypeError for any other."""
+    if name.startswith(("bfloat", "float8")):
+        # Importing this takes longer than a whole small conversion, so only those types do.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS.values()
+    return dtype.type.__name__ in _EPSILONS and dtype.isnative
 
 
 def epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return _EPSILONS[dtype.name]
 
 
 def holds(wide: DType, narrow: DType) -> bool:
@@ -38,7 +45,7 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 def common_dtype(dtypes: Collection[DType]) -> DType:
     """The narrowest float type that holds all of these."""
-    return next(wide for wide in FLOATS.values() if all(holds(wide, dtype) for dtype in dtypes))
+    return next(wide for wide in (*dtypes, FLOAT32) if all(holds(wide, other) for other in dtypes))
 
 
 def nearest_dtype(dtype: DType, supported: Collection[DType]) -> DType:
@@ -112,3 +119,11 @@ def identical(first: Array, second: Array) -> bool:
             if not same.all() and not (same | ((left != left) & (right != right))).all():
                 return False
     return True
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY
+    if name == "BFLOAT16":
+        return dtype_named("bfloat16")
+    if name == "FLOATS":
+        return {n: dtype_named(n) for n in FLOAT_NAMES}
+    raise AttributeError(name)

@@ -6,6 +6,8 @@ from cudnn_convert.containers import spill
 from cudnn_convert.errors import Refused
 from cudnn_convert.tensor import Tensor
 
+BFLOAT16 = arrays.dtype_named("bfloat16")
+
 
 @pytest.mark.parametrize("shape", [(1, 1), (300, 5), (129, 517)])
 def test_contiguous_keeps_the_values_of_a_transposed_view(shape):
@@ -30,14 +32,14 @@ def test_identical_sees_one_element_and_accepts_nan():
 
 
 def test_the_two_half_types_meet_in_float32():
-    assert arrays.common_dtype([arrays.FLOAT16, arrays.BFLOAT16]) == np.float32
-    assert arrays.nearest_dtype(arrays.BFLOAT16, [arrays.FLOAT16, arrays.FLOAT32]) == np.float32
+    assert arrays.common_dtype([arrays.FLOAT16, BFLOAT16]) == np.float32
+    assert arrays.nearest_dtype(BFLOAT16, [arrays.FLOAT16, arrays.FLOAT32]) == np.float32
 
 
 def test_arrays_past_the_memory_budget_come_back_from_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "_IN_MEMORY_BYTES", 10)
     values = {"a": np.arange(3, dtype=np.int8), "b": np.arange(15.0).reshape(3, 5).T}
-    values["c"] = np.arange(7).astype(arrays.BFLOAT16)
+    values["c"] = np.arange(7).astype(BFLOAT16)
     found = spill.load_all({name: Tensor.of(array) for name, array in values.items()}, tmp_path)
     assert all(np.array_equal(found[name], values[name]) for name in values)
     assert not found["b"].flags.writeable

@@ -138,7 +138,7 @@ def test_import_and_detection_stay_light(tmp_path):
         "import sys, cudnn_convert, contextlib\n"
         "with contextlib.suppress(cudnn_convert.UnreadableSource):\n"
         "    cudnn_convert.load(sys.argv[1])\n"
-        "heavy = {'torch', 'tensorflow', 'keras', 'onnx', 'h5py', 'click', 'rich'}\n"
+        "heavy = {'torch', 'tensorflow', 'keras', 'onnx', 'h5py', 'click', 'rich', 'ml_dtypes'}\n"
         "print(*heavy & set(sys.modules))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script, tmp_path / "unknown"])

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudnn_convert.arrays import (
-    BFLOAT16,
-    FLOAT16,
     FLOAT32,
     FLOAT64,
     Array,
@@ -22,9 +20,7 @@ from cudnn_convert.arrays import (
 from cudnn_convert.rnn.forward import can_run, run_cell
 from cudnn_convert.rnn.stack import GATES, CellWeights, Stack
 
-TOLERANCES: dict[DType, float] = {FLOAT64: 1e-9, FLOAT32: 5e-5, FLOAT16: 1e-2, BFLOAT16: 8e-2}
-"""How far outputs may differ when weights were rounded to a type, as `output_error` measures."""
-
+_TOLERANCES = {"float64": 1e-9, "float32": 5e-5, "float16": 1e-2, "bfloat16": 8e-2}
 _STEPS, _BATCH = 5, 2
 _PARTS = {
     "w": "input matrices",
@@ -62,6 +58,11 @@ def cells_of(stacks: Iterable[Stack]) -> list[StackCell]:
 
 def seeded_input(steps: int, batch: int, size: int, dtype: DType) -> Array:
     return np.random.default_rng(0).standard_normal((steps, batch, size)).astype(dtype)
+
+
+def tolerance_for(dtype: DType) -> float:
+    """How far outputs may differ, by `output_error`, when weights were rounded to this type."""
+    return _TOLERANCES[dtype.name]
 
 
 def output_error(found: Array, expected: Array) -> float:
@@ -178,7 +179,7 @@ def _forward_difference(
     rounded = {part: cast(array, dtype) for part, array in expected.items()}
     reference = run(source, rounded, compute)
     error = output_error(run(output, found, compute), reference)
-    if error <= TOLERANCES[dtype]:
+    if error <= tolerance_for(dtype):
         return None
     # Large trained weights amplify rounding. Measure by how much before blaming the output.
     jitter = np.random.default_rng(1)
@@ -188,3 +189,11 @@ def _forward_difference(
     }
     sensitivity = output_error(run(source, nudged, FLOAT64), reference.astype(FLOAT64))
     return None if error <= 100 * sensitivity else f"the outputs differ by {error:.2g}"
+
+
+def __getattr__(name: str) -> object:  # TEMPORARY
+    if name != "TOLERANCES":
+        raise AttributeError(name)
+    import ml_dtypes  # noqa: F401
+
+    return {np.dtype(k): v for k, v in _TOLERANCES.items()}

@@ -12,10 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
-from cudnn_convert.arrays import Array, DType
+from cudnn_convert.arrays import Array, DType, dtype_named
 from cudnn_convert.containers.archive import Archive
 from cudnn_convert.containers.binary import map_file, strided_view
 from cudnn_convert.containers.unpickle import InertUnpickler, Instance, as_array
@@ -155,7 +152,6 @@ class TorchFile:
 def _numpy_dtype(torch_name: str) -> DType:
     name = torch_name.removeprefix("torch.")
     try:
-        dtype: DType = np.dtype(getattr(ml_dtypes, name, name))
+        return dtype_named(name)
     except TypeError:
         raise Refused(f"the type {name} is not supported") from None
-    return dtype

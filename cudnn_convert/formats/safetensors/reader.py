@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from cudnn_convert.arrays import dtype_named
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import Cursor, followed, inside, map_file
 from cudnn_convert.containers.limits import MAX_TEXT_BYTES, check_limit
@@ -21,14 +20,14 @@ from cudnn_convert.formats.safetensors import entry_in
 from cudnn_convert.tensor import Tensor
 
 DTYPES = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "C64": np.dtype(np.complex64),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 
 
@@ -59,7 +58,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     for name, (code, shape) in entries.items():
         if code not in DTYPES:
             raise UnreadableSource(f"{name} has the type {code}, which is not supported")
-        tensors[name] = Tensor.of(cursor.array(DTYPES[code], shape))
+        tensors[name] = Tensor.of(cursor.array(dtype_named(DTYPES[code]), shape))
     return tensors, metadata
 
 

@@ -20,7 +20,7 @@ from cudnn_convert.options import Options
 def write(export: Export, destination: Path, options: Options) -> Written:
     state = torch_state(export, keeps_sharing=False)
     for name, tensor in state.tensors.items():
-        if tensor.dtype not in DTYPES.values() or name == "__metadata__":
+        if tensor.dtype.name not in DTYPES.values() or name == "__metadata__":
             raise Refused(
                 f"safetensors cannot hold {name} ({tensor.dtype.name}); --stacks-only leaves it out"
             )
