@@ -2,31 +2,110 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from cudnn_convert import inspection
+from cudnn_convert.inspection import InspectReport, TensorSummary
+from cudnn_convert.notes import counted, listed
+from cudnn_convert.report import Report, StackReport
 
 from . import flags
-from .pipes import with_source
-from .render import file_label, stack_table
+from .pipes import DASH, with_source
+from .render import file_label, remark_lines, stack_table
 from .terminal import Terminal
+from .workers import Job, run_all, run_one
+
+_EXAMPLES = """\b
+Examples:
+  cudnn-convert inspect model.h5
+  cudnn-convert inspect weights.npy --set input_size=40
+  cudnn-convert inspect release/* --fail-on-cudnn --quiet
+  cudnn-convert inspect model.t7 --check-values --json | jq .non_finite
+"""
 
 
-@click.command()
+@click.command(epilog=_EXAMPLES, short_help="Say what a checkpoint holds, and what to run next.")
 @click.argument("sources", nargs=-1, required=True, type=flags.PATH, metavar="SRC...")
 @flags.from_flag
 @flags.set_flag
 @flags.architecture_flag
+@click.option("--check-values", is_flag=True, help="Load the weights; warn of NaN and infinity.")
 @click.option("--fail-on-cudnn", is_flag=True, help="Exit 1 if a source needs a GPU.")
 @flags.json_flag
-def inspect(sources: tuple[Path, ...], as_json: bool, **options: Any) -> int:
-    """Say what a checkpoint holds, and what keeps it off a CPU."""
+@click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
+def inspect(sources: tuple[Path, ...], as_json: bool, quiet: bool, **options: Any) -> int:
+    """Say what each checkpoint holds, what keeps it off a CPU, and how to convert it."""
     code = 0
-    for source in sources:
-        report = with_source(source, lambda path: inspection.inspect(path, **options))
-        Terminal(as_json).show(report, lambda r: [file_label(r.source), *stack_table(r.stacks)])
+    for report in _reports(sources, options):
+        Terminal(as_json, quiet).show(report, _lines, among_several=len(sources) > 1)
         code = max(code, report.exit_code)
     return code
+
+
+def _reports(sources: tuple[Path, ...], options: dict[str, Any]) -> Iterator[Report]:
+    def job(source: Path, path: Path) -> Job:
+        return Job(str(path), functools.partial(_inspect, path, options | {"shown_as": source}))
+
+    if len(sources) > 1 and DASH not in sources:
+        yield from (r for _, r in run_all([job(s, s) for s in sources], 1, lambda _: None))
+        return
+    for source in sources:
+        yield with_source(source, lambda path: run_one(job(source, path)))  # noqa: B023
+
+
+def _inspect(path: Path, options: dict[str, Any], _: Callable[[str], None]) -> Report:
+    return inspection.inspect(path, **options)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    if not isinstance(report, InspectReport) or report.other_tensors is None:
+        return
+    yield file_label(report.source)
+    yield ""
+    if report.stacks or not report.buffers:
+        yield from stack_table(report.stacks)
+        yield ""
+    for stack in report.stacks:
+        yield f"{stack.name}: {_origins(stack)}"
+        if stack.departures:
+            yield f"{stack.name}: unlike cuDNN's cell, it has {' and '.join(stack.departures)}"
+        if stack.shares_weights_with:
+            yield f"{stack.name}: has the weights of {stack.shares_weights_with}"
+    for buffer in report.buffers:
+        first, *choices = buffer.problem.split("\n")
+        yield f"undescribed buffer: {first}"
+        yield from (f"  {choice.strip()}" for choice in choices)
+    yield from (f"no stack: {refusal}" for refusal in report.refusals)
+    yield f"other tensors: {_summary(report.other_tensors)}"
+    yield from remark_lines(report)
+    if report.non_finite is not None:
+        count = counted(len(report.non_finite), "tensor")
+        yield f"values: NaN or infinite in {count}" if report.non_finite else "values: all finite"
+    blockers = listed(inspection.cudnn_parts(report), 20)
+    yield f"keeps it off a CPU: {blockers or 'nothing'}"
+    if report.next_command:
+        yield f"next: {report.next_command}"
+    elif report.buffers:
+        yield "next: inspect it again with the flags of the right shape, for the convert command"
+
+
+def _origins(stack: StackReport) -> str:
+    facts: dict[str, list[str]] = {}
+    for key, origin in stack.origins.items():
+        facts.setdefault(origin, []).append(key)
+    words = {"stated": "stated by the file", "given": "given by --set"}
+    return "; ".join(f"{words.get(o, o)}: {', '.join(keys)}" for o, keys in facts.items())
+
+
+def _summary(tensors: TensorSummary) -> str:
+    if not tensors.count:
+        return "none"
+    names = ", ".join(f"{name} {shape}" for name, shape in tensors.largest.items())
+    rest = ", ..." * (tensors.count > len(tensors.largest))
+    kinds = ", ".join(tensors.dtypes)
+    return f"{tensors.count:,} with {counted(tensors.values, 'value')} ({kinds}): {names}{rest}"

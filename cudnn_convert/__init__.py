@@ -1,6 +1,6 @@
 """Moves recurrent weights between cuDNN's layout and the layouts that run on a CPU."""
 
-from cudnn_convert.api import convert, load
+from cudnn_convert.api import convert, inspect, load, verify
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import (
     CheckFailed,
@@ -10,18 +10,23 @@ from cudnn_convert.errors import (
     UnreadableSource,
     UsageError,
 )
+from cudnn_convert.inspection import InspectReport
 from cudnn_convert.notes import Note
 from cudnn_convert.report import Report
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.tensor import Tensor
+from cudnn_convert.verification.report import Comparison, Diagnosis, VerifyReport
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckFailed",
     "Checkpoint",
+    "Comparison",
     "ConvertError",
+    "Diagnosis",
     "EnvironmentFault",
+    "InspectReport",
     "Note",
     "Refused",
     "Report",
@@ -29,6 +34,9 @@ __all__ = [
     "Tensor",
     "UnreadableSource",
     "UsageError",
+    "VerifyReport",
     "convert",
+    "inspect",
     "load",
+    "verify",
 ]

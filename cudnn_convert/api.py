@@ -7,19 +7,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from cudnn_convert import pipeline
-from cudnn_convert.arrays import FLOATS
+import numpy as np
+
+from cudnn_convert import inspection, pipeline
+from cudnn_convert.arrays import FLOAT_NAMES, Array, dtype_named
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import UsageError
 from cudnn_convert.facts import Setting
+from cudnn_convert.inspection import InspectReport
 from cudnn_convert.loading import load_checkpoint
 from cudnn_convert.options import Options
 from cudnn_convert.report import Report
 from cudnn_convert.rnn.stack import LayoutName
+from cudnn_convert.verification.report import VerifyReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
 FactsLike: TypeAlias = Mapping[str, object] | Iterable[str]
 """What --set gives: `{"cell": "gru", "encoder:hidden_size": 7}` or `["cell=gru"]`."""
+RecordedLike: TypeAlias = PathLike | Array | list[Array]
+"""A file, an array, or a list with one (time, features) array for each sequence."""
 
 
 def load(
@@ -55,8 +61,8 @@ def convert(
     force: bool = False,
 ) -> Report:
     """Converts and checks a checkpoint. On a `ConvertError` the destination is as it was."""
-    if dtype is not None and dtype not in FLOATS:
-        raise UsageError(f"dtype must be one of {', '.join(FLOATS)}, not {dtype!r}")
+    if dtype is not None and dtype not in FLOAT_NAMES:
+        raise UsageError(f"dtype must be one of {', '.join(FLOAT_NAMES)}, not {dtype!r}")
     options = Options(
         to=to,
         source_format=source_format,
@@ -64,7 +70,7 @@ def convert(
         settings=_settings(facts),
         stacks_only=stacks_only,
         stacks=stacks,
-        dtype=FLOATS[dtype] if dtype else None,
+        dtype=dtype_named(dtype) if dtype else None,
         renames=list((rename or {}).items()),
         architecture=_path(architecture),
         target_forget_bias=target_forget_bias,
@@ -76,6 +82,71 @@ def convert(
         force=force,
     )
     return pipeline.convert(Path(source), Path(destination), options)
+
+
+def inspect(
+    source: PathLike,
+    *,
+    source_format: str | None = None,
+    facts: FactsLike = (),
+    architecture: PathLike | None = None,
+    check_values: bool = False,
+    fail_on_cudnn: bool = False,
+) -> InspectReport:
+    """Says what a checkpoint holds. Only `check_values` loads weights."""
+    return inspection.inspect(
+        Path(source),
+        source_format=source_format,
+        settings=_settings(facts),
+        architecture=_path(architecture),
+        check_values=check_values,
+        fail_on_cudnn=fail_on_cudnn,
+    )
+
+
+def verify(
+    a: PathLike,
+    b: PathLike | None = None,
+    *,
+    inputs: RecordedLike | tuple[RecordedLike, ...] = (),
+    expect: RecordedLike | tuple[RecordedLike, ...] = (),
+    stacks: Sequence[str] = (),
+    batch_first: bool = False,
+    lengths: PathLike | Sequence[int] | Array | None = None,
+    tolerance: float | None = None,
+    runtime: bool = False,
+    facts: FactsLike = (),
+    facts_b: FactsLike = (),
+    source_format: str | None = None,
+    source_format_b: str | None = None,
+    architecture: PathLike | None = None,
+    architecture_b: PathLike | None = None,
+) -> VerifyReport:
+    """Compares `a` with `b`, or with recorded outputs. A tuple gives a whole model several arrays.
+
+    A mismatch raises `CheckFailed`, whose `report` is a `VerifyReport` with the diagnoses.
+    """
+    from cudnn_convert.verification import job
+
+    side_b = job.Side(Path(b or ""), source_format_b, _settings(facts_b), _path(architecture_b))
+    ends = lengths.tolist() if isinstance(lengths, np.ndarray) else lengths
+    request = job.Request(
+        job.Side(Path(a), source_format, _settings(facts), _path(architecture)),
+        None if b is None else side_b,
+        inputs=_recorded(inputs),
+        expect=_recorded(expect),
+        stacks=stacks,
+        batch_first=batch_first,
+        lengths=Path(ends) if isinstance(ends, str | os.PathLike) else ends,
+        tolerance=tolerance,
+        runtime=runtime,
+    )
+    return job.verify(request)
+
+
+def _recorded(given: RecordedLike | tuple[RecordedLike, ...]) -> list[Path | Array | list[Array]]:
+    each = given if isinstance(given, tuple) else (given,)
+    return [Path(one) if isinstance(one, str | os.PathLike) else one for one in each]
 
 
 def _settings(facts: FactsLike) -> list[Setting]:

@@ -92,9 +92,9 @@ def _solve_for_last(length: int, known: Mapping[str, Any]) -> Iterator[Shape]:
     if key is None:
         return
     # From 1 upwards, the length is linear in either.
-    one, two = (packed_size(Shape(**known, **{key: value})) for value in (1, 2))
+    one, two = (packed_size(Shape(**{**known, key: value})) for value in (1, 2))
     steps, remainder = divmod(length - one, max(two - one, 1))
-    shape = Shape(**known, **{key: 1 + steps})
+    shape = Shape(**{**known, key: 1 + steps})
     possible = not shape.proj_size or (shape.cell == "lstm" and shape.proj_size < shape.hidden_size)
     if steps >= 0 and not remainder and possible:
         yield shape

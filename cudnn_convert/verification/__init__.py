@@ -1,0 +1,1 @@
+"""Whether a checkpoint computes what another one, or a recording, does; and if not, why."""

@@ -1,0 +1,193 @@
+"""One checkpoint against outputs that were recorded elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from cudnn_convert.arrays import FLOAT16, Array, dtype_named
+from cudnn_convert.rnn.compare import tolerance_for
+from cudnn_convert.verification.bias_fit import fit_biases
+from cudnn_convert.verification.network import (
+    Cells,
+    Network,
+    coarsest_tolerance,
+    error_of,
+    load_network,
+    one_way,
+    place_of,
+    run_network,
+)
+from cudnn_convert.verification.recording import Recording
+from cudnn_convert.verification.report import Comparison, Place
+from cudnn_convert.verification.search import Budget, Scope, Step, Subject, diagnoses, search
+
+_CHECKPOINT, _RECORDING = "the checkpoint", "the recorded model"
+_SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS = 2, 8, 24
+"""A search runs on the worst part of a recording; its result is then held to all of it."""
+
+
+class Replay:
+    """A run of some stacks on a recording."""
+
+    def __init__(self, cells: Cells, recording: Recording, tolerance: float | None) -> None:
+        stacks = list(dict.fromkeys(cell.stack for row in cells for cell in row))
+        usual = coarsest_tolerance([recording.dtype, *(stack.dtype for stack in stacks)])
+        tolerance = usual if tolerance is None else tolerance
+        self._network = network = load_network(cells)
+        self._limit = min(tolerance, usual)
+        self._output = run_network(network, recording.x, recording.lengths)[-1]
+        readings = [recording, replace(recording, last_step=True)][: 4 - recording.y.ndim]
+        self._recording = min(readings, key=lambda reading: self._error(self._output, reading))
+        error = self._error(self._output)
+        self.result = Comparison.of([s.name for s in stacks], ["recording"], error, tolerance)
+
+    def diagnose(self, budget: Budget) -> None:
+        """Fills in the result's diagnoses, or what is known without one."""
+        result = self.result
+        if not np.isfinite(self._output).all():
+            result.remark = "the checkpoint's output is NaN or infinite"
+            return
+        steps = next(self._explanations(budget), None)
+        if steps is None:
+            result.starts, result.remark = self._start(), self._remark()
+            return
+        found = ((s, place_of(self._network, *cell)) for s in steps for cell in s.scope)
+        result.diagnoses = diagnoses(found)
+        result.starts = min(
+            (found.places[0] for found in result.diagnoses), key=lambda place: place.layer
+        )
+
+    def _explanations(self, budget: Budget) -> Iterator[list[Step]]:
+        yield from self._missing_directions()
+        if self.result.difference is None:
+            return
+        yield from self._misread_recordings()
+        subject = self._subject(_SEARCH_ROWS)
+        if (trial := search([subject], self._limit, budget, 1)) and self._agrees(trial.network):
+            yield list(trial.steps)
+        fit = fit_biases(self._subject(_FIT_ROWS), self._limit, budget)
+        # A fit explains any two faults of the biases as one that has no name.
+        named = fit and all(step.kind != "bias" for step in fit[0])
+        if fit and named and self._agrees(fit[1]):
+            yield fit[0]
+        if (trial := search([subject], self._limit, budget)) and self._agrees(trial.network):
+            yield list(trial.steps)
+        if fit and self._agrees(fit[1]):
+            yield fit[0]
+
+    def _misread_recordings(self) -> Iterator[list[Step]]:
+        recording, first = self._recording, ((0, 0),)
+        if recording.lengths is None and recording.y.ndim == 3:
+            other = replace(recording, x=recording.x.swapaxes(0, 1), y=recording.y.swapaxes(0, 1))
+            if self._agrees(self._network, other):
+                text = "time and batch are swapped in the recording: add or drop --batch-first"
+                yield [Step("batch_first", text, first)]
+        elif recording.lengths is not None:
+            unbounded = run_network(self._network, recording.x)[-1]
+            if self._error(unbounded) <= self._limit:
+                text = "the recorded model ignored the lengths and ran over the padding"
+                yield [Step("padding", text, ((0, len(self._network[0]) - 1),))]
+
+    def _missing_directions(self) -> Iterator[list[Step]]:
+        network, y, last = self._network, self._recording.y, len(self._network) - 1
+        found = self._view(self._output)
+        if len(network[last]) == 1:
+            way = int(network[last][0].backwards)
+            if y.shape[-1] == 2 * found.shape[-1] and self._close(found, np.split(y, 2, -1)[way]):
+                text = f"{_CHECKPOINT} has no {('backward', 'forward')[way]} half"
+                self._network = (*network[:last], network[last] * 2)  # so that the place is named
+                yield [_missing(text, ((last, 1 - way),))]
+            return
+        halves = np.split(found, 2, -1)
+        for way, name in enumerate(("backward", "forward")):
+            layers = [layer for layer, row in enumerate(network) if len(row) == 2]
+            for lacking in ([last], layers) if y.shape == halves[0].shape else ():
+                reduced = one_way(network, dict.fromkeys(lacking, way))
+                if self._agrees(reduced):
+                    scope = tuple((layer, 1 - way) for layer in lacking)
+                    yield [_missing(f"{_RECORDING} has no {name} half", scope)]
+            kept, lost = network[last][way].arrays["r"], network[last][1 - way].arrays["r"]
+            stand_in = not lost.any() or np.array_equal(kept, lost)
+            if stand_in and y.shape == found.shape:
+                ours, other = halves[way], halves[1 - way]
+                theirs = np.split(y, 2, -1)
+                if self._close(ours, theirs[way]) and not self._close(other, theirs[1 - way]):
+                    what = "a copy of the other one" if lost.any() else "zeros"
+                    yield [_missing(f"{_CHECKPOINT} has {what} in its place", ((last, 1 - way),))]
+        for verb, merged in (("sums", sum(halves)), ("averages", sum(halves) / 2)):
+            if self._close(np.asarray(merged), y):
+                text = f"{_RECORDING} {verb} the two directions; a stack's output joins them"
+                yield [Step("merge", text, ((last, 0), (last, 1)))]
+
+    def _subject(self, count: int) -> Subject:
+        recording = self._recording
+        off = np.abs(self._view(self._output) - recording.y)
+        worst = np.argsort(-off.max(axis=(0, 2) if off.ndim == 3 else 1), kind="stable")[:count]
+        # Only a forward run can be cut short, and only if it has gone wrong by then.
+        forward = not any(unit.backwards for row in self._network for unit in row)
+        early = off.ndim == 3 and off[:_SEARCH_STEPS, worst].max() > off.max() / 4
+        long = len(recording.x) > 10 * _SEARCH_STEPS
+        part = recording.part(worst, _SEARCH_STEPS if forward and early and long else None)
+        return Subject(
+            _CHECKPOINT,
+            _RECORDING,
+            True,
+            self._network,
+            part.x,
+            part.y,
+            part.lengths,
+            lambda output: self._view(output, part),
+        )
+
+    def _start(self) -> Place | None:
+        """A recording shows only the last layer, so this is known for one layer or one half."""
+        last, found = len(self._network) - 1, self._view(self._output)
+        count = len(self._network[last])
+        if found.shape != self._recording.y.shape:
+            return None
+        parts = map(self._close, np.split(found, count, -1), np.split(self._recording.y, count, -1))
+        wrong = [way for way, close in enumerate(parts) if not close]
+        known = wrong and (last == 0 or len(wrong) < count)
+        return place_of(self._network, last, wrong[0]) if known else None
+
+    def _remark(self) -> str | None:
+        difference, recording = self.result.difference, self._recording
+        if difference is None:
+            widths = self._output.shape[2], recording.y.shape[-1]
+            return f"the checkpoint gives {widths[0]} values a step, the recording {widths[1]}"
+        matrices = [u.arrays[part] for row in self._network for u in row for part in ("w", "r")]
+        for dtype in (dtype_named("bfloat16"), FLOAT16):
+            small = difference <= tolerance_for(dtype)
+            if small and all(np.array_equal(m.astype(dtype), m) for m in matrices):
+                return (
+                    f"precision loss is likely: the weights are all {dtype.name} values, and such "
+                    "rounding causes differences of this size. Only the original weights can tell"
+                )
+        if difference <= tolerance_for(FLOAT16):
+            return "arithmetic in float16 or TF32, as on a GPU, causes differences of this size"
+        return None
+
+    def _view(self, output: Array, recording: Recording | None = None) -> Array:
+        row = self._network[-1]
+        whole = output.shape[2] == sum(unit.output_size for unit in row)
+        backwards = [unit.backwards for unit in row] if whole else [False]
+        return (recording or self._recording).view(output, backwards)
+
+    def _error(self, output: Array, recording: Recording | None = None) -> float:
+        recording = recording or self._recording
+        return error_of(self._view(output, recording), recording.y)
+
+    def _agrees(self, network: Network, recording: Recording | None = None) -> bool:
+        recording = recording or self._recording
+        output = run_network(network, recording.x, recording.lengths)[-1]
+        return self._error(output, recording) <= self._limit
+
+    def _close(self, found: Array, expected: Array) -> bool:
+        return error_of(found, expected) <= self._limit
+
+
+def _missing(text: str, scope: Scope) -> Step:
+    return Step("direction_missing", f"a direction is missing: {text}", scope)
