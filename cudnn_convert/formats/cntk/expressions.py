@@ -56,10 +56,13 @@ class Expressions:
         return self.graph.producer(value) in self.loop
 
     def bare(self, value: str) -> str:
-        """Without the dropout that is applied to it inside the loop."""
-        while (node := self.graph.producer(value)) in self.loop and node and node.op in IDENTITIES:
+        """Without what changes no number inside the loop: dropout, and CNTK's marks of axes."""
+        while (node := self.graph.producer(value)) and node in self.loop:
+            marks_axes = node.op == "ReconcileDynamicAxis" and self.in_loop(node.inputs[0])
+            if node.op not in IDENTITIES and not marks_axes:
+                break
             self._visit(node)
-            (value,) = node.inputs
+            value = node.inputs[0]
         return value
 
     def take(self, value: str, op: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from cudnn_convert.arrays import FLOAT16, FLOAT32, DType
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import map_file
 from cudnn_convert.errors import UnreadableSource
@@ -14,7 +15,7 @@ from cudnn_convert.formats.cntk import LEGACY_MAGIC, SPLIT_MAGIC
 from cudnn_convert.formats.cntk.decode import decode
 from cudnn_convert.formats.cntk.graph import Graph
 from cudnn_convert.formats.cntk.legacy import read_legacy
-from cudnn_convert.formats.cntk.schema import Record
+from cudnn_convert.formats.cntk.schema import DTYPE_CODES, Record
 from cudnn_convert.formats.cntk.stacks import StackFinder, sites_of
 from cudnn_convert.formats.cntk.statics import Statics
 from cudnn_convert.formats.cntk.weights import LayerFinder, name_weights
@@ -52,8 +53,23 @@ def read_document(path: Path, document: Record, *, split: bool = False) -> Check
     names = name_weights(graph, statics, in_stacks)
     checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
     LayerFinder(checkpoint, graph, names).find(n for n in graph.nodes if n not in in_stacks)
+    checkpoint.gpu_only += without_cpu_kernel(graph)
     checkpoint.document = Model(graph, statics, names, split)
     return checkpoint
+
+
+def without_cpu_kernel(graph: Graph, dtype: DType | None = None) -> list[str]:
+    """Other nodes that CNTK runs only through cuDNN, as they are or with every float replaced."""
+    has_half = any(v.get("data_type") == DTYPE_CODES[FLOAT16] for v in graph.variables.values())
+    all_half = has_half and all(node.op != "Cast" for node in graph.nodes)
+    found = []
+    for node in (node for node in graph.nodes if node.op in ("Convolution", "Pooling")):
+        kernel = graph.weight(node.inputs[0])
+        if max(node.attributes.get("dilation") or [1]) > 1:
+            found.append(f"{node.label} (dilated convolution)")
+        elif (dtype or (kernel.dtype if kernel else FLOAT16 if all_half else FLOAT32)) == FLOAT16:
+            found.append(f"{node.label} (float16 {node.op.lower()})")
+    return found
 
 
 def _demand_model(document: Record, path: Path) -> None:

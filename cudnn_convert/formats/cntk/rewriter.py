@@ -14,12 +14,12 @@ from cudnn_convert.formats.cntk.encode import encode
 from cudnn_convert.formats.cntk.graph import output_of
 from cudnn_convert.formats.cntk.legacy import TO_V2
 from cudnn_convert.formats.cntk.ops import CONSTANT, DELAYS, PARAMETER, PLACEHOLDER, STACK_OP
-from cudnn_convert.formats.cntk.reader import Model, read_document
+from cudnn_convert.formats.cntk.reader import Model, read_document, without_cpu_kernel
 from cudnn_convert.formats.cntk.schema import Dims, Record
 from cudnn_convert.formats.cntk.stacks import outer_scope, sites_of
 from cudnn_convert.formats.cntk.structure import check_structure as check_structure
 from cudnn_convert.formats.cntk.writer import FLOATS, bias_notes, placed
-from cudnn_convert.notes import Note
+from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.stack import Stack
 
@@ -35,6 +35,11 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         raise UsageError(f"--dtype {options.dtype.name}: CNTK has only float16, float32, float64")
     if options.layout == "cudnn" and source.refusals:
         raise Refused("; ".join(source.refusals))
+    if options.layout == "gemm" and (stuck := without_cpu_kernel(model.graph, options.dtype)):
+        raise Refused(
+            f"CNTK runs {listed(stuck)} only on a GPU; write .onnx or, for float16, pass "
+            "--dtype float32"
+        )
     changing = [stack for stack in source.stacks if stack.layout != options.layout]
     with reading(source.path):
         document = _Edit(model, options).document(changing)
