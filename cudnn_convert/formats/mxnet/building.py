@@ -20,7 +20,8 @@ def stack_arrays(prefix: str, stack: Stack, layout: LayoutName, paths: bool) -> 
     """In the packed vector's order. With `paths`, under the names of Gluon's save_parameters."""
     if layout == "cudnn":
         return {prefix + VECTOR: pack(replace(stack, variant=Variant()))}
-    matrices, biases = {}, {}
+    matrices: dict[str, Tensor | None] = {}
+    biases: dict[str, Tensor | None] = {}
     for layer, direction, weights in stack.cells():
         way, stored = "lr"[direction], apply_layout(Layout(), stack, weights)
         path = f"_unfused.{layer}." + f"{way}_cell." * stack.shape.bidirectional
@@ -88,7 +89,7 @@ def with_rnn_nodes(symbol: Symbol, stacks: Iterable[Stack]) -> tuple[Symbol, dic
     A new node's vector is a bare variable. Steps stay where something else needs their values.
     """
     changes: dict[Ref, Ref] = {}
-    owners = {}
+    owners: dict[Node, Stack] = {}
     for stack in stacks:
         site = site_of(stack)
         owners |= dict.fromkeys(site.nodes, stack)
@@ -114,7 +115,7 @@ def _fuse(
         return run[::-1] if stack.runs_backwards(direction) else run
 
     steps = [
-        operator("Flatten", f"{stack.name}_input_{time}", [step.x])
+        operator("Flatten", f"{stack.name}_input_{time}", [step.x], __step__=time)
         for time, step in enumerate(in_time(runs[0], 0))
     ]
     initial = [

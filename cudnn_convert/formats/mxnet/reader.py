@@ -62,7 +62,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
 def _open(path: Path, notes: list[Note]) -> Document:
     params_path, symbol_path = _locate(path, notes)
     entries = read_params(map_file(params_path), str(params_path))
-    symbol = symbol_path and parse_symbol(map_file(symbol_path), str(symbol_path))
+    symbol = parse_symbol(map_file(symbol_path), str(symbol_path)) if symbol_path else None
     weights = Weights(entries, symbol.variables if symbol else ())
     if symbol and not _belongs(symbol, weights):
         message = f"{symbol_path} names none of the arrays in {params_path.name}"

@@ -45,17 +45,18 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         written.stacks.append(Placed(stack.name, usage * (stack.layout != layout), (stack.name,)))
 
     epoch = files.prefix_and_epoch(document.params_path.name)[1] or "0000"
-    paths = writer.output_paths(destination, epoch, is_prefix=not source.path.exists())
+    is_prefix = not source.path.exists()
+    params_path, symbol_path = writer.output_paths(destination, epoch, is_prefix=is_prefix)
     if document.symbol:
         symbol = _new_symbol(document.symbol, changed, new, written.notes)
         if options.dtype is not None:
             _retype(symbol, options.dtype, dtypes)
-        paths[1].write_bytes(symbol.encode())
-    elif paths[1] == destination:
+        symbol_path.write_bytes(symbol.encode())
+    elif symbol_path == destination:
         raise UsageError(f"{source.path} has no symbol to write; name a .params file instead")
     else:
-        written.obsolete = writer.stale_symbol(*paths)
-    write_params(paths[0], _new_entries(document, new, dtypes))
+        written.obsolete = writer.stale_symbol(params_path, symbol_path)
+    write_params(params_path, _new_entries(document, new, dtypes))
     written.notes += _notes(source, changed, options, dtypes)
     return written
 

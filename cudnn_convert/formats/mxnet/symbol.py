@@ -31,10 +31,14 @@ _ALIASES = {
     **{f"_R{op.title()}Scalar": f"_r{op}_scalar" for op in ("minus", "div", "power")},
     **{f"_{op.title()}": f"_{op}" for op in ("maximum", "minimum", "power")},
     "_contrib_SparseEmbedding": "Embedding",
+    **{f"{op}_axis": op for op in ("sum", "max", "min")},
     "Convolution_v1": "Convolution",
+    "Pooling_v1": "Pooling",
     "ElementWiseSum": "add_n",
     "Softmax": "SoftmaxOutput",
+    "broadcast_axes": "broadcast_axis",
     "crop": "slice",
+    "linalg_gemm2": "_linalg_gemm2",
     "flatten": "Flatten",
     "flip": "reverse",
     "make_loss": "MakeLoss",
@@ -100,7 +104,7 @@ class Node:
     def _attribute(self, key: str, default: Any, parse: Callable[[str], T]) -> T:
         text = self.attrs.get(key, "None").strip()
         try:
-            return default if text == "None" else parse(text)  # type: ignore[no-any-return]
+            return default if text == "None" else parse(text)
         except ValueError:
             raise UnreadableSource(f"the symbol gives {self.name} the {key} {text!r}") from None
 

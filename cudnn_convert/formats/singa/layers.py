@@ -13,8 +13,14 @@ from cudnn_convert.tensor import Tensor
 
 _OLD_NAME = re.compile(r"(.+)[-/_](weight|w|bias|b|gamma|beta|mean|var)", re.DOTALL)
 _NEW_LEAVES = {
-    "weight": "W", "w": "W", "bias": "b", "b": "b",
-    "gamma": "scale", "beta": "bias", "mean": "running_mean", "var": "running_var",
+    "weight": "W",
+    "w": "W",
+    "bias": "b",
+    "b": "b",
+    "gamma": "scale",
+    "beta": "bias",
+    "mean": "running_mean",
+    "var": "running_var",
 }
 _BATCH_NORM = ("scale", "bias", "running_mean", "running_var")
 

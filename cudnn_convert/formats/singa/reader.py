@@ -76,7 +76,7 @@ def _locate(path: Path) -> Path:
 
 def _open(path: Path) -> Document:
     data, what = map_file(path), str(path)
-    if data[:2] == b"PK":
+    if bytes(data[:2]) == b"PK":
         return Document(ZIP_FORM, read_states(data, what))
     if data[:4] == SNAPSHOT_MAGIC:
         tensors = read_snapshot(data, what)

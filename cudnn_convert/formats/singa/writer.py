@@ -95,7 +95,8 @@ def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
             ".safetensors to run it on one, or pass --layout cudnn"
         )
     shape, paths = stack.shape, layer_paths(name, stack)
-    tensors, calls = {}, []
+    tensors: dict[str, Tensor] = {}
+    calls = []
     for layer, direction, weights in stack.cells():
         path = paths[layer][direction]
         tensors |= {parameter(path, k): t for k, t in store_layer(stack, weights).items()}

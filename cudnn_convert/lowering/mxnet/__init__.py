@@ -1,0 +1,118 @@
+"""A whole MXNet symbol as ONNX, in inference mode."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping
+
+from cudnn_convert.arrays import FLOAT32, is_float
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.mxnet.building import with_rnn_nodes
+from cudnn_convert.formats.mxnet.params import DTYPES
+from cudnn_convert.formats.mxnet.reader import document_of
+from cudnn_convert.formats.mxnet.symbol import Node, Ref, ordered
+from cudnn_convert.formats.onnx.graph import Misfit, Value
+from cudnn_convert.lowering.builder import Builder
+from cudnn_convert.lowering.mxnet.call import Call, Model
+from cudnn_convert.lowering.mxnet.inputs import Demand, demands_on
+from cudnn_convert.lowering.mxnet.table import TABLE, needed_inputs
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.options import Options
+
+_RANKS = range(1, 6)
+_MOST_SEARCHED_INPUTS = 2
+
+
+def lower(source: Checkpoint, options: Options) -> Builder:
+    """A symbol does not state its inputs' ranks: the layers must settle them, or --input-shape."""
+    model = _model(source)
+    demands = demands_on(model)
+    given = zip(model.inputs, options.input_shapes, strict=False)
+    demands |= {node: Demand((None,) * len(shape), _is_ids(demands, node)) for node, shape in given}
+    if all(node in demands for node in model.inputs):
+        builder = _build(source, options, model, demands)
+        if not _misfits(builder) or all(demands[node].firm for node in model.inputs):
+            return builder
+    open_ = [node for node in model.inputs if node not in demands or not demands[node].firm]
+    searched = _RANKS if len(open_) <= _MOST_SEARCHED_INPUTS else ()
+    builders = []
+    for ranks in itertools.product(searched, repeat=len(open_)):
+        tried = {n: Demand((None,) * rank) for n, rank in zip(open_, ranks, strict=True)}
+        builders.append(_build(source, options, model, demands | tried))
+    fitting = [builder for builder in builders if not _misfits(builder)]
+    if len(fitting) == 1 or (fitting and all(builder.failures for builder in fitting)):
+        return fitting[0]
+    raise Refused(
+        f"the symbol does not settle the shape of {listed([node.name for node in open_])}. Pass "
+        f"--input-shape for each input in this order: {', '.join(n.name for n in model.inputs)}; "
+        "as in --input-shape '?,?,40', where ? is a free axis"
+    )
+
+
+def _model(source: Checkpoint) -> Model:
+    document = document_of(source)
+    assert document.symbol
+    symbol, stacks = with_rnn_nodes(document.symbol, source.stacks)
+    heads = list(zip(map(_output_name, document.symbol.heads), symbol.heads, strict=True))
+    outputs = [(name, ref) for name, ref in heads if ref.node.kind != "MakeLoss"] or heads
+    nodes = ordered((ref for _, ref in outputs), needed_inputs)
+    # Some training scripts save the last batch along with the weights.
+    weights = {k: t for k, t in document.weights.tensors.items() if not re.fullmatch(r"data\d*", k)}
+    fed = {node.name: node for node in nodes if node.is_variable and node.name not in weights}
+    inputs = [fed[name] for name in document.symbol.variables if name in fed]
+    if all(re.fullmatch(r"data\d{1,3}", node.name) for node in inputs):  # Gluon's, by position
+        inputs.sort(key=lambda node: int(node.name[4:]))
+    losses = [ref.node.name for name, ref in heads if (name, ref) not in outputs]
+    return Model(nodes, inputs, outputs, losses, weights, stacks)
+
+
+def _build(
+    source: Checkpoint, options: Options, model: Model, demands: Mapping[Node, Demand]
+) -> Builder:
+    builder = Builder(source, options)
+    inputs = {node.name: _input(builder, model, node, demands[node]) for node in model.inputs}
+    results: dict[Node, list[Value]] = {}
+    call = Call(builder, model, results)
+    for node in model.nodes:
+        if node.is_variable and node.name in inputs:
+            results[node] = [inputs[node.name]]
+        elif not node.is_variable:
+            function = TABLE.get(node.kind)
+            y = builder.layer(node.name, node.op, function, call.at(node))
+            results[node] = [y] if isinstance(y, Value) else y
+    for name, ref in model.outputs:
+        builder.output(name, builder.layer(ref.node.name, ref.node.op, call.value_of, ref))
+    if model.losses:
+        builder.notes.append(Note("dropped", listed(model.losses), "a training loss"))
+    return builder
+
+
+def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
+    flag = node.integer("__dtype__", 0)
+    stated = DTYPES[flag] if 0 <= flag < len(DTYPES) else FLOAT32
+    # MXNet's ids are floats, but float16 could not count a vocabulary.
+    dtype = stated if not is_float(stated) else FLOAT32 if demand.ids else None
+    owner = f"{node.name}_" * (len(model.inputs) > 1)
+    dims = [owner + size if isinstance(size, str) else size for size in demand.dims]
+    if not demand.firm:
+        message = "its shape is the plainest that the layers allow; --input-shape gives another"
+        builder.notes.append(Note("hint", node.name, message))
+    return builder.input(node.name, dims, dtype)
+
+
+def _is_ids(demands: Mapping[Node, Demand], node: Node) -> bool:
+    return node in demands and demands[node].ids
+
+
+def _misfits(builder: Builder) -> bool:
+    return any(isinstance(cause, Misfit) for cause in builder.failures.values())
+
+
+def _output_name(ref: Ref) -> str:
+    """As `list_outputs` has it."""
+    node = ref.node
+    if node.op == "RNN":
+        return node.name + ("_output", "_state", "_state_cell")[min(ref.output, 2)]
+    return f"{node.name}_output{ref.output if node.kind == 'SliceChannel' else ''}"
