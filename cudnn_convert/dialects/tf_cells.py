@@ -1,0 +1,304 @@
+"""TensorFlow 1's cells: their variables' names in 0.12, 1.1 and 1.15, to weights and back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cudnn_convert.errors import Refused
+from cudnn_convert.notes import listed
+from cudnn_convert.rnn.layout import (
+    Layout,
+    Stored,
+    apply_layout,
+    join_gates,
+    split_gates,
+    undo_layout,
+)
+from cudnn_convert.rnn.stack import Cell, CellWeights, Stack
+from cudnn_convert.tensor import Tensor, concatenate
+
+Kind = Literal["lstm", "rnn", "gru", "cudnn_gru", "other"]
+
+FUSED = Layout(lstm_gates="igfo", matrices="columns", fused=True, biases="sum")
+OPAQUE = "opaque_kernel"
+
+_KERNEL, _BIAS = "(?:kernel|weights|Linear/Matrix)", "(?:bias|biases|Linear/Bias)"
+_ROLES = {
+    "input_kernel": f"candidate/input_projection/{_KERNEL}",
+    "input_bias": f"candidate/input_projection/{_BIAS}",
+    "hidden_kernel": f"candidate/hidden_projection/{_KERNEL}",
+    "hidden_bias": f"candidate/hidden_projection/{_BIAS}",
+    "gates_kernel": f"[Gg]ates/{_KERNEL}|w_ru",
+    "gates_bias": f"[Gg]ates/{_BIAS}|b_ru",
+    "candidate_kernel": f"[Cc]andidate/{_KERNEL}|w_c",
+    "candidate_bias": f"[Cc]andidate/{_BIAS}|b_c",
+    "projection": f"projection/{_KERNEL}|W_P_[0-9]{{1,6}}",
+    "peephole_i": "w_i_diag|W_I_diag|wci",
+    "peephole_f": "w_f_diag|W_F_diag|wcf",
+    "peephole_o": "w_o_diag|W_O_diag|wco",
+    "stale": "bias_cudnn_[01]",
+    "kernel": f"{_KERNEL}|W(?:_[0-9]{{1,6}})?",
+    "bias": f"{_BIAS}|B|b",
+}
+_LEAF = re.compile(
+    r"(?:\A|/)(?:" + "|".join(f"(?P<{role}>{leaf})" for role, leaf in _ROLES.items()) + r")\Z"
+)
+_KINDS: dict[Kind, str] = {
+    "lstm": "(basic_|cudnn_compatible_)?lstm_(block_|fused_)?cell|lstm_block_wrapper"
+    "|(Basic)?LSTM(Block|BlockFused|Fused)?Cell",
+    "rnn": "basic_rnn_cell|BasicRNNCell",
+    "gru": "gru_(block_)?cell|GRU(Block)?Cell(V2)?",
+    "cudnn_gru": "cudnn_compatible_gru_cell",
+}
+_DUE: dict[Kind, set[str]] = {
+    "lstm": {"kernel", "bias"},
+    "rnn": {"kernel", "bias"},
+    "gru": {"gates_kernel", "gates_bias", "candidate_kernel", "candidate_bias"},
+    "cudnn_gru": {f"{p}_{r}" for p in ("gates", "input", "hidden") for r in ("kernel", "bias")},
+}
+_PEEPHOLES = ("peephole_i", "peephole_f", "peephole_o")
+_CELL_LIKE = re.compile(
+    r"(?i)(lstm|gru|rnn|ind_rnn|sru|nas).*cell(_[0-9]+)?|(bi_?)?lstm(_?[0-9]+)?"
+)
+_PLACE = re.compile(
+    r"(?P<scope>.*?)"
+    r"(?:(?:\A|/)cell_(?P<level>[0-9]{1,6})/(?:bidirectional_rnn|BiRNN)(?=/(?:fw|bw)))?"
+    r"(?:(?:\A|/)(?P<way>fw|bw|FW|BW)(?:/\w+_wrapper)*|_(?P<old_way>FW|BW))?"
+    r"(?:(?:\A|/)(?:multi_rnn_cell/cell_|MultiRNNCell/Cell)(?P<layer>[0-9]{1,6}))?",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class NamedCell:
+    """The variables under one cell's scope."""
+
+    scope: str
+    kind: Kind
+    roles: Mapping[str, list[str]]
+    """Several names are the row shards of one matrix."""
+    strangers: tuple[str, ...] = ()
+    """Variables in the scope that no standard cell has."""
+    by_name: bool = True
+    """Whether the scope is a standard cell's own name, so that the kind is no guess."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*(name for names in self.roles.values() for name in names), *self.strangers]
+
+    @property
+    def class_scope(self) -> str:
+        return self.scope.rpartition("/")[2]
+
+    @property
+    def is_canonical(self) -> bool:
+        return self.class_scope.startswith("cudnn_compatible_")
+
+
+@dataclass
+class Group:
+    """Cells whose scopes say that they belong together."""
+
+    name: str
+    cells: dict[tuple[int, int], NamedCell]
+    """By layer and direction."""
+    two_way: bool = False
+    """Whether the scopes name directions."""
+    towers: bool = False
+    """Whether each direction feeds only itself, where cuDNN's layers read both."""
+    numbered: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [name for cell in self.cells.values() for name in cell.names]
+
+    @property
+    def owner(self) -> str:
+        """The scope of the cuDNN layer, if this is its canonical copy."""
+        return re.sub(r"(\A|/)(rnn|stack_bidirectional_rnn)\Z", "", self.name)
+
+
+def find_cells(
+    tensors: Mapping[str, Tensor], proven: frozenset[str] = frozenset()
+) -> list[NamedCell]:
+    """`proven` are kernels that a graph uses as an LSTM's, whatever their scope is called."""
+    scopes: dict[str, dict[str, list[str]]] = {}
+    for name in sorted(tensors, key=natural_order):
+        if leaf := _LEAF.search(name):
+            scopes.setdefault(name[: leaf.start()], {}).setdefault(str(leaf.lastgroup), []).append(
+                name
+            )
+    cells = {}
+    for scope, roles in scopes.items():
+        if cell := _classify(scope, roles, tensors, proven):
+            cells[scope] = cell
+    known = {name for cell in cells.values() for name in cell.names}
+    for name in tensors:
+        steps = name.split("/")
+        outer = ("/".join(steps[:depth]) for depth in range(len(steps) - 1, 0, -1))
+        scope = next((scope for scope in outer if scope in cells), "")
+        if scope and name not in known:
+            cells[scope] = replace(cells[scope], strangers=(*cells[scope].strangers, name))
+    return list(cells.values())
+
+
+def natural_order(name: str) -> list[tuple[str, int]]:
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d{0,9})", name)]
+
+
+def _classify(
+    scope: str, roles: dict[str, list[str]], tensors: Mapping[str, Tensor], proven: frozenset[str]
+) -> NamedCell | None:
+    parent, _, last = scope.rpartition("/")
+    for kind, pattern in _KINDS.items():
+        if re.fullmatch(f"({pattern})(_[0-9]+)?", last):
+            return NamedCell(scope, kind, roles)
+    if "hidden_kernel" in roles or {"gates_kernel", "candidate_kernel"} <= roles.keys():
+        return NamedCell(scope, "cudnn_gru" if "hidden_kernel" in roles else "gru", roles)
+    if "kernel" not in roles:
+        return None
+    if roles["kernel"][0] in proven:
+        return NamedCell(scope, "lstm", roles)
+    shape = tensors[roles["kernel"][0]].shape
+    fits = len(shape) == 2 and shape[1] % 4 == 0 and shape[0] > shape[1] // 4
+    in_place = re.search(r"(rnn/(fw|bw)|multi_rnn_cell/cell_[0-9]+)\Z", parent)
+    if _CELL_LIKE.search(last) and re.search(r"(?i)cell(_[0-9]+)?\Z", last):
+        plain = fits and not re.search("(?i)norm|gru|sru|nas|ind_|conv|coupled|phased", last)
+        return NamedCell(scope, "lstm" if plain else "other", roles, by_name=False)
+    if fits and "bias" in roles and (in_place or _CELL_LIKE.fullmatch(last)):
+        return NamedCell(scope, "lstm", roles, by_name=False)
+    return None
+
+
+def group_cells(cells: list[NamedCell]) -> list[Group]:
+    groups: dict[tuple[object, ...], list[Group]] = {}
+    for cell in cells:
+        parent = cell.scope.rpartition("/")[0]
+        place = _PLACE.fullmatch(parent)
+        assert place  # every part is optional
+        name, level, layer = place["scope"], place["level"], place["layer"]
+        way = (place["way"] or place["old_way"] or "").lower()
+        if level and layer:
+            name, level = f"{name}/cell_{level}", None
+        if not (way or layer):
+            own = cell.class_scope
+            bare = re.search(r"(?i)rnn(_[0-9]+)?\Z", parent) and not re.search(r"[0-9]\Z", own)
+            name = parent if bare else cell.scope
+        key = (int(level or layer or 0), int(way == "bw"))
+        numbered = bool(level or layer)
+        alike = groups.setdefault((name, bool(way), bool(level), numbered), [])
+        group = next((group for group in alike if key not in group.cells), None)
+        if group is None:
+            group = Group(name or "rnn", {}, bool(way), bool(way and layer), numbered)
+            alike.append(group)
+        group.cells[key] = cell
+    return [group for alike in groups.values() for group in alike]
+
+
+def read_cell(cell: NamedCell, tensors: Mapping[str, Tensor], forget_bias: float) -> CellWeights:
+    if cell.kind == "other":
+        raise Refused(f"{cell.scope} is a kind of cell that has no cuDNN or torch.nn equivalent")
+    allowed = _DUE[cell.kind] | (
+        {"projection", "stale", *_PEEPHOLES} if cell.kind == "lstm" else set()
+    )
+    odd = [name for role in cell.roles if role not in allowed for name in cell.roles[role]]
+    if odd := [*odd, *cell.strangers]:
+        raise Refused(f"{cell.scope} is no standard cell: it also has {listed(odd, 3)}")
+    due = _DUE[cell.kind] | (set(_PEEPHOLES) if cell.roles.keys() & _PEEPHOLES else set())
+    if missing := sorted(due - cell.roles.keys()):
+        raise Refused(f"{cell.scope} is incomplete: it lacks its {missing[0].replace('_', ' ')}")
+    parts = {role: _joined([tensors[name] for name in names]) for role, names in cell.roles.items()}
+    for role, part in parts.items():
+        if part.ndim != (2 if role.endswith(("kernel", "projection")) else 1):
+            raise Refused(f"{cell.roles[role][0]} has the shape {part.shape}, which fits no cell")
+    if cell.kind in ("gru", "cudnn_gru"):
+        return undo_layout(FUSED, "gru", _stored_gru(cell, parts))
+    kind: Cell = "lstm" if cell.kind == "lstm" else "rnn_tanh"
+    stored = Stored(parts["kernel"], None, parts["bias"], None, parts.get("projection"))
+    weights = undo_layout(replace(FUSED, forget_bias=forget_bias), kind, stored)
+    if "peephole_i" not in parts:
+        return weights
+    rows = [parts[role].reshape(1, parts[role].size) for role in _PEEPHOLES]
+    return replace(weights, peepholes=concatenate(rows))
+
+
+def _joined(shards: list[Tensor]) -> Tensor:
+    return concatenate(shards) if shards[1:] else shards[0]
+
+
+def _stored_gru(cell: NamedCell, parts: Mapping[str, Tensor]) -> Stored:
+    """A GRU's reset and update gates are one variable, and its candidate is one or two more."""
+    if cell.kind == "gru":
+        kernel, bias = parts["candidate_kernel"], parts["candidate_bias"]
+    else:
+        kernel = concatenate([parts["input_kernel"], parts["hidden_kernel"]])
+        bias = parts["input_bias"]
+    hidden = bias.size
+    if parts["gates_kernel"].shape != (kernel.shape[0], 2 * hidden):
+        raise Refused(f"{cell.scope}: its gates and its candidate differ in size")
+
+    def whole(gates: Tensor, candidate: Tensor) -> Tensor:
+        axis = gates.ndim - 1
+        reset, update = gates.slice(0, hidden, axis), gates.slice(hidden, gates.shape[axis], axis)
+        return join_gates(FUSED, "gru", {"r": reset, "z": update, "n": candidate})
+
+    biases = whole(parts["gates_bias"], bias), parts.get("hidden_bias")
+    return Stored(whole(parts["gates_kernel"], kernel), None, *biases)
+
+
+def store_stack(stack: Stack, scope: str, forget_bias: float | None = None) -> dict[str, Tensor]:
+    """The variables of `dynamic_rnn` over a MultiRNNCell, or of `stack_bidirectional_dynamic_rnn`.
+
+    Without a forget bias, the cells have the names that a cuDNN layer's Saver gives them.
+    """
+    tensors = {}
+    for layer, direction, weights in stack.cells():
+        place = f"rnn/multi_rnn_cell/cell_{layer}"
+        if stack.shape.bidirectional:
+            way = "bw" if direction else "fw"
+            place = f"stack_bidirectional_rnn/cell_{layer}/bidirectional_rnn/{way}"
+        prefix = "/".join(filter(None, (scope, place, cell_scope(stack, forget_bias))))
+        leaves = _store_cell(stack, weights, forget_bias or 0.0)
+        tensors |= {f"{prefix}/{leaf}": tensor for leaf, tensor in leaves.items()}
+    return tensors
+
+
+def cell_scope(stack: Stack, forget_bias: float | None) -> str:
+    if stack.cell == "gru":
+        return "gru_cell" if stack.variant.reset_before else "cudnn_compatible_gru_cell"
+    if stack.cell != "lstm":
+        return "basic_rnn_cell"
+    if forget_bias is None:
+        return "cudnn_compatible_lstm_cell"
+    return "lstm_cell" if stack.shape.proj_size or stack.has_peepholes else "basic_lstm_cell"
+
+
+def _store_cell(stack: Stack, weights: CellWeights, forget_bias: float) -> dict[str, Tensor]:
+    stored = apply_layout(replace(FUSED, forget_bias=forget_bias), stack, weights)
+    assert stored.bias
+    if stack.cell != "gru":
+        leaves = {"kernel": stored.kernel, "bias": stored.bias}
+        if stored.projection:
+            leaves["projection/kernel"] = stored.projection
+        if weights.peepholes:
+            for row, gate in enumerate("ifo"):
+                peephole = weights.peepholes.slice(row, row + 1).astype(stack.dtype)
+                leaves[f"w_{gate}_diag"] = peephole.reshape(peephole.size)
+        return leaves
+    kernel, bias = (split_gates(FUSED, "gru", part) for part in (stored.kernel, stored.bias))
+    leaves = {
+        "gates/kernel": concatenate([kernel["r"], kernel["z"]], 1),
+        "gates/bias": concatenate([bias["r"], bias["z"]]),
+    }
+    if stored.recurrent_bias is None:
+        return leaves | {"candidate/kernel": kernel["n"], "candidate/bias": bias["n"]}
+    inputs, rows = weights.w.shape[1], stored.kernel.shape[0]
+    return leaves | {
+        "candidate/input_projection/kernel": kernel["n"].slice(0, inputs),
+        "candidate/input_projection/bias": bias["n"],
+        "candidate/hidden_projection/kernel": kernel["n"].slice(inputs, rows),
+        "candidate/hidden_projection/bias": stored.recurrent_bias,
+    }

@@ -1,0 +1,117 @@
+"""A source as TensorFlow stores it: its graphs, its checkpoint, and names for its weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.dialects.tf_cells import natural_order
+from cudnn_convert.dialects.tf_slots import lone_averages, training_state
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.formats.tensorflow import objects as object_graph
+from cudnn_convert.formats.tensorflow.bundle import Bundle
+from cudnn_convert.formats.tensorflow.files import Files, locate, parse_file
+from cudnn_convert.formats.tensorflow.graph import VARIABLES, Graph
+from cudnn_convert.formats.tensorflow.library import GraphDef, MetaGraphDef, SavedModel
+from cudnn_convert.formats.tensorflow.lowering import Spec
+from cudnn_convert.formats.tensorflow.objects import Objects
+from cudnn_convert.formats.tensorflow.values import Weights
+from cudnn_convert.notes import Note, counted, listed
+from cudnn_convert.tensor import Tensor
+
+NodeKey = tuple[int, str, str]
+"""The number of the graph, the function's name ("" at the top level) and the node's name."""
+
+
+@dataclass
+class Document:
+    files: Files
+    proto: Any
+    """A GraphDef, MetaGraphDef or SavedModel; None for a checkpoint without a graph."""
+    bundle: Bundle | None
+    objects: Objects | None
+    graph: Graph
+    weights: Weights
+    keys: dict[str, str] = field(default_factory=dict)
+    """Each weight's key in `weights`, by the name that we report. No training state."""
+    training: list[str] = field(default_factory=list)
+    """The keys of optimizer state."""
+    specs: dict[NodeKey, Spec] = field(default_factory=dict)
+    """How to replace each cuDNN node."""
+    obstacles: list[str] = field(default_factory=list)
+    """Why the graph cannot be rewritten."""
+    claimed: set[str] = field(default_factory=set)
+    """The keys that belong to a stack, or to something recurrent that was refused."""
+
+    def unclaimed(self) -> dict[str, Tensor]:
+        tensors = self.weights.tensors
+        return {name: tensors[key] for name, key in self.keys.items() if key not in self.claimed}
+
+
+def document_of(checkpoint: Checkpoint) -> Document:
+    assert isinstance(checkpoint.document, Document)
+    return checkpoint.document
+
+
+@dataclass(frozen=True)
+class _BareGraph:
+    graph_def: Any
+    object_graph_def: Any
+
+
+def metas_of(proto: Any) -> list[Any]:
+    """The MetaGraphDefs, or something with the same `graph_def`."""
+    if isinstance(proto, GraphDef):
+        return [_BareGraph(proto, MetaGraphDef().object_graph_def)]
+    return [] if proto is None else list(getattr(proto, "meta_graphs", [proto]))
+
+
+def open_document(path: Path, notes: list[Note]) -> Document:
+    files = locate(path)
+    notes += files.notes
+    bundle = Bundle(files.prefix) if files.prefix else None
+    message = {"checkpoint": MetaGraphDef, "frozen graph": GraphDef, "SavedModel": SavedModel}
+    proto = parse_file(files.graph, message[files.form], files.text) if files.graph else None
+    graph = Graph(metas_of(proto))
+    if files.graph and not graph.ops:
+        raise UnreadableSource(f"{files.graph} is cut off or damaged: it holds no graph")
+    if files.graph and files.form == "SavedModel" and not bundle:
+        if any(op.kind in VARIABLES for op in graph.ops):
+            missing = files.graph.parent / "variables" / "variables.index"
+            raise UnreadableSource(f"{missing} is missing: it belongs to this SavedModel")
+    stored = bundle.tensors if bundle else {}
+    objects = None
+    if bundle and object_graph.KEY in bundle.others:
+        objects = Objects(bundle.load(object_graph.KEY).item(), stored)
+    weights = Weights(graph, stored, objects.keys if objects else {})
+    document = Document(files, proto, bundle, objects, graph, weights)
+    _name_weights(document, stored, notes)
+    return document
+
+
+def _name_weights(document: Document, stored: dict[str, Tensor], notes: list[Note]) -> None:
+    objects = document.objects
+    keys = dict(objects.names) if objects else {}
+    for key in sorted(stored, key=natural_order):
+        if not objects or key not in objects.described:
+            keys.setdefault(key.removesuffix(object_graph.VALUE), key)
+    named = {name: stored[key] for name, key in keys.items()}
+    if averages := lone_averages(named):
+        keys |= {name: keys[average] for name, average in averages.items()}
+        message = f"holds moving averages in place of {listed(list(averages), 3)}; they are used"
+        notes.append(Note("caution", "", message))
+    state = training_state(named)
+    document.keys = {name: key for name, key in keys.items() if name not in state}
+    kept = set(document.keys.values())
+    document.training = [key for key in stored if key not in kept]
+    # A graph with variables has constants too, but those are no weights.
+    for key in () if stored else document.weights.constants:
+        document.keys[key] = key
+
+
+def training_note(keys: list[str]) -> list[Note]:
+    names = [key.removesuffix(object_graph.VALUE) for key in keys]
+    message = f"{counted(len(names), 'tensor')} of training state ({listed(names, 3)})"
+    return [Note("dropped", "", message)] if names else []

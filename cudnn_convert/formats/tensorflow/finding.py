@@ -1,0 +1,63 @@
+"""What the finders of the three kinds of stack share while a source is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cudnn_convert.checkpoint import Checkpoint, unique_name
+from cudnn_convert.errors import Refused
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.tensorflow.document import Document
+from cudnn_convert.formats.tensorflow.graph import Op
+from cudnn_convert.formats.tensorflow.steps import Steps
+from cudnn_convert.notes import Note
+from cudnn_convert.rnn.stack import Stack
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Where a stack sits."""
+
+    keys: tuple[str, ...]
+    """Its weights."""
+    ops: tuple[Op, ...] = ()
+    """Where the graph runs it; for a bidirectional Keras layer, the forward op comes first."""
+    keras: tuple[tuple[str, ...], ...] = ()
+    """Of a Keras layer that was found by name: each direction's keys, in the order of its roles."""
+
+
+def sites_of(stack: Stack) -> Sites:
+    assert isinstance(stack.sites, Sites)
+    return stack.sites
+
+
+class Finder:
+    def __init__(self, checkpoint: Checkpoint, document: Document, facts: Facts) -> None:
+        self.checkpoint, self.document, self.facts = checkpoint, document, facts
+        self.named = document.unclaimed()
+        """Every weight, by name."""
+        self.names = {key: name for name, key in document.keys.items()}
+        self.steps = Steps(document.graph, document.weights)
+        self._stack_names: set[str] = set()
+
+    def free_name(self, name: str) -> str:
+        name = unique_name(name or "rnn", self._stack_names)
+        self._stack_names.add(name)
+        return name
+
+    def release_name(self, name: str) -> None:
+        self._stack_names.discard(name)
+
+    def surround(self, name: str, message: str) -> None:
+        self.checkpoint.export_notes.append(Note("surroundings", name, message))
+
+    @contextmanager
+    def claiming(self, keys: Iterable[str]) -> Iterator[None]:
+        """These weights are recurrent: if they make no stack, that is a refusal."""
+        self.document.claimed.update(keys)
+        try:
+            yield
+        except Refused as refusal:
+            self.checkpoint.refusals.append(str(refusal))

@@ -1,0 +1,180 @@
+"""Keras's recurrent layers among a checkpoint's variables or a graph's constants."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from cudnn_convert.dialects import keras
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.tensorflow import wiring
+from cudnn_convert.formats.tensorflow.files import companion, parse_file
+from cudnn_convert.formats.tensorflow.finding import Finder, Sites
+from cudnn_convert.formats.tensorflow.library import KerasMetadata
+from cudnn_convert.formats.tensorflow.steps import Step
+from cudnn_convert.notes import listed
+from cudnn_convert.rnn.stack import Stack
+
+METADATA_NAME = "keras_metadata.pb"
+
+_CELL = re.compile(r"(\A|/)(cell|(lstm|gru|simple_rnn)_cell(_[0-9]+)*)\Z")
+_DIRECTION = re.compile(r"(?:(.*)/)?(forward|backward)_[^/]*")
+_ORDERS = {"lstm": "ifgo", "gru": "zr", "rnn": ""}
+_CLASSES = {f"{kind}{cell}" for kind in ("LSTM", "GRU", "SimpleRNN") for cell in ("", "Cell")}
+_SETTINGS = ("activation", "recurrent_activation", "reset_after", "go_backwards", "time_major")
+_UNKNOWN = "equations that are not those of Keras's own cell"
+
+
+def layer_configs(finder: Finder) -> dict[str, dict[str, Any]]:
+    """What a Keras 2 SavedModel says of each layer (`class_name`, `config`), by its path."""
+    files, objects = finder.document.files, finder.document.objects
+    if files.form != "SavedModel" or not files.graph or not objects:
+        return {}
+    path = files.graph.parent / METADATA_NAME
+    if path.exists():
+        texts = {n.node_id: n.metadata for n in parse_file(companion(path), KerasMetadata).nodes}
+    else:  # before 2.4
+        nodes = finder.document.proto.meta_graphs[0].object_graph_def.nodes
+        texts = {number: node.user_object.metadata for number, node in enumerate(nodes)}
+    paths = objects.paths
+    return {paths[n]: json.loads(text) for n, text in texts.items() if text and n in paths}
+
+
+class KerasStacks:
+    def __init__(self, finder: Finder, configs: dict[str, dict[str, Any]]) -> None:
+        self.finder, self.configs = finder, configs
+        self.tensors = finder.document.weights.tensors
+        objects = finder.document.objects
+        self.defaults = keras.KERAS_2_2
+        if objects:
+            self.defaults = keras.KERAS_3 if objects.is_keras_3 else keras.TF_2
+
+    def read_named(self) -> None:
+        finder, keys = self.finder, self.finder.document.keys
+        members: dict[str, dict[str, str]] = {}
+        for name in finder.document.unclaimed():
+            scope, _, leaf = name.rpartition("/")
+            # Variables that were created outside any scope are numbered: kernel_1, bias_1.
+            role, number = re.fullmatch(r"(.*?)(_[0-9]+)?", leaf, re.DOTALL).groups("")  # type: ignore[union-attr]
+            members.setdefault(scope + number, {})[role] = keys[name]
+        layers: dict[str, dict[str, str]] = {}
+        for scope, roles in members.items():
+            if "recurrent_kernel" in roles:
+                way = _DIRECTION.fullmatch(_CELL.sub("", scope))
+                owner = (way[1] or "bidirectional") if way else scope
+                if way and way[2] in layers.get(owner, ()):
+                    owner, way = scope, None
+                layers.setdefault(owner, {})[way[2] if way else ""] = scope
+        for owner, ways in layers.items():
+            scopes = [ways[way] for way in sorted(ways, reverse=True)]
+            with finder.claiming(key for scope in scopes for key in members[scope].values()):
+                halves = [(scope, _roles(scope, members[scope])) for scope in scopes]
+                self._read_layer(owner, halves, list(ways))
+
+    def _read_layer(
+        self, owner: str, halves: list[tuple[str, tuple[str, ...]]], ways: list[str]
+    ) -> None:
+        stacks = self.finder.checkpoint.stacks
+        known = [self._settings(scope, keys) for scope, keys in halves]
+        if ways in (["forward"], ["backward"]) and "go_backwards" not in known[0][0]:
+            if halves[0][0].endswith(("forward_layer/cell", "backward_layer/cell", "ward_layer")):
+                raise Refused(f"{owner} is incomplete: it has the variables of one direction only")
+        if len(halves) == 2:
+            (first, *rest), (second, *other) = known
+            sizes = [[self.tensors[key].shape for key in keys] for _, keys in halves]
+            undirected = [{**config, "go_backwards": None} for config in (first, second)]
+            opposed = not first.get("go_backwards") and second.get("go_backwards", True)
+            if opposed and (undirected[0], sizes[0], rest) == (undirected[1], sizes[1], other):
+                stacks.append(self._stack(owner, [keys for _, keys in halves], *known[0]))
+                return
+            second.setdefault("go_backwards", True)
+        for (scope, keys), settings in zip(halves, known, strict=True):
+            stacks.append(self._stack(_CELL.sub("", scope), [keys], *settings))
+
+    def read_unnamed(self) -> None:
+        """Freezing in TensorFlow 2 loses the names, but a loop still shows what each weight is."""
+        finder = self.finder
+        for key, uses in finder.steps.uses.items():
+            shape = self.tensors[key].shape
+            looped = any(wiring.is_loop_state(op.source(0)) for op in uses)
+            gated = len(shape) == 2 and shape[1] in (shape[0], 3 * shape[0], 4 * shape[0])
+            if key in finder.document.claimed or not (looped and gated):
+                continue
+            steps = self._steps(key)
+            others = sorted(steps[0].keys - {key}, key=self._bias_last) if steps else []
+            name = re.sub(r"(/while.*|/[^/]*)\Z", "", uses[0].name)
+            with finder.claiming([key, *others]):
+                if not 1 <= len(others) <= 2:
+                    raise Refused(f"{key} is a recurrent matrix in a loop that is no standard cell")
+                keys = (others[0], key, *others[1:])
+                finder.checkpoint.stacks.append(
+                    self._stack(name, [keys], *self._settings("", keys))
+                )
+
+    def _bias_last(self, key: str) -> bool:
+        return key not in self.finder.steps.uses
+
+    def _steps(self, key: str) -> list[Step]:
+        steps = self.finder.steps.of(key)
+        return [step for step in steps if step.equations.order == _ORDERS[step.equations.cell]]
+
+    def _settings(self, scope: str, keys: tuple[str, ...]) -> tuple[dict[str, Any], float, bool]:
+        """What the file states of a layer, its hard sigmoid's slope, and whether it is custom."""
+        described = [
+            self.configs.get(path) for path in dict.fromkeys((_CELL.sub("", scope), scope))
+        ]
+        settings: dict[str, Any] = {}
+        for entry in filter(None, described):
+            config = entry.get("config") or {}
+            settings |= {key: config[key] for key in _SETTINGS if key in config}
+        slope = self.defaults.hard_sigmoid_slope
+        if (
+            described[-1]
+            and described[-1].get("class_name") in _CLASSES
+            and "activation" in settings
+        ):
+            return settings, slope, False
+        cell, _ = keras.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
+        steps = [s for s in self._steps(keys[1]) if cell.startswith(s.equations.cell)]
+        if not steps:
+            return settings, slope, bool(described[-1]) or keys[1] in self.finder.steps.uses
+        equations = steps[0].equations
+        settings |= {
+            "activation": equations.activation,
+            "recurrent_activation": equations.gates,
+            "reset_after": not equations.reset_before,
+        }
+        if sequence := next(filter(None, map(wiring.loop_input, steps)), None):
+            _, backwards, time_axis = wiring.upstream(sequence, 0)
+            settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
+        custom = equations.forget_bias or equations.cell_clip or steps[0].keys != set(keys)
+        altered = all(wiring.alters_state(step, step.output) for step in steps)
+        return settings, equations.slope, bool(custom or altered)
+
+    def _stack(
+        self,
+        name: str,
+        directions: list[tuple[str, ...]],
+        settings: dict[str, Any],
+        slope: float,
+        custom: bool,
+    ) -> Stack:
+        name = self.finder.free_name(name)
+        tensors = [[self.tensors[key] for key in keys] for keys in directions]
+        defaults = replace(self.defaults, hard_sigmoid_slope=slope)
+        stack = keras.read_layer(name, tensors, self.finder.facts.about(name), defaults, settings)
+        if custom:
+            stack = replace(stack, variant=replace(stack.variant, opaque=(_UNKNOWN,)))
+        ops = tuple(op for keys in directions for op in self.finder.steps.uses.get(keys[1], ()))
+        return replace(stack, sites=Sites(sum(directions, ()), ops, tuple(directions)))
+
+
+def _roles(scope: str, members: dict[str, str]) -> tuple[str, ...]:
+    if "kernel" not in members:
+        raise Refused(f"{scope} is incomplete: it has a recurrent kernel and no kernel")
+    # A stateful layer's states are variables too.
+    if odd := [leaf for leaf in members if leaf not in (*keras.ROLES, "Variable", "variable")]:
+        raise Refused(f"{scope} is no standard Keras cell: it also has {listed(odd, 3)}")
+    return tuple(members[role] for role in keras.ROLES if role in members)

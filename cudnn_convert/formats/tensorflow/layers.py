@@ -1,0 +1,112 @@
+"""The weights outside stacks, and the torch.nn modules of those whose kind is known."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cudnn_convert.checkpoint import Layer
+from cudnn_convert.dialects import keras_layers, torch_layers
+from cudnn_convert.formats.tensorflow import wiring
+from cudnn_convert.formats.tensorflow.finding import Finder
+from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
+from cudnn_convert.formats.tensorflow.steps import SUMS
+from cudnn_convert.formats.tensorflow.values import small_constant
+from cudnn_convert.tensor import Tensor
+
+_MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
+
+
+def other_weights(
+    finder: Finder, configs: dict[str, dict[str, Any]]
+) -> tuple[dict[str, Tensor], list[Layer]]:
+    weights = finder.document.weights
+    fillers = {key for op, key in weights.keys.items() if _is_filler(op)}
+    keys = finder.document.keys
+    tensors = {n: t for n, t in finder.document.unclaimed().items() if keys[n] not in fillers}
+    layers = _by_roles(finder, tensors, configs)
+    adapted = {name for layer in layers for name in layer.sources}
+    taken = {layer.name for layer in layers}
+    for layer in _by_use(finder, {n: t for n, t in tensors.items() if n not in adapted}):
+        if layer.name not in taken and adapted.isdisjoint(layer.sources):
+            layers.append(layer)
+            taken.add(layer.name)
+            adapted.update(layer.sources)
+    return tensors, layers
+
+
+def _is_filler(op: Op) -> bool:
+    """A constant of zeros that no variable was frozen to, such as an initial state."""
+    if op.kind != "Const" or op.attribute("value", "tensor").tensor_content:
+        return False
+    return wiring.is_zero(Value(op)) and not any(
+        u.kind in ("Identity", *SUMS) for u in op.consumers
+    )
+
+
+def _by_roles(
+    finder: Finder, tensors: dict[str, Tensor], configs: dict[str, dict[str, Any]]
+) -> list[Layer]:
+    """Keras and tf.layers name a layer's variables by their roles."""
+    scopes: dict[str, dict[str, str]] = {}
+    for name in tensors:
+        scope, _, role = name.rpartition("/")
+        scopes.setdefault(scope, {})[role] = name
+    layers = []
+    for scope, sources in scopes.items():
+        roles = {role: tensors[name] for role, name in sources.items()}
+        described = configs.get(scope, {})
+        kind = described.get("class_name") or keras_layers.class_by_roles(roles)
+        config = described.get("config") or {}
+        if not (scope and kind):
+            continue
+        found = keras_layers.adapt_layer(scope, kind, config, roles, sources)
+        if found and not config and kind not in ("Dense", "Embedding"):
+            finder.surround(
+                scope, "its stride, padding or epsilon are not read: check the constructor"
+            )
+        elif found and (caveat := keras_layers.padding_caveat(kind, config)):
+            finder.surround(scope, caveat)
+        layers += found
+    return layers
+
+
+def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:
+    """Variables with names of the user's: a table that is looked up, a matrix that multiplies."""
+    weights, layers = finder.document.weights, []
+    lookups = (op for op in finder.document.graph.ops if op.kind.endswith(("Gather", "GatherV2")))
+    tables = {weights.keys.get(op.source(0).op) for op in lookups}
+    for name, tensor in tensors.items():
+        key = finder.document.keys[name]
+        scope, _, leaf = name.rpartition("/")
+        label = scope if scope and leaf in _MATRIX_NAMES else name
+        products = finder.steps.uses.get(key, [])
+        if tensor.ndim == 2 and key in tables and not products:
+            layers.append(torch_layers.embedding(label, [name], tensor))
+        elif tensor.ndim == 2 and key not in tables and products and _is_whole(finder, products[0]):
+            found = finder.names.get(_bias_key(finder, products[0]) or "", "")
+            bias = (
+                tensors.get(found) if tensors.get(found, tensor).shape == tensor.shape[1:] else None
+            )
+            sources = [name, found] if bias else [name]
+            layers.append(torch_layers.linear(label, sources, tensor.transpose(), bias))
+    return layers
+
+
+def _is_whole(finder: Finder, product: Op) -> bool:
+    """Whether the product takes its weight as it is; `tensordot` only pretends to rearrange it."""
+    weights, value = finder.document.weights, product.source(1)
+    used = weights.fold(value)
+    for kind in ("Reshape", "Transpose", "Cast"):
+        if value.op.kind == kind and (
+            kind != "Transpose" or small_constant(value.op.source(1)) == [0, 1]
+        ):
+            value = value.op.source(0)
+    stored = weights.tensors.get(weights.keys.get(value.op, ""))
+    return bool(used and stored and used.shape == stored.shape)
+
+
+def _bias_key(finder: Finder, product: Op) -> str | None:
+    layer = [product, *(op for op in product.consumers if op.kind == "Reshape")]
+    sums = (user for op in layer for user in op.consumers if user.kind in SUMS)
+    terms = (origin(value).op for op in sums for value in op.inputs)
+    return next(filter(None, map(finder.document.weights.keys.get, terms)), None)

@@ -1,0 +1,269 @@
+"""The one lowering: for each cuDNN op, a function of CPU ops with the op's inputs and outputs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from cudnn_convert.formats.tensorflow.functions import BOOL, FLOAT32, INT32, Function, Loop, Wire
+from cudnn_convert.formats.tensorflow.graph import MARK
+from cudnn_convert.formats.tensorflow.library import DTYPES, STRING, tf
+from cudnn_convert.rnn.layout import Layout
+from cudnn_convert.rnn.packed import packed_size
+from cudnn_convert.rnn.stack import GATES, Shape
+
+Role = Literal["run", "size", "pack", "unpack", "gradient"]
+
+MIOPEN = Layout(lstm_gates="ifog", gru_gates="zrn")
+"""The gate order in which an AMD build of TensorFlow takes the same buffer."""
+
+_INT8: int = tf.int8.as_datatype_enum
+_GRADIENT_FAULT = b"cudnn-convert removed the cuDNN gradient: this model can no longer be trained"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that an op's replacement depends on."""
+
+    role: Role
+    shape: Shape
+    dtype: int
+    """TensorFlow's code; for "size", of the result."""
+    version: int = 1
+    """Version 2 adds a scratch output, and version 3 takes sequence lengths."""
+    time_major: bool = True
+    miopen: bool = False
+
+    @staticmethod
+    def decode(mark: bytes) -> Spec:
+        fields = json.loads(mark)
+        return Spec(**{**fields, "shape": Shape(**fields["shape"])})
+
+    @property
+    def name(self) -> str:
+        shape = self.shape
+        sizes = f"{shape.input_size}x{shape.hidden_size}x{shape.num_layers}x{shape.directions}"
+        options = "_batch_major" * (not self.time_major) + "_miopen" * self.miopen
+        kind = f"{self.role}{self.version}_{shape.cell}"
+        return f"cpu_{kind}_{sizes}{options}_{DTYPES[self.dtype].name}"
+
+    def output_shapes(self) -> list[list[int] | None]:
+        """Which TensorFlow inferred for the op, and does not for a function."""
+        shape = self.shape
+        if self.role == "run":
+            state = [shape.num_layers * shape.directions, -1][:: 1 if self.time_major else -1]
+            h = [*state, shape.hidden_size]
+            scratch = [None] * min(self.version, 2)
+            return [[-1, -1, shape.output_size], h, h if shape.cell == "lstm" else [], *scratch]
+        if self.role == "unpack":
+            return [list(piece) for piece in _pieces(shape)]
+        return {"size": [[1]], "pack": [[-1]], "gradient": [None] * 4}[self.role]  # type: ignore[return-value]
+
+
+def lower(spec: Spec) -> list[Any]:
+    """The FunctionDefs, callees first. The last one is called `spec.name` and replaces the op."""
+    main = Function(spec.name)
+    main.proto.attr[MARK].s = json.dumps(asdict(spec)).encode()
+    loops = _BUILDERS[spec.role](main, spec) or []
+    return [*(part.proto for loop in loops for part in (loop.condition, loop.body)), main.proto]
+
+
+def _pieces(shape: Shape) -> list[tuple[int, ...]]:
+    """The buffer gate by gate, as the canonical ops cut it."""
+    gates, hidden = len(GATES[shape.cell]), shape.hidden_size
+    matrices: list[tuple[int, ...]] = [
+        (hidden, width)
+        for layer in range(shape.num_layers)
+        for width in (shape.layer_input_size(layer), hidden) * shape.directions
+        for _ in range(gates)
+    ]
+    return matrices + [(hidden,)] * len(matrices)
+
+
+def _size_arguments(f: Function) -> None:
+    for name in ("num_layers", "num_units", "input_size"):
+        f.argument(name, INT32)
+
+
+def _size(f: Function, spec: Spec) -> None:
+    _size_arguments(f)
+    f.result("params_size", f.constant([packed_size(spec.shape)], spec.dtype))
+
+
+def _pack(f: Function, spec: Spec) -> None:
+    _size_arguments(f)
+    pieces = [f.argument(f"piece_{n}", spec.dtype) for n, _ in enumerate(_pieces(spec.shape))]
+    f.result("params", f.join([f.reshape(piece, -1) for piece in pieces], 0))
+
+
+def _unpack(f: Function, spec: Spec) -> None:
+    _size_arguments(f)
+    shapes = _pieces(spec.shape)
+    pieces = f.split(f.argument("params", spec.dtype), [math.prod(shape) for shape in shapes], 0)
+    for number, (piece, shape) in enumerate(zip(pieces, shapes, strict=True)):
+        f.result(f"piece_{number}", f.reshape(piece, *shape))
+
+
+def _gradient(f: Function, spec: Spec) -> None:
+    """Inside a function, where callers depend on its results, a gradient fails if it is run."""
+    inputs = {name: f.argument(name, spec.dtype) for name in ("input", "input_h", "input_c")}
+    inputs["params"] = f.argument("params", spec.dtype)
+    message = f.node("Const")
+    message.attr["dtype"].type = STRING
+    message.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(_GRADIENT_FAULT))
+    check = f.node("Assert", [f.constant(False, BOOL), Wire(f"{message.name}:output:0", STRING)])
+    check.attr["T"].list.type.append(STRING)
+    f.proto.signature.is_stateful = True
+    for name, wire in inputs.items():
+        f.result(f"{name}_backprop", wire)
+        f.proto.node_def[-1].input.append(f"^{check.name}")
+
+
+def _run(f: Function, spec: Spec) -> list[Loop]:
+    shape = spec.shape
+    # As in cuDNN, half precision is only for storage.
+    dtype = spec.dtype if DTYPES[spec.dtype].itemsize > 2 else FLOAT32
+    names = ("input", "input_h", "input_c", "params")
+    x, first_h, first_c, params = (f.cast(f.argument(name, spec.dtype), dtype) for name in names)
+    extras = {"lengths": f.argument("sequence_lengths", INT32)} if spec.version == 3 else {}
+    if not spec.time_major:
+        x = f.op("Transpose", x, [1, 0, 2])
+    steps, batch = f.size(x, 0), f.size(x, 1)
+    cells, hidden, rows = shape.num_layers * shape.directions, shape.hidden_size, shape.gate_rows
+    # Batch-major states reach cuDNN as they lie in memory: they are reshaped, not transposed.
+    given = {"h": first_h, "c": first_c} if shape.cell == "lstm" else {"h": first_h}
+    first = {n: f.split(f.reshape(s, -1, hidden), [1] * cells, 0) for n, s in given.items()}
+    last: dict[str, list[Wire]] = {name: [] for name in given}
+    widths = [shape.layer_input_size(cell // shape.directions) for cell in range(cells)]
+    sizes = [rows * size for width in widths for size in (width, hidden)] + [rows] * 2 * cells
+    pieces = f.split(f.reshape(params, -1), sizes, 0)
+    loops = [_loops(spec, dtype, bool(way)) for way in range(shape.directions)]
+    for layer in range(shape.num_layers):
+        flat, halves = f.reshape(x, -1, shape.layer_input_size(layer)), []
+        for way, (_, outer) in enumerate(loops):
+            cell = layer * shape.directions + way
+            w, r = (
+                f.op("Transpose", f.reshape(piece, rows, -1), [1, 0])
+                for piece in pieces[2 * cell : 2 * cell + 2]
+            )
+            bw, br = pieces[2 * (cells + cell) : 2 * (cells + cell + 1)]
+            bias = bw if shape.cell == "gru" else f.op("AddV2", bw, br)
+            driven = f.reshape(f.op("AddV2", f.op("MatMul", flat, w), bias), steps, batch, rows)
+            values = {name: first[name][cell] for name in given} | extras
+            found = _run_cell(f, outer, steps, batch, hidden, values, driven=driven, r=r, br=br)
+            halves.append(found["y"])
+            for name, states in last.items():
+                states.append(found[name])
+        x = f.join(halves, 2)
+    f.result(
+        "output", f.cast(x if spec.time_major else f.op("Transpose", x, [1, 0, 2]), spec.dtype)
+    )
+    for name in ("h", "c"):
+        order = (cells, batch) if spec.time_major else (batch, cells)
+        state = f.reshape(f.join(last[name], 0), *order, hidden) if name in last else None
+        f.result(f"output_{name}", f.cast(state or f.constant(0, dtype), spec.dtype))
+    f.result("reserve_space", f.constant([0], spec.dtype))
+    if spec.version > 1:
+        f.result("host_reserved", f.constant([0], _INT8))
+    return [loop for pair in loops for loop in pair]
+
+
+def _run_cell(
+    f: Function,
+    outer: Loop,
+    steps: Wire,
+    batch: Wire,
+    hidden: int,
+    values: dict[str, Wire],
+    **weights: Wire,
+) -> dict[str, Wire]:
+    span = f.op("AddV2", f.cast(f.op("Sqrt", f.cast(steps, FLOAT32)), INT32), 1)
+    runs = f.op("FloorDiv", f.op("AddV2", steps, f.op("Sub", span, 1)), span)
+    empty = f.op("Fill", f.vector(0, batch, hidden), f.constant(0, values["h"].dtype))
+    return f.loop(outer, runs, {**values, **weights, "span": span, "steps": steps, "y": empty})
+
+
+def _loops(spec: Spec, dtype: int, backwards: bool) -> tuple[Loop, Loop]:
+    """An inner loop over the steps of one run, and an outer loop over the runs.
+
+    TFLite's built-in ops have no list of free size, so each output is appended to a tensor, which
+    copies it. With runs of about the square root of the length, that copying stays negligible.
+    """
+    shape = spec.shape
+    hidden, rows = shape.hidden_size, shape.gate_rows
+    states = dict.fromkeys("hc" if shape.cell == "lstm" else "h", (dtype, (-1, hidden)))
+    common = {
+        **states,
+        "y": (dtype, (-1, -1, hidden)),
+        "driven": (dtype, (-1, -1, rows)),
+        "r": (dtype, (hidden, rows)),
+        **({"br": (dtype, (rows,))} if shape.cell == "gru" else {}),
+    }
+    masked = spec.version == 3
+    name = f"{spec.name}_{'backward' if backwards else 'forward'}"
+    inner = Loop(f"{name}_step", common | ({"live": (BOOL, (-1, -1, 1))} if masked else {}))
+    counts = dict.fromkeys(("span", "steps"), (INT32, ()))
+    outer = Loop(
+        f"{name}_run", {**common, **counts, **({"lengths": (INT32, (-1,))} if masked else {})}
+    )
+    order = -1 if backwards else 1
+
+    f, now = inner.body, inner.wires
+    new = _step(f, spec, f.item(now["driven"], now["counter"]), now)
+    output = new["h"]
+    if masked:  # past its length a row keeps its state and puts out zeros
+        live = f.item(now["live"], now["counter"])
+        new = {key: f.op("SelectV2", live, state, now[key]) for key, state in new.items()}
+        output = f.op("SelectV2", live, output, f.op("ZerosLike", output))
+    inner.close({**new, "y": f.join([now["y"], f.op("ExpandDims", output, 0)][::order], 0)})
+
+    f, now = outer.body, outer.wires
+    start = f.op("Mul", now["counter"], now["span"])
+    stop = f.op("Minimum", f.op("AddV2", start, now["span"]), now["steps"])
+    times = f.op("Range", start, stop, 1)
+    if backwards:
+        times = f.op("Sub", f.op("Sub", now["steps"], 1), times)
+    empty = f.op("Fill", f.vector(0, f.size(now["h"], 0), hidden), f.constant(0, dtype))
+    values = {**now, "driven": f.item(now["driven"], times), "y": empty}
+    if masked:
+        values["live"] = f.op(
+            "Less", f.reshape(times, -1, 1, 1), f.reshape(now["lengths"], 1, -1, 1)
+        )
+    found = f.loop(inner, f.op("Sub", stop, start), values)
+    y = f.join([now["y"], found["y"]][::order], 0)
+    outer.close({**{key: found[key] for key in states}, "y": y})
+    return inner, outer
+
+
+def _step(f: Function, spec: Spec, driven: Wire, now: dict[str, Wire]) -> dict[str, Wire]:
+    cell = spec.shape.cell
+    letters = (MIOPEN if spec.miopen else Layout()).gates(cell)
+
+    def by_gate(wire: Wire) -> dict[str, Wire]:
+        return dict(zip(letters, f.split(wire, [1] * len(letters), 1), strict=True))
+
+    recurrent = f.op("MatMul", now["h"], now["r"])
+    if cell == "gru":
+        a, u = by_gate(driven), by_gate(f.op("AddV2", recurrent, now["br"]))
+        reset, update = (f.op("Sigmoid", f.op("AddV2", a[gate], u[gate])) for gate in "rz")
+        candidate = f.op("Tanh", f.op("AddV2", a["n"], f.op("Mul", reset, u["n"])))
+        change = f.op("Mul", update, f.op("Sub", now["h"], candidate))
+        return {"h": f.op("AddV2", candidate, change)}
+    total = f.op("AddV2", driven, recurrent)
+    if cell != "lstm":
+        return {"h": f.op("Relu" if cell == "rnn_relu" else "Tanh", total)}
+    gates = {g: f.op("Tanh" if g == "g" else "Sigmoid", sum_) for g, sum_ in by_gate(total).items()}
+    c = f.op("AddV2", f.op("Mul", gates["f"], now["c"]), f.op("Mul", gates["i"], gates["g"]))
+    return {"h": f.op("Mul", gates["o"], f.op("Tanh", c)), "c": c}
+
+
+_BUILDERS: dict[Role, Callable[[Function, Spec], list[Loop] | None]] = {
+    "run": _run,
+    "size": _size,
+    "pack": _pack,
+    "unpack": _unpack,
+    "gradient": _gradient,
+}

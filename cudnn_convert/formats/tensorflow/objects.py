@@ -1,0 +1,83 @@
+"""Names for the variables of an object-based checkpoint, whose keys may say nothing."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Container
+from typing import Any
+
+from cudnn_convert.checkpoint import unique_name
+from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
+from cudnn_convert.formats.tensorflow.library import ObjectGraph
+
+KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+
+# Lists that repeat an object's variables by position.
+_ALIASES = re.compile(r"_?(all_|trainable_|non_trainable_)?(variables|weights)|keras_api|_tracked")
+_OPTIMIZER_PARTS = frozenset({"iter", "_iterations", "iterations", "beta1_power"})
+_KERAS_3_PARTS = frozenset({"_operations", "_kernel", "_inbound_nodes", "_all_variables"})
+
+
+class Objects:
+    def __init__(self, serialized: bytes, stored: Container[str]) -> None:
+        self.proto = ObjectGraph.FromString(serialized)
+        nodes = self.proto.nodes
+        self.keys: dict[int, str] = {}
+        """The checkpoint key of each variable, by its number."""
+        labels = {}
+        for number, node in enumerate(nodes):
+            for attribute in node.attributes:
+                if attribute.checkpoint_key in stored:
+                    self.keys[number], labels[number] = (
+                        attribute.checkpoint_key,
+                        attribute.full_name,
+                    )
+        self.paths = self._walk(through_aliases=False)
+        """Of each object that has a telling one."""
+        self.names: dict[str, str] = {}
+        """The key of each of the model's own variables, by our name for it."""
+        listed = self._walk(through_aliases=True)
+        for number, key in self.keys.items():
+            if number in self.paths:
+                self.names[unique_name(self.paths[number], self.names)] = key
+            elif number in listed:
+                self.names[self._free(labels[number] or listed[number])] = key
+        described = {attribute.checkpoint_key for node in nodes for attribute in node.attributes}
+        self.described = frozenset(described)
+        children = {child.local_name for node in nodes for child in node.children}
+        self.is_keras_3 = bool(children & _KERAS_3_PARTS)
+
+    def _free(self, label: str) -> str:
+        """Layers may have the same name. Their variables come in order, so number the scope."""
+        scope, slash, leaf = label.rpartition("/")
+        name, count = label, 0
+        while name in self.names:
+            count += 1
+            name = f"{scope}_{count}{slash}{leaf}"
+        return name
+
+    def _walk(self, through_aliases: bool) -> dict[int, str]:
+        """The shortest path to each object, outside optimizers and metrics."""
+        nodes, paths, pending = self.proto.nodes, {0: ""}, deque([0])
+        while pending:
+            number = pending.popleft()
+            check_limit(paths[number].count("/"), 5 * MAX_DEPTH, "the depth of objects")
+            for child in nodes[number].children:
+                name, found = child.local_name, child.node_id
+                is_list = _ALIASES.fullmatch(name) and found not in self.keys
+                if found in paths or (is_list and not through_aliases):
+                    continue
+                if name.strip("_") != "metrics" and not _is_optimizer(name, nodes[found]):
+                    # Keras 3 keeps some weights in private attributes, such as `_kernel`.
+                    step = name.lstrip("_") if found in self.keys else name
+                    paths[found] = f"{paths[number]}/{step}".lstrip("/")
+                    pending.append(found)
+        return paths
+
+
+def _is_optimizer(name: str, node: Any) -> bool:
+    parts = {child.local_name for child in node.children}
+    counts = parts & _OPTIMIZER_PARTS and any(re.search("learning_rate|beta", p) for p in parts)
+    return bool(name == "optimizer" or node.slot_variables or counts)

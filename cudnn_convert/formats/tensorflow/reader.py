@@ -1,0 +1,105 @@
+"""Reads TensorFlow checkpoints, frozen graphs and SavedModels."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.dialects.tf_cells import find_cells, group_cells
+from cudnn_convert.errors import Refused
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.tensorflow import sites
+from cudnn_convert.formats.tensorflow.cudnn_stacks import CudnnStacks
+from cudnn_convert.formats.tensorflow.document import Document, open_document, training_note
+from cudnn_convert.formats.tensorflow.finding import Finder, sites_of
+from cudnn_convert.formats.tensorflow.graph import Op
+from cudnn_convert.formats.tensorflow.keras_stacks import KerasStacks, layer_configs
+from cudnn_convert.formats.tensorflow.layers import other_weights
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.rnn.infer import complete
+from cudnn_convert.rnn.stack import Shape, Stack
+
+_MODEL_ROUTE = (
+    "For the whole model as ONNX, first rewrite it with `cudnn-convert convert SRC DST --to "
+    "tensorflow`, then run the tf2onnx command that the report prints"
+)
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    checkpoint.document = document = open_document(path, checkpoint.notes)
+    checkpoint.form = _form(document)
+    checkpoint.has_graph = bool(document.graph.ops)
+    checkpoint.model_route = _MODEL_ROUTE * checkpoint.has_graph
+    finder = Finder(checkpoint, document, facts)
+    configs = layer_configs(finder)
+    shapes = _find_stacks(finder, KerasStacks(finder, configs))
+    _plan_lowering(document, shapes)
+    checkpoint.stacks.sort(key=_place_in_flow)
+    _find_gpu_only(checkpoint, document)
+    checkpoint.tensors, checkpoint.layers = other_weights(finder, configs)
+    checkpoint.export_notes += training_note(document.training)
+    unread = [key for key in (document.bundle.others if document.bundle else ()) if key[0] != "_"]
+    if unread := [key for key in unread if "/.ATTRIBUTES/OBJECT_CONFIG_JSON" not in key]:
+        message = f"holds no numbers, so an export has no place for it: {listed(unread, 3)}"
+        checkpoint.export_notes.append(Note("dropped", "", message))
+    return checkpoint
+
+
+def _form(document: Document) -> str:
+    if document.files.form != "checkpoint" or not document.bundle:
+        return document.files.form
+    kind = "object-based" if document.objects else "V1" if document.bundle.is_v1 else "V2"
+    return f"{kind} checkpoint{' with .meta' * bool(document.proto)}"
+
+
+def _find_stacks(finder: Finder, keras: KerasStacks) -> dict[Op, Shape]:
+    """Returns the shape of each op that runs a stack."""
+    keys = finder.document.keys
+    in_keras = {name.rpartition("/")[0] for name in keys if "recurrent_kernel" in name}
+    named = {n: t for n, t in finder.named.items() if n.rpartition("/")[0] not in in_keras}
+    fused_lstms = frozenset(
+        name
+        for name in named
+        if any(step.equations.order == "igfo" for step in finder.steps.of(keys[name]))
+    )
+    groups = group_cells(find_cells(named, fused_lstms))
+    cudnn = CudnnStacks(finder, groups)
+    cudnn.read_ops()
+    keras.read_named()
+    cudnn.read_stored(groups)
+    keras.read_unnamed()
+    return cudnn.shapes
+
+
+def _plan_lowering(document: Document, shapes: dict[Op, Shape]) -> None:
+    for op in filter(sites.needs_gpu, document.graph.ops):
+        role = sites.role_of(op)
+        if role == "gradient":
+            shape: Shape | None = Shape("lstm", 1, 1)  # its replacement computes nothing
+        else:
+            shape = shapes.get(op) if role == "run" else complete(sites.stated_shape(op))
+        try:
+            if shape is None:
+                raise Refused(f"the graph does not state the sizes of {op.name}")
+            spec = sites.spec_of(op, shape)
+            if document.specs.setdefault((*op.home, op.name), spec) != spec:
+                raise Refused(f"{op.name} runs with other sizes in each call of its function")
+        except Refused as refusal:
+            document.obstacles.append(str(refusal))
+
+
+def _find_gpu_only(checkpoint: Checkpoint, document: Document) -> None:
+    ops = document.graph.ops
+    names = [op.name for op in ops if sites.needs_gpu(op) or sites.is_gpu_training(op.kind)]
+    if not document.objects:  # TensorFlow 2 moves a pinned node by itself
+        names += [f"device {op.node.device}" for op in ops if op.node and sites.is_pinned(op.node)]
+    checkpoint.gpu_only = list(dict.fromkeys(names))
+    spatial = (op for op in ops if op.kind.startswith(("Conv", "MaxPool", "AvgPool", "Depthwise")))
+    if found := [op.name for op in spatial if op.attribute("data_format", "s", b"")[:2] == b"NC"]:
+        message = f"only oneDNN builds run channels-first ops on a CPU: {listed(found, 3)}"
+        checkpoint.notes.append(Note("caution", "", message))
+
+
+def _place_in_flow(stack: Stack) -> float:
+    return min((op.rank for op in sites_of(stack).ops), default=float("inf"))

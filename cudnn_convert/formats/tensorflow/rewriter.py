@@ -1,0 +1,218 @@
+"""Rewrites a TensorFlow model in its own form, with CPU ops in place of cuDNN's."""
+
+from __future__ import annotations
+
+import filecmp
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from google.protobuf import text_format
+
+from cudnn_convert.arrays import identical, is_float
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.binary import followed
+from cudnn_convert.errors import CheckFailed, Refused, UsageError, reading
+from cudnn_convert.export import Export, Placed, Written
+from cudnn_convert.formats.tensorflow import SAVED_MODEL_NAMES, STATE_NAME, prefix_of, variables
+from cudnn_convert.formats.tensorflow.bundle import save, stale_parts
+from cudnn_convert.formats.tensorflow.document import Document, document_of
+from cudnn_convert.formats.tensorflow.endpoints import tf2onnx_hint
+from cudnn_convert.formats.tensorflow.files import beside
+from cudnn_convert.formats.tensorflow.keras_stacks import METADATA_NAME
+from cudnn_convert.formats.tensorflow.library import CheckpointState
+from cudnn_convert.formats.tensorflow.surgery import Edit, compare_graphs, lower_graphs
+from cudnn_convert.formats.tensorflow.writer import checkpoint_contents, checkpoint_prefix
+from cudnn_convert.notes import Note
+from cudnn_convert.options import Options
+
+_COPIED = ("variables", "assets", "assets.extra", METADATA_NAME)
+_FINGERPRINT = "fingerprint.pb"
+
+_Job = Literal["graph", "variables", "weights"]
+"""Edit the graph; edit a checkpoint that has none; or keep the weights and leave the graph out."""
+
+
+def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
+    document = document_of(source)
+    job = _job(source, document, options)
+    if job != "graph":
+        return _rewrite_checkpoint(source, destination, options, job)
+    if document.obstacles and options.layout == "gemm":
+        raise Refused("; ".join(document.obstacles[:3]))
+    changes = options.layout == "gemm" and bool(source.gpu_only)
+    edit = lower_graphs(document) if changes else Edit(document.proto)
+    if not changes and options.layout == "gemm":
+        edit.notes.append(Note("carried", "", "the model already runs on a CPU, and is unchanged"))
+    written = Written(
+        [Placed(stack.name, parts=(stack.name,)) for stack in source.stacks],
+        {name: tensor for name, tensor in source.tensors.items() if name not in edit.dropped},
+        edit.notes,
+    )
+    text = document.files.text
+    if document.files.form == "frozen graph":
+        suffix = destination.suffix.lower()
+        text = suffix == ".pbtxt" or (text and suffix != ".pb")
+        model = _write_graph(edit, destination, text)
+    elif document.files.form == "SavedModel":
+        model = _write_saved_model(document, edit, destination, options, written)
+    else:
+        if destination.suffix.lower() in (".pb", ".pbtxt"):
+            raise UsageError(f"a checkpoint stays a checkpoint: name it {destination.stem}.ckpt")
+        assert document.bundle
+        prefix = _prefix(document, destination)
+        document.bundle.copy_to(prefix)
+        model = _write_graph(edit, beside(prefix, ".meta"), text=False)
+        written.obsolete = _stale(prefix, destination, options)
+    if options.layout == "gemm":
+        final = options.destination.parent / model.relative_to(destination.parent)
+        written.notes += tf2onnx_hint(document, source.stacks, final, text)
+    return written
+
+
+def _job(source: Checkpoint, document: Document, options: Options) -> _Job:
+    if not document.proto:
+        return "variables"
+    floats = {t.dtype for t in document.weights.tensors.values() if is_float(t.dtype)}
+    in_cudnn = all(stack.layout == "cudnn" for stack in source.stacks)
+    wishes = {
+        "--layout cudnn": options.layout == "cudnn" and not in_cudnn,
+        "--dtype": options.dtype is not None and bool(floats - {options.dtype}),
+        "--target-forget-bias": options.target_forget_bias is not None,
+    }
+    flag = next((flag for flag, wished in wishes.items() if wished), None)
+    is_checkpoint = document.files.form == "checkpoint"
+    if (flag and is_checkpoint) or (
+        options.destination.suffix.lower() == ".ckpt" and not is_checkpoint
+    ):
+        return "weights"
+    if flag:
+        raise Refused(
+            f"{flag} cannot be applied to the graph of a {document.files.form}; "
+            "to write its weights as a checkpoint, name the output NAME.ckpt"
+        )
+    return "graph"
+
+
+def _rewrite_checkpoint(
+    source: Checkpoint, destination: Path, options: Options, job: _Job
+) -> Written:
+    document = document_of(source)
+    prefix = _prefix(document, destination)
+    checkpoint_prefix(destination)
+    if job == "weights":
+        if source.refusals:
+            raise Refused("; ".join(source.refusals))
+        others = {name: tensor.astype(options.dtype) for name, tensor in source.tensors.items()}
+        tensors, written = checkpoint_contents(Export(source, source.stacks, others, []), options)
+        message = "the graph, which would not fit these variables; build the layers as shown"
+        written.notes += [Note("left_out", "", message), *source.export_notes]
+    else:
+        tensors, written = variables.rewritten_variables(source, document, options)
+    if (
+        job == "weights"
+        or options.dtype
+        or any(variables.is_affected(s, options) for s in source.stacks)
+    ):
+        save(prefix, tensors)
+    else:
+        assert document.bundle
+        document.bundle.copy_to(prefix)
+        written.notes = [
+            Note("carried", "", f"already in the {options.layout} layout, and unchanged")
+        ]
+    written.obsolete = _stale(prefix, destination, options)
+    return written
+
+
+def _prefix(document: Document, destination: Path) -> Path:
+    """A training folder stays a folder, with a file that names its one checkpoint."""
+    named = prefix_of(destination)
+    if not document.files.in_folder or named.suffix.lower() == ".ckpt":
+        return named
+    assert document.files.prefix
+    folder = destination.parent if destination.name == STATE_NAME else destination
+    folder.mkdir(exist_ok=True)
+    name = document.files.prefix.name
+    state = CheckpointState(model_checkpoint_path=name, all_model_checkpoint_paths=[name])
+    (folder / STATE_NAME).write_bytes(text_format.MessageToBytes(state))
+    return folder / name
+
+
+def _stale(prefix: Path, destination: Path, options: Options) -> list[str]:
+    relative = prefix.relative_to(destination.parent)
+    names = stale_parts(options.destination.parent / relative, prefix)
+    return [str(relative.parent / name) for name in names]
+
+
+def _write_graph(edit: Edit, path: Path, text: bool) -> Path:
+    if text:
+        path.write_bytes(text_format.MessageToBytes(edit.proto))
+    else:
+        path.write_bytes(edit.proto.SerializeToString(deterministic=True))
+    return path
+
+
+def _write_saved_model(
+    document: Document, edit: Edit, destination: Path, options: Options, written: Written
+) -> Path:
+    graph = document.files.graph
+    assert graph
+    folder, name = destination, graph.name
+    if destination.name in SAVED_MODEL_NAMES:
+        folder, name = destination.parent, destination.name
+    elif destination.suffix.lower() in (".pb", ".pbtxt"):
+        raise UsageError(
+            f"a SavedModel stays a SavedModel: name a folder, such as {destination.stem}"
+        )
+    folder.mkdir(exist_ok=True)
+    _write_graph(edit, folder / name, name.endswith("txt"))
+    # A fingerprint would describe the old graph.
+    entries = _COPIED if edit.proto is not document.proto else (*_COPIED, _FINGERPRINT)
+    with reading(graph.parent):
+        files = list(_files_in(graph.parent, entries))
+    for relative in files:
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(graph.parent / relative, folder / relative)
+    place = folder.relative_to(destination.parent)
+    written.obsolete = [
+        str(place / entry)
+        for entry in (*_COPIED, _FINGERPRINT, *SAVED_MODEL_NAMES)
+        if not (folder / entry).exists() and (options.destination.parent / place / entry).exists()
+    ]
+    return folder
+
+
+def _files_in(folder: Path, entries: tuple[str, ...]) -> Iterator[Path]:
+    """Relative to the folder, which no link may lead out of."""
+    for entry in (followed(folder, folder / name) for name in entries):
+        for path in (entry, *sorted(entry.rglob("*") if entry.is_dir() else ())):
+            if followed(folder, path).is_file():
+                yield path.relative_to(folder)
+
+
+def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
+    before, after = document_of(source), document_of(output)
+    job = _job(source, before, options)
+    if job == "graph":
+        if options.layout == "gemm":
+            compare_graphs(before, after)
+        elif before.proto != after.proto:
+            raise CheckFailed("the graph changed")
+        old, new = (
+            document.bundle.files if document.bundle else {} for document in (before, after)
+        )
+        if old.keys() != new.keys() or not all(filecmp.cmp(old[k], new[k], False) for k in old):
+            raise CheckFailed("the variables' files changed")
+        return
+    assert after.bundle
+    if job == "weights":
+        kept, found = source.tensors, after.bundle.tensors
+    else:
+        kept, found = variables.kept_variables(source, before, options), after.bundle.tensors
+    for key, tensor in kept.items():
+        if key not in found or not identical(
+            tensor.astype(options.dtype).load(), found[key].load()
+        ):
+            raise CheckFailed(f"the rewrite changed {key}")
