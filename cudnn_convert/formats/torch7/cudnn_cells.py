@@ -1,0 +1,122 @@
+"""Reads cudnn.RNN and its subclasses. Their fields say what they are, not their names."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from cudnn_convert.errors import Refused
+from cudnn_convert.facts import StackFacts
+from cudnn_convert.formats.torch7.objects import Instance
+from cudnn_convert.formats.torch7.sites import Site
+from cudnn_convert.rnn.packed import packed_size, unpack
+from cudnn_convert.rnn.stack import GATES, Cell, Shape, Stack
+from cudnn_convert.tensor import Tensor, concatenate
+
+MODES: dict[str, Cell] = {
+    "CUDNN_LSTM": "lstm",
+    "CUDNN_GRU": "gru",
+    "CUDNN_RNN_TANH": "rnn_tanh",
+    "CUDNN_RNN_RELU": "rnn_relu",
+}
+DIRECTIONS = ("CUDNN_UNIDIRECTIONAL", "CUDNN_BIDIRECTIONAL")
+CLASSES: dict[tuple[Cell, bool], str] = {
+    ("lstm", False): "cudnn.LSTM",
+    ("lstm", True): "cudnn.BLSTM",
+    ("gru", False): "cudnn.GRU",
+    ("gru", True): "cudnn.BGRU",
+    ("rnn_tanh", False): "cudnn.RNNTanh",
+    ("rnn_relu", False): "cudnn.RNNReLU",
+}
+"""By cell and whether it is bidirectional. The base class serves for the rest."""
+BASE_CLASS = "cudnn.RNN"
+
+
+def has_stock_class(module: Instance) -> bool:
+    return module.name == BASE_CLASS or module.name in CLASSES.values()
+
+
+def is_cudnn_rnn(module: Instance) -> bool:
+    return has_stock_class(module) or module.get("bidirectional") in DIRECTIONS
+
+
+def skips_input(module: Instance) -> bool:
+    return bool(module.get("inputMode") == "CUDNN_SKIP_INPUT")
+
+
+def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
+    shape, buffer = _shape(module, about.name), module.tensor("weight")
+    if skips_input(module):
+        stack = _with_skipped_input(shape, buffer, about)
+    else:
+        stack = unpack(about.name, buffer, shape)
+    # With rememberStates, every call overwrites the stored initial state.
+    remembers = module.flag("rememberStates")
+    site = Site(
+        module,
+        batch_first=module.flag("batchFirst"),
+        remembers=remembers,
+        initial_h=None if remembers else _state(module, "hiddenInput", shape),
+        initial_c=None if remembers or shape.cell != "lstm" else _state(module, "cellInput", shape),
+        dropout=module.number("dropout", 0),
+    )
+    return replace(stack, layout="cudnn", origins=about.origins, sites=site)
+
+
+def _shape(module: Instance, name: str) -> Shape:
+    for key, known in (
+        ("mode", MODES),
+        ("bidirectional", DIRECTIONS),
+        ("inputMode", ("CUDNN_LINEAR_INPUT", "CUDNN_SKIP_INPUT")),
+    ):
+        if module.get(key) not in known:
+            raise Refused(f"{name} has a {key} other than {' or '.join(known)}")
+    sizes = (module.integer(key, least=1) for key in ("inputSize", "hiddenSize", "numLayers"))
+    shape = Shape(
+        MODES[module.get("mode")],
+        next(sizes),
+        next(sizes),
+        next(sizes),
+        module.get("bidirectional") == DIRECTIONS[1],
+    )
+    if module.integer("numDirections", shape.directions) != shape.directions:
+        raise Refused(f"{name}: its fields bidirectional and numDirections contradict each other")
+    return shape
+
+
+def _state(module: Instance, key: str, shape: Shape) -> Tensor | None:
+    state = module.optional(key)
+    due = shape.num_layers * shape.directions, shape.hidden_size
+    if state and (state.ndim != 3 or state.shape[::2] != due):
+        raise module.damaged(f"its {key} has the shape {state.shape}")
+    return state
+
+
+def _with_skipped_input(shape: Shape, buffer: Tensor, about: StackFacts) -> Stack:
+    """The first layer passes its input to every gate, which is what stacked identities do."""
+    hidden, dtype = shape.hidden_size, buffer.dtype
+    if shape.input_size != hidden:
+        raise Refused(f"{about.name} has CUDNN_SKIP_INPUT, but not as many inputs as units")
+    block = shape.gate_rows * hidden
+    if buffer.size == packed_size(shape) - shape.directions * block:
+        # From cuDNN 6 on, the unused matrices take no space.
+        flat, gap = buffer.reshape(buffer.size), Tensor.full((block,), 0.0, dtype)
+        second = [gap] if shape.bidirectional else []
+        buffer = concatenate([gap, flat.slice(0, block), *second, flat.slice(block, flat.size)])
+    stack = unpack(about.name, buffer, shape)
+    biased = about.assume(
+        "skip_input_bias",
+        True,
+        "with CUDNN_SKIP_INPUT, cuDNN 7 still adds the first layer's input bias; whether cuDNN 5 "
+        "did is unknown. If the outputs are off, pass --set skip_input_bias=false",
+    )
+    identities = Tensor(
+        dtype,
+        (shape.gate_rows, hidden),
+        lambda: np.tile(np.eye(hidden, dtype=dtype), (len(GATES[shape.cell]), 1)),
+    )
+    first = tuple(
+        replace(cell, w=identities, bw=cell.bw if biased else None) for cell in stack.layers[0]
+    )
+    return replace(stack, layers=(first, *stack.layers[1:]))

@@ -1,0 +1,194 @@
+"""The nn modules that compute what cudnn's other layers do. A `Refused` says why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from cudnn_convert.containers.limits import MAX_DEPTH
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.torch7 import layers
+from cudnn_convert.formats.torch7.layers import kind_of, paddings, per_axis
+from cudnn_convert.formats.torch7.objects import Instance, View
+from cudnn_convert.formats.torch7.replacement import (
+    factory_for,
+    last_input_size,
+    may_overhang,
+    may_start_in_padding,
+    recast,
+    recast_batch_norm,
+    window_fields,
+)
+from cudnn_convert.formats.torch7.survey import Survey
+from cudnn_convert.notes import Note, NoteKind
+
+_KEEPING_SHAPE = ("ReLU", "ClippedReLU", "Tanh", "Sigmoid", "Dropout", "Identity", "MulConstant")
+_GIVING_ROWS = ("Linear", "LinearNoBias", "BatchNormalization")
+
+
+@dataclass(frozen=True)
+class Context:
+    survey: Survey
+    notes: list[Note]
+
+    def note(self, kind: NoteKind, module: Instance, message: str) -> None:
+        self.notes.append(Note(kind, self.survey.label(module), message))
+
+
+def _nn_name(module: Instance) -> str:
+    return f"nn.{kind_of(module)}"
+
+
+def _temporal_convolution(module: Instance, _: Context) -> Instance:
+    found, make = layers.convolution_of(module), factory_for(module)
+    spatial = dict.fromkeys(("kH", "dH", "padW", "padH", "nInputPlane", "nOutputPlane"))
+    width, stride = found.weight.shape[2], found.stride[0]
+    convolution = recast(module, _nn_name(module), kW=width, dW=stride, **spatial)
+    return make.chain(*make.padding(1, found.padding[0], 2), convolution)
+
+
+def _convolution(module: Instance, _: Context) -> Instance:
+    found, make = layers.convolution_of(module), factory_for(module)
+    fields = window_fields(module)
+    scratch = ("finput", "fgradInput", "ones") if found.transposed else ()
+    if found.groups == 1:
+        return recast(module, _nn_name(module), *scratch, **fields)
+    inputs, outputs = (
+        module.integer(f"n{side}Plane") // found.groups for side in ("Input", "Output")
+    )
+    branches = []
+    for group in range(found.groups):
+        parts = {
+            key: _part(module, view, group, found.groups)
+            for key in ("weight", "bias", "gradWeight", "gradBias")
+            if (view := module.view(key))
+        }
+        planes = {"nInputPlane": inputs, "nOutputPlane": outputs}
+        convolution = recast(module, _nn_name(module), *scratch, **fields, **parts, **planes)
+        branches.append(make.sequential(make.narrow(-3, group * inputs, inputs), convolution))
+    return make.sequential(make.each(*branches), make.join(1, 3))
+
+
+def _part(module: Instance, view: View, group: int, groups: int) -> View:
+    """One group's rows, on the same storage."""
+    rows, rest = divmod(view.size[0], groups)
+    if rest:
+        raise module.damaged(f"a tensor of shape {view.size} makes no {groups} groups")
+    offset = view.offset + group * rows * view.stride[0]
+    return replace(view, size=(rows, *view.size[1:]), offset=offset)
+
+
+def _batch_norm(module: Instance, _: Context) -> Instance:
+    return recast_batch_norm(module, _nn_name(module))
+
+
+def check_pooling(module: Instance, context: Context) -> None:
+    """In ceil mode, cudnn and nn agree only for some sizes of input."""
+    average = "Average" in module.name
+    if not (may_overhang(module) if average else may_start_in_padding(module)):
+        return
+    geometry = per_axis(module, "k", None, 1), per_axis(module, "d", 1, 1), paddings(module)
+    sizes = last_input_size(module)[2:]
+    for size, k, d, pad in zip(sizes, *geometry, strict=False):
+        steps, overhang = divmod(size + 2 * pad - k, d)
+        if overhang and (average or (steps + 1) * d >= size + pad):
+            raise Refused(f"has a last window that overhangs its input of size {list(sizes)}")
+    case = "overhangs the input" if average else "starts in the padding"
+    message = f"exact only for sizes of input at which no window {case} (ceil mode)"
+    context.note("caution" if sizes else "assumed", module, message)
+
+
+def _pooling(module: Instance, context: Context) -> Instance:
+    fields = window_fields(module)
+    if module.name == "cudnn.VolumetricAveragePooling":
+        if may_overhang(module):
+            raise Refused("is in ceil mode, which nn's class lacks")
+        make, pads = factory_for(module), enumerate(paddings(module), 2)
+        zeros = [padding for axis, pad in pads for padding in make.padding(axis, pad, 4)]
+        return make.chain(*zeros, recast(module, _nn_name(module), **dict.fromkeys(fields)))
+    check_pooling(module, context)
+    if "Average" in module.name:  # cudnn counts the padding, whatever its field says
+        return recast(module, _nn_name(module), **fields, divide=True, count_include_pad=True)
+    return recast(module, _nn_name(module), **fields)
+
+
+def _relu(module: Instance, _: Context) -> Instance:
+    return recast(module, "nn.ReLU", threshold=0, val=0, inplace=module.flag("inplace"))
+
+
+def _clipped_relu(module: Instance, _: Context) -> Instance:
+    return recast(module, "nn.HardTanh", min_val=0, max_val=module.number("ceiling"))
+
+
+def _same(module: Instance, _: Context) -> Instance:
+    return recast(module, _nn_name(module))
+
+
+def _softmax(module: Instance, context: Context) -> Instance:
+    """Beyond two axes, cudnn normalises a whole sample and nn only its channels."""
+    plain, make = _same(module, context), factory_for(module)
+    rank = _input_rank(module, context.survey)
+    if rank is None:
+        feeder = context.survey.feeder(module)
+        rank = 4 if feeder and kind_of(feeder).startswith("Spatial") else 2
+        axes = "4 axes" if rank == 4 else "1 or 2 axes"
+        message = f"assumed that its input has {axes}: the file does not say, and it matters"
+        context.note("assumed", module, message)
+    if rank <= 2:
+        return plain
+    whole = make.bottle(plain, 1)
+    if rank == 3:
+        return whole
+    return make.sequential(make.split_steps(), make.map(whole), *make.join_steps())
+
+
+def _input_rank(module: Instance, survey: Survey) -> int | None:
+    if output := module.view("output"):
+        return len(output.size)
+    if last_input_size(module)[2:] == (1, 1):
+        return 2
+    for _ in range(MAX_DEPTH):
+        feeder = survey.feeder(module)
+        if feeder is None:
+            break
+        flattens = kind_of(feeder) in ("View", "Reshape") and len(feeder.sizes("size")) == 1
+        if kind_of(feeder) in _GIVING_ROWS or flattens:
+            return 2
+        if kind_of(feeder) not in _KEEPING_SHAPE:
+            return None
+        module = feeder
+    outer = survey.owner(module)
+    while outer and outer.name == "nn.Sequential":
+        outer = survey.owner(outer)
+    return outer.integer("nInputDim") if outer and outer.name == "nn.Bottle" else None
+
+
+def _response_norm(module: Instance, _: Context) -> Instance:
+    if module.integer("size") % 2 == 0:
+        raise Refused("has a window of even size, which nn cannot centre")
+    return recast(module, _nn_name(module), k=module.number("K", module.get("k")), K=None)
+
+
+def _batch_brnn(module: Instance, _: Context) -> Instance:
+    """Its class resizes two views at each call to fold time into the batch, as nn.Bottle does."""
+    modules, make = module.children(), factory_for(module)
+    if modules[:1] != [module.get("view_in")] or module.get("view_out") not in modules[1:]:
+        raise Refused("is not built as in deepspeech.torch")
+    end = modules.index(module.get("view_out"))
+    return make.sequential(make.bottle(make.sequential(*modules[1:end]), 2), *modules[end + 1 :])
+
+
+BATCH_BRNNS = ("BatchBRNN", "BatchBRNNReLU")
+REPLACEMENTS: dict[str, Callable[[Instance, Context], Instance]] = {
+    **dict.fromkeys(set(layers.CONVOLUTIONS) - {"SpatialConvolutionMM"}, _convolution),
+    "TemporalConvolution": _temporal_convolution,
+    **dict.fromkeys(layers.BATCH_NORMS, _batch_norm),
+    **dict.fromkeys(layers.POOLINGS, _pooling),
+    "ReLU": _relu,
+    "ClippedReLU": _clipped_relu,
+    **dict.fromkeys(("Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax"), _same),
+    **dict.fromkeys(("SoftMax", "LogSoftMax"), _softmax),
+    "SpatialCrossMapLRN": _response_norm,
+    **dict.fromkeys(BATCH_BRNNS, _batch_brnn),
+}
+"""By the class without its package."""

@@ -1,0 +1,42 @@
+"""A parsed file with what was found in it: what the rewriter and the ONNX lowering start from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.torch7.objects import Encoding, Instance
+from cudnn_convert.formats.torch7.recurrent import find_recurrent
+from cudnn_convert.formats.torch7.sites import Site
+from cudnn_convert.formats.torch7.survey import Survey
+from cudnn_convert.formats.torch7.weights import is_module, sort_tensors
+from cudnn_convert.rnn.stack import Stack
+
+
+class Document:
+    def __init__(self, root: Any, encoding: Encoding, facts: Facts) -> None:
+        self.root, self.encoding = root, encoding
+        self.survey = Survey(root)
+        self.recurrent = find_recurrent(self.survey, facts)
+        self.weights = sort_tensors(self.survey, self.recurrent.parts)
+
+    def is_visible(self, module: Instance) -> bool:
+        return not self.survey.places[module].hidden
+
+    def modules(self) -> list[Instance]:
+        """Without the copies that are kept for each step or GPU."""
+        return [m for m in self.survey.instances if is_module(m) and self.is_visible(m)]
+
+    def stacks(self) -> list[Stack]:
+        return [s for module, s in self.recurrent.stacks.items() if self.is_visible(module)]
+
+
+def document_of(checkpoint: Checkpoint) -> Document:
+    assert isinstance(checkpoint.document, Document)
+    return checkpoint.document
+
+
+def stacks_by_module(checkpoint: Checkpoint) -> dict[Instance, Stack]:
+    """The checkpoint's own stacks, which have the type that was asked for."""
+    return {s.sites.module: s for s in checkpoint.stacks if isinstance(s.sites, Site)}

@@ -1,0 +1,115 @@
+"""Reads a Torch7 file: a module, or any table with modules in it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from cudnn_convert.arrays import is_float
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.binary import map_file
+from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.torch7.cudnn_cells import has_stock_class, is_cudnn_rnn
+from cudnn_convert.formats.torch7.decode import decode
+from cudnn_convert.formats.torch7.document import Document
+from cudnn_convert.formats.torch7.layers import ADAPTERS, PARAMETERS, kind_of
+from cudnn_convert.formats.torch7.objects import Instance, Storage, Table, View
+from cudnn_convert.formats.torch7.sites import site_of
+from cudnn_convert.formats.torch7.survey import key_text
+from cudnn_convert.notes import Note, counted, listed
+from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.tensor import Tensor
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    document = Document(*decode(map_file(path), str(path)), facts)
+    root, modules = document.root, document.modules()
+    noun = "table" if isinstance(root, Table) else "tensor" if isinstance(root, View) else "module"
+    checkpoint = Checkpoint(
+        path,
+        form=f"{noun}, {document.encoding}",
+        stacks=document.stacks(),
+        refusals=[why for m, why in document.recurrent.faults.items() if document.is_visible(m)],
+        gpu_only=_gpu_only(document),
+        has_graph=bool(modules),
+        document=document,
+    )
+    tied: dict[object, Tensor] = {}
+    for name, view in document.weights.kept.items():
+        checkpoint.tensors[name] = tied.setdefault(view.window, view.tensor())
+    _add_layers(checkpoint, document, modules)
+    for stack in checkpoint.stacks:
+        checkpoint.export_notes += (Note("surroundings", stack.name, m) for m in _around(stack))
+    for module in modules:
+        if is_cudnn_rnn(module) and not has_stock_class(module):
+            message = "assumed to compute what cudnn.RNN does: the file lacks its class's code"
+            checkpoint.notes.append(Note("assumed", document.survey.label(module), message))
+    if stale := [slot.name for slot in (*document.weights.flat, *document.weights.optimizer)]:
+        message = f"optimizer state and flat copies of the parameters: {listed(stale)}"
+        checkpoint.export_notes.append(Note("dropped", "", message))
+    if isinstance(root, View) and _is_described_buffer(root, facts):
+        read_buffer(checkpoint, "tensor", checkpoint.tensors.pop("tensor"), facts)
+    return checkpoint
+
+
+def _is_described_buffer(view: View, facts: Facts) -> bool:
+    """A module's `weight` that was saved by itself is any vector, unless the user says more."""
+    described = any(facts.find("tensor", key) for key in ("cell", "input_size", "hidden_size"))
+    return described and bool(view.count) and is_float(view.element.dtype)
+
+
+def _add_layers(checkpoint: Checkpoint, document: Document, modules: list[Instance]) -> None:
+    for module in modules:
+        adapt, place = ADAPTERS.get(kind_of(module)), document.survey.places[module]
+        if adapt is None or module in document.recurrent.parts:
+            continue
+        sources = [place.below(key) for key in PARAMETERS if module.view(key)]
+        if not sources or not (module.view("weight") or module.view("running_mean")):
+            continue  # nn.WeightNorm saves its layer without the weight
+        checkpoint.layers.append(adapt(place.path, sources, module))
+        if module.name == "nn.LookupTable":
+            message = "Torch7's ids start at 1 and torch.nn's at 0: subtract 1 from them"
+            checkpoint.export_notes.append(Note("surroundings", place.path, message))
+        if kind_of(module) == "TemporalConvolution":
+            message = "Torch7 fed it (batch, time, features); Conv1d takes (batch, features, time)"
+            checkpoint.export_notes.append(Note("surroundings", place.path, message))
+
+
+def _around(stack: Stack) -> Iterator[str]:
+    site = site_of(stack)
+    if site.halves:
+        yield "another module merges its directions (nn.SeqBRNN sums them); an export joins them"
+    if site.mask:
+        yield "masking: its output and state are cleared at padded steps"
+    if site.remembers:
+        yield "it carries its state from one call to the next"
+    if site.has_state:
+        yield "it starts from a stored state, which an export lacks"
+    if site.dropout:
+        yield f"dropout of {site.dropout:g} between its layers, in training"
+
+
+def _gpu_only(document: Document) -> list[str]:
+    survey = document.survey
+    needy = [
+        module
+        for module in survey.instances
+        if module.name.startswith("cudnn.")
+        or module.name == "nn.DataParallelTable"
+        or is_cudnn_rnn(module)
+    ]
+    visible = [module for module in needy if document.is_visible(module)]
+    stacks = document.recurrent.stacks
+    names = [stacks[m].name if m in stacks else survey.label(m) for m in visible]
+    hidden = {module.name for module in needy} - {module.name for module in visible}
+    on_gpu = Counter(
+        node.element.class_name("Tensor" if isinstance(node, View) else "Storage")
+        for node, place in survey.places.items()
+        if isinstance(node, View | Storage)
+        and node.element.on_gpu
+        and not (place.parent and isinstance(place.parent.node, View))
+    )
+    tensors = [f"{name} ({counted(count, 'object')})" for name, count in sorted(on_gpu.items())]
+    return [*names, *sorted(map(key_text, hidden)), *tensors]

@@ -1,0 +1,176 @@
+"""Visits every object of a file once, and gives each the path that a user would take to it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
+from cudnn_convert.formats.torch7.objects import NODES, Instance, Node, Table, references
+from cudnn_convert.formats.torch7.wiring import graph_nodes, graph_sources
+
+_FIRST_KEYS = {"modules": 0, "model": 1, "net": 2}
+_ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwdSeq", "bwdSeq"}
+"""Fields in which a container repeats what it holds under `modules`."""
+_GRAPH_CLASSES = ("nngraph.Node", "graph.")
+_SCRATCH = re.compile(
+    r"_.*|grad.*|.*[gG]rad(In|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
+    r"f?input|reserve|dropoutStates|(hidden|cell)(In|Out)put|[chz]0|cells?|gates|next_h|noise|ones|"
+    r"zero[A-Z].*|typeTensor|save_(mean|std)|(in|out)Shape|normp?|centered|normalized|std|"
+    r"flattenedParams|(in|out)putGpu|userPrev.*|userNext.*|dpnn_.*"
+)
+
+
+def is_scratch(key: object) -> bool:
+    """Whether a module's field of this name only holds what the last call left behind."""
+    return isinstance(key, str) and bool(_SCRATCH.fullmatch(key))
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """Where a node was met first."""
+
+    node: Node
+    parent: Place | None
+    key: object
+    hidden: bool
+    """In a per-step or per-GPU copy of a module, or inside a function."""
+    depth: int = 0
+
+    @property
+    def path(self) -> str:
+        check_limit(self.depth, 5 * MAX_DEPTH, "the nesting of a module or tensor")
+        keys = [key_text(place.key) for place in (self, *self.ancestors()) if place.parent]
+        return ".".join(reversed(keys))
+
+    def ancestors(self) -> Iterator[Place]:
+        place = self.parent
+        while place:
+            yield place
+            place = place.parent
+
+    def below(self, key: object) -> str:
+        return f"{self.path}.{key_text(key)}" if self.parent else key_text(key)
+
+
+def key_text(key: object) -> str:
+    if isinstance(key, str):
+        return key[:200].encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    if isinstance(key, int | float):
+        return f"{key:.17g}"
+    return str(key[0]).lower() if isinstance(key, tuple) else "?"
+
+
+def entries_in_order(table: Table) -> list[tuple[Any, Any]]:
+    """The entries that hold nodes. A file's own order differs from one save to the next."""
+
+    def rank(entry: tuple[Any, Any]) -> tuple[int, Any]:
+        key = entry[0]
+        if isinstance(key, str):
+            return _FIRST_KEYS.get(key, 4), key
+        return (3, key) if isinstance(key, int | float) else (5, 0)
+
+    return sorted((entry for entry in table.items() if isinstance(entry[1], NODES)), key=rank)
+
+
+class Survey:
+    def __init__(self, root: Any) -> None:
+        self.places: dict[Node, Place] = {}
+        """Containers before what they contain, and layers in the order of the data flow."""
+        self.uses: Counter[Instance] = Counter()
+        """In how many places each module is used."""
+        # Graph nodes and copies wait, so that a module is named by its place under `modules`.
+        self._graph: deque[Place] = deque()
+        self._copies: deque[Place] = deque()
+        if isinstance(root, NODES):
+            self._graph.append(Place(root, None, None, False))
+        while self._graph or self._copies:
+            self._descend((self._graph or self._copies).popleft())
+        self.instances = [node for node in self.places if isinstance(node, Instance)]
+
+    def name(self, node: Node) -> str:
+        return self.places[node].path
+
+    def label(self, module: Instance) -> str:
+        """The path and the class, for messages."""
+        path = self.name(module) if module in self.places else ""
+        return f"{path} ({key_text(module.name)})" if path else key_text(module.name)
+
+    def owner(self, node: Node) -> Instance | None:
+        """The module that holds a node in a field, or in a list in a field."""
+        place = self.places[node].parent
+        if place and isinstance(place.node, Table):
+            place = place.parent
+        return place.node if place and isinstance(place.node, Instance) else None
+
+    def feeder(self, module: Instance) -> Instance | None:
+        """The layer whose output is this module's input, where the file says so."""
+        before, inner = self._before.get(module), module
+        for _ in range(MAX_DEPTH):
+            if before is None:
+                outer = self.owner(inner)
+                if outer is None or outer.name != "nn.Sequential":
+                    return None
+                before, inner = self._before.get(outer), outer
+            elif before.name == "nn.Sequential" and before.children():
+                before = before.children()[-1]
+            else:
+                break
+        return before
+
+    @cached_property
+    def _before(self) -> dict[Instance, Instance]:
+        before: dict[Instance, Instance] = {}
+        for module in self.instances:
+            if module.name == "nn.Sequential":
+                layers = module.children()
+                before.update(zip(layers[1:], layers, strict=False))
+            elif module.name == "nn.gModule":
+                for data in graph_nodes(module):
+                    layer, *inputs = (d.get("module") for d in (data, *graph_sources(data)))
+                    if len(inputs) == 1 and isinstance(inputs[0], Instance) and layer:
+                        before[layer] = inputs[0]
+        return before
+
+    def _descend(self, start: Place) -> None:
+        pending = [start]
+        while pending:
+            place = pending.pop()
+            if place.node in self.places:
+                continue
+            self.places[place.node] = place
+            near = []
+            for key, value, hidden in self._neighbours(place):
+                found = Place(value, place, key, hidden or place.hidden, place.depth + 1)
+                if isinstance(value, Instance):
+                    is_alias = key in _ALIASES or place.key == "sharedClones"
+                    self.uses[value] += not is_alias
+                if hidden:
+                    self._copies.append(found)
+                elif isinstance(value, Instance) and value.name.startswith(_GRAPH_CLASSES):
+                    (self._copies if place.hidden else self._graph).append(found)
+                else:
+                    near.append(found)
+            pending += reversed(near)
+
+    def _neighbours(self, place: Place) -> Iterator[tuple[object, Node, bool]]:
+        node = place.node
+        table = node.fields if isinstance(node, Instance) else node
+        if isinstance(table, Table):
+            holder = place.parent and place.parent.node
+            replicas = place.key == "modules" and (
+                isinstance(holder, Instance) and holder.name in _REPLICATING
+            )
+            for key, value in entries_in_order(table):
+                yield key, value, key == "sharedClones" or (replicas and key != 1)
+            yield from ((None, key, True) for key in table if isinstance(key, NODES))
+        if not isinstance(node, Table):
+            rest = (value for value in references(node) if value is not table)
+            yield from ((None, value, True) for value in rest if isinstance(value, NODES))
+
+
+_REPLICATING = ("nn.DataParallelTable", "nn.MapTable")

@@ -1,0 +1,92 @@
+"""Plans the rewrite that leaves nothing of cuDNN or CUDA in a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from cudnn_convert.arrays import FLOAT16, FLOAT32, DType, is_float
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.torch7 import cudnn_layers
+from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn
+from cudnn_convert.formats.torch7.document import Document
+from cudnn_convert.formats.torch7.edits import Edits
+from cudnn_convert.formats.torch7.layers import kind_of
+from cudnn_convert.formats.torch7.modules import LONG
+from cudnn_convert.formats.torch7.objects import TENSOR_CLASSES, Element, Instance, Node, View
+from cudnn_convert.formats.torch7.replacement import INDEX_BUFFERS, LOOKUP_TABLES
+from cudnn_convert.formats.torch7.sites import site_of
+from cudnn_convert.formats.torch7.stack_modules import StackModules
+from cudnn_convert.formats.torch7.wiring import DEVICE_WRAPPERS, has_own_code
+from cudnn_convert.notes import Note, listed
+
+
+def plan(document: Document, dtype: DType | None) -> Edits:
+    def retype(element: Element, _: Node | None = None) -> Element:
+        if not is_float(element.dtype):
+            return Element(element.dtype)
+        return Element(dtype or (FLOAT32 if element.dtype == FLOAT16 else element.dtype))
+
+    edits = Edits(retype)
+    _replace_stacks(document, edits, lambda old: retype(Element(old)).dtype)
+    obstacles: list[str] = []
+    for module in document.survey.instances:
+        if is_cudnn_rnn(module):
+            obstacles += filter(None, [document.recurrent.faults.get(module)])
+        elif module.name in DEVICE_WRAPPERS:
+            edits.replaced[module] = module.child()
+            edits.notes.append(Note("changed", document.survey.label(module), "unwrapped"))
+        elif module.name.startswith("cudnn."):
+            try:
+                edits.replaced[module] = _replacement(module, document, edits)
+            except Refused as cause:
+                obstacles.append(f"{document.survey.label(module)} {cause}")
+        else:
+            _reset_indices(module, edits)
+    if obstacles:
+        raise Refused(f"no exact CPU form: {listed(obstacles, 20)}")
+    return edits
+
+
+def _replace_stacks(document: Document, edits: Edits, choose: Callable[[DType], DType]) -> None:
+    builder = StackModules(on_gpu=False)
+    for module, stack in document.recurrent.stacks.items():
+        if stack.layout != "cudnn":
+            continue
+        stack = replace(stack, dtype=choose(stack.dtype))
+        new = edits.replaced[module] = builder.build(stack, site_of(stack), module.flag("train"))
+        if "name" in module.fields:
+            new.fields["name"] = module.get("name")
+        if document.is_visible(module):
+            edits.notes += builder.notes
+            if site_of(stack).remembers and module.view("hiddenOutput"):
+                message = "the state that its last call left is not kept: it starts from zeros"
+                edits.notes.append(Note("caution", stack.name, message))
+        builder.notes.clear()
+
+
+def _replacement(module: Instance, document: Document, edits: Edits) -> Instance:
+    convert = cudnn_layers.REPLACEMENTS.get(kind_of(module))
+    if convert is None:
+        raise Refused("has no counterpart in nn")
+    if has_own_code(module):
+        raise Refused("carries Lua code of its own")
+    notes = edits.notes if document.is_visible(module) else []
+    return convert(module, cudnn_layers.Context(document.survey, notes))
+
+
+def _reset_indices(module: Instance, edits: Edits) -> None:
+    """On a GPU, indices were often kept as floats, which the CPU's operations reject."""
+
+    def on_gpu(key: str) -> bool:
+        view = module.get(key)
+        return isinstance(view, View) and view.element.on_gpu
+
+    for key in INDEX_BUFFERS.get(module.name, ()):
+        if on_gpu(key) and is_float(module.get(key).element.dtype):
+            edits.fields[module.fields][key] = None
+    if module.name in LOOKUP_TABLES and on_gpu("weight"):
+        count = View(TENSOR_CLASSES["torch.IntTensor"])
+        edits.fields[module.fields].update(
+            _input=View(LONG), _count=count, _sorted=None, _indices=None
+        )

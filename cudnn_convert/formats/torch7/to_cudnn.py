@@ -1,0 +1,150 @@
+"""Plans the rewrite that moves a model to the GPU, with cudnn's classes wherever they are exact."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cudnn_convert.arrays import FLOAT32, is_float
+from cudnn_convert.containers.limits import MAX_DEPTH
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.torch7 import nn_layers
+from cudnn_convert.formats.torch7.cpu_cells import remembers
+from cudnn_convert.formats.torch7.document import Document
+from cudnn_convert.formats.torch7.edits import Edits
+from cudnn_convert.formats.torch7.modules import LONG
+from cudnn_convert.formats.torch7.objects import Element, Instance, Node, Table, View
+from cudnn_convert.formats.torch7.replacement import INDEX_BUFFERS, LOOKUP_TABLES
+from cudnn_convert.formats.torch7.sites import site_of
+from cudnn_convert.formats.torch7.stack_modules import StackModules
+from cudnn_convert.formats.torch7.survey import Survey
+from cudnn_convert.formats.torch7.weights import is_module
+from cudnn_convert.formats.torch7.wiring import BIDIRECTIONAL_WRAPPERS
+from cudnn_convert.notes import Note
+from cudnn_convert.rnn.stack import Stack
+
+_GIVING_TABLES = ("nn.SplitTable", "nn.ReverseTable", "nn.ZipTable", "nn.BiSequencer")
+
+
+def plan(document: Document) -> Edits:
+    if document.recurrent.faults:
+        raise Refused("; ".join(document.recurrent.faults.values()))
+    data = _outside_modules(document.survey)
+
+    def retype(element: Element, node: Node) -> Element:
+        return Element(FLOAT32, True) if is_float(element.dtype) and node not in data else element
+
+    planner = _Planner(document, Edits(retype))
+    for module in document.modules():
+        planner.visit(module)
+    for module in document.modules():
+        if module.name == "nn.LanguageModel":  # it calls resetStates() on each of these
+            layers = (planner.edits.resolve(layer) for layer in module.entries("rnns"))
+            bare = (next(iter(layer.children()), layer) for layer in layers)
+            planner.edits.fields[module.fields]["rnns"] = Table.of(bare)
+    return planner.edits
+
+
+def _outside_modules(survey: Survey) -> set[Node]:
+    """What no module holds is the user's data, and stays on the host."""
+    data: set[Node] = set()
+    for node, place in survey.places.items():
+        if not is_module(node) and (place.parent is None or place.parent.node in data):
+            data.add(node)
+    held = (node for node in survey.places if isinstance(node, View) and node not in data)
+    return data - {view.storage for view in held}
+
+
+class _Planner:
+    def __init__(self, document: Document, edits: Edits) -> None:
+        self.document, self.edits, self.survey = document, edits, document.survey
+        self.stacks = document.recurrent.stacks
+        self.builder = StackModules(on_gpu=True)
+        self.make = self.builder.factory(FLOAT32)
+
+    def visit(self, module: Instance) -> None:
+        stack, replaced = self.stacks.get(module), self.edits.replaced
+        if stack and stack.layout == "gemm" and not site_of(stack).stepwise:
+            replaced[module] = self._sequence_form(stack)
+        elif module in self.document.recurrent.parts:
+            return
+        elif module.name in BIDIRECTIONAL_WRAPPERS:  # their other fields repeat the old cells
+            replaced[module] = module.child()
+        elif module.name == "nn.Sequencer":
+            self._split_loop(module)
+        elif new := nn_layers.on_cudnn(module, self.survey):
+            replaced[module] = new
+        else:
+            self._reset_scratch(module)
+
+    def _rnn(self, stack: Stack) -> Instance:
+        site = site_of(stack)
+        feeder = self.survey.feeder(site.module)
+        from_table = feeder and feeder.name in ("nn.ConcatTable", "nn.ParallelTable")
+        if not site.has_state and (from_table or site.module.flag("_return_grad_h0")):
+            raise Refused(f"{stack.name} takes its initial state as an input; cudnn.RNN cannot")
+        return self.builder.build(replace(stack, dtype=FLOAT32), site, site.module.flag("train"))
+
+    def _sequence_form(self, stack: Stack) -> Instance:
+        site, make = site_of(stack), self.make
+        tabular = site.tabular or bool(site.sequencer and self._takes_table(site.sequencer))
+        modules = [*(make.join_steps() if tabular else ()), self._rnn(stack)]
+        if site.halves:
+            size = stack.shape.state_size
+            cuts = ([make.narrow(3, start, size)] for start in (0, size))
+            halves = (make.chain(*cut, *[make.split_steps()] * tabular) for cut in cuts)
+            modules.append(make.each(*halves))
+        elif tabular:
+            modules.append(make.split_steps())
+        elif site.batch_first and site.module is not self.document.root:
+            modules.append(make.module("nn.Contiguous"))  # it gives a transposed view
+        return make.chain(*modules)
+
+    def _split_loop(self, sequencer: Instance) -> None:
+        """Takes the cells out of a loop over several layers; the others get loops of their own."""
+        layers, pending = list[Instance](), [sequencer.child()]
+        while pending and len(pending) + len(layers) < len(self.survey.instances):
+            module = pending.pop()
+            if module.name in ("nn.Recursor", "nn.Sequential") and module not in self.stacks:
+                pending += reversed(module.children())
+            else:
+                layers.append(module)
+        cells = [self.stacks[layer] for layer in layers if layer in self.stacks]
+        if pending or not cells or not all(site_of(stack).stepwise for stack in cells):
+            return
+        make, memory, modules = self.make, remembers(sequencer), list[Instance]()
+        tabular = self._takes_table(sequencer)
+        for layer in layers:
+            if stack := self.stacks.get(layer):
+                rnn = self._rnn(replace(stack, sites=replace(site_of(stack), remembers=memory)))
+                modules += [*make.join_steps(), rnn, make.split_steps()] if tabular else [rnn]
+            else:
+                modules.append(make.sequencer(make.stepper("nn.Recursor", layer), memory))
+        self.edits.replaced[sequencer] = make.sequential(*modules)
+
+    def _takes_table(self, sequencer: Instance) -> bool:
+        """nn.Sequencer takes a tensor or a table of steps, and gives the same."""
+        module = sequencer
+        for _ in range(MAX_DEPTH):
+            if isinstance(module.get("output"), View) or module.entries("output"):
+                return isinstance(module.get("output"), Table)
+            feeder = self.survey.feeder(module)
+            if feeder is None:
+                break
+            if feeder.name != "nn.Sequencer":
+                return feeder.name in _GIVING_TABLES
+            module = feeder
+        message = "assumed that it is given a tensor (time, batch, features), not a table of steps"
+        self.edits.notes.append(Note("assumed", self.survey.label(sequencer), message))
+        return False
+
+    def _reset_scratch(self, module: Instance) -> None:
+        fields = self.edits.fields
+        for key in INDEX_BUFFERS.get(module.name, ()):
+            if isinstance(view := module.get(key), View) and not view.element.on_gpu:
+                fields[module.fields][key] = None
+        if module.name in LOOKUP_TABLES:
+            keys = ("_input", "_count", "_sorted", "_indices")
+            fields[module.fields].update({key: View(replace(LONG, on_gpu=True)) for key in keys})
+        if module.name == "nn.Recursor":  # its copies of the step would keep the old classes
+            clones = Table.of(module.children()[:1])
+            fields[module.fields].update(sharedClones=clones, nSharedClone=None)

@@ -1,0 +1,76 @@
+"""Torch7 models to ONNX. `walk` follows the modules, and `table` has a function for each class."""
+
+from __future__ import annotations
+
+import shlex
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.formats.torch7.document import Document, document_of
+from cudnn_convert.formats.torch7.objects import Instance, Table
+from cudnn_convert.formats.torch7.survey import key_text
+from cudnn_convert.formats.torch7.weights import is_module
+from cudnn_convert.formats.torch7.wiring import flattened
+from cudnn_convert.lowering.builder import Builder
+from cudnn_convert.lowering.torch7.inputs import Ranks, input_nest, solve_ranks
+from cudnn_convert.lowering.torch7.table import LAYERS
+from cudnn_convert.lowering.torch7.walk import Walk
+from cudnn_convert.notes import listed
+from cudnn_convert.options import Options
+
+
+def lower(source: Checkpoint, options: Options) -> Builder:
+    model = _chosen_model(document_of(source), options.model_key)
+    first_look = Walk(source, options, LAYERS)
+    first_look.list_unsupported(model)
+    if first_look.builder.failures:
+        return first_look.builder
+    given = tuple(len(shape) for shape in options.input_shapes)
+    nest = input_nest(model, len(given))
+
+    def attempt(ranks: Ranks, strict: bool, ids: frozenset[int] = frozenset()) -> Walk:
+        walk = Walk(source, options, LAYERS, strict)
+        walk.run(model, nest, (*given, *ranks), ids)
+        return walk
+
+    unknown = len(flattened(nest)) - len(given)
+    ranks, walk = solve_ranks(unknown, attempt) if unknown > 0 else ((), attempt((), False))
+    ids = walk.id_inputs()
+    return (attempt(ranks, False, ids) if ids else walk).builder
+
+
+def _chosen_model(document: Document, key: str | None) -> Instance:
+    places = document.survey.places
+    outermost = [
+        module
+        for module in document.modules()
+        if "Criterion" not in module.name
+        and not module.name.startswith("nngraph.Node")
+        and not any(is_module(place.node) for place in places[module].ancestors())
+    ]
+    depth = min((places[module].depth for module in outermost), default=0)
+    models = [module for module in outermost if places[module].depth == depth]
+    flags = listed([f"--model {shlex.quote(places[module].path)}" for module in outermost])
+    if key is not None:
+        if (found := _at(document.root, key)) is None:
+            hint = f"try {flags}" if depth else "the file is one module, so leave --model out"
+            raise UsageError(f"--model {key} names no module; {hint}")
+        return found
+    if len(models) > 1:
+        raise Refused(f"the file holds several models; choose one: {flags}")
+    if not models:
+        raise Refused("the file holds no model")
+    return models[0]
+
+
+def _at(root: object, path: str) -> Instance | None:
+    """The module under a dotted path. A key may itself hold dots."""
+    value, rest = root, f"{path}."
+    while rest:
+        table = value.fields if isinstance(value, Instance) else value
+        keys = {f"{key_text(key)}.": key for key in table} if isinstance(table, Table) else {}
+        step = max((text for text in keys if rest.startswith(text)), key=len, default=None)
+        if step is None or not isinstance(table, Table):
+            return None
+        value, rest = table[keys[step]], rest.removeprefix(step)
+    return value if isinstance(value, Instance) and is_module(value) else None

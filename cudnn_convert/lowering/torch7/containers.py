@@ -1,0 +1,220 @@
+"""Containers, and the modules that take or give tables."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cudnn_convert.formats.onnx import shaping
+from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
+from cudnn_convert.formats.torch7 import wiring
+from cudnn_convert.formats.torch7.objects import Instance
+from cudnn_convert.lowering import layers
+from cudnn_convert.lowering.torch7.walk import (
+    Lowering,
+    Walk,
+    Zipped,
+    as_tensor,
+    is_blank,
+    mapped,
+    steps_of,
+)
+
+
+def sample_axes(module: Instance, key: str = "nInputDims") -> int | None:
+    return module.integer(key, least=0) if module.flag(key) else None
+
+
+def wired(walk: Walk, module: Instance, x: Any) -> Any:
+    if isinstance(x, Zipped) and not module.children() and module.name != "nn.Identity":
+        raise Unsupported("it takes a table of steps that are tables")
+    return wiring.WIRING[module.name](walk.apply, module, x)
+
+
+def sequential(walk: Walk, module: Instance, x: Any) -> Any:
+    return wiring.sequential(walk.apply, module, x)
+
+
+def parallel_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if isinstance(x, Value | Zipped):
+        x = [_step(x, index) for index in range(len(module.children()))]
+    return wired(walk, module, x)
+
+
+def _step(steps: Any, index: int) -> Any:
+    step = mapped(lambda x: shaping.select(x, 0, index), steps)
+    return list(step) if isinstance(step, list) else step
+
+
+def _steps(walk: Walk, x: Any) -> bool:
+    """Whether a table module has been given a table of steps."""
+    if isinstance(x, Value) and walk.loop:
+        raise Misfit("it takes a table, not a tensor")
+    return isinstance(x, Value | Zipped)
+
+
+def select_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if not _steps(walk, x):
+        return wired(walk, module, x)
+    index = module.integer("index")
+    return _step(x, index - (index > 0))
+
+
+def narrow_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if not _steps(walk, x):
+        return wired(walk, module, x)
+    start = module.integer("offset", least=1) - 1
+    return mapped(lambda v: shaping.cut(v, 0, start, start + module.integer("length", 1, 1)), x)
+
+
+def reverse_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if _steps(walk, x):
+        return mapped(lambda value: shaping.reverse(value, 0), x)
+    return wiring.as_list(x)[::-1]
+
+
+def zip_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if all(isinstance(column, Value | Zipped) for column in wiring.as_list(x)):
+        return Zipped(list(column) if isinstance(column, list) else column for column in x)
+    return wired(walk, module, x)
+
+
+def split_table(walk: Walk, module: Instance, x: Any) -> Any:
+    axis = walk.axis(as_tensor(x), module.integer("dimension"), sample_axes(module))
+    if x.rank < 2:
+        raise Misfit(f"its input {x} has only one axis")
+    count = x.shape[axis]
+    if count is not None and (walk.loop or count <= _LONGEST_TABLE):
+        return [shaping.select(x, axis, index) for index in range(count)]
+    if walk.loop:
+        raise Unsupported("inside nn.Sequencer, it splits an axis of unknown size")
+    return shaping.move(x, axis, 0)
+
+
+_LONGEST_TABLE = 16
+"""A longer one is held as one value, like a table of steps."""
+
+
+def join_table(walk: Walk, module: Instance, x: Any) -> Value:
+    dimension, axes = module.integer("dimension"), sample_axes(module)
+    if _steps(walk, x):
+        axis = walk.axis(shaping.select(as_tensor(x), 0, 0), dimension, axes)
+        return shaping.regroup(shaping.move(x, 0, axis), axis, axis + 2)
+    return _joined(walk, wiring.as_list(x), dimension, axes)
+
+
+def _joined(walk: Walk, parts: list[Any], dimension: int, axes: int | None = None) -> Value:
+    values = [walk.real(part) for part in wiring.as_list(parts)]
+    return shaping.concat(values, walk.axis(values[0], dimension, axes))
+
+
+def concat(walk: Walk, module: Instance, x: Any) -> Value:
+    outputs = [walk.apply(branch, x) for branch in module.children()]
+    return _joined(walk, walk.current(outputs), module.integer("dimension"))
+
+
+def parallel(walk: Walk, module: Instance, x: Any) -> Value:
+    axis, branches = walk.axis(as_tensor(x), module.integer("inputDimension")), module.children()
+    count = min(x.shape[axis] or len(branches), len(branches))
+    outputs = [walk.apply(branches[i], shaping.select(x, axis, i)) for i in range(count)]
+    return _joined(walk, outputs, module.integer("outputDimension"))
+
+
+def merge(operator: str, reduction: str | None) -> Lowering:
+    """Torch7 pairs elements by their order, and never broadcasts."""
+
+    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+        if _steps(walk, x):
+            if reduction:
+                return layers.reduce(walk.real(x), reduction, [0])
+            x = [_step(x, 0), _step(x, 1)]
+        first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
+        if walk.strict and any(other.rank != first.rank for other in others):
+            raise Misfit("its inputs differ in their number of axes")
+        alike = (
+            other
+            if other.dims == first.dims and None not in first.dims
+            else shaping.reshape(other, shaping.sizes(first))
+            for other in others
+        )
+        return functools.reduce(lambda total, other: total.op(operator, other), alike, first)
+
+    return lower
+
+
+def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
+    return walk.each_step(module.child(), steps_of(x))
+
+
+def map_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if not module.flag("shared", True) or any(m in walk.stacks for m in walk.within(module)):
+        raise Unsupported("each of its copies has weights or a state of its own")
+    return walk.each_step(module.child(), x) if _steps(walk, x) else wired(walk, module, x)
+
+
+def bottle(walk: Walk, module: Instance, x: Any) -> Any:
+    leading = as_tensor(x).rank - module.integer("nInputDim", least=1) + 1
+    if leading <= 1:
+        return walk.apply(module.child(), x)
+    y = as_tensor(walk.apply(module.child(), shaping.regroup(x, 0, leading)))
+    if y.rank != module.integer("nOutputDim"):
+        raise Misfit(f"its module gives {y}, which has not the number of axes that it states")
+    return shaping.reshape(y, [*shaping.sizes(x)[:leading], *shaping.sizes(y)[1:]])
+
+
+def mask_zero(walk: Walk, module: Instance, x: Any) -> Any:
+    if module.flag("v2"):
+        raise Unsupported("it takes a mask through setZeroMask, which is no input")
+    if module.name == "nn.TrimZero" and any(m in walk.stacks for m in walk.within(module)):
+        raise Unsupported("it changes the batch of a recurrent layer from step to step")
+    first = as_tensor(wiring.flattened(x)[0])
+    batch_axes = first.rank - module.integer("nInputDim", least=0)
+    if batch_axes not in (int(walk.strict or bool(walk.loop)), 1):
+        raise Misfit(f"its input {first} is no batch of what it states")
+    blank = is_blank(first, range(batch_axes, first.rank))
+
+    def cleared(y: Value) -> Value:
+        return shaping.unsqueeze(blank, *range(batch_axes, y.rank)).op("Where", y.like(0), y)
+
+    return mapped(cleared, walk.apply(module.child(), x))
+
+
+def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> Lowering:
+    """For the classes that fold time into the batch with views which they resize at each call."""
+
+    def lower(walk: Walk, module: Instance, x: Any) -> Any:
+        if as_tensor(x).rank != 3 - (module.name == "nn.LanguageModel"):
+            raise Misfit(f"its input {x} is no batch of sequences")
+        sizes = shaping.sizes(x)[:2]
+
+        def resize(keys: tuple[str, ...], function: Callable[[Value], Value]) -> None:
+            for key in keys:
+                walk.resized |= dict.fromkeys(module.entries(key) or [module.get(key)], function)
+
+        resize(folding, lambda y: shaping.regroup(shaping.regroup(y, 2, y.rank), 0, 2))
+        resize(
+            unfolding, lambda y: shaping.reshape(y, [*sizes, shaping.product(shaping.sizes(y)[1:])])
+        )
+        inner = module.get("net")
+        return walk.apply(inner, x) if isinstance(inner, Instance) else sequential(walk, module, x)
+
+    return lower
+
+
+def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
+    a, b = map(walk.real, wiring.as_list(x, 2))
+    vector = module.name == "nn.MV"
+    if a.rank not in (2, 3) or b.rank != a.rank - vector or (walk.loop and a.rank == 2):
+        raise Misfit(f"it cannot multiply {a} and {b}")
+    a = shaping.swap(a, -1, -2) if module.flag("transA") or module.flag("trans") else a
+    if vector:
+        return shaping.squeeze(a.op("MatMul", shaping.unsqueeze(b, -1)), -1)
+    return a.op("MatMul", shaping.swap(b, -1, -2) if module.flag("transB") else b)
+
+
+def dot_product(walk: Walk, module: Instance, x: Any) -> Value:
+    product = merge("Mul", None)(walk, module, x)
+    if product.rank > 2 or (product.rank == 1 and walk.strict):
+        raise Misfit(f"it takes batches of vectors, not {product}")
+    return layers.reduce(product, "Sum", [-1], keep=product.rank == 1)

@@ -1,0 +1,154 @@
+"""The modules that move, cut or pad elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cudnn_convert.formats.onnx import shaping
+from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
+from cudnn_convert.formats.torch7.objects import Instance, Table
+from cudnn_convert.lowering.torch7.containers import sample_axes
+from cudnn_convert.lowering.torch7.walk import Lowering, Walk, as_tensor
+
+
+def _count(x: Value, start: int = 0) -> int | None:
+    """Of the elements in the axes from `start` on, if none of those is free."""
+    sizes = x.shape[start:]
+    return None if None in sizes else math.prod(size or 1 for size in sizes)
+
+
+def _target(module: Instance) -> list[int]:
+    if not (sizes := module.sizes("size")):
+        raise module.damaged("it has no size")
+    return sizes
+
+
+def view(walk: Walk, module: Instance, x: Any) -> Value:
+    """Whatever the sizes leave over becomes a batch axis."""
+    x = as_tensor(x)
+    if module in walk.resized:
+        return walk.resized[module](x)
+    size, axes = _target(module), sample_axes(module, "numInputDims")
+    leading = 0 if axes is None else x.rank - axes
+    if leading < 0:
+        raise Misfit(f"its input {x} has fewer than {axes} axes")
+    if -1 in size or _count(x, leading) == math.prod(size):
+        y = shaping.regroup(x, leading, x.rank, size)
+        return shaping.regroup(y, 0, leading) if leading > 1 else y
+    if leading == 0 and axes is not None and _count(x) is None:
+        return shaping.reshape(x, size)
+    if _count(x, 1) == math.prod(size):
+        return shaping.regroup(x, 1, x.rank, size)
+    return shaping.reshape(x, [-1, *size])
+
+
+def reshape(walk: Walk, module: Instance, x: Any) -> Value:
+    size = _target(module)
+    whole = _count(as_tensor(x)) == math.prod(size) and x.shape[0] != 1
+    return shaping.regroup(x, int(module.flag("batchMode", not whole)), x.rank, size)
+
+
+def collapse(walk: Walk, module: Instance, x: Any) -> Value:
+    return shaping.regroup(x, int(as_tensor(x).rank > module.integer("nInputDim")), x.rank)
+
+
+def transpose(walk: Walk, module: Instance, x: Any) -> Value:
+    axes = sample_axes(module, "numInputDims")
+    order, offset = list(range(as_tensor(x).rank)), 0 if axes is None else x.rank - axes
+    for pair in module.entries("permutations"):
+        if not isinstance(pair, Table):
+            raise module.damaged("a permutation is no pair")
+        first, second = (walk.axis(x, int(pair[side]) + offset) for side in (1, 2))
+        order[first], order[second] = order[second], order[first]
+    return shaping.transpose(x, order)
+
+
+def select(walk: Walk, module: Instance, x: Any) -> Value:
+    axis, index = walk.axis(as_tensor(x), module.integer("dimension")), module.integer("index")
+    if x.rank < 2:
+        raise Misfit(f"its input {x} has only one axis")
+    return shaping.select(x, axis, index - (index > 0))
+
+
+def narrow(walk: Walk, module: Instance, x: Any) -> Value:
+    axis = walk.axis(as_tensor(x), module.integer("dimension"))
+    index, length = module.integer("index"), module.integer("length", 1)
+    if index < 0:  # not from the end, as one would think: nn.Narrow then cuts the end off
+        return shaping.cut(x, axis, None, -length if length > 0 else index - length - 2)
+    stop = index - 1 + length if length >= 0 else length + 1 or None
+    if stop and stop > (x.shape[axis] or stop):
+        raise Misfit(f"its input {x} is too short")
+    return shaping.cut(x, axis, index - 1, stop)
+
+
+def squeeze(walk: Walk, module: Instance, x: Any) -> Value:
+    """A free axis that is named is taken to have one element; the model fails if it has more."""
+    axes = sample_axes(module, "numInputDims")
+    if module.flag("dim"):
+        axis = walk.axis(as_tensor(x), module.integer("dim"), axes)
+        return shaping.squeeze(x, axis) if x.shape[axis] in (1, None) and x.rank > 1 else x
+    if None in as_tensor(x).shape[1:]:
+        raise Unsupported("which axes it removes depends on their sizes; give --input-shape")
+    first = int(axes is not None and x.rank == axes + 1)
+    ones = [axis for axis in range(first, x.rank) if x.shape[axis] == 1]
+    return shaping.squeeze(x, *(ones[1:] if len(ones) == x.rank else ones))
+
+
+def unsqueeze(walk: Walk, module: Instance, x: Any) -> Value:
+    axes = sample_axes(module, "numInputDims")
+    offset = 0 if axes is None else as_tensor(x).rank - axes
+    if offset < 0:
+        raise Misfit(f"its input {x} has fewer than {axes} axes")
+    return shaping.unsqueeze(x, walk.axis(as_tensor(x), module.integer("pos") + offset, extra=1))
+
+
+def replicate(walk: Walk, module: Instance, x: Any) -> Value:
+    axes = sample_axes(module, "ndim")
+    offset = int(axes is not None and as_tensor(x).rank > axes)
+    axis = walk.axis(as_tensor(x), module.integer("dim", 1) + offset, extra=1)
+    sizes = shaping.sizes(x)
+    sizes.insert(axis, module.integer("nfeatures", least=1))
+    return shaping.expand(shaping.unsqueeze(x, axis), sizes)
+
+
+def reverse_sequence(walk: Walk, module: Instance, x: Any) -> Value:
+    return shaping.reverse(x, walk.axis(as_tensor(x), module.integer("dim")))
+
+
+def padding(walk: Walk, module: Instance, x: Any) -> Value:
+    axes = sample_axes(module, "nInputDim")
+    offset = int(axes is not None and as_tensor(x).rank != axes)
+    axis = walk.axis(as_tensor(x), module.integer("dim") + offset)
+    amount, inset = module.integer("pad"), module.integer("index", 1, 1) - 1
+    pads = [(max(-amount, 0), max(amount, 0)), *[(0, 0)] * (x.rank - axis - 1)]
+    fill = module.number("value", 0)
+    if not inset:
+        return shaping.pad(x, pads, fill)
+    at = -inset if amount > 0 else inset
+    parts = [shaping.cut(x, axis, None, at), shaping.cut(x, axis, at)]
+    parts[amount < 0] = shaping.pad(parts[amount < 0], pads, fill)
+    return shaping.concat(parts, axis)
+
+
+def spatial_padding(mode: str) -> Lowering:
+    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+        top, bottom, left, right = (module.integer(f"pad_{side}") for side in "tblr")
+        if mode != "constant" and min(top, bottom, left, right) < 0:
+            raise Unsupported("it crops")
+        pads = [(top, bottom), (left, right)]
+        return walk.batched(x, 4, lambda x: shaping.pad(x, pads, mode=mode))
+
+    return lower
+
+
+def upsample(walk: Walk, module: Instance, x: Any) -> Value:
+    factor = module.integer("scale_factor", least=1)
+
+    def repeated(x: Value) -> Value:
+        batch, channels, height, width = shaping.sizes(x)
+        sizes = [batch, channels, height, factor, width, factor]
+        wide = shaping.expand(shaping.unsqueeze(x, 3, 5), sizes)
+        return shaping.regroup(shaping.regroup(wide, 4, 6), 2, 4)
+
+    return walk.batched(x, 4, repeated)
