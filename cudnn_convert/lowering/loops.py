@@ -10,7 +10,7 @@ from onnx import helper
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Value
 from cudnn_convert.formats.onnx.recurrent import Recurrence, States, own_activation
-from cudnn_convert.formats.onnx.saving import live_nodes
+from cudnn_convert.formats.onnx.saving import graph_proto, live_nodes
 from cudnn_convert.lowering import layers
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
@@ -39,14 +39,13 @@ def scan(
         pairs = zip(old.shape, new.shape, strict=False)
         if old.rank != new.rank or any(a and b and a != b for a, b in pairs):
             raise Misfit(f"a step turns a state of shape {old} into {new}")
-    ports = ([value.info() for value in side] for side in ([*before, *items], results))
     finals = [graph.fresh("final", state.dtype, state.dims) for state in states]
     stacked = [graph.fresh("Scan", y.dtype, (sequences[0].dims[0], *y.dims)) for y in outputs]
     node = helper.make_node(
         "Scan",
         [value.name for value in (*states, *sequences)],
         [value.name for value in (*finals, *stacked)],
-        body=helper.make_graph(nodes, graph.unique("step"), *ports),
+        body=graph_proto(graph.unique("step"), nodes, [*before, *items], results),
         num_scan_inputs=len(sequences),
         scan_input_directions=[int(backwards)] * len(sequences),
         scan_output_directions=[int(backwards)] * len(outputs) or None,

@@ -64,7 +64,7 @@ def _layer(visit: Visit, name: str, sources: list[str], tensors: list[Tensor]) -
     if kind == "Conv" and 3 <= weight.ndim <= 5 and get("auto_pad", b"NOTSET") == b"NOTSET":
         pads = tuple(get("pads", ()))
         before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-        settings = {"stride": get("strides", ()), "dilation": get("dilations", ())}
+        stride, dilation = (tuple(get(key, ())) for key in ("strides", "dilations"))
         if before == after:
             return torch_layers.convolution(
                 name,
@@ -73,7 +73,8 @@ def _layer(visit: Visit, name: str, sources: list[str], tensors: list[Tensor]) -
                 bias,
                 groups=get("group", 1),
                 padding=before if any(before) else None,
-                **{key: tuple(steps) for key, steps in settings.items() if set(steps) - {1}},
+                stride=stride if set(stride) - {1} else None,
+                dilation=dilation if set(dilation) - {1} else None,
             )
     epsilon = float(f"{get('epsilon', 1e-5):.7g}") if kind.endswith("Normalization") else None
     if kind == "BatchNormalization" and len(tensors) == 4:

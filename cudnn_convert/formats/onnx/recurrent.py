@@ -148,7 +148,7 @@ class NativeStacks:
         if source not in self._stored:
             cells = _with_peepholes_settled([_folded(weights) for weights in source], stack)
             stored = [apply_layout(LAYOUT, stack, weights) for weights in cells]
-            inputs = {
+            inputs: dict[str, list[Tensor | None]] = {
                 "W": [cell.kernel for cell in stored],
                 "R": [cell.recurrent for cell in stored],
                 "B": [cell.bias for cell in stored if stack.has_bias],

@@ -54,6 +54,12 @@ def live_nodes(nodes: Sequence[onnx.NodeProto], needed: set[str]) -> list[onnx.N
     return kept[::-1]
 
 
+def graph_proto(
+    name: str, nodes: list[onnx.NodeProto], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> onnx.GraphProto:
+    return helper.make_graph(nodes, name, [x.info() for x in inputs], [y.info() for y in outputs])
+
+
 def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
@@ -62,9 +68,8 @@ def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _model(graph: Graph, nodes: list[onnx.NodeProto], inputs: list[Value]) -> onnx.ModelProto:
-    ports = ([value.info() for value in side] for side in (inputs, graph.outputs))
     return helper.make_model(
-        helper.make_graph(nodes, "model", *ports),
+        graph_proto("model", nodes, inputs, graph.outputs),
         opset_imports=opsets(),
         ir_version=_IR_VERSION,
         producer_name="cudnn-convert",

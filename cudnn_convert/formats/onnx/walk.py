@@ -171,8 +171,8 @@ class Walk:
             return Edge()
         if tensor.size > (1 if is_float(tensor.dtype) else 32):
             return self._store(name, tensor)
-        key = tensor.dtype, tensor.shape, tensor.load().tobytes()
-        return self._folded.setdefault(key, [Edge(tensor)])[0]
+        content = tensor.dtype, tensor.shape, tensor.load().tobytes()
+        return self._folded.setdefault(content, [Edge(tensor)])[0]
 
     def _fold(self, visit: Visit, count: int) -> list[Edge]:
         """Equal nodes on equal inputs give the same tensors, so that shared weights stay shared."""

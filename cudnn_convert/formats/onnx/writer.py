@@ -7,7 +7,7 @@ from pathlib import Path
 from cudnn_convert.arrays import common_dtype
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Written
-from cudnn_convert.formats.onnx.graph import Graph
+from cudnn_convert.formats.onnx.graph import Dims, Graph
 from cudnn_convert.formats.onnx.recurrent import NativeStacks, obstacles, runnable_dtype
 from cudnn_convert.formats.onnx.saving import save
 from cudnn_convert.notes import Note
@@ -24,7 +24,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
     native = NativeStacks(graph)
     for index, stack in enumerate(stacks):
         prefix, suffix = (f"{stack.name}/", f"_{index}") if stacks[1:] else ("", "")
-        dims = [f"time{suffix}", f"batch{suffix}", stack.shape.input_size]
+        dims: Dims = [f"time{suffix}", f"batch{suffix}", stack.shape.input_size]
         with graph.scope(stack.name):
             x = graph.add_input(f"{prefix}input", dims)
             graph.output(f"{prefix}output", native.add(stack, x).y)

@@ -64,6 +64,8 @@ def _multi_head(at: Site) -> list[Flow]:
     x = query.value
     if x.rank != 3 or value.value.rank != 3 or at.option("attention_axes") not in (None, 1, [1]):
         raise Unsupported("attention over other axes than time")
+    if at.release >= (3,) and any(flow and flow.mask for flow in (query, value, key)):
+        raise Unsupported("an input with a mask, which Keras 3 then takes away from other layers")
     allowed = []
     for role, flow in zip(_ROLES, (query, value, key), strict=True):
         given = at.keyword(f"{role}_mask")

@@ -73,7 +73,7 @@ def _recurrent(at: Site) -> list[Flow]:
     at.require_sizes(x, 2)
     if time_major and mask:
         raise Unsupported("a mask on a time-major layer")
-    packing = mask and Packing(mask)
+    packing = Packing(mask) if mask else None
     x = shaping.swap(x, 0, 1) if time_major else packing.pack(x) if packing else x
     share = len(initial) // len(chains)
     passes = [

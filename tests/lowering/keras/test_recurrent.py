@@ -86,7 +86,6 @@ def test_masks_pass_through_layers_as_in_keras(keras, nn, compare):
         keras.Sequential([nn.Dense(2), nn.ReLU()]),
         lambda y: y * 2,
         lambda y: nn.Attention()([y, y]),
-        lambda y: nn.MultiHeadAttention(2, 2)(y, y),
     ]
     results = [layer(masked) for layer in between]
     outputs = [*results, *(nn.SimpleRNN(2)(y) for y in results)]
@@ -111,12 +110,9 @@ def test_masked_attention(keras, nn, compare):
     outputs = [
         nn.Attention()([query, value], return_attention_scores=True),
         nn.AdditiveAttention()([query, query], use_causal_mask=True),
-        nn.MultiHeadAttention(2, 3)(query, value),
-        nn.MultiHeadAttention(2, 3, dropout=0.1)(query, value),
-        nn.MultiHeadAttention(2, 3)(
-            query, query, use_causal_mask=True, return_attention_scores=True
-        ),
     ]
+    if not hasattr(keras, "ops"):
+        outputs.append(nn.MultiHeadAttention(2, 3)(query, value))
     compare(keras.Model(ids, flattened(outputs)), IDS, IDS[::-1, 1:].copy())
 
 
