@@ -74,6 +74,7 @@ _ROLES: dict[str, tuple[str, ...]] = {
     "AdditiveAttention": ("scale",),
     "MultiHeadAttention": tuple(f"{p}/{r}" for p in _ATTENTION_PARTS for r in ("kernel", "bias")),
 }
+ALL_ROLES = frozenset(role for roles in _ROLES.values() for role in roles)
 STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count"})
 """The roles that are never trainable."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.formats.keras.model import KerasLayer, Port, ports_in
@@ -17,13 +17,10 @@ def calls_in_order(model: KerasLayer) -> list[Node]:
     return [(layer, index) for layer, index in _traverse(model)[0] if layer.calls]
 
 
-def layers_by_depth(
-    model: KerasLayer, detours: Mapping[Node, Mapping[Port, int]] | None = None
-) -> list[KerasLayer]:
-    """The order that Keras gives `model.layers` on loading, and by which it pairs them with weights.
+def layers_by_depth(model: KerasLayer) -> list[KerasLayer]:
+    """The order that Keras gives `model.layers` on loading, and pairs them with weights by.
 
-    The layers furthest from the outputs come first. `detours` are paths that Keras adds by
-    itself, with their lengths, from tensors to calls.
+    The layers furthest from the outputs come first.
     """
     finished, visited = _traverse(model)
     by_name = {layer.name: layer for layer in model.layers}
@@ -31,10 +28,9 @@ def layers_by_depth(
     depth: dict[KerasLayer, int] = defaultdict(int)
     for layer, index in reversed(finished):
         depth[layer] = max(depth[layer], call_depth[layer, index])
-        steps = dict.fromkeys(layer.calls[index].ports if layer.calls else (), 1)
-        for port, length in {**steps, **(detours or {}).get((layer, index), {})}.items():
+        for port in layer.calls[index].ports if layer.calls else ():
             node = by_name[port.layer], port.call
-            call_depth[node] = max(call_depth[node], depth[layer] + length)
+            call_depth[node] = max(call_depth[node], depth[layer] + 1)
     unused_inputs = [layer for layer in model.layers if layer not in depth and not layer.calls]
     return [*sorted(visited, key=lambda layer: -depth[layer]), *unused_inputs]
 

@@ -104,7 +104,7 @@ class Hdf5:
 
     @functools.cached_property
     def _decoded(self) -> tuple[memoryview, dict[bytes, int]]:
-        """The chunked and compressed datasets, which Keras itself never writes, in a scratch file."""
+        """Chunked and compressed datasets, which Keras itself never writes, in a scratch file."""
 
         def decode(allow: Allow) -> dict[bytes, int]:
             allow(_STEP_SECONDS)

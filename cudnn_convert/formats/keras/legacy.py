@@ -11,7 +11,7 @@ import h5py
 
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.formats.keras.classes import CODE_LAYERS, STATISTICS, roles_of
+from cudnn_convert.formats.keras.classes import ALL_ROLES, CODE_LAYERS, STATISTICS, roles_of
 from cudnn_convert.formats.keras.hdf5_read import Group, Hdf5
 from cudnn_convert.formats.keras.hdf5_write import put_names, put_tensor, put_text
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Weight
@@ -73,7 +73,7 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def assign(model: KerasLayer, stored: KerasLayer) -> None:
-    """Hands each layer of a config its weights. Like Keras, this pairs top-level layers by order."""
+    """Hands each layer of a config its weights, pairing top-level layers by order as Keras does."""
     model.weights = stored.weights
     groups = [group for group in stored.layers if group.weights]
     names = {group.name for group in groups}
@@ -110,7 +110,9 @@ def may_have_weights(layer: KerasLayer) -> bool:
 
 def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
     """A nested model's list has trainable weights first, by flags that its config may have lost.
-    So names decide where they can. They cannot once a layer was renamed or built twice."""
+
+    So names decide where they can. They cannot once a layer was renamed or built twice.
+    """
     units = list(_units(layer))
     shares = _by_name(units, weights) if len(units) > 1 else None
     taken = None
@@ -171,8 +173,10 @@ def _by_order(
 
 
 def _can_be(weight: Weight, role: str) -> bool:
+    """Keras loads a weight of any name, but one of another role's name shows a wrong order."""
     named = split_name(weight.name)[1]
-    return named in (role.rpartition("/")[2], "param", "variable") or role == f"depthwise_{named}"
+    fits = named == role.rpartition("/")[2] or role == f"depthwise_{named}"
+    return fits or named not in ALL_ROLES
 
 
 def _slots(layer: KerasLayer, holders: set[KerasLayer]) -> Iterator[tuple[KerasLayer, str | None]]:
@@ -210,8 +214,10 @@ def _write_group(group: h5py.Group, weights: Iterable[tuple[str, Weight]]) -> No
     names: dict[str, None] = {}
     for wanted, weight in weights:
         # A layer that two nested models share is written for each.
-        name = f"{unique_name('copy', group)}/{wanted}" if wanted in names else wanted
+        name = wanted.lstrip("/")
+        name = f"{unique_name('copy', group)}/{name}" if name in names else name
         names[name] = None
+        weight.moved_to(name)
         put_tensor(group, name, weight.tensor)
     put_names(group, "weight_names", list(names))
 

@@ -1,138 +1,131 @@
-"""Where masks flow. No config of Keras 2 says so, and Keras 3 merges them by other rules."""
+"""Where masks flow by the rules of Keras 2, whose configs do not say."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
 from cudnn_convert.formats.keras.classes import ELEMENTWISE, MERGES, RECURRENT
 from cudnn_convert.formats.keras.graph import Node, calls_in_order
-from cudnn_convert.formats.keras.model import KerasLayer, Port, ports_in
+from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, ports_in
 
-_PASSING = ELEMENTWISE | {
-    *("Dense", "BatchNormalization", "LayerNormalization", "GroupNormalization", "PReLU"),
-    *("TimeDistributed", "Attention", "AdditiveAttention", "MultiHeadAttention"),
-}
-READERS = RECURRENT | {
-    "GlobalAveragePooling1D",
-    "Attention",
-    "AdditiveAttention",
-    "MultiHeadAttention",
-    "Softmax",
-}
-"""The classes whose result depends on a mask."""
+ATTENTION = frozenset({"Attention", "AdditiveAttention", "MultiHeadAttention"})
+_PASSING = (
+    ELEMENTWISE
+    | ATTENTION
+    | {*("Dense", "BatchNormalization", "LayerNormalization", "GroupNormalization", "PReLU")}
+)
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The mask `tensor != value`, with `any` over the last axis as often as `reductions` says."""
+
+    tensor: Port
+    value: float
+    reductions: int
 
 
 @dataclass(frozen=True)
 class Mask:
-    origin: Port | KerasLayer
-    """The tensor whose padding it marks, or else the layer that made it."""
-    half_merged_at: KerasLayer | None = None
-    """A merge with an unmasked tensor on its way: Keras 2 keeps the mask there, Keras 3 does not."""
+    terms: tuple[Padding, ...] | None
+    """It is true where all of these are. None if no tensors of this model give it."""
+    fragile: bool = False
+    """Whether it came a way on which some release of Keras 3 drops or changes it."""
 
 
 @dataclass
 class MaskFlow:
-    """By the rules of Keras 2."""
-
-    received: dict[KerasLayer, list[Mask]] = field(default_factory=dict)
-    uneven_merges: dict[KerasLayer, None] = field(default_factory=dict)
-    """Those that Keras 3 computes differently at padded steps."""
+    received: dict[Node, list[Mask]] = field(default_factory=lambda: defaultdict(list))
+    """By call. A Sequential's layers count as called once."""
+    masked: set[KerasLayer] = field(default_factory=set)
+    """The layers that get a mask, with those that they wrap."""
     _steps: int = 0
 
     @staticmethod
     def of(model: KerasLayer) -> MaskFlow:
         flow = MaskFlow()
-        if model.is_model and any(map(makes_mask, model.walk())):
-            flow._through(model, [], None)
+        if model.is_model and any(map(_makes_mask, model.walk())):
+            flow._through_model(model, [])
         return flow
 
-    def _through(
-        self, layer: KerasLayer, masks: list[Mask | None], source: Port | None
-    ) -> list[Mask | None]:
-        """The masks of a layer's outputs; those past the end of the list are None."""
-        self._steps += 1
-        check_limit(self._steps, MAX_OBJECTS, "the number of calls in the model")
-        present = [mask for mask in masks if mask]
-        if present:
-            self.received.setdefault(layer, []).extend(present)
-        if layer.kind == "Functional":
-            return self._through_graph(layer, masks)
-        if layer.kind in ("Sequential", "TimeDistributed"):
-            inner = masks if layer.is_model else []
-            for child in layer.layers:
-                inner = inner if child.kind == "InputLayer" else self._through(child, inner, None)
-            if layer.is_model or any(inner):
-                return inner
-        if makes_mask(layer):
-            return [Mask(source or layer)]
-        if not present:
-            return []
-        if layer.kind in MERGES:
-            return [self._merged(layer, masks, present)]
-        if layer.kind in RECURRENT:
-            half = layer.layers[0] if layer.kind == "Bidirectional" else layer
-            outputs = 2 if layer.config.get("merge_mode", "") is None else 1
-            return masks[:1] * outputs if half.config.get("return_sequences") else []
-        custom = not layer.builtin and layer.class_name != "Lambda"
-        return masks[:1] if layer.kind in _PASSING or custom else []
-
-    def _merged(self, layer: KerasLayer, masks: list[Mask | None], present: list[Mask]) -> Mask:
-        alike = len(present) == len(masks) and len({mask.origin for mask in present}) == 1
-        if not alike or layer.kind != "Concatenate":
-            self.uneven_merges[layer] = None
-        earlier = next((mask.half_merged_at for mask in present if mask.half_merged_at), None)
-        half = layer if len(present) < len(masks) else earlier
-        return Mask(present[0].origin if alike else layer, half)
-
-    def _through_graph(self, model: KerasLayer, masks: list[Mask | None]) -> list[Mask | None]:
-        known = dict(zip(ports_in(model.inputs), masks, strict=False))
-        for layer, index in calls_in_order(model):
-            call = layer.calls[index]
+    def _through_model(self, model: KerasLayer, masks: list[Mask | None]) -> list[Mask | None]:
+        if model.kind == "Functional":
+            calls = [(layer, i, layer.calls[i]) for layer, i in calls_in_order(model)]
+            inputs, outputs = ports_in(model.inputs), ports_in(model.outputs)
+        else:
+            layers = [layer for layer in model.layers if layer.kind != "InputLayer"]
+            start = model.layers[0].name if len(layers) < len(model.layers) else ""
+            chain = [Port(start), *(Port(layer.name) for layer in layers)]
+            calls = [
+                (each, 0, Call([a])) for each, (a, _) in zip(layers, pairwise(chain), strict=True)
+            ]
+            inputs, outputs = chain[:1], chain[-1:]
+        known = dict(zip(inputs, _foreign(masks), strict=False))
+        for layer, index, call in calls:
+            self._steps += 1
+            check_limit(self._steps, MAX_OBJECTS, "the number of calls in the model")
             incoming = [known.get(port) for port in call.inputs]
-            if (given := ports_in(call.kwargs.get("mask"))) and not any(incoming):
-                incoming = [Mask(given[0])]
-            outgoing = self._through(layer, incoming, next(iter(call.inputs), None))
+            if any(incoming):
+                self.received[layer, index] += filter(None, incoming)
+            if any(incoming) or ports_in(call.kwargs.get("mask")):
+                self.masked.update([layer] if layer.is_model else layer.walk())
+            outgoing = self._through(layer, incoming, call.inputs[0]) if incoming else []
             known |= {Port(layer.name, index, i): mask for i, mask in enumerate(outgoing)}
-        return [known.get(port) for port in ports_in(model.outputs)]
+        return _foreign([known.get(port) for port in outputs])
+
+    def _through(self, layer: KerasLayer, masks: list[Mask | None], x: Port) -> list[Mask | None]:
+        """The masks of a layer's outputs; those past the end of the list are None."""
+        if layer.is_model:
+            return self._through_model(layer, masks)
+        if layer.kind == "TimeDistributed":
+            return [self._distributed(layer.layers[0], masks[0], x)]
+        if _makes_mask(layer):
+            value = layer.config.get("mask_value", 0)
+            return [Mask((Padding(x, value, int(layer.kind == "Masking")),))]
+        present = [mask for mask in masks if mask]
+        if layer.kind in MERGES and present:
+            return [_merged(layer, present, len(masks))]
+        if layer.kind in RECURRENT and masks[0]:
+            outputs = 2 if layer.config.get("merge_mode", "") is None else 1
+            return [Mask(masks[0].terms, fragile=True)] * outputs * returns_sequences(layer)
+        custom = not layer.builtin and layer.class_name != "Lambda" and not layer.is_operation
+        if custom and masks[0]:
+            return [Mask(None, masks[0].fragile)]
+        return masks[:1] if layer.kind in _PASSING else []
+
+    def _distributed(self, inner: KerasLayer, mask: Mask | None, x: Port) -> Mask | None:
+        result = next(iter(self._through(inner, [mask], x)), None)
+        if result or not mask:
+            return result and Mask(result.terms, fragile=True)
+        # A step whose inner sequence is all padding is padding.
+        if inner.kind in RECURRENT and mask.terms and len(mask.terms) == 1:
+            term = mask.terms[0]
+            return Mask((Padding(term.tensor, term.value, term.reductions + 1),), fragile=True)
+        return Mask(None, fragile=True)
 
 
-def makes_mask(layer: KerasLayer) -> bool:
-    return layer.kind == "Masking" or (
-        layer.kind == "Embedding" and bool(layer.config.get("mask_zero"))
-    )
+def returns_sequences(layer: KerasLayer) -> bool:
+    runner = layer.layers[0] if layer.kind == "Bidirectional" else layer
+    return bool(runner.config.get("return_sequences"))
 
 
-def mask_detours(model: KerasLayer) -> dict[Node, dict[Port, int]]:
-    """The operations that Keras 3 adds to a functional model to compute its masks.
-
-    For each call that takes a mask: the tensors that it is computed from, with the length of the
-    path. These paths count for the order of the model's layers.
-    """
-    paths: dict[Port, dict[Port, int]] = {}
-    detours = {}
-    for layer, index in calls_in_order(model):
-        inputs = layer.calls[index].inputs
-        incoming = [paths.get(port, {}) for port in inputs]
-        first = incoming[0] if incoming else {}
-        if first and layer.kind in READERS | {"TimeDistributed", "BatchNormalization"}:
-            detours[layer, index] = first
-        outgoing = _longer([first], 0) if layer.kind in _PASSING | RECURRENT else {}
-        if makes_mask(layer) and inputs:
-            outgoing = {inputs[0]: 3 if layer.kind == "Masking" else 2}
-        elif layer.kind == "Concatenate" and any(incoming):
-            outgoing = _longer([*incoming, dict.fromkeys(inputs, 1)], 4)
-        elif layer.kind in MERGES and all(incoming):
-            outgoing = _longer(incoming, 1)
-        elif layer.kind in RECURRENT:
-            half = layer.layers[0] if layer.kind == "Bidirectional" else layer
-            outgoing = outgoing if half.config.get("return_sequences") else {}
-        paths[Port(layer.name, index)] = outgoing
-    return detours
+def _makes_mask(layer: KerasLayer) -> bool:
+    masks_zero = layer.kind == "Embedding" and bool(layer.config.get("mask_zero"))
+    return masks_zero or layer.kind == "Masking"
 
 
-def _longer(paths: list[dict[Port, int]], steps: int) -> dict[Port, int]:
-    longest: dict[Port, int] = {}
-    for port, length in (item for path in paths for item in path.items()):
-        longest[port] = max(longest.get(port, 0), length + steps)
-    return longest
+def _foreign(masks: list[Mask | None]) -> list[Mask | None]:
+    return [mask and Mask(None, mask.fragile) for mask in masks]
+
+
+def _merged(layer: KerasLayer, masks: list[Mask], inputs: int) -> Mask:
+    """Keras 2 takes `and` of the masks that there are. Keras 3 takes `or`, and needs them all."""
+    along_time = layer.config.get("axis") == 1
+    if along_time or any(mask.terms is None for mask in masks):
+        return Mask(None, fragile=True)
+    terms = tuple(dict.fromkeys(term for mask in masks for term in mask.terms or ()))
+    alike = len(masks) == inputs and len(terms) == 1
+    return Mask(terms, not alike or any(mask.fragile for mask in masks))

@@ -52,6 +52,10 @@ class Weight:
     position: int = 0
     """Its place among the datasets of its group."""
 
+    def moved_to(self, name: str) -> None:
+        """Follows it into an output, whose reader will know an opaque weight by that name."""
+        self.role, self.name = name if self.role == self.name else self.role, name
+
 
 @dataclass(eq=False)
 class KerasLayer:
@@ -175,3 +179,13 @@ class Names:
             name = f"{wanted}_{self._counts[wanted]}"
         self._counts[name] = 0
         return name
+
+
+def stand_in(layer: KerasLayer, parts: list[tuple[str, dict[str, Any]]]) -> None:
+    """Turns a layer into a Sequential of weightless layers, which leaves the graph as it is."""
+    common = {key: layer.config[key] for key in ("dtype", "trainable") if key in layer.config}
+    layer.layers = [
+        KerasLayer(class_name, f"{layer.name}_{index}", common | config, path=layer.path)
+        for index, (class_name, config) in enumerate(parts)
+    ]
+    layer.class_name, layer.config, layer.envelope = "Sequential", {}, {}

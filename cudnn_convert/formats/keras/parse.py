@@ -51,8 +51,10 @@ def parse_model(entry: dict[str, Any], major: int) -> KerasLayer:
 def name_paths(layer: KerasLayer) -> None:
     """Sets the path of everything below a layer."""
     for child in layer.layers:
-        own_level = layer.is_model or not layer.builtin
-        child.path = "/".join(filter(None, (layer.path, child.name * own_level)))
+        path = "/".join(filter(None, (layer.path, child.name * layer.is_model)))
+        for inner in (inner for found in child.found for inner in found.walk()):
+            inner.path = path + inner.path.removeprefix(child.path)
+        child.path = path
         name_paths(child)
 
 
@@ -172,7 +174,7 @@ def _call(node: Any, by_name: dict[str, KerasLayer]) -> Call:
         if not isinstance(value[0], str):
             return [argument(item) for item in value]
         kwargs.update(_references(value[3], by_name) if value[3:] else {})
-        return {CONSTANT: value[2]} if value[0] == CONSTANT else _port(value[:3])
+        return value[2] if value[0] == CONSTANT else _port(value[:3])
 
     first = argument(node)
     return Call([first[0] if isinstance(first, list) and len(first) == 1 else first], kwargs)

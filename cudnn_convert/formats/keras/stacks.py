@@ -19,6 +19,8 @@ from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.stack import Layers, Stack
 from cudnn_convert.tensor import Tensor
 
+IDLE = "cudnn_convert_backwards_only"
+"""The name of a wrapped layer whose forward output nothing uses."""
 _LOOKS_RECURRENT = re.compile(r"recurrent_kernel|(^|/)cell/")
 _EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
 
@@ -48,6 +50,17 @@ class Half:
         }
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where a stack is, or what looks like one."""
+
+    name: str
+    layer: KerasLayer
+    """The outermost recurrent layer."""
+    outer: KerasLayer | None
+    halves: tuple[Half, ...]
+
+
 def halves_of(stack: Stack) -> tuple[Half, ...]:
     assert isinstance(stack.sites, tuple)
     return stack.sites
@@ -55,28 +68,27 @@ def halves_of(stack: Stack) -> tuple[Half, ...]:
 
 def read_stacks(checkpoint: Checkpoint, document: Document, facts: Facts) -> None:
     """Fills the checkpoint's stacks, refusals and `gpu_only`, and each layer's `stacks`."""
-    names, masks = Names(), MaskFlow.of(document.model)
+    masked = MaskFlow.of(document.model).masked
     shared: dict[tuple[Tensor, ...], Layers] = {}
-    for layer, outer in _recurrent_layers(document.model, None):
-        for owner, suffix, halves in _sites(layer):
-            name = names.claim(layer.path + suffix)
-            if any(half.holder.kind in CUDNN for half in halves):
-                checkpoint.gpu_only.append(name)
-            try:
-                stack = _stack(name, halves, document, facts)
-            except Refused as fault:
-                checkpoint.refusals.append(str(fault))
-                continue
-            key = tuple(weight.tensor for half in halves for weight in half.holder.weights)
-            stack = replace(stack, layers=shared.setdefault(key, stack.layers))
-            if stack.layout == "cudnn" and name not in checkpoint.gpu_only[-1:]:
-                checkpoint.gpu_only.append(name)
-            owner.stacks.append(stack)
-            checkpoint.stacks.append(stack)
-            checkpoint.export_notes += [
-                Note("surroundings", name, message)
-                for message in _surroundings(layer, outer, layer in masks.received)
-            ]
+    for site in sites_in(document.model):
+        name, halves = site.name, site.halves
+        on_gpu = any(half.holder.kind in CUDNN for half in halves)
+        try:
+            stack = _stack(name, halves, document, facts)
+        except Refused as fault:
+            checkpoint.refusals.append(str(fault))
+            checkpoint.gpu_only += [name] * on_gpu
+            continue
+        key = tuple(weight.tensor for half in halves for weight in half.holder.weights)
+        layout = "cudnn" if on_gpu else stack.layout
+        stack = replace(stack, layers=shared.setdefault(key, stack.layers), layout=layout)
+        checkpoint.gpu_only += [name] * (layout == "cudnn")
+        (site.layer if len(halves) == 2 else halves[0].runner).stacks.append(stack)
+        checkpoint.stacks.append(stack)
+        checkpoint.export_notes += [
+            Note("surroundings", name, message)
+            for message in _surroundings(site.layer, site.outer, site.layer in masked)
+        ]
     for layer in document.model.walk():
         if not layer.builtin:
             _review_opaque(checkpoint, layer)
@@ -93,19 +105,25 @@ def _recurrent_layers(
         yield from _recurrent_layers(child, layer)
 
 
-def _sites(layer: KerasLayer) -> Iterator[tuple[KerasLayer, str, tuple[Half, ...]]]:
-    """For each stack: the layer that it belongs to, what its name adds, and its halves."""
-    both = layer.kind == "Bidirectional"
-    runners = layer.layers if both else [layer]
-    cells = [
-        [Half(runner, cell) for cell in runner.walk() if not cell.layers] for runner in runners
-    ]
-    if both and len(cells[0]) == len(cells[1]) == 1 and _mirrored(cells[0][0], cells[1][0]):
-        yield layer, "", (cells[0][0], cells[1][0])
-        return
-    for runner, halves, way in zip(runners, cells, ("/forward", "/backward"), strict=False):
-        for index, half in enumerate(halves):
-            yield runner, way * both + f"/cell_{index}" * (len(halves) > 1), (half,)
+def sites_in(model: KerasLayer) -> Iterator[Site]:
+    names = Names()
+    for layer, outer in _recurrent_layers(model, None):
+        both = layer.kind == "Bidirectional" and not idle_half(layer)
+        runners = layer.layers[-1 - both :] if layer.kind == "Bidirectional" else [layer]
+        cells = [[Half(each, cell) for cell in each.walk() if not cell.layers] for each in runners]
+        if both and len(cells[0]) == len(cells[1]) == 1 and _mirrored(cells[0][0], cells[1][0]):
+            yield Site(names.claim(layer.path), layer, outer, (cells[0][0], cells[1][0]))
+            continue
+        for halves, way in zip(cells, ("/forward", "/backward"), strict=False):
+            for index, half in enumerate(halves):
+                name = layer.path + way * both + f"/cell_{index}" * (len(halves) > 1)
+                yield Site(names.claim(name), layer, outer, (half,))
+
+
+def idle_half(layer: KerasLayer) -> KerasLayer | None:
+    """The forward half of a Bidirectional that we wrote for a stack that only runs backwards."""
+    apart = layer.kind == "Bidirectional" and layer.config.get("merge_mode", "") is None
+    return layer.layers[0] if apart and layer.layers[0].name.endswith(IDLE) else None
 
 
 def _mirrored(forward: Half, backward: Half) -> bool:
@@ -141,14 +159,13 @@ def _stack(name: str, halves: tuple[Half, ...], document: Document, facts: Facts
         document.defaults,
         document.stated.get(name, {}) | halves[0].settings,
     )
-    on_gpu = any(half.holder.kind in CUDNN for half in halves)
-    return replace(stack, layout="cudnn" if on_gpu else stack.layout, sites=halves)
+    return replace(stack, sites=halves)
 
 
 def _surroundings(layer: KerasLayer, outer: KerasLayer | None, masked: bool) -> Iterator[str]:
     config = layer.layers[0].config if layer.kind == "Bidirectional" else layer.config
     merge = layer.config.get("merge_mode", "concat")
-    if merge != "concat":
+    if merge != "concat" and not idle_half(layer):
         yield f"its directions are merged by {merge}" if merge else "its directions stay apart"
     if layer.kind.endswith("Cell"):
         yield "is a single cell, which the model steps itself"

@@ -1,4 +1,4 @@
-"""Keras 3's container: a tree of groups named after classes and attributes, with numbered weights."""
+"""Keras 3's container: groups named after classes and attributes, with numbered weights."""
 
 from __future__ import annotations
 
@@ -154,6 +154,7 @@ def write_tree(file: h5py.File, document: Document) -> None:
             return
         for place, weight in _opaque_places(layer, document):
             put_tensor(file, prefix + place, weight.tensor)
+            weight.moved_to(place)
         for place, label in layer.labels.items():
             file.require_group(prefix + place or "/").attrs["name"] = label
 

@@ -26,8 +26,8 @@ def watched(what: str, job: Callable[[Allow], T]) -> T:
         with reading(what):
             return job(lambda seconds: None)
     receiving, sending = os.pipe()
-    with open(receiving, "rb") as answers:
-        with open(sending, "wb") as pipe, LIBRARY_LOCK, warnings.catch_warnings():
+    with os.fdopen(receiving, "rb") as answers:
+        with os.fdopen(sending, "wb") as pipe, LIBRARY_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about threads, of which the child uses none
             child = os.fork()
             if not child:

@@ -1,0 +1,207 @@
+"""Brings the configs and names of layers into a form that the target's Keras accepts."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.keras.classes import (
+    CELL_OF,
+    CHILD_KEYS,
+    CLASS_BY_SNAKE_CASE,
+    DEPTHWISE,
+    RECURRENT,
+    SEPARABLE,
+)
+from cudnn_convert.formats.keras.legacy import TOP_LEVEL
+from cudnn_convert.formats.keras.masks import ATTENTION
+from cudnn_convert.formats.keras.model import Call, KerasLayer, Names, rewire, stand_in
+from cudnn_convert.formats.keras.parse import name_paths
+from cudnn_convert.notes import Note
+
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("time_major", "ragged", "optional", "keepdims", "causal"), False),
+    **dict.fromkeys(("synchronized", "renorm", "rms_scaling", "use_gate", "sparse"), False),
+    **dict.fromkeys(("zero_output_for_mask", "softmax_robust_masking"), False),
+    **dict.fromkeys(("quantization_config", "sliding_window", "flash_attention", "dtype"), None),
+    **dict.fromkeys(("noise_shape", "output_padding", "lora_rank", "seed"), None),
+    "groups": 1,
+    "autocast": True,
+    "score_mode": "dot",
+}
+"""Keys that some Keras rejects, with the value at which they say nothing."""
+_NEVER_NEEDED = re.compile(
+    r".*_initializer|batch_input_shape|renorm_.*|fused|lora_alpha|(query|key|value)_shape"
+)
+_ONLY_IN = {
+    2: ("time_major", "causal", "num_constants", "virtual_batch_size"),
+    3: ("rms_scaling", "sliding_window"),
+}
+_RENAMED_ACTIVATIONS = {"silu": "swish", "softmax_v2": "softmax"}
+
+
+def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
+    """Whether a key of a known class can go without changing what a loaded model computes."""
+    if layer.kind in CHILD_KEYS and layer.kind.startswith(("Functional", "Sequential")):
+        return key != "trainable"
+    if key == "groups" and layer.kind == "GroupNormalization":
+        return False
+    recurrent = layer.kind in RECURRENT or layer.kind in CELL_OF
+    return bool(
+        _NEVER_NEEDED.fullmatch(key)
+        or (key in _DEFAULTS and layer.config[key] == _DEFAULTS[key])
+        or (
+            key.startswith("kernel_")
+            and key != "kernel_size"
+            and layer.kind in DEPTHWISE | SEPARABLE
+        )
+        or (key == "seed" and (recurrent or layer.kind in ATTENTION))
+        or (key in ("input_dim", "input_length", "use_cudnn") and recurrent)
+        or (key in ("input_length", "implementation") and major == 3)
+        or (layer.kind, key, layer.config[key]) == ("ZeroPadding1D", "data_format", "channels_last")
+    )
+
+
+def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[Note]:
+    if source_major == major == 3:
+        return
+    _settle_trainable(model)
+    for layer in list(model.walk()):
+        if layer.is_operation and major == 2:
+            raise Refused(
+                f"{layer.path} is an operation of Keras 3 ({layer.class_name}): write .keras"
+            )
+        if not layer.builtin:
+            if source_major == 2:
+                layer.config.pop("batch_input_shape", None)
+            continue
+        layer.config = {k: v for k, v in layer.config.items() if not is_needless(layer, k, major)}
+        if source_major != major:
+            layer.envelope = {}
+            if lacking := [key for key in _ONLY_IN[source_major] if layer.config.get(key)]:
+                instead = ".h5" if source_major == 2 else ".keras"
+                raise Refused(
+                    f"{layer.path} uses {lacking[0]}, which Keras {major} lacks: write {instead}"
+                )
+        _adapt_values(layer, major)
+        if major == 3:
+            yield from _replace_for_keras_3(layer)
+        elif source_major == 3:
+            layer.calls = [_call_for_keras_2(layer, call) for call in layer.calls]
+
+
+def _settle_trainable(model: KerasLayer) -> None:
+    """Versions differ on whether freezing reaches inner layers, and so on the weights' order."""
+    for layer in model.walk():
+        if layer.config.get("trainable") is False:
+            for child in layer.layers:
+                if child.kind != "InputLayer":
+                    child.config["trainable"] = False
+
+
+def _adapt_values(layer: KerasLayer, major: int) -> None:
+    config = layer.config
+    if isinstance(axis := config.get("axis"), list) and len(axis) == 1:
+        config["axis"] = axis[0]
+    # In old Keras a layer's dtype is that of its input. Keras 3 would make integer weights.
+    if layer.kind != "InputLayer" and "float" not in str(config.get("dtype", "float")):
+        del config["dtype"]
+    if layer.kind == "LeakyReLU":
+        old, new = ("alpha", "negative_slope")[:: 1 if major == 3 else -1]
+        config |= {new: config.pop(old)} if old in config else {}
+    if layer.kind == "MultiHeadAttention" and major == 2:
+        config |= dict.fromkeys(("query_shape", "key_shape", "value_shape"))
+    if layer.kind == "Bidirectional":
+        for half in layer.layers:
+            half.config.pop("zero_output_for_mask", None)  # the wrapper sets it
+    for key in ("activation", "recurrent_activation"):
+        value = config.get(key)
+        if isinstance(value, str):
+            config[key] = _RENAMED_ACTIVATIONS.get(value, value)
+        elif isinstance(value, dict) and value.get("class_name") in CLASS_BY_SNAKE_CASE.values():
+            inner = KerasLayer(value["class_name"], "", dict(value["config"]))
+            if isinstance(inner.config.get("dtype"), dict):
+                del inner.config["dtype"]
+            _adapt_values(inner, major)
+            config[key] = {
+                "module": "keras.layers",
+                "class_name": inner.kind,
+                "config": inner.config,
+            }
+
+
+def _replace_for_keras_3(layer: KerasLayer) -> Iterator[Note]:
+    config = layer.config
+    if layer.kind == "ThresholdedReLU":
+        layer.class_name, config["threshold"] = "ReLU", config.pop("theta", 1.0)
+        yield Note("changed", layer.path, "Keras 3 has no ThresholdedReLU: it is a ReLU")
+    elif layer.kind == "GaussianNoise" and config.get("stddev", 0) > 1:
+        scale = 2.0 ** math.ceil(math.log2(config["stddev"]))  # a power of two rounds nothing
+        down, up = (("Rescaling", {"scale": by, "offset": 0.0}) for by in (1 / scale, scale))
+        stand_in(layer, [down, (layer.kind, config | {"stddev": config["stddev"] / scale}), up])
+        message = (
+            "Keras 3 takes no GaussianNoise above 1: it now stands between two Rescaling layers"
+        )
+        yield Note("changed", layer.path, message)
+
+
+def _call_for_keras_2(layer: KerasLayer, call: Call) -> Call:
+    """Keras 3 records every default, and Keras 2 would hold `training=False` against `fit`."""
+    names = ("value", "key") if layer.kind == "MultiHeadAttention" else ("initial_state", "mask")
+    kwargs = dict(zip(names, call.args[1:], strict=False)) | call.kwargs
+    if not call.args:
+        first = next((key for key in ("inputs", "sequences", "query") if key in kwargs), None)
+        if first is None:
+            raise Refused(
+                f"{layer.path} is called in a way that Keras 2 cannot store: write .keras"
+            )
+        call = Call([kwargs.pop(first)])
+    kept = {
+        key: value
+        for key, value in kwargs.items()
+        if value not in (None, False) and not (isinstance(value, list) and not any(value))
+    }
+    return Call(call.args[:1], kept)
+
+
+def legal_name(name: str) -> str:
+    """Keras 3 rejects a slash, and TensorFlow all but ASCII letters, digits and `_.-`."""
+    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", plain)
+    return plain if plain[:1].isalnum() and plain != TOP_LEVEL else f"layer{plain}".rstrip("_")
+
+
+def new_names(model: KerasLayer) -> dict[KerasLayer, str]:
+    """For each layer below the model, a legal name that its siblings do not have."""
+    names = {}
+    for parent in model.walk():
+        taken = Names(child.name for child in parent.layers if legal_name(child.name) == child.name)
+        kept = set()
+        for child in parent.layers:
+            legal = legal_name(child.name)
+            names[child] = (
+                legal if legal == child.name and legal not in kept else taken.claim(legal)
+            )
+            kept.add(child.name)
+    return names
+
+
+def rename(model: KerasLayer) -> Iterator[Note]:
+    names = new_names(model)
+    model.name, model.path = legal_name(model.name), ""
+    for parent in model.walk():
+        by_old = {child.name: names[child] for child in parent.layers}
+        if parent.kind == "Functional":
+            rewire(parent, lambda port, new=by_old: replace(port, layer=new[port.layer]))
+        for child in parent.layers:
+            if parent.is_model and names[child] != child.name:
+                yield Note(
+                    "changed", child.path, f"renamed to {names[child]}, a name that Keras accepts"
+                )
+            child.name = names[child]
+    name_paths(model)

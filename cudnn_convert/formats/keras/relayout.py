@@ -1,0 +1,93 @@
+"""Swaps CuDNN layers for plain ones, or the reverse, with their weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from cudnn_convert.dialects import keras as dialect
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.keras.classes import PLAIN_CLASS
+from cudnn_convert.formats.keras.model import KerasLayer, Weight
+from cudnn_convert.formats.keras.stacks import Half
+from cudnn_convert.notes import Note
+from cudnn_convert.rnn.stack import CellWeights, LayoutName, Stack
+
+CUDNN_KEYS = re.compile(
+    r"trainable|dtype|units|return_sequences|return_state|go_backwards|stateful|time_major"
+    r"|unit_forget_bias|num_constants|.*_(initializer|regularizer|constraint)"
+)
+"""All that a CuDNN layer's config may hold."""
+
+
+def class_for(stack: Stack, layout: LayoutName) -> str:
+    """Refuses a stack that the class would compute differently."""
+    plain = PLAIN_CLASS[stack.cell]
+    if layout == "gemm":
+        return plain
+    if plain == "SimpleRNN":
+        raise Refused(f"{stack.name} is a plain RNN, and Keras has only CuDNNLSTM and CuDNNGRU")
+    stack.require_standard(f"CuDNN{plain}")
+    return f"CuDNN{plain}"
+
+
+def settings_of(stack: Stack, layout: LayoutName) -> dict[str, object]:
+    """The constructor's arguments that choose a layer's equations."""
+    if layout == "cudnn":
+        return {}
+    variant = stack.variant
+    own = "relu" if stack.cell == "rnn_relu" else "tanh"
+    settings: dict[str, object] = {"activation": variant.activation or own}
+    if stack.cell in ("lstm", "gru"):
+        settings["recurrent_activation"] = variant.recurrent_activation
+    if stack.cell == "gru":
+        settings["reset_after"] = not variant.reset_before
+    return settings
+
+
+def usage(stack: Stack, layout: LayoutName, bidirectional: bool, **more: object) -> str:
+    """The Keras layer for one layer of a stack."""
+    arguments = settings_of(stack, layout) | {key: value for key, value in more.items() if value}
+    if layout == "gemm" and not stack.has_bias:
+        arguments["use_bias"] = False
+    texts = [str(stack.shape.hidden_size), *(f"{k}={v!r}" for k, v in arguments.items())]
+    layer = f"{class_for(stack, layout)}({', '.join(texts)})"
+    return f"Bidirectional({layer})" if bidirectional else layer
+
+
+def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> Iterator[Note]:
+    """Gives one direction of a layer the other layout."""
+    layer, holder = half.runner, half.holder
+    if holder is not layer and layer.layers != [holder]:
+        raise Refused(f"{stack.name} is one of several stacked cells, which no CuDNN layer holds")
+    if layer.kind.endswith("Cell"):
+        raise Refused(f"{stack.name} is a single cell, which no CuDNN layer holds")
+    config = holder.config | layer.config
+    if layout == "cudnn":
+        if config.get("dropout") or config.get("recurrent_dropout"):
+            yield Note("dropped", stack.name, "its dropout, which CuDNN layers do not have")
+        if not stack.has_bias:
+            yield Note("changed", stack.name, "has no biases, so zeros are written")
+        config = {key: value for key, value in config.items() if CUDNN_KEYS.fullmatch(key)}
+    else:
+        config = config | settings_of(stack, layout)
+        if stack.cell == "lstm" and weights.br:
+            yield Note("merged", stack.name, "its two biases are summed, as Keras's LSTM has one")
+    layer.class_name, layer.config, layer.layers = class_for(stack, layout), config, []
+    layer.weights = _replaced(holder, stack, weights, layout)
+
+
+def _replaced(
+    holder: KerasLayer, stack: Stack, weights: CellWeights, layout: LayoutName
+) -> list[Weight]:
+    """Each new weight takes the name and place of the old; an added bias follows the last."""
+    old = list(holder.weights)
+    if len(old) == 2:
+        name = old[1].name.replace("recurrent_kernel", "bias")
+        old.append(
+            Weight("bias", old[1].tensor, name + "_bias" * (name == old[1].name), old[1].position)
+        )
+    tensors = dialect.store_cell(stack, weights, layout)
+    return [
+        Weight(w.role, tensor, w.name, w.position) for w, tensor in zip(old, tensors, strict=True)
+    ]

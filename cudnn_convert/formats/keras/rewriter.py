@@ -1,0 +1,174 @@
+"""Rewrites a whole model, or its weights, for another layout or another Keras."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.dialects.keras import CUDNN_SETTINGS, KERAS_3, TF_2
+from cudnn_convert.errors import Refused, reading
+from cudnn_convert.export import Placed, Written
+from cudnn_convert.formats.keras import configs, mask_calls, precision, relayout
+from cudnn_convert.formats.keras.graph import layers_by_depth
+from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
+from cudnn_convert.formats.keras.loadability import loading_notes
+from cudnn_convert.formats.keras.masks import MaskFlow
+from cudnn_convert.formats.keras.model import Document
+from cudnn_convert.formats.keras.multi_gpu import replicated_model
+from cudnn_convert.formats.keras.others import named_layers
+from cudnn_convert.formats.keras.output import VERSIONS, Form, form_for, save
+from cudnn_convert.formats.keras.stacks import Half, halves_of, idle_half, sites_in
+from cudnn_convert.formats.keras.structure import check_structure
+from cudnn_convert.notes import Note, listed
+from cudnn_convert.options import Options
+from cudnn_convert.rnn.stack import LayoutName, Stack
+
+__all__ = ["check_structure", "rewrite"]
+
+
+def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
+    assert isinstance(source.document, Document)
+    form, layout = form_for(destination, options), options.layout or "gemm"
+    _refuse_what_cannot_be_written(source, source.document, form, layout)
+    with reading(source.path):  # a config may hold anything
+        document, sites = _working_copy(source.document, source.stacks)
+        dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
+        notes += _unwrap(document)
+        notes += _change_layout(document, sites, layout)
+        if document.model.is_model:
+            slope = (KERAS_3 if form.major == 3 else TF_2).hard_sigmoid_slope
+            ratio = document.defaults.hard_sigmoid_slope / slope
+            notes += keep_hard_sigmoid(document.model, ratio, dtype)
+            notes += _change_generation(document, form.major)
+        if dtype is not None:
+            precision.set_dtype(document.model, dtype)
+        notes += loading_notes(document.model, destination, form)
+        notes += [Note("carried", "", f"left as it is: {reason}") for reason in source.refusals]
+        notes += _about_bare_weights(document, source.stacks)
+    names = {site.halves[0].holder: site.name for site in sites_in(document.model)}
+    save(document, destination, form)
+    placed = []
+    for stack, halves in sites.items():
+        name = names.get(halves[0].holder) or names[halves[0].runner]  # a CuDNN layer has no cell
+        code = relayout.usage(
+            stack, layout, stack.shape.bidirectional, go_backwards=stack.go_backwards
+        )
+        placed.append(Placed(name, code, (name,)))
+    tensors = {
+        sources[role]: tensor
+        for layer, _, sources in named_layers(document.model)
+        for role, tensor in layer.tensors.items()
+    }
+    return Written(placed, tensors, list(dict.fromkeys(notes)))
+
+
+def _refuse_what_cannot_be_written(
+    source: Checkpoint, document: Document, form: Form, layout: LayoutName
+) -> None:
+    if source.refusals and layout == "cudnn":
+        raise Refused(f"no CuDNN layer can take its place: {source.refusals[0]}")
+    stacks = {stack.name for stack in source.stacks}
+    if stuck := [name for name in source.gpu_only if name not in stacks]:
+        cause = "; ".join(source.refusals) or "it is inside a custom layer, whose code must change"
+        raise Refused(f"the CuDNN layer in {listed(stuck)} cannot be replaced: {cause}")
+    if document.assets and form is not Form.ARCHIVE:
+        raise Refused(f"only .keras holds the model's {listed(list(document.assets))}")
+    if document.model.is_model:
+        return
+    own = Form.LISTS if document.container == "legacy" else Form.TREE
+    if form is not own and not (form is Form.ARCHIVE and document.has_config and own is Form.TREE):
+        rest = " (not .weights.h5)" * (own is Form.LISTS)
+        raise Refused(
+            f"{source.path} does not say how its layers are wired, so its weights can only keep "
+            f"their form: end the name in {own.value}{rest}. For another, pass the output of "
+            "to_json() with --architecture, or pass --stacks-only for the recurrent layers alone"
+        )
+    if own is Form.TREE and source.gpu_only:
+        raise Refused(
+            f"{source.path} files its weights by class: pass --architecture to change one"
+        )
+
+
+def _working_copy(
+    document: Document, stacks: list[Stack]
+) -> tuple[Document, dict[Stack, list[Half]]]:
+    """A copy to change, and where each stack is in it. Tensors and stacks are not copied."""
+    memo: dict[int, Any] = {}
+    for layer in document.model.walk():
+        memo |= {id(item): item for item in (*layer.stacks, *layer.tensors.values())}
+    model = copy.deepcopy(document.model, memo)
+    sites = {
+        stack: [Half(memo[id(half.runner)], memo[id(half.holder)]) for half in halves_of(stack)]
+        for stack in stacks
+    }
+    return replace(document, model=model, stated=dict(document.stated)), sites
+
+
+def _unwrap(document: Document) -> Iterator[Note]:
+    if inner := replicated_model(document.model):
+        document.model, inner.calls = inner, []
+        yield Note("changed", inner.path, "taken out of multi_gpu_model, which only split batches")
+
+
+def _change_layout(
+    document: Document, sites: dict[Stack, list[Half]], layout: LayoutName
+) -> Iterator[Note]:
+    masked = MaskFlow.of(document.model).masked if layout == "cudnn" else set()
+    idle = {layer.layers[1]: half for layer in document.model.walk() if (half := idle_half(layer))}
+    custom = {
+        inner: layer
+        for layer in document.model.walk()
+        if layer.class_name
+        for found in layer.found
+        for inner in found.walk()
+    }
+    for stack, halves in sites.items():
+        if stack.layout == layout:
+            continue
+        if any(half.runner in masked for half in halves):
+            raise Refused(f"{stack.name} is masked, and CuDNN layers take no mask")
+        for half, weights in zip(halves, stack.layers[0], strict=True):
+            for runner in filter(None, [idle.get(half.runner)]):
+                yield from relayout.swap(stack, Half(runner, runner), weights, layout)
+            yield from relayout.swap(stack, half, weights, layout)
+        if owner := custom.get(halves[0].runner):
+            message = f"the code of {owner.class_name} must now create it in the {layout} layout"
+            yield Note("caution", stack.name, message)
+        if not document.model.is_model or owner:
+            document.stated[stack.name] = CUDNN_SETTINGS
+
+
+def _change_generation(document: Document, major: int) -> Iterator[Note]:
+    model, crossing = document.model, document.major != major
+    if crossing and major == 2:
+        mask_calls.imply_masks(document)
+    yield from configs.adapt_configs(model, document.major, major)
+    precision.state_dtype(model)
+    yield from configs.rename(model)
+    if model.kind == "Sequential" and not any(layer.kind == "InputLayer" for layer in model.layers):
+        message = "the config does not give the input's shape, without which load_model may fail"
+        yield Note("caution", model.name, message)
+    if not crossing:
+        return
+    if major == 3:
+        yield from mask_calls.spell_out_masks(document)
+    for layer in model.walk():
+        if layer.kind == "Functional":
+            layer.layers = layers_by_depth(layer)
+    document.version = VERSIONS[major]
+
+
+def _about_bare_weights(document: Document, stacks: list[Stack]) -> Iterator[Note]:
+    if document.model.is_model or document.major == 3:
+        return
+    for stack in stacks:
+        if "hard_sigmoid" in (stack.variant.activation, stack.variant.recurrent_activation):
+            message = (
+                "these weights are for Keras 2's hard_sigmoid, and Keras 3's is another function: "
+                "for Keras 3, pass --architecture and write .keras or .weights.h5"
+            )
+            yield Note("caution", stack.name, message)
