@@ -254,7 +254,7 @@ def store_stack(stack: Stack, scope: str, forget_bias: float | None = None) -> d
 
     Without a forget bias, the cells have the names that a cuDNN layer's Saver gives them.
     """
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, direction, weights in stack.cells():
         place = f"rnn/multi_rnn_cell/cell_{layer}"
         if stack.shape.bidirectional:

@@ -114,7 +114,7 @@ class Bundle:
         stored = sum(self._file(suffix).stat().st_size for suffix in suffixes)
         for path in self.files.values():
             _, value = next(table_entries(path), (b"", memoryview(b"")))
-            if value[:1] == b"\x08":
+            if bytes(value[:1]) == b"\x08":
                 raise UnreadableSource(f"{path} is a checkpoint's index: name it PREFIX.index")
             for entry in SavedSlices.FromString(value).meta.tensor:
                 self._add(entry.name, entry.type, entry.shape, entry.slice, stored)

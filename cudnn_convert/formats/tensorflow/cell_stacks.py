@@ -137,7 +137,7 @@ class _GroupReader:
             return 1
         if not use.equations:
             flag = Setting(name, "num_layers", 2)
-            why = f"a MultiRNNCell that repeats one cell saves it once; then pass, for example, {flag}"
+            why = f"a MultiRNNCell saves a repeated cell once; for two layers pass {flag}"
             return min(self.finder.facts.about(name).assume("num_layers", 1, why), 10_000)
         depths: dict[Value, int] = {}
         for step, output in zip(use.steps, use.outputs, strict=True):
@@ -202,7 +202,7 @@ class _GroupReader:
         if equations or cell.is_canonical or self.stated_cell:
             return about.stated("forget_bias", equations.forget_bias if equations else 0.0)
         flag = Setting(about.name, "forget_bias", 0)
-        why = f"the cell's default, which only a .meta file states; otherwise pass, for example, {flag}"
+        why = f"only a graph states it, and 1 is the default; otherwise pass, for example, {flag}"
         return about.assume("forget_bias", 1.0, why)
 
     def _equations(self, cell: NamedCell, about: StackFacts) -> tuple[Cell, Variant]:

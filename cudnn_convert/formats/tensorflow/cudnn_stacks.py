@@ -15,14 +15,14 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.formats.tensorflow import sites, wiring
 from cudnn_convert.formats.tensorflow.cell_stacks import read_group
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites, sites_of
-from cudnn_convert.formats.tensorflow.graph import Op, origin
+from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
 from cudnn_convert.formats.tensorflow.lowering import MIOPEN
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.compare import cell_difference, cells_of
 from cudnn_convert.rnn.infer import complete
 from cudnn_convert.rnn.layout import Stored, undo_layout
-from cudnn_convert.rnn.packed import packed_size, unpack
-from cudnn_convert.rnn.stack import Cell, Shape, Stack
+from cudnn_convert.rnn.packed import input_size_for, packed_size, unpack
+from cudnn_convert.rnn.stack import Cell, Layers, Shape, Stack
 from cudnn_convert.tensor import Tensor, concatenate
 
 _PIECE = re.compile(r"(.*CudnnRNNParamsToCanonical(?:_[0-9]+)?):[0-9]+")
@@ -43,14 +43,15 @@ class CudnnStacks:
 
     def read_ops(self) -> None:
         """One stack for each buffer and direction, however many ops read it."""
-        readers: dict[object, list[Op]] = {}
+        readers: dict[tuple[Tensor | Value, bool], list[Op]] = {}
         for op in self.document.graph.ops:
             if sites.role_of(op) == "run":
                 buffer = self.document.weights.fold(op.source(3)) or op.source(3)
                 readers.setdefault((buffer, _input_of(op)[1]), []).append(op)
         stacks = self.finder.checkpoint.stacks
-        first, shared = len(stacks), {}
-        for (buffer, backwards), ops in readers.items():  # type: ignore[misc]
+        first = len(stacks)
+        shared: dict[object, Layers] = {}
+        for (buffer, backwards), ops in readers.items():
             with self.finder.claiming(self.document.weights.roots(ops[0].source(3)) or ()):
                 if stack := self._read_op(ops, buffer if isinstance(buffer, Tensor) else None):
                     layers = shared.setdefault((buffer, stack.shape), stack.layers)
@@ -78,6 +79,7 @@ class CudnnStacks:
         variable = holder.name if holder in weights.keys or restored else ""
         name = _CALL_SCOPES.sub("", _stack_name(variable) or _scope(op.name))
         name = name or _scope(self.finder.names.get(keys[0], "") if keys else "")
+        stack: Stack | None
         if group:
             stack = self._with_canonical(group, name, buffer, stated["cell"], op)
         elif buffer or restored:
@@ -165,7 +167,10 @@ class CudnnStacks:
     def _unpacked(self, name: str, buffer: Tensor, stated: Mapping[str, Any]) -> Stack | None:
         finder = self.finder
         name = finder.free_name(name)
-        shape = complete(stated)
+        shape = complete({"input_size": 1, **stated})
+        if shape and "input_size" not in stated:  # then the length states it
+            inputs = input_size_for(buffer.size, shape)
+            shape = replace(shape, input_size=inputs) if inputs else None
         if shape and is_float(buffer.dtype):
             return unpack(name, buffer, shape)
         others = {key: tensor for key, tensor in finder.named.items() if tensor is not buffer}

@@ -15,8 +15,8 @@ from cudnn_convert.formats.tensorflow.bundle import Bundle
 from cudnn_convert.formats.tensorflow.files import Files, locate, parse_file
 from cudnn_convert.formats.tensorflow.graph import VARIABLES, Graph
 from cudnn_convert.formats.tensorflow.library import GraphDef, MetaGraphDef, SavedModel
-from cudnn_convert.formats.tensorflow.lowering import Spec
 from cudnn_convert.formats.tensorflow.objects import Objects
+from cudnn_convert.formats.tensorflow.spec import Spec
 from cudnn_convert.formats.tensorflow.values import Weights
 from cudnn_convert.notes import Note, counted, listed
 from cudnn_convert.tensor import Tensor
@@ -77,14 +77,18 @@ def open_document(path: Path, notes: list[Note]) -> Document:
     graph = Graph(metas_of(proto))
     if files.graph and not graph.ops:
         raise UnreadableSource(f"{files.graph} is cut off or damaged: it holds no graph")
-    if files.graph and files.form == "SavedModel" and not bundle:
-        if any(op.kind in VARIABLES for op in graph.ops):
-            missing = files.graph.parent / "variables" / "variables.index"
-            raise UnreadableSource(f"{missing} is missing: it belongs to this SavedModel")
+    unfrozen = any(op.kind in VARIABLES for op in graph.ops)
+    if files.graph and files.form == "SavedModel" and unfrozen and not bundle:
+        missing = files.graph.parent / "variables" / "variables.index"
+        raise UnreadableSource(f"{missing} is missing: it belongs to this SavedModel")
     stored = bundle.tensors if bundle else {}
     objects = None
     if bundle and object_graph.KEY in bundle.others:
-        objects = Objects(bundle.load(object_graph.KEY).item(), stored)
+        exported = (
+            f for m in metas_of(proto) for f in m.object_graph_def.concrete_functions.values()
+        )
+        captured = {number for function in exported for number in function.bound_inputs}
+        objects = Objects(bundle.load(object_graph.KEY).item(), stored, captured)
     weights = Weights(graph, stored, objects.keys if objects else {})
     document = Document(files, proto, bundle, objects, graph, weights)
     _name_weights(document, stored, notes)
@@ -113,5 +117,7 @@ def _name_weights(document: Document, stored: dict[str, Tensor], notes: list[Not
 
 def training_note(keys: list[str]) -> list[Note]:
     names = [key.removesuffix(object_graph.VALUE) for key in keys]
-    message = f"{counted(len(names), 'tensor')} of training state ({listed(names, 3)})"
+    message = (
+        f"{counted(len(names), 'tensor')} of training state or stale copies ({listed(names, 3)})"
+    )
     return [Note("dropped", "", message)] if names else []

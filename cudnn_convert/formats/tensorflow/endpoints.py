@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from cudnn_convert.formats.tensorflow.document import Document, metas_of
 from cudnn_convert.formats.tensorflow.finding import sites_of
@@ -15,7 +14,7 @@ from cudnn_convert.formats.tensorflow.sites import is_gpu_training
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Stack
 
-_TRAINING = re.compile(r"(\A|/)gradients(_[0-9]+)?/|_grad/")
+_TRAINING = re.compile(r"(\A|/)gradients(_[0-9]+)?/|_grad/|cross_entropy|loss|accuracy|metric")
 _NO_RESULT = re.compile(
     r"Assign|Apply|Summary|Shape|Size|Rank|Assert|NoOp|Stack|Switch|Exit|Scatter"
 )
@@ -39,12 +38,13 @@ def bare_endpoints(document: Document, stacks: Sequence[Stack]) -> tuple[list[Op
     """A graph without a signature does not state them: the last nodes after its stacks."""
     ops = document.graph.ops
     starts = [op for stack in stacks for op in sites_of(stack).ops]
-    inputs = [op for op in _reach(starts, _producers) if op.kind == "Placeholder"]
-    excluded = [op for op in ops if is_gpu_training(op.kind) or _TRAINING.search(op.name)]
+    inputs = _reach(starts, _producers)
+    excluded = [op for op in ops if is_gpu_training(op.kind)]
     if document.bundle:  # a training graph's loss also takes labels
+        excluded += [op for op in ops if _TRAINING.search(op.name)]
         excluded += [op for op in ops if op.kind == "Placeholder" and op not in inputs]
-    after = _reach(starts or ops, lambda op: op.consumers).keys()
-    after -= _reach(excluded, lambda op: op.consumers).keys()
+    after = _reach(starts or ops, lambda op: op.consumers)
+    after -= _reach(excluded, lambda op: op.consumers)
     results = [op for op in ops if op in after and not op.home[1] and _gives_result(op)]
     telling = [op for op in results if _TELLING.search(op.name)]
     named = [op for op in telling if "/" not in op.name] or telling
@@ -72,7 +72,9 @@ def tf2onnx_hint(
             return []
         words.append(f"--{'checkpoint' if form == 'checkpoint' else 'graphdef'}={model}")
         words += [f"--inputs={_tensor_list(inputs)}", f"--outputs={_tensor_list(outputs)}"]
-    words.append(f"--output={model.parent / (model.name.partition('.')[0] or 'model')}.onnx")
+    words.append(
+        f"--output={model.parent / model.name.removesuffix('.meta').removesuffix('.pb')}.onnx"
+    )
     return [Note("hint", "", f"for ONNX, run: {shlex.join(words)}")]
 
 
@@ -88,10 +90,11 @@ def _producers(op: Op) -> list[Op]:
     return [value.op for value in op.inputs]
 
 
-def _reach(starts: Iterable[Op], following: Callable[[Op], list[Op]]) -> dict[Op, Any]:
-    found, pending = {}, list(starts)
+def _reach(starts: Iterable[Op], following: Callable[[Op], list[Op]]) -> set[Op]:
+    found: set[Op] = set()
+    pending = list(starts)
     while pending:
         if (op := pending.pop()) not in found:
-            found[op] = None
+            found.add(op)
             pending += following(op)
     return found

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.formats.tensorflow.library import op_definition
+from cudnn_convert.formats.tensorflow.spec import Spec
 
-MARK = "_cudnn_convert"
-"""The attribute that describes a function of ours. Such a function is not expanded."""
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 
 _PASSES_ON = frozenset(
@@ -38,7 +37,8 @@ class Op:
     """Which graph holds the node, and in which function; "" is the top level."""
     inputs: list[Value] = field(default_factory=list, repr=False)
     consumers: list[Op] = field(default_factory=list, repr=False)
-    mark: bytes = b""
+    lowered: Spec | None = None
+    """Set where the node calls a function of ours, which is not expanded."""
     rank: int = -1
     """Its place in the order of the data flow."""
 
@@ -159,8 +159,7 @@ class Graph:
                 raise UnreadableSource(f"the graph is damaged: two nodes are called {node.name}")
             op = self._new(node.op, node.name)
             op.node, op.home = node, (self._number, function)
-            if node.op in self._library and MARK in self._library[node.op].attr:
-                op.mark = self._library[node.op].attr[MARK].s
+            op.lowered = Spec.of_function(node.op) if node.op in self._library else None
             ops[node.name] = [op, *self._results(op, callers)]
         for node in nodes:
             op, *results = ops[node.name]
@@ -173,7 +172,7 @@ class Graph:
                 self._call(op, callee, results, callers)
 
     def _callees(self, op: Op, callers: tuple[str, ...]) -> list[Any]:
-        if not self._library or op.mark or op.kind == "Const":
+        if not self._library or op.lowered or op.kind == "Const":
             return []
         names = dict.fromkeys(functions_named_by(op.node))
         return [self._library[n] for n in names if n in self._library and n not in callers]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from cudnn_convert.dialects import keras
+from cudnn_convert.dialects.tf_cells import natural_order
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.files import companion, parse_file
@@ -54,7 +55,7 @@ class KerasStacks:
     def read_named(self) -> None:
         finder, keys = self.finder, self.finder.document.keys
         members: dict[str, dict[str, str]] = {}
-        for name in finder.document.unclaimed():
+        for name in sorted(finder.document.unclaimed(), key=natural_order):
             scope, _, leaf = name.rpartition("/")
             # Variables that were created outside any scope are numbered: kernel_1, bias_1.
             role, number = re.fullmatch(r"(.*?)(_[0-9]+)?", leaf, re.DOTALL).groups("")  # type: ignore[union-attr]
@@ -71,16 +72,13 @@ class KerasStacks:
             scopes = [ways[way] for way in sorted(ways, reverse=True)]
             with finder.claiming(key for scope in scopes for key in members[scope].values()):
                 halves = [(scope, _roles(scope, members[scope])) for scope in scopes]
-                self._read_layer(owner, halves, list(ways))
+                self._read_layer(owner, halves)
 
-    def _read_layer(
-        self, owner: str, halves: list[tuple[str, tuple[str, ...]]], ways: list[str]
-    ) -> None:
+    def _read_layer(self, owner: str, halves: list[tuple[str, tuple[str, ...]]]) -> None:
         stacks = self.finder.checkpoint.stacks
         known = [self._settings(scope, keys) for scope, keys in halves]
-        if ways in (["forward"], ["backward"]) and "go_backwards" not in known[0][0]:
-            if halves[0][0].endswith(("forward_layer/cell", "backward_layer/cell", "ward_layer")):
-                raise Refused(f"{owner} is incomplete: it has the variables of one direction only")
+        if len(halves) == 1 and re.search(r"ward_layer(/cell)?\Z", halves[0][0]):
+            raise Refused(f"{owner} is incomplete: it has the variables of one direction only")
         if len(halves) == 2:
             (first, *rest), (second, *other) = known
             sizes = [[self.tensors[key].shape for key in keys] for _, keys in halves]

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from cudnn_convert.formats.tensorflow.functions import BOOL, FLOAT32, INT32, Function, Loop, Wire
-from cudnn_convert.formats.tensorflow.graph import MARK
+from cudnn_convert.formats.tensorflow.functions import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    Dimensions,
+    Function,
+    Loop,
+    Wire,
+)
 from cudnn_convert.formats.tensorflow.library import DTYPES, STRING, tf
+from cudnn_convert.formats.tensorflow.spec import Role, Spec
 from cudnn_convert.rnn.layout import Layout
 from cudnn_convert.rnn.packed import packed_size
 from cudnn_convert.rnn.stack import GATES, Shape
-
-Role = Literal["run", "size", "pack", "unpack", "gradient"]
 
 MIOPEN = Layout(lstm_gates="ifog", gru_gates="zrn")
 """The gate order in which an AMD build of TensorFlow takes the same buffer."""
@@ -24,49 +28,22 @@ _INT8: int = tf.int8.as_datatype_enum
 _GRADIENT_FAULT = b"cudnn-convert removed the cuDNN gradient: this model can no longer be trained"
 
 
-@dataclass(frozen=True)
-class Spec:
-    """All that an op's replacement depends on."""
-
-    role: Role
-    shape: Shape
-    dtype: int
-    """TensorFlow's code; for "size", of the result."""
-    version: int = 1
-    """Version 2 adds a scratch output, and version 3 takes sequence lengths."""
-    time_major: bool = True
-    miopen: bool = False
-
-    @staticmethod
-    def decode(mark: bytes) -> Spec:
-        fields = json.loads(mark)
-        return Spec(**{**fields, "shape": Shape(**fields["shape"])})
-
-    @property
-    def name(self) -> str:
-        shape = self.shape
-        sizes = f"{shape.input_size}x{shape.hidden_size}x{shape.num_layers}x{shape.directions}"
-        options = "_batch_major" * (not self.time_major) + "_miopen" * self.miopen
-        kind = f"{self.role}{self.version}_{shape.cell}"
-        return f"cpu_{kind}_{sizes}{options}_{DTYPES[self.dtype].name}"
-
-    def output_shapes(self) -> list[list[int] | None]:
-        """Which TensorFlow inferred for the op, and does not for a function."""
-        shape = self.shape
-        if self.role == "run":
-            state = [shape.num_layers * shape.directions, -1][:: 1 if self.time_major else -1]
-            h = [*state, shape.hidden_size]
-            scratch = [None] * min(self.version, 2)
-            return [[-1, -1, shape.output_size], h, h if shape.cell == "lstm" else [], *scratch]
-        if self.role == "unpack":
-            return [list(piece) for piece in _pieces(shape)]
-        return {"size": [[1]], "pack": [[-1]], "gradient": [None] * 4}[self.role]  # type: ignore[return-value]
+def output_shapes(spec: Spec) -> Sequence[Dimensions | None]:
+    """Which TensorFlow inferred for the op, and does not for a function."""
+    shape = spec.shape
+    if spec.role == "run":
+        state = [shape.num_layers * shape.directions, -1][:: 1 if spec.time_major else -1]
+        h = [*state, shape.hidden_size]
+        scratch = [None] * min(spec.version, 2)
+        return [[-1, -1, shape.output_size], h, h if shape.cell == "lstm" else [], *scratch]
+    if spec.role == "unpack":
+        return _pieces(shape)
+    return [None] * 4 if spec.role == "gradient" else [[1 if spec.role == "size" else -1]]
 
 
 def lower(spec: Spec) -> list[Any]:
     """The FunctionDefs, callees first. The last one is called `spec.name` and replaces the op."""
     main = Function(spec.name)
-    main.proto.attr[MARK].s = json.dumps(asdict(spec)).encode()
     loops = _BUILDERS[spec.role](main, spec) or []
     return [*(part.proto for loop in loops for part in (loop.condition, loop.body)), main.proto]
 

@@ -21,7 +21,7 @@ _KERAS_3_PARTS = frozenset({"_operations", "_kernel", "_inbound_nodes", "_all_va
 
 
 class Objects:
-    def __init__(self, serialized: bytes, stored: Container[str]) -> None:
+    def __init__(self, serialized: bytes, stored: Container[str], captured: Container[int]) -> None:
         self.proto = ObjectGraph.FromString(serialized)
         nodes = self.proto.nodes
         self.keys: dict[int, str] = {}
@@ -39,10 +39,12 @@ class Objects:
         self.names: dict[str, str] = {}
         """The key of each of the model's own variables, by our name for it."""
         listed = self._walk(through_aliases=True)
+        # Keras 3.0 saves a second, unused copy of each variable.
+        used = {label for number, label in labels.items() if number in captured}
         for number, key in self.keys.items():
             if number in self.paths:
                 self.names[unique_name(self.paths[number], self.names)] = key
-            elif number in listed:
+            elif number in listed and (number in captured or labels[number] not in used):
                 self.names[self._free(labels[number] or listed[number])] = key
         described = {attribute.checkpoint_key for node in nodes for attribute in node.attributes}
         self.described = frozenset(described)

@@ -35,7 +35,6 @@ from cudnn_convert.formats.tensorflow.library import (
     op_definition,
     tf,
 )
-from cudnn_convert.formats.tensorflow.lowering import Spec
 from cudnn_convert.rnn.stack import Stack
 
 Port = tuple[DType, tuple[int | None, ...] | None]
@@ -102,13 +101,15 @@ def stack_runners(checkpoint: Checkpoint) -> dict[str, Callable[[Array], Array]]
         stack.name: functools.partial(_run_stack, document, stack)
         for stack in checkpoint.stacks
         if (ops := sites_of(stack).ops)
-        and all(op.mark and document.weights.fold(op.source(3)) for op in ops)
+        and all(op.lowered and document.weights.fold(op.source(3)) for op in ops)
     }
 
 
 def _run_stack(document: Document, stack: Stack, x: Array) -> Array:
     ops = sites_of(stack).ops
-    paired = stack.shape.bidirectional and not Spec.decode(ops[0].mark).shape.bidirectional
+    paired = stack.shape.bidirectional and not (
+        ops[0].lowered and ops[0].lowered.shape.bidirectional
+    )
     halves = []
     for direction, op in enumerate(ops[: 1 + paired]):
         order = -1 if stack.runs_backwards(direction) else 1
@@ -118,7 +119,8 @@ def _run_stack(document: Document, stack: Stack, x: Array) -> Array:
 
 def _run_op(document: Document, op: Op, x: Array) -> Array:
     """The op and the nodes that compute its buffer, lifted out of whatever function holds them."""
-    spec = Spec.decode(op.mark)
+    spec = op.lowered
+    assert spec
     dtype, shape = DTYPES[spec.dtype], spec.shape
     steps, batch, _ = x.shape
     state = np.zeros((shape.num_layers * shape.directions, batch, shape.hidden_size), dtype)

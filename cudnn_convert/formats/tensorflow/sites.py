@@ -10,7 +10,7 @@ from cudnn_convert.arrays import is_float
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
 from cudnn_convert.formats.tensorflow.library import DTYPES
-from cudnn_convert.formats.tensorflow.lowering import Role, Spec
+from cudnn_convert.formats.tensorflow.spec import Role, Spec
 from cudnn_convert.formats.tensorflow.values import scalar, static_shape
 from cudnn_convert.rnn.packed import packed_size
 from cudnn_convert.rnn.stack import GATES, Shape
@@ -42,17 +42,17 @@ def is_pinned(node: Any) -> bool:
 
 
 def role_of(op: Op) -> Role | None:
-    return Spec.decode(op.mark).role if op.mark else _ROLES.get(op.kind, (None,))[0]
+    return op.lowered.role if op.lowered else _ROLES.get(op.kind, (None,))[0]
 
 
 def is_time_major(op: Op) -> bool:
-    return Spec.decode(op.mark).time_major if op.mark else op.attribute("time_major", "b", True)
+    return op.lowered.time_major if op.lowered else op.attribute("time_major", "b", True)
 
 
 def stated_shape(op: Op) -> dict[str, Any]:
     """The fields of `Shape` that the op's attributes and inputs give."""
-    if op.mark:
-        return asdict(Spec.decode(op.mark).shape)
+    if op.lowered:
+        return asdict(op.lowered.shape)
     cell = op.attribute("rnn_mode", "s", b"lstm").decode()
     direction = op.attribute("direction", "s", b"unidirectional")
     if cell not in GATES or direction not in (b"unidirectional", b"bidirectional"):
@@ -96,8 +96,8 @@ def keras_pieces(op: Op) -> list[Value]:
 
 def is_miopen(op: Op) -> bool:
     """An AMD build has the same op. Only the order in which Keras joins the gates shows it."""
-    if op.mark:
-        return Spec.decode(op.mark).miopen
+    if op.lowered:
+        return op.lowered.miopen
     pieces = keras_pieces(op)
     order = [port for piece, port in pieces if piece.kind == "Split"]
     transposed = all(

@@ -208,7 +208,7 @@ class Steps:
             raise _Mismatch
         ((name, slope),) = gates
         ordered = (gate for gate in sums if gate != "n")
-        order = "".join(sorted(ordered, key=lambda gate: sums[gate].position))
+        order = "".join(sorted(ordered, key=lambda g: (sums[g].position, _position(values[g]))))
         return Equations(cell, candidate[0], name, slope or candidate[1] or 0.2, order), sums
 
     def _sum(self, value: Value) -> _Sum:
@@ -323,6 +323,8 @@ def _activation(value: Value) -> tuple[str, float, Value]:
     """Its name, a hard sigmoid's slope, and its argument."""
     value = _plain(value)
     op = value.op
+    if op.kind == "Split" and op.source(1).op.kind == "Sigmoid":  # GRUCell's two gates at once
+        op = op.source(1).op
     if op.kind in _UNARY:
         return _UNARY[op.kind], 0.0, _plain(op.source(0))
     inner, low, high = _bounds(value)

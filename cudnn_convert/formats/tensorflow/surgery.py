@@ -12,8 +12,9 @@ from cudnn_convert.formats.tensorflow.document import Document, NodeKey, metas_o
 from cudnn_convert.formats.tensorflow.functions import add_shape
 from cudnn_convert.formats.tensorflow.graph import producer_name
 from cudnn_convert.formats.tensorflow.library import CondContext, VariableDef, WhileContext
-from cudnn_convert.formats.tensorflow.lowering import Spec, lower
+from cudnn_convert.formats.tensorflow.lowering import lower, output_shapes
 from cudnn_convert.formats.tensorflow.sites import is_gpu_training, is_pinned, role_of
+from cudnn_convert.formats.tensorflow.spec import Spec
 from cudnn_convert.notes import Note, counted, listed
 
 _CONTEXTS = {"cond_context": CondContext, "while_context": WhileContext}
@@ -109,7 +110,7 @@ def _replace(node: Any, spec: Spec, waits: list[str]) -> None:
     for name in [name for name in node.attr if not name.startswith("_")]:
         del node.attr[name]
     if "_output_shapes" not in node.attr:
-        for shape in spec.output_shapes():
+        for shape in output_shapes(spec):
             add_shape(node.attr["_output_shapes"], shape)
     node.input[:] = [*_kept_inputs(node, spec), *(f"^{name}" for name in waits)]
 

@@ -234,7 +234,7 @@ class Weights:
 
 
 def _packs(op: Op) -> bool:
-    return op.kind == "CudnnRNNCanonicalToParams" or b'"role": "pack"' in op.mark
+    return op.kind == "CudnnRNNCanonicalToParams" or bool(op.lowered and op.lowered.role == "pack")
 
 
 def _rearrangement(value: Value, settings: list[Any]) -> Callable[[Array], Array] | None:

@@ -62,7 +62,7 @@ def rewritten_variables(
                 _move_cells(graph, document.objects.keys, stack, options)
         elif graph:
             raise Refused(
-                f"{stack.name} is a TensorFlow 1 layer in an object-based checkpoint, whose objects "
+                f"{stack.name} is a tf.contrib layer in an object-based checkpoint, whose objects "
                 "would not fit the new variables; --stacks-only writes a name-based checkpoint"
             )
         else:

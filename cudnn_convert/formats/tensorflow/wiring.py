@@ -18,7 +18,8 @@ _MOST_OPS = 200
 
 def sources(value: Value) -> set[Value]:
     """What the value may be in inference: through loops, masks and dropout."""
-    found, seen, pending = set(), set(), [value]
+    seen: set[Value] = set()
+    found, pending = set(), [value]
     while pending and len(seen) < _MOST_OPS:
         value = origin(pending.pop())
         op = value.op
@@ -100,7 +101,7 @@ def loop_input(step: Step) -> Value | None:
 
 
 def upstream(sequence: Value, time_axis: int) -> tuple[Value, bool, int]:
-    """Undoes what only rearranges a sequence: the source, whether it was reversed, its time axis."""
+    """What a sequence is a rearrangement of, whether it was reversed, and that time axis."""
     backwards = False
     for _ in range(_MOST_OPS):
         sequence = origin(sequence)
@@ -110,14 +111,18 @@ def upstream(sequence: Value, time_axis: int) -> tuple[Value, bool, int]:
             if order not in ([1, 0, 2], [0, 1, 2]):
                 break
             time_axis = order[time_axis]
-        elif (op.kind == "ReverseSequence" and op.attribute("seq_dim", "i") == time_axis) or (
-            op.kind == "ReverseV2" and small_constant(op.source(1)) == [time_axis]
-        ):
+        elif _reverses(op, time_axis):
             backwards = not backwards
         elif op.kind != "Cast":
             break
         sequence = op.source(0)
     return origin(sequence), backwards, time_axis
+
+
+def _reverses(op: Op, axis: int) -> bool:
+    if op.kind == "ReverseSequence":
+        return bool(op.attribute("seq_dim", "i") == axis)
+    return op.kind == "ReverseV2" and small_constant(op.source(1)) == [axis]
 
 
 def is_zero(value: Value) -> bool:

@@ -139,16 +139,13 @@ def _cudnn_usage(stack: Stack, scope: str) -> str:
 
 
 def _cell_usage(stack: Stack, scope: str, forget_bias: float | None) -> str:
-    shape, cells = (
-        stack.shape,
-        f"[{_cell(stack, forget_bias)} for _ in range({stack.shape.num_layers})]",
-    )
+    cells = f"[{_cell(stack, forget_bias)} for _ in range({stack.shape.num_layers})]"
     rest = f"x, dtype=tf.{stack.dtype.name}" + ", time_major=True" * (not stack.batch_first)
-    if shape.bidirectional:
-        inner = f"{scope}/stack_bidirectional_rnn"
-        return f"tf.contrib.rnn.stack_bidirectional_dynamic_rnn({cells}, {cells}, {rest}, scope={inner!r})"
-    inner = f"{scope}/rnn"
-    return f"tf.nn.dynamic_rnn(tf.nn.rnn_cell.MultiRNNCell({cells}), {rest}, scope={inner!r})"
+    if stack.shape.bidirectional:
+        rest += f", scope={scope + '/stack_bidirectional_rnn'!r}"
+        return f"tf.contrib.rnn.stack_bidirectional_dynamic_rnn({cells}, {cells}, {rest})"
+    rest += f", scope={scope + '/rnn'!r}"
+    return f"tf.nn.dynamic_rnn(tf.nn.rnn_cell.MultiRNNCell({cells}), {rest})"
 
 
 def _cell(stack: Stack, forget_bias: float | None) -> str:
@@ -164,4 +161,5 @@ def _cell(stack: Stack, forget_bias: float | None) -> str:
     # CudnnCompatibleLSTMCell is a fused op that has no float64.
     if stack.cell == "gru" or not (extras or stack.dtype.name == "float64"):
         return f"tf.contrib.cudnn_rnn.CudnnCompatible{stack.cell.upper()}Cell({units})"
-    return f"tf.nn.rnn_cell.LSTMCell({units}{extras}, forget_bias={forget_bias or 0.0!r}, name={name!r})"
+    extras += f", forget_bias={forget_bias or 0.0!r}, name={name!r}"
+    return f"tf.nn.rnn_cell.LSTMCell({units}{extras})"
