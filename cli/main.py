@@ -17,6 +17,7 @@ from .formats import formats
 from .inspect import inspect
 from .jobs import Stopped, failure, stop_on_signals
 from .terminal import Terminal, reserve_standard_output
+from .verify import verify
 
 _EXAMPLES = """\b
 Examples:
@@ -34,7 +35,7 @@ Shell completion (likewise zsh and fish):
 
 @click.group(
     epilog=_EXAMPLES,
-    commands=[convert, inspect, formats],
+    commands=[convert, inspect, verify, formats],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="cudnn-convert %(version)s")

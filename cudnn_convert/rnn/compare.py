@@ -171,10 +171,8 @@ def _forward_difference(
     x = seeded_input(_STEPS, _BATCH, expected["w"].shape[1], compute)
 
     def run(cell: StackCell, arrays: dict[str, Array], precision: DType) -> Array:
-        ready = {part: array.astype(precision, copy=False) for part, array in arrays.items()}
-        return run_cell(
-            cell.stack.cell, cell.stack.variant, ready, x.astype(precision), cell.backwards
-        )
+        stack = cell.stack
+        return run_cell(stack.cell, stack.variant, arrays, x.astype(precision), cell.backwards)
 
     rounded = {part: cast(array, dtype) for part, array in expected.items()}
     reference = run(source, rounded, compute)
@@ -189,11 +187,3 @@ def _forward_difference(
     }
     sensitivity = output_error(run(source, nudged, FLOAT64), reference.astype(FLOAT64))
     return None if error <= 100 * sensitivity else f"the outputs differ by {error:.2g}"
-
-
-def __getattr__(name: str) -> object:  # TEMPORARY
-    if name != "TOLERANCES":
-        raise AttributeError(name)
-    import ml_dtypes  # noqa: F401
-
-    return {np.dtype(k): v for k, v in _TOLERANCES.items()}

@@ -64,6 +64,8 @@ def run_cell(
 ) -> Array:
     """One direction of one layer. Output t belongs to input t in either direction."""
     steps, batch, inputs = x.shape
+    # A mapped matrix may be unaligned, and NumPy would then copy it anew at every step.
+    arrays = {part: np.require(array, x.dtype, "A") for part, array in arrays.items()}
     w, r = arrays["w"], arrays["r"]
     step = _STEPS.get(cell, _rnn_step)
     h = np.zeros((batch, r.shape[1]), x.dtype)
