@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from cudnn_convert.arrays import DType
 from cudnn_convert.formats.mxnet.fused import site_of
-from cudnn_convert.formats.mxnet.params import DTYPES
+from cudnn_convert.formats.mxnet.params import type_flag
 from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol
 from cudnn_convert.formats.mxnet.weights import PARTS, VECTOR, Step
 from cudnn_convert.rnn.layout import Layout, apply_layout
@@ -40,7 +40,7 @@ def operator(op: str, name: str, inputs: Iterable[Ref], outputs: int = 1, **attr
 def vector_from(prefix: str, arrays: dict[str, Tensor]) -> Ref:
     """The RNN operator takes only a packed vector, so the graph joins separate arrays."""
     variables = [
-        operator("null", name, [], __shape__=tensor.shape, __dtype__=DTYPES.index(tensor.dtype))
+        operator("null", name, [], __shape__=tensor.shape, __dtype__=type_flag(tensor.dtype))
         for name, tensor in arrays.items()
     ]
     if len(variables) == 1:

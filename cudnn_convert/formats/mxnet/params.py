@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from cudnn_convert.arrays import BFLOAT16, Array, DType, as_bytes
+from cudnn_convert.arrays import Array, DType, as_bytes, dtype_named
 from cudnn_convert.containers.binary import Cursor
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_expansion, check_limit
 from cudnn_convert.errors import UnreadableSource
@@ -21,7 +21,10 @@ from cudnn_convert.tensor import Tensor
 OLDEST, V1, V2, NUMPY_SHAPES = 0, 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 """The forms of an array. The oldest has no magic number: it starts with its rank."""
 
-DTYPES: list[DType] = [*map(np.dtype, "f4 f8 f2 u1 i4 i1 i8 ? i2 u2 u4 u8".split()), BFLOAT16]  # noqa: SIM905
+TYPE_NAMES = (
+    *("float32", "float64", "float16", "uint8", "int32", "int8", "int64"),
+    *("bool", "int16", "uint16", "uint32", "uint64", "bfloat16"),
+)
 """By type flag."""
 
 _INDEX_ARRAYS = {0: 0, 1: 1, 2: 2}
@@ -46,6 +49,10 @@ class Entry:
     @property
     def name(self) -> str:
         return self.key[len(self.mark) :]
+
+
+def type_flag(dtype: DType) -> int:
+    return TYPE_NAMES.index(dtype.name)
 
 
 def read_params(data: memoryview, what: str) -> list[Entry]:
@@ -120,9 +127,9 @@ def _read_shape(cursor: Cursor, form: int) -> tuple[int, ...] | None:
 
 def _read_dtype(cursor: Cursor) -> DType:
     flag = cursor.integer("I")
-    if flag >= len(DTYPES):
+    if flag >= len(TYPE_NAMES):
         raise UnreadableSource(f"{cursor.what} is damaged: an array has the type flag {flag}")
-    return DTYPES[flag]
+    return dtype_named(TYPE_NAMES[flag])
 
 
 def _densify(shape: tuple[int, ...], values: Array, indices: Sequence[Array]) -> Array:
@@ -141,6 +148,6 @@ def _write_array(file: IO[bytes], tensor: Tensor, form: int) -> None:
     magic = b"" if form == OLDEST else struct.pack("<I", form)
     dense = bytes(4) if form in (V2, NUMPY_SHAPES) else b""
     codes = f"<i{tensor.ndim}{'I' if form == OLDEST else 'q'}3i"
-    flag = DTYPES.index(tensor.dtype)
+    flag = type_flag(tensor.dtype)
     file.write(magic + dense + struct.pack(codes, tensor.ndim, *tensor.shape, _CPU, 0, flag))
     file.write(as_bytes(tensor.load()))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOATS, DType
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT_NAMES, DType, is_float
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.mxnet import files, writer
 from cudnn_convert.formats.mxnet.building import stack_arrays, vector_from, with_rnn_nodes
 from cudnn_convert.formats.mxnet.fused import ignored_on_cpu, site_of, vector_of
-from cudnn_convert.formats.mxnet.params import DTYPES, Entry, write_params
+from cudnn_convert.formats.mxnet.params import TYPE_NAMES, Entry, type_flag, write_params
 from cudnn_convert.formats.mxnet.reader import Document, document_of
 from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol
 from cudnn_convert.notes import Note, listed
@@ -50,7 +50,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     if document.symbol:
         symbol = _new_symbol(document.symbol, changed, new, written.notes)
         if options.dtype is not None:
-            _retype(symbol, options.dtype, dtypes)
+            _retype(symbol, options.dtype, dtypes, document.weights.tensors)
         symbol_path.write_bytes(symbol.encode())
     elif symbol_path == destination:
         raise UsageError(f"{source.path} has no symbol to write; name a .params file instead")
@@ -168,19 +168,24 @@ def _array_dtypes(document: Document, dtype: DType | None) -> dict[str, DType]:
     if dtype is None:
         return {}
     tensors = document.weights.tensors
-    dtypes = {name: dtype for name, t in tensors.items() if t.dtype in FLOATS.values()}
+    dtypes = {name: dtype for name, t in tensors.items() if is_float(t.dtype)}
     for node in document.symbol.nodes if document.symbol and dtype == FLOAT16 else ():
         if node.kind == "BatchNorm":  # which takes float32 parameters for float16 data
             dtypes |= {r.node.name: FLOAT32 for r in node.inputs[1:] if r.node.name in dtypes}
     return dtypes
 
 
-def _retype(symbol: Symbol, dtype: DType, dtypes: Mapping[str, DType]) -> None:
-    flags = {str(DTYPES.index(kind)) for kind in FLOATS.values()}
+def _retype(
+    symbol: Symbol, dtype: DType, dtypes: Mapping[str, DType], stored: Container[str]
+) -> None:
+    flags = {str(TYPE_NAMES.index(name)) for name in FLOAT_NAMES}
+    # An input without a type is float32, and must stay so if it may hold ids beyond float16's.
+    has_ids = dtype == FLOAT16 and any(n.kind in ("Embedding", "one_hot") for n in symbol.nodes)
     for node in symbol.nodes:
-        if node.is_variable and (node.name in dtypes or node.text("__dtype__") in flags):
-            node.attrs["__dtype__"] = str(DTYPES.index(dtypes.get(node.name, dtype)))
-        if node.text("dtype", "float32" * (node.kind in _MAKERS)) in FLOATS:
+        is_fed = node.name not in stored and node.text("__dtype__", "0") in flags and not has_ids
+        if node.is_variable and (node.name in dtypes or is_fed):
+            node.attrs["__dtype__"] = str(type_flag(dtypes.get(node.name, dtype)))
+        if node.text("dtype", "float32" * (node.kind in _MAKERS)) in FLOAT_NAMES:
             node.attrs["dtype"] = dtype.name
 
 

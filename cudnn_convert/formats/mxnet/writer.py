@@ -11,7 +11,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.formats.mxnet import files
 from cudnn_convert.formats.mxnet.building import operator, run_stack, stack_arrays, vector_from
-from cudnn_convert.formats.mxnet.params import DTYPES, Entry, write_params
+from cudnn_convert.formats.mxnet.params import TYPE_NAMES, Entry, type_flag, write_params
 from cudnn_convert.formats.mxnet.symbol import Ref, Symbol
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
@@ -36,7 +36,8 @@ def write(export: Export, destination: Path, options: Options) -> Written:
             vectors[stack.layers] = vector_from(prefix, own)
             arrays |= own
         inputs.append(unique_name(f"data{index}" if export.stacks[1:] else "data", export.tensors))
-        heads.append(run_stack(stack, operator("null", inputs[-1], []), vectors[stack.layers])[0])
+        x = operator("null", inputs[-1], [], __dtype__=type_flag(stack.dtype))
+        heads.append(run_stack(stack, x, vectors[stack.layers])[0])
         written.stacks.append(Placed(stack.name, constructor(stack, prefix, layout), (stack.name,)))
     if clashes := [name for name in arrays if name in export.tensors]:
         raise Refused(f"two tensors would be called {clashes[0]}; separate them with --rename")
@@ -103,7 +104,7 @@ def half_precision_note(dtypes: Iterable[DType]) -> list[Note]:
 
 
 def _storable(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype not in DTYPES or not name:
+    if tensor.dtype.name not in TYPE_NAMES or not name:
         raise Refused(
             f"MXNet cannot hold {name!r} ({tensor.dtype.name}); --stacks-only leaves it out"
         )

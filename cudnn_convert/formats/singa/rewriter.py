@@ -28,7 +28,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
     due, found = (
-        [(name, state.auxiliary, state.tensor.shape) for name, state in _other_states(side).items()]
+        [(name, state.auxiliary, state.tensor.size) for name, state in _other_states(side).items()]
         for side in (source, output)
     )
     if due != found:

@@ -131,7 +131,10 @@ def _stack_notes(stack: Stack, owner: Stack) -> list[Note]:
 
 
 def _loadable(name: str, tensor: Tensor, notes: list[Note]) -> Tensor:
-    """One array of another type would make `load_states` fail on the whole file."""
+    """One scalar, or one array of another type, would make `load_states` fail."""
+    if not tensor.ndim:
+        notes.append(Note("changed", name, "SINGA loads no scalar: written with the shape (1,)"))
+        tensor = tensor.reshape(1)
     if is_float(tensor.dtype) or tensor.dtype.name in ("int32", "int64"):
         return tensor
     if not np.can_cast(tensor.dtype, _INT32):

@@ -6,11 +6,11 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from cudnn_convert.arrays import FLOAT32, is_float
+from cudnn_convert.arrays import FLOAT32, dtype_named, is_float
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.mxnet.building import with_rnn_nodes
-from cudnn_convert.formats.mxnet.params import DTYPES
+from cudnn_convert.formats.mxnet.params import TYPE_NAMES
 from cudnn_convert.formats.mxnet.reader import document_of
 from cudnn_convert.formats.mxnet.symbol import Node, Ref, ordered
 from cudnn_convert.formats.onnx.graph import Misfit, Value
@@ -37,13 +37,17 @@ def lower(source: Checkpoint, options: Options) -> Builder:
             return builder
     open_ = [node for node in model.inputs if node not in demands or not demands[node].firm]
     searched = _RANKS if len(open_) <= _MOST_SEARCHED_INPUTS else ()
-    builders = []
+    fitting = {}
     for ranks in itertools.product(searched, repeat=len(open_)):
-        tried = {n: Demand((None,) * rank) for n, rank in zip(open_, ranks, strict=True)}
-        builders.append(_build(source, options, model, demands | tried))
-    fitting = [builder for builder in builders if not _misfits(builder)]
-    if len(fitting) == 1 or (fitting and all(builder.failures for builder in fitting)):
-        return fitting[0]
+        tried = zip(open_, ranks, strict=True)
+        own = {node: Demand((None,) * rank, _is_ids(demands, node)) for node, rank in tried}
+        if not _misfits(builder := _build(source, options, model, demands | own)):
+            fitting[ranks] = builder
+    if len(fitting) == 1 or (fitting and all(b.failures for b in fitting.values())):
+        return next(iter(fitting.values()))
+    sentences = (2,) * len(open_)
+    if sentences in fitting and all(_is_ids(demands, node) for node in open_):
+        return fitting[sentences]
     raise Refused(
         f"the symbol does not settle the shape of {listed([node.name for node in open_])}. Pass "
         f"--input-shape for each input in this order: {', '.join(n.name for n in model.inputs)}; "
@@ -91,13 +95,13 @@ def _build(
 
 def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
     flag = node.integer("__dtype__", 0)
-    stated = DTYPES[flag] if 0 <= flag < len(DTYPES) else FLOAT32
+    stated = dtype_named(TYPE_NAMES[flag]) if 0 <= flag < len(TYPE_NAMES) else FLOAT32
     # MXNet's ids are floats, but float16 could not count a vocabulary.
     dtype = stated if not is_float(stated) else FLOAT32 if demand.ids else None
     owner = f"{node.name}_" * (len(model.inputs) > 1)
     dims = [owner + size if isinstance(size, str) else size for size in demand.dims]
     if not demand.firm:
-        message = "its shape is the plainest that the layers allow; --input-shape gives another"
+        message = "has the usual shape for its layers; --input-shape gives another"
         builder.notes.append(Note("hint", node.name, message))
     return builder.input(node.name, dims, dtype)
 

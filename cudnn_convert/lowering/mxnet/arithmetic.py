@@ -6,8 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 
-from cudnn_convert.arrays import FLOATS, DType
-from cudnn_convert.formats.mxnet.params import DTYPES
+from cudnn_convert.arrays import FLOAT_NAMES, DType, dtype_named
+from cudnn_convert.formats.mxnet.params import TYPE_NAMES
 from cudnn_convert.formats.mxnet.symbol import passed_through
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import BOOL, INT64, Misfit, Unsupported, Value
@@ -154,9 +154,9 @@ def cast(call: Call) -> Value:
 def dtype_of(call: Call) -> DType:
     """The node's `dtype`. The graph has only one floating-point type."""
     name = call.node.text("dtype", "float32")
-    if name in FLOATS:
-        return call.builder.dtype
-    return {dtype.name: dtype for dtype in DTYPES}[name]
+    if name not in TYPE_NAMES:
+        raise Unsupported(f"the type {name}")
+    return call.builder.dtype if name in FLOAT_NAMES else dtype_named(name)
 
 
 def dot(call: Call) -> Value:

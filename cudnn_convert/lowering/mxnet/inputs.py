@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from cudnn_convert.formats.mxnet.fused import states_of
 from cudnn_convert.formats.mxnet.symbol import Node, Ref
+from cudnn_convert.lowering.mxnet.arithmetic import BINARY
 from cudnn_convert.lowering.mxnet.call import Model
 from cudnn_convert.lowering.mxnet.table import SAME_SHAPE
 
@@ -18,7 +19,7 @@ class Demand:
     dims: _Dims
     ids: bool = False
     firm: bool = True
-    """False where a layer flattens its input, and so would take more axes too."""
+    """False for the usual shape, where the layers would take others too."""
 
 
 def demands_on(model: Model) -> dict[Node, Demand]:
@@ -64,6 +65,12 @@ def _demands(model: Model, node: Node, output: Demand | None) -> Iterator[tuple[
             yield node.inputs[0], Demand(("batch", weight.shape[1]), firm=False)
         elif output:
             yield node.inputs[0], replace(output, dims=(*output.dims[:-1], weight.shape[1]))
+    elif node.kind == "Embedding" and not output:
+        yield node.inputs[0], Demand((None, None), ids=True, firm=False)
+    elif node.kind == "Reshape" and (codes := node.integers("shape")) and set(codes) <= {0, -3}:
+        yield node.inputs[0], Demand((None,) * (len(codes) + codes.count(-3)))
+    elif output and node.kind.removeprefix("broadcast_") in BINARY:
+        yield node.inputs[0], replace(output, dims=(None,) * len(output.dims), firm=False)
     elif output and (dims := _input_dims(node, output.dims)):
         ids = output.ids or node.kind in ("Embedding", "one_hot")
         demand = Demand(dims, ids, output.firm and node.kind != "Flatten")

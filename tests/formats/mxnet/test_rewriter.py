@@ -1,0 +1,99 @@
+import json
+import shutil
+
+import pytest
+
+import cudnn_convert
+from cudnn_convert.errors import CheckFailed, Refused
+from cudnn_convert.formats.mxnet.rewriter import check_structure
+from cudnn_convert.options import Options
+from tests.cases import assert_recorded_outputs, case, cases
+from tests.formats.mxnet.models import assert_computes, onnx_session, params, with_attributes
+
+FUSED = case("mxnet/fused_bilstm_lm")
+
+
+@pytest.mark.parametrize("layout", ["gemm", "cudnn"])
+@pytest.mark.parametrize("recorded", cases("mxnet"), ids=str)
+def test_stacks_change_their_layout_and_keep_their_names(recorded, layout, tmp_path):
+    target = tmp_path / recorded.entry.name
+    report = cudnn_convert.convert(recorded.entry, target, layout=layout, facts=recorded.facts)
+    assert report.checked == ["parameters", "structure"]
+    sizes = ("cell", "input_size", "hidden_size", "num_layers", "bidirectional")
+    facts = {f"{stack['name']}:{key}": stack[key] for stack in recorded.stacks for key in sizes}
+    again = assert_recorded_outputs(recorded, target, tmp_path, facts)
+    assert [(s.name, s.layout) for s in again.stacks] == [(s.name, layout) for s in report.stacks]
+
+
+@pytest.mark.parametrize(
+    "name", ["fused_bilstm_lm", "gluon_export_projection_gru", "gluon_relu_half"]
+)
+def test_there_and_back_gives_the_file_that_mxnet_wrote(name, tmp_path):
+    recorded = case(f"mxnet/{name}")
+    stack, there, back = recorded.stacks[0], tmp_path / "a-0000.params", tmp_path / "b-0000.params"
+    other = "gemm" if stack["layout"] == "cudnn" else "cudnn"
+    facts = {key: stack[key] for key in ("cell", "input_size", "hidden_size", "num_layers")}
+    cudnn_convert.convert(recorded.entry, there, layout=other)
+    cudnn_convert.convert(there, back, layout=stack["layout"], facts=facts)
+    old, new = (cudnn_convert.load(path).document.entries for path in (recorded.entry, back))
+    assert {e.key: e.tensor.load().tobytes() for e in old} == {
+        e.key: e.tensor.load().tobytes() for e in new
+    }
+
+
+@pytest.mark.parametrize("name", ["unfused_bilstm", "mixed_cells", "hand_written", "input_feeding"])
+def test_unrolled_cells_become_rnn_nodes(name, tmp_path):
+    cudnn_convert.convert(params(name), tmp_path / "packed-0000.params", layout="cudnn")
+    nodes = json.loads((tmp_path / "packed-symbol.json").read_text())["nodes"]
+    assert "FullyConnected" not in {node["op"] for node in nodes}
+    assert_computes(onnx_session(tmp_path / "packed-0000.params", tmp_path), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("valid_length", "also uses"), ("gluon_cells", "softsign"), ("leaky_state", "its steps")],
+)
+def test_cells_without_a_packed_form_are_refused(name, message, tmp_path):
+    with pytest.raises(Refused, match=message):
+        cudnn_convert.convert(params(name), tmp_path / "out-0000.params", layout="cudnn")
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("model", "new"), ("model-symbol.json", "new-symbol.json")]
+)
+def test_the_destination_has_the_sources_form(source, target, tmp_path):
+    cudnn_convert.convert(FUSED.folder / source, tmp_path / target)
+    assert sorted(p.name for p in tmp_path.iterdir()) == ["new-0003.params", "new-symbol.json"]
+
+
+def test_an_old_symbol_does_not_stay_beside_new_weights(tmp_path):
+    recorded = case("mxnet/params_alone_packed")
+    shutil.copy(FUSED.folder / "model-symbol.json", tmp_path)
+    target = tmp_path / "model-0000.params"
+    cudnn_convert.convert(recorded.entry, target, facts=recorded.facts, force=True)
+    assert list(tmp_path.iterdir()) == [target]
+
+
+def test_dtype_reaches_the_graph_but_not_batch_norm(tmp_path):
+    cudnn_convert.convert(FUSED.entry, tmp_path / "half-0000.params", dtype="float16")
+    nodes = json.loads((tmp_path / "half-symbol.json").read_text())["nodes"]
+    assert {n["attrs"]["dtype"] for n in nodes if n["op"] in ("_zeros", "Embedding")} == {"float16"}
+    tensors = cudnn_convert.load(tmp_path / "half-0000.params").tensors
+    wide = {name for name, tensor in tensors.items() if tensor.dtype == "float32"}
+    assert wide == {f"norm_{role}" for role in ("gamma", "beta", "moving_mean", "moving_var")}
+
+
+def test_options_that_the_cpu_ignores_are_not_passed_off_as_converted(tmp_path):
+    clip = {"lstm_state_clip_min": "-1", "lstm_state_clip_max": "1"}
+    source = with_attributes(FUSED.entry, tmp_path, "RNN", **clip)
+    assert cudnn_convert.load(source).gpu_only == ["lstm"]
+    with pytest.raises(Refused, match="ignores without an error"):
+        cudnn_convert.convert(source, tmp_path / "out-0000.params")
+
+
+def test_the_structure_check_sees_a_changed_node(tmp_path):
+    cudnn_convert.convert(FUSED.entry, tmp_path / "out-0000.params")
+    changed = with_attributes(tmp_path / "out-0000.params", tmp_path, "BatchNorm", eps="0.1")
+    source, output = cudnn_convert.load(FUSED.entry), cudnn_convert.load(changed)
+    with pytest.raises(CheckFailed, match="the node norm has changed"):
+        check_structure(source, output, Options(layout="gemm"))

@@ -1,0 +1,89 @@
+import numpy as np
+import onnx
+import pytest
+
+from cudnn_convert.errors import Refused
+from tests.cases import assert_close, case, cases
+from tests.formats.mxnet.models import (
+    MODELS,
+    altered,
+    assert_computes,
+    onnx_session,
+    params,
+    runs,
+    with_attributes,
+)
+
+WITH_SYMBOL = [found for found in cases("mxnet") if any(found.folder.glob("*-symbol.json"))]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models_give_mxnets_outputs(name, tmp_path):
+    assert_computes(onnx_session(params(name), tmp_path), name)
+
+
+@pytest.mark.parametrize("recorded", WITH_SYMBOL, ids=str)
+def test_cases_give_the_recorded_output_for_any_batch_size(recorded, tmp_path):
+    session = onnx_session(recorded.entry, tmp_path)
+    x, y = recorded.probes["model.x"], recorded.probes["model.y"]
+    assert_close(session.run(None, {"data": x})[0], y)
+    assert_close(session.run(None, {"data": x[:, :1]})[0], y[:, :1])
+
+
+def test_a_stored_state_does_not_fix_the_batch_size(tmp_path):
+    feeds, (y,) = next(runs("stored_state"))
+    x = np.tile(feeds["data"], (1, 3, 1))
+    found = onnx_session(params("stored_state"), tmp_path).run(None, {"data": x})[0]
+    assert_close(found, np.tile(y, (3, 1)))
+
+
+def test_unrolled_cells_become_native_nodes(tmp_path):
+    onnx_session(params("unfused_bilstm"), tmp_path)
+    kinds = [node.op_type for node in onnx.load(tmp_path / "whole.onnx").graph.node]
+    assert (kinds.count("LSTM"), kinds.count("MatMul")) == (2, 0)
+
+
+def test_lengths_on_the_rnn_node_act_as_if_each_row_ran_alone(tmp_path):
+    recorded = case("mxnet/fused_bigru_unpacked")
+
+    def take_lengths(document):
+        nodes = document["nodes"]
+        rnn = next(node for node in nodes if node["op"] == "RNN")
+        attrs = rnn["attrs"] | {"use_sequence_length": "True"}
+        nodes.append({"op": "null", "name": "lengths", "inputs": []})
+        nodes.append(rnn | {"attrs": attrs, "inputs": [*rnn["inputs"], [len(nodes) - 1, 0, 0]]})
+        document["heads"] = [[len(nodes) - 1, 0, 0]]
+
+    x, y = recorded.probe()
+    padded = np.concatenate([x, np.ones_like(x)])
+    session = onnx_session(altered(recorded.entry, tmp_path, take_lengths), tmp_path)
+    (found,) = session.run(None, {"data": padded, "lengths": np.full(3, len(x), np.float32)})
+    assert_close(found, np.concatenate([y, np.zeros_like(y)]))
+
+
+def test_every_unsupported_layer_is_named(tmp_path):
+    def spoil(document):
+        for node in document["nodes"]:
+            node["op"] = {"Pooling": "ROIPooling", "LayerNorm": "Custom"}.get(
+                node["op"], node["op"]
+            )
+
+    with pytest.raises(Refused, match=r"(?s)2 layers.*ROIPooling.*Custom.*--stacks-only"):
+        onnx_session(altered(params("ocr"), tmp_path, spoil), tmp_path)
+
+
+def test_dropout_that_stays_on_is_refused(tmp_path):
+    with pytest.raises(Refused, match="at inference too"):
+        onnx_session(with_attributes(params("ocr"), tmp_path, "Dropout", mode="always"), tmp_path)
+
+
+def test_a_rank_that_no_layer_settles_is_asked_for(tmp_path):
+    def keep_the_head(document):
+        head = document["nodes"][-1]
+        head["inputs"][0] = [0, 0, 0]
+
+    source = altered(params("ocr"), tmp_path, keep_the_head)
+    with pytest.raises(Refused, match=r"does not settle the shape of data.*--input-shape"):
+        onnx_session(source, tmp_path)
+    session = onnx_session(source, tmp_path, input_shapes=[(None, None, 8)])
+    assert session.get_outputs()[0].shape[2] == 5
