@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
-from cudnn_convert.arrays import FLOAT32, DType, common_dtype, is_float
+from cudnn_convert.arrays import FLOAT32, DType, is_float
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import ConvertError, Refused, UsageError, reading
 from cudnn_convert.export import Written
@@ -55,7 +55,8 @@ class Builder(Graph):
         self.notes: list[Note] = []
         self.failures: dict[str, Unsupported] = {}
         """By the layer's name and kind."""
-        super().__init__(runnable_dtype(options.dtype or _source_dtype(source), self.notes))
+        dtypes = {options.dtype} if options.dtype else _float_types(source)
+        super().__init__(runnable_dtype(dtypes or {FLOAT32}, self.notes))
         self._native = NativeStacks(self)
         self._stacks = {stack.name for stack in source.stacks}
         self._looped: set[str] = set()
@@ -179,8 +180,6 @@ class Builder(Graph):
         )
 
 
-def _source_dtype(source: Checkpoint) -> DType:
-    """The narrowest type that holds every weight."""
-    dtypes = {stack.dtype for stack in source.stacks}
-    dtypes |= {tensor.dtype for tensor in source.tensors.values() if is_float(tensor.dtype)}
-    return common_dtype(dtypes or {FLOAT32})
+def _float_types(source: Checkpoint) -> set[DType]:
+    others = {tensor.dtype for tensor in source.tensors.values() if is_float(tensor.dtype)}
+    return others | {stack.dtype for stack in source.stacks}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, DType, cast
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, DType, cast, common_dtype
 from cudnn_convert.export import Placed
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.cells import ACTIVATIONS, LAYOUT, PEEPHOLE_ORDER
@@ -31,8 +31,12 @@ class Recurrence:
     """Likewise for an LSTM's cells; otherwise empty."""
 
 
-def runnable_dtype(dtype: DType, notes: list[Note]) -> DType:
+def runnable_dtype(dtypes: Collection[DType], notes: list[Note]) -> DType:
+    """The one type in which a graph holds weights of these types."""
+    dtype = common_dtype(dtypes)
     if dtype in (FLOAT16, FLOAT32):
+        if len(dtypes) > 1:
+            notes.append(Note("changed", "", "weights of mixed types are all widened to float32"))
         return dtype
     verb = "rounded" if dtype == FLOAT64 else "widened"
     message = f"onnxruntime cannot run recurrent nodes in {dtype.name}: {verb} to float32"

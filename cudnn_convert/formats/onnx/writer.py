@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cudnn_convert.arrays import common_dtype
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Written
 from cudnn_convert.formats.onnx.graph import Dims, Graph
@@ -20,7 +19,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         raise Refused(f"{'; '.join(problems)}, which ONNX's recurrent nodes cannot express")
     if options.input_shapes:
         notes.append(Note("unused", "", "--input-shape had no effect: it is for whole models"))
-    graph = Graph(runnable_dtype(common_dtype({stack.dtype for stack in stacks}), notes))
+    graph = Graph(runnable_dtype({stack.dtype for stack in stacks}, notes))
     native = NativeStacks(graph)
     for index, stack in enumerate(stacks):
         prefix, suffix = (f"{stack.name}/", f"_{index}") if stacks[1:] else ("", "")
@@ -31,6 +30,4 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         if stack.shape.proj_size:
             message = "the projection is folded into the recurrent matrix, and follows as a MatMul"
             notes.append(Note("merged", stack.name, message))
-        if stack.dtype.itemsize < graph.dtype.itemsize and stack.dtype.name == "float16":
-            notes.append(Note("changed", stack.name, "widened to float32, like the other stacks"))
     return save(native, stacks, destination)

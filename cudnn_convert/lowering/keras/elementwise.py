@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32
+from cudnn_convert.arrays import FLOAT16, FLOAT32, Array
 from cudnn_convert.dialects.keras import activation_name
 from cudnn_convert.formats.keras.model import KerasLayer
 from cudnn_convert.formats.onnx import shaping
-from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
+from cudnn_convert.formats.onnx.graph import Unsupported, Value
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.keras.masks import any_along, differs, zeroed
 from cudnn_convert.lowering.keras.site import Flow, LayerFunction, Site, flat, keeping_mask
@@ -69,7 +69,7 @@ def _embedding(at: Site) -> Flow:
 
 def _masking(at: Site) -> Flow:
     at.keyword("mask")
-    mask = any_along(differs(at.x, float(at.option("mask_value", 0))), [-1])
+    mask = any_along(differs(at.x, _number(at, "mask_value", 0)), [-1])
     return Flow(zeroed(at.x, shaping.unsqueeze(mask, -1)), mask)
 
 
@@ -79,14 +79,14 @@ def _unchanged(at: Site) -> Value:
 
 
 def _slope(at: Site, default: float) -> float:
-    return float(at.option("negative_slope", at.option("alpha", default)))
+    return _number(at, "negative_slope", _number(at, "alpha", default))
 
 
 def _relu(at: Site) -> Value:
     x, slope = at.x, _slope(at, 0)
-    threshold, top = float(at.option("threshold") or 0), at.option("max_value")
+    threshold, top = _number(at, "threshold", 0), _number(at, "max_value", math.inf)
     y = x.op("ThresholdedRelu", alpha=threshold) if threshold else x.op("Relu")
-    y = y if top is None else layers.clip(y, 0, float(top))
+    y = y if top == math.inf else layers.clip(y, 0, top)
     return y - (threshold - x).op("Relu") * slope if slope else y
 
 
@@ -115,7 +115,7 @@ def _softmax(at: Site) -> Value:
         mask = None  # the layer did not take masks yet
     if at.release < (2, 4):
         mask = None
-    replace = at.option("robust_masking") or at.release >= (3, 13)
+    replace = at.option("robust_masking")
     y = masked_softmax(at.x, mask, _axes(at), replace)
     return zeroed(y, mask) if mask and at.release >= (3, 10) else y
 
@@ -149,7 +149,7 @@ def _scaled(at: Site, y: Value, axes: Sequence[int]) -> Value:
 
 def _batch_norm(at: Site) -> Value:
     at.ignore("momentum", "synchronized", "renorm", "renorm_clipping", "renorm_momentum", "fused")
-    axes, epsilon = _axes(at), float(at.option("epsilon", 1e-3))
+    axes, epsilon = _axes(at), _number(at, "epsilon", 1e-3)
     mean, variance = at.weight("moving_mean"), at.weight("moving_variance")
     if len(axes) == mean.ndim == 1:
         at.require_sizes(at.x, *axes)
@@ -161,7 +161,7 @@ def _batch_norm(at: Site) -> Value:
 
 def _layer_norm(at: Site) -> Value:
     axes = _axes(at)
-    return _scaled(at, layers.standardise(at.x, axes, float(at.option("epsilon", 1e-3))), axes)
+    return _scaled(at, layers.standardise(at.x, axes, _number(at, "epsilon", 1e-3)), axes)
 
 
 def unit_norm(x: Value, axes: Sequence[int], least_square: float) -> Value:
@@ -197,19 +197,31 @@ def _rescaling(at: Site) -> Value:
 
 def constant(at: Site, numbers: Any) -> Value:
     """A number or array that a config holds, as floating-point."""
-    if isinstance(numbers, dict) and numbers.get("class_name") in ("__numpy__", "__tensor__"):
-        numbers = numbers["config"]["value"]
-    try:
-        return at.builder.literal(np.array(numbers, np.float64))
-    except (TypeError, ValueError):
-        raise Misfit(f"{str(numbers)[:40]} is not a number") from None
+    return at.builder.literal(_array(numbers))
+
+
+def _number(at: Site, key: str, default: float) -> float:
+    given = at.option(key)
+    if given is not None and _array(given).size != 1:
+        raise Unsupported(f"several numbers as its {key}")
+    return default if given is None else float(_array(given).item())
+
+
+def _array(numbers: Any) -> Array:
+    """Keras wraps a NumPy value in one dict or two, depending on its release."""
+    if isinstance(numbers, dict):
+        numbers = numbers.get("config", numbers).get("value", numbers)
+    array = np.asarray(numbers)
+    if array.dtype.kind not in "biuf":
+        raise Unsupported(f"{str(numbers)[:40]} where a number is due")
+    return array.astype(np.float64)
 
 
 ACTIVATION_LAYERS: dict[str, Callable[[Site], Value]] = {
     "ReLU": _relu,
     "LeakyReLU": lambda at: at.x.op("LeakyRelu", alpha=_slope(at, 0.3)),
     "ELU": lambda at: at.x.op("Elu", alpha=_slope(at, 1)),
-    "ThresholdedReLU": lambda at: at.x.op("ThresholdedRelu", alpha=float(at.option("theta", 1))),
+    "ThresholdedReLU": lambda at: at.x.op("ThresholdedRelu", alpha=_number(at, "theta", 1)),
     "Softmax": _softmax,
 }
 

@@ -1,4 +1,7 @@
-"""Layers that join several inputs. Keras 3.4 changed what they do with masks."""
+"""Layers that join several inputs.
+
+Keras 2 intersects their masks, 3.0 to 3.3 drop them, and later releases unite them.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,7 @@ def _arithmetic(kind: str, at: Site) -> Flow:
     masks = [flow.mask for flow in at.flows]
     present = [mask for mask in masks if mask]
     if at.release < _UNITES_MASKS:
-        mask = _fold("And", present) if present else None
+        mask = _fold("And", present) if present and at.release < (3,) else None
     else:
         mask = _fold("Or", present) if all(masks) else None
         if present and kind in ("Mul", "Max", "Min"):
@@ -78,7 +81,7 @@ def _concatenate(at: Site) -> Flow:
     axis = shaping.axis_of(values[0], at.option("axis", -1))
     y = shaping.concat(values, axis)
     _require_same_steps(at, values, axis)
-    if not any(flow.mask for flow in at.flows):
+    if not any(flow.mask for flow in at.flows) or (3,) <= at.release < _UNITES_MASKS:
         return Flow(y)
     parts = []
     for x, mask in at.flows:

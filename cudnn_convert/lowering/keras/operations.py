@@ -45,21 +45,25 @@ def function_for(layer: KerasLayer) -> LayerFunction | None:
 
 
 def _call(name: str, at: Site) -> Value:
-    function = _OPERATIONS.get(name.lower().replace("_", ""))
-    if function is None:
-        raise Unsupported(f"the operation {name}")
     at.ignore("function")
     settings = {key: at.keyword(key) for key in at.kwargs if key != "name"}
     if at.layer.class_name not in _TENSORFLOW_CLASSES:
-        typed = "dtype" in inspect.signature(function).parameters
+        typed = name in ("Cast", "ConvertToTensor", "ZerosLike", "OnesLike")
         settings |= {key: at.option(key) for key in at.layer.config if typed or key != "dtype"}
+    return apply_operation(at, name, at.args, settings)
+
+
+def apply_operation(at: Site, name: str, args: list[Any], settings: dict[str, Any]) -> Value:
+    function = _OPERATIONS.get(name.lower().replace("_", ""))
+    if function is None:
+        raise Unsupported(f"the operation {name}")
     given = {
         _SYNONYMS.get(key, key): _plain(value)
         for key, value in settings.items()
         if value is not None and value is not False
     }
     try:
-        bound = inspect.signature(function).bind(at, *_plain(at.args), **given)
+        bound = inspect.signature(function).bind(at, *_plain(args), **given)
     except TypeError as fault:
         raise Unsupported(f"this form of {name} ({fault})") from None
     return function(*bound.args, **bound.kwargs)
@@ -143,7 +147,7 @@ def _index(at: Site, x: Value, shape: Any) -> Value:
             x, axis = shaping.unsqueeze(x, axis), axis + 1
         elif isinstance(key, slice):
             _integers([bound for bound in (key.start, key.stop, key.step) if bound is not None])
-            if key != slice(None):
+            if (key.start, key.stop, key.step or 1) != (None, None, 1):
                 x = shaping.cut(x, axis, key.start, key.stop, key.step or 1)
             axis, left = axis + 1, left - 1
         else:

@@ -60,7 +60,7 @@ def _steps_at(x: Value, index: Value) -> Value:
 
 def _recurrent(at: Site) -> list[Flow]:
     wrapped = at.layer.kind == "Bidirectional"
-    halves = [_half(at, layer) for layer in at.layer.layers] if wrapped else [at]
+    halves = [_part(at, layer) for layer in at.layer.layers] if wrapped else [at]
     groups = [at.layer] if at.layer.stacks or not wrapped else at.layer.layers
     chains = [_stacks(at, layer) for layer in groups]
     sequences, states, time_major = (
@@ -91,7 +91,7 @@ def _recurrent(at: Site) -> list[Flow]:
     return flows + [Flow(state) for each in passes for state in each.states if states]
 
 
-def _half(at: Site, layer: KerasLayer) -> Site:
+def _part(at: Site, layer: KerasLayer) -> Site:
     return Site(at.context, layer, [], {})
 
 
@@ -154,9 +154,9 @@ def _output(at: Site, each: Pass, packing: Packing | None, half: int | None) -> 
         at.builder.notes.append(Note("caution", at.layer.path, message))
     if at.layer.stacks[1:] and at.release < (2, 2, 3) and (each.start or at.option("return_state")):
         raise Unsupported("the states of stacked cells, whose order changed in Keras 2.2.3")
-    for cell in at.layer.layers:
-        if cell.config.get("reverse_state_order"):
-            raise Unsupported("reverse_state_order=True is not supported")
+    for cell in [_part(at, inner) for child in at.layer.layers for inner in child.walk()]:
+        cell.ignore(*_IN_THE_STACK)
+        cell.refuse_unread()
     if half is not None:
         at.refuse_unread()
         zeros = sequences and at.release >= (2, 4)

@@ -38,6 +38,9 @@ def _pads(at: Site, spans: list[int]) -> windows.Pads:
         return [(span - 1, 0) for span in spans]
     if padding not in ("valid", "same"):
         raise Unsupported(f"the padding {padding}")
+    uneven = any(span % 2 == 0 for span in spans) or max(_sizes(at, "strides", 1, spans)) > 1
+    if padding == "same" and uneven and at.context.document.backend in ("theano", "cntk"):
+        raise Unsupported(f"same padding as the {at.context.document.backend} backend placed it")
     return "same" if padding == "same" else ()
 
 
@@ -74,19 +77,16 @@ def _depthwise(at: Site, x: Value, dimensions: int) -> Value:
     """Also the separable convolution, which adds a pointwise one."""
     strides, dilations, spans = _window(at, dimensions)
     at.ignore("groups")
-    tensors, bias = at.layer.tensors, at.optional("bias", "use_bias")
-    kernel = tensors.get("depthwise_kernel") or tensors["kernel"]
-    *window, channels, multiplier = kernel.shape
-    rows = kernel.reshape(*window, 1, channels * multiplier)
-    separable = "pointwise_kernel" in tensors
+    kernel, bias = _kernel(at, "depthwise_kernel", dimensions), at.optional("bias", "use_bias")
+    separable = "pointwise_kernel" in at.layer.tensors
     y = windows.convolution(
         x,
-        rows.transpose(dimensions + 1, dimensions, *range(dimensions)),
+        shaping.regroup(shaping.swap(kernel, 0, 1), 0, 2, [-1, 1]),
         None if separable else bias,
         strides=strides,
         pads=_pads(at, spans),
         dilations=dilations,
-        groups=channels,
+        groups=kernel.shape[1] or 0,
     )
     if separable:
         return windows.convolution(y, _kernel(at, "pointwise_kernel", dimensions), bias)

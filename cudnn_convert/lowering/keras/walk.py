@@ -24,6 +24,7 @@ from cudnn_convert.lowering.keras import (
     spatial,
 )
 from cudnn_convert.lowering.keras.masks import any_along, handed_on
+from cudnn_convert.lowering.keras.op_layers import op_layer
 from cudnn_convert.lowering.keras.site import Context, Flow, LayerFunction, Site, flat
 
 _MOST_CALLS = 100_000
@@ -68,7 +69,9 @@ def call_layer(
 ) -> list[Flow]:
     context.calls += 1
     check_limit(context.calls, _MOST_CALLS, "the number of calls of layers")
-    function = operations.function_for(layer) or LAYERS.get(layer.kind)
+    function = LAYERS.get(layer.kind) or operations.function_for(layer)
+    if layer.class_name == "TensorFlowOpLayer":
+        function = op_layer
 
     def run() -> list[Flow]:
         if function is None:

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import cudnn_convert
-from tests.cases import assert_close, case
+from tests.cases import DATA, assert_close, case
 from tests.formats.onnx.running import run_onnx, session_of
 from tests.lowering.keras.samples import IDS, numbers
 
@@ -43,6 +43,17 @@ def test_recorded_outputs(name, tmp_path):
     )
     for found, due in zip(run_onnx(tmp_path / "model.onnx", *xs), ys, strict=True):
         assert_close(found, due, recorded.tolerance)
+
+
+@pytest.mark.parametrize("name", ["keras_2_2_masks", "tf_1_15_masks", "tf_1_15_operations"])
+def test_old_releases_compute_as_they_did(name, tmp_path):
+    """Keras 2.2.4 and TensorFlow 1.15 wrote these models and computed their outputs."""
+    path = DATA / "onnx" / "from_keras" / name
+    cudnn_convert.convert(path.with_suffix(".h5"), tmp_path / "model.onnx")
+    probes = np.load(path.with_suffix(".npz"))
+    xs, ys = ([probes[key] for key in sorted(probes) if key[0] == side] for side in "xy")
+    for found, due in zip(run_onnx(tmp_path / "model.onnx", *xs), ys, strict=True):
+        assert_close(found, due)
 
 
 def test_the_same_input_gives_the_same_bytes(tmp_path, command):
