@@ -77,10 +77,17 @@ def copy_into(target: Array, source: Array) -> None:
     ):
         target[...] = source
         return
+    if source.strides[0] < source.strides[1]:
+        source, target = source.T, target.T
+    # Rows whose length is a power of two would all fall into the same few lines of the cache.
+    padded = np.empty((_TILE, _TILE + 8), source.dtype)
     for row in range(0, source.shape[0], _TILE):
         for column in range(0, source.shape[1], _TILE):
-            tile = np.s_[row : row + _TILE, column : column + _TILE]
-            target[tile] = source[tile].copy(order="K")
+            place = np.s_[row : row + _TILE, column : column + _TILE]
+            tile = source[place]
+            held = padded[: tile.shape[0], : tile.shape[1]]
+            held[...] = tile
+            target[place] = held
 
 
 def contiguous(array: Array) -> Array:
