@@ -14,7 +14,7 @@ from cudnn_convert.verification.network import Network, Unit, error_of, run_netw
 from cudnn_convert.verification.search import Budget, Scope, Step, Subject
 
 _MOST_BIASES = 2048
-_ROUNDS = 25
+_ROUNDS = 40
 _AT_ONCE = 64
 _NUDGE = 1e-6
 
@@ -70,7 +70,7 @@ def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[A
                 shift, found, damping = shift + move, tried, max(damping / 10, 1e-10)
                 break
             damping *= 10
-        if np.linalg.norm(expected - found) > 0.98 * before:
+        if np.linalg.norm(expected - found) > 0.995 * before:
             break
     return np.split(shift, cuts) if error_of(found, expected) <= enough else None
 

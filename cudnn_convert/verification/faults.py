@@ -37,6 +37,10 @@ class Fault:
     undo: Change | None = None
     mutual: bool = False
     """Whether its undoing is a fault of the list too, so that either side could be blamed."""
+    hides: str = ""
+    """A kind of fault that often comes with this one, and keeps its undoing from helping."""
+    rare: bool = False
+    """Tried only after the common faults have been tried everywhere."""
 
 
 @dataclass(frozen=True)
@@ -171,9 +175,14 @@ def _biases(gates: str) -> Iterator[Fault]:
         lambda w, r: (w + r, w + r),
         lambda w, r: (w, 0 * r) if (w == r).all() else None,
     )
+
+    def holds(total: Array, part: Array) -> bool:
+        """Outside a GRU, taking the part from the total equals dropping it: go by their looks."""
+        return gates == "rzn" or bool(total @ part > 0.45 * (part @ part))
+
     for which, plant, undo in (
-        ("recurrent", lambda w, r: (w + r, r), lambda w, r: (w - r, r)),
-        ("input", lambda w, r: (w, w + r), lambda w, r: (w, r - w)),
+        ("recurrent", lambda w, r: (w + r, r), lambda w, r: (w - r, r) if holds(w, r) else None),
+        ("input", lambda w, r: (w, w + r), lambda w, r: (w, r - w) if holds(r, w) else None),
     ):
         text = doubled + f"{{bad}} has the {which} bias both in the sum and on its own"
         yield fault("bias_doubled", text, plant, undo)
@@ -229,7 +238,8 @@ def _gate_orders(gates: str) -> Iterator[Fault]:
             )
             plant = _on(parts, functools.partial(_reorder, gates, order))
             undo = _on(parts, functools.partial(_reorder, order, gates))
-            yield Fault("gate_order", text, plant, undo, mutual=True)
+            hides = "reshaped" * (order in usual and not scope)
+            yield Fault("gate_order", text, plant, undo, mutual=True, hides=hides, rare=not hides)
     if gates == "ifgo":
         # TensorFlow's forget gate is the third.
         text = "a forget bias of 1 is added to the candidate in {bad}, not to the forget gate"
@@ -254,7 +264,9 @@ def _reshapes(gates: str) -> Iterator[Fault]:
             _on(parts, functools.partial(_reshaped, gates, order, blocks, way))
             for way in (outward, not outward)
         )
-        yield Fault("reshaped", text + ", gate by gate" * (blocks > 1), plant, undo, mutual=True)
+        text += ", gate by gate" * (blocks > 1)
+        hides = "gate_order" * (order == gates and parts in groups[:2])
+        yield Fault("reshaped", text, plant, undo, mutual=True, hides=hides, rare=order != gates)
 
 
 def _directions() -> Iterator[Fault]:
@@ -293,7 +305,7 @@ def _roundings() -> Iterator[Fault]:
     }
     for (name, way), parts in itertools.product(ways.items(), (("w", "r", "bw", "br"), ("w", "r"))):
         text = f"precision loss: the weights of {{bad}} were rounded to {name}"
-        yield Fault("precision", text, _on(parts, way, "projection"))
+        yield Fault("precision", text, _on(parts, way, "projection"), rare=True)
 
 
 def _on(parts: tuple[str, ...], function: Callable[[Array], Array], *optional: str) -> Change:

@@ -6,16 +6,18 @@ size, name and order, so that their difference can be shown.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cudnn_convert.arrays import FLOAT64, Array, chunks
 from cudnn_convert.rnn.compare import StackCell, cells_of
-from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.rnn.stack import CellWeights, Stack
+from cudnn_convert.tensor import Tensor
 from cudnn_convert.verification.network import Cells
 
 _IDENTICAL, _RELATED = 1e-9, 0.05
@@ -80,6 +82,7 @@ def _partners(a: list[StackCell], b: list[StackCell]) -> dict[StackCell, StackCe
         weights: fingerprint([weights.w.load(), weights.r.load()])
         for weights in dict.fromkeys(cell.weights for cell in (*a, *b))
     }
+    biases = {w: sum(_total(bias) for bias in (w.bw, w.br) if bias) for w in prints}
     alike: dict[tuple[int, ...], list[StackCell]] = defaultdict(list)
     for cell in b:
         alike[_sizes(cell)].append(cell)
@@ -92,7 +95,7 @@ def _partners(a: list[StackCell], b: list[StackCell]) -> dict[StackCell, StackCe
                 continue
             near = np.abs(tables[key] - prints[cell.weights]).max(axis=1) <= reach
             free = (c for c in itertools.compress(alike[key], near.tolist()) if c not in partners)
-            for other in sorted(free, key=lambda other: _unlikeness(cell, other)):
+            for other in sorted(free, key=functools.partial(_unlikeness, biases, cell)):
                 pairs = _overlap(cell, other)
                 # Two stacks overlap in one way only: else layers out of order would pass.
                 fresh = (cell.stack, other.stack) not in lanes
@@ -108,8 +111,17 @@ def _sizes(cell: StackCell) -> tuple[int, ...]:
     return (*cell.weights.w.shape, cell.weights.r.shape[1])
 
 
-def _unlikeness(cell: StackCell, other: StackCell) -> tuple[bool, ...]:
+def _total(tensor: Tensor) -> float:
+    with np.errstate(all="ignore"):
+        return float(tensor.load().astype(FLOAT64).sum())
+
+
+def _unlikeness(
+    biases: Mapping[CellWeights, float], cell: StackCell, other: StackCell
+) -> tuple[bool, ...]:
     return (
+        not abs(biases[cell.weights] - biases[other.weights]) < 1e-4,
+        cell.stack.cell != other.stack.cell,
         cell.stack.name != other.stack.name,
         cell.backwards != other.backwards,
         cell.stack.shape != other.stack.shape,

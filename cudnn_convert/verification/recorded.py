@@ -25,7 +25,7 @@ from cudnn_convert.verification.report import Comparison, Place
 from cudnn_convert.verification.search import Budget, Scope, Step, Subject, diagnoses, search
 
 _CHECKPOINT, _RECORDING = "the checkpoint", "the recorded model"
-_SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS = 2, 8, 24
+_SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS = 2, 8, 8
 """A search runs on the worst part of a recording; its result is then held to all of it."""
 
 
@@ -65,10 +65,10 @@ class Replay:
         if self.result.difference is None:
             return
         yield from self._misread_recordings()
-        subject = self._subject(_SEARCH_ROWS)
+        subject = self._subject(_SEARCH_ROWS, cut=True)
         if (trial := search([subject], self._limit, budget, 1)) and self._agrees(trial.network):
             yield list(trial.steps)
-        fit = fit_biases(self._subject(_FIT_ROWS), self._limit, budget)
+        fit = fit_biases(self._subject(_FIT_ROWS, cut=False), self._limit, budget)
         # A fit explains any two faults of the biases as one that has no name.
         named = fit and all(step.kind != "bias" for step in fit[0])
         if fit and named and self._agrees(fit[1]):
@@ -122,15 +122,15 @@ class Replay:
                 text = f"{_RECORDING} {verb} the two directions; a stack's output joins them"
                 yield [Step("merge", text, ((last, 0), (last, 1)))]
 
-    def _subject(self, count: int) -> Subject:
+    def _subject(self, count: int, cut: bool) -> Subject:
         recording = self._recording
         off = np.abs(self._view(self._output) - recording.y)
         worst = np.argsort(-off.max(axis=(0, 2) if off.ndim == 3 else 1), kind="stable")[:count]
         # Only a forward run can be cut short, and only if it has gone wrong by then.
         forward = not any(unit.backwards for row in self._network for unit in row)
         early = off.ndim == 3 and off[:_SEARCH_STEPS, worst].max() > off.max() / 4
-        long = len(recording.x) > 10 * _SEARCH_STEPS
-        part = recording.part(worst, _SEARCH_STEPS if forward and early and long else None)
+        part = recording.part(worst, _SEARCH_STEPS if forward and early and cut else None)
+        wrong = self._wrong_halves()
         return Subject(
             _CHECKPOINT,
             _RECORDING,
@@ -140,18 +140,26 @@ class Replay:
             part.y,
             part.lengths,
             lambda output: self._view(output, part),
+            suspected=((len(self._network) - 1, wrong[0]),) if self._one_half(wrong) else (),
         )
 
     def _start(self) -> Place | None:
         """A recording shows only the last layer, so this is known for one layer or one half."""
-        last, found = len(self._network) - 1, self._view(self._output)
-        count = len(self._network[last])
-        if found.shape != self._recording.y.shape:
-            return None
-        parts = map(self._close, np.split(found, count, -1), np.split(self._recording.y, count, -1))
-        wrong = [way for way, close in enumerate(parts) if not close]
-        known = wrong and (last == 0 or len(wrong) < count)
+        last, wrong = len(self._network) - 1, self._wrong_halves()
+        known = wrong and (last == 0 or self._one_half(wrong))
         return place_of(self._network, last, wrong[0]) if known else None
+
+    def _wrong_halves(self) -> list[int]:
+        """The directions of the last layer whose output is off at all."""
+        found, y, count = self._view(self._output), self._recording.y, len(self._network[-1])
+        if found.shape != y.shape:
+            return []
+        errors = list(map(error_of, np.split(found, count, -1), np.split(y, count, -1)))
+        return [way for way, e in enumerate(errors) if e > min(self._limit, max(errors) / 30)]
+
+    def _one_half(self, wrong: list[int]) -> bool:
+        """If one direction of the last layer is right, so is all below it."""
+        return len(wrong) == 1 < len(self._network[-1])
 
     def _remark(self) -> str | None:
         difference, recording = self.result.difference, self._recording

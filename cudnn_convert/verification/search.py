@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from cudnn_convert.arrays import Array
+from cudnn_convert.arrays import FLOAT64, Array
 from cudnn_convert.verification.faults import ROW_FAULTS, Change, faults_between, faults_of
-from cudnn_convert.verification.network import Network, Row, Unit, error_of, run_network, run_row
+from cudnn_convert.verification.network import Network, Unit, error_of, run_network
 from cudnn_convert.verification.report import Diagnosis, Place
 
 Scope: TypeAlias = tuple[tuple[int, int], ...]
 """Units, by layer and position in the row."""
 
-_BEAM = 4
+_BEAM = 3
 
 
 class Budget:
@@ -52,6 +53,8 @@ class Subject:
     """The part of an output that `expected` stands for."""
     other: Unit | None = None
     """The unit that gave `expected`, if it is at hand."""
+    suspected: Scope = ()
+    """The only units that can be at fault, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Step:
     kind: str
     message: str
     scope: Scope
+    hides: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class Trial:
     error: float
     spread: float
     """The mean difference, which shows progress better than the largest."""
+    only: str = ""
+    """The one kind of fault to try next, if the search is narrowed."""
 
 
 def search(
@@ -84,19 +90,25 @@ def search(
         # Among thousands of tries some come a little closer by luck.
         enough = min(limit, start / (4 if count == 1 else 8))
         best: Trial | None = None
-        closest: dict[tuple[str, str, str], Trial] = {}
+        closest: dict[tuple[str, str], Trial] = {}
+        hunches = []
         for trial in _trials(beam, budget):
             if trial.error <= min(enough / 10, start / 1000):
                 return trial
             if trial.error <= enough and (best is None or trial.spread < 0.7 * best.spread):
                 best = trial
             last = trial.steps[-1]
-            key = trial.subject.name, last.kind, last.message * (last.kind == "reshaped")
+            key = trial.subject.name, last.kind
+            if count == 1 and last.hides and len(last.scope) == sum(map(len, trial.network)):
+                hunches.append(replace(trial, only=last.hides))
             if key not in closest or trial.spread < closest[key].spread:
                 closest[key] = trial
         if best:
             return best
         beam = sorted(closest.values(), key=lambda trial: trial.spread)[: _BEAM if count < 2 else 2]
+        beam += hunches
+        if not beam:
+            break
     return None
 
 
@@ -112,17 +124,32 @@ def diagnoses(found: Iterable[tuple[Step, Place]]) -> list[Diagnosis]:
 
 
 def _trials(beam: Sequence[Trial], budget: Budget) -> Iterator[Trial]:
-    """Faults of the whole stack come first, and among them those of the suspect."""
-    scopes = _scopes(beam[0].network)
-    for scope in scopes:
-        for blame_suspect in (True, False):
-            for parent in beam:
-                if parent.steps and scope not in (scopes[0], parent.steps[-1].scope):
-                    continue
-                for step, network in _changes(parent, scope, blame_suspect):
-                    if budget.spent:
-                        return
-                    yield _rerun(parent, step, network, budget)
+    """Common faults before rare ones, the whole stack before its parts, the suspect first."""
+    scopes = [beam[0].subject.suspected] if beam[0].subject.suspected else _scopes(beam[0].network)
+    for rare, scope, blame_suspect, parent in itertools.product(
+        (False, True), scopes, (True, False), beam
+    ):
+        if parent.steps and scope not in (scopes[0], parent.steps[-1].scope):
+            continue
+        for step, network in _changes(parent, scope, blame_suspect, rare):
+            if budget.spent:
+                return
+            if step.hides or _promising(parent, network):
+                yield _rerun(parent, step, network, budget)
+
+
+def _promising(parent: Trial, network: Network) -> bool:
+    """Where the other side's matrices are at hand, a change to ours must bring them closer."""
+    other, old, new = parent.subject.other, parent.network[0][0], network[0][0]
+    moved = [part for part in ("w", "r") if new.arrays[part] is not old.arrays[part]]
+    if not other or not moved or any(old.arrays[p].shape != other.arrays[p].shape for p in moved):
+        return True
+
+    def gap(unit: Unit) -> float:
+        pairs = ((unit.arrays[part], other.arrays[part]) for part in moved)
+        return sum(np.abs(a[:, :8].astype(FLOAT64) - b[:, :8]).sum() for a, b in pairs)  # type: ignore[no-any-return]
+
+    return gap(new) <= 0.9 * gap(old)
 
 
 def _scopes(network: Network) -> list[Scope]:
@@ -137,7 +164,9 @@ def _scopes(network: Network) -> list[Scope]:
     return list(dict.fromkeys(tuple(scope) for scope in scopes if scope))
 
 
-def _changes(parent: Trial, scope: Scope, blame_suspect: bool) -> Iterator[tuple[Step, Network]]:
+def _changes(
+    parent: Trial, scope: Scope, blame_suspect: bool, rare: bool
+) -> Iterator[tuple[Step, Network]]:
     """Undoing a fault blames the subject; planting it shows that the other side has it."""
     subject, network = parent.subject, parent.network
     undoing = subject.suspect == blame_suspect
@@ -147,12 +176,14 @@ def _changes(parent: Trial, scope: Scope, blame_suspect: bool) -> Iterator[tuple
     tailored = faults_between(first, subject.other) if subject.other else ()
     for fault in (*faults_of(first.cell), *tailored):
         change = fault.undo if undoing else fault.plant
-        if change and (blame_suspect or not fault.mutual):
+        due = fault.rare == rare and parent.only in ("", fault.kind)
+        if change and due and (blame_suspect or not fault.mutual):
             changed, rows = _applied(network, scope, change, first)
             if changed:
-                yield Step(fault.kind, fault.text.format(bad=bad, good=good), changed), rows
+                message = fault.text.format(bad=bad, good=good)
+                yield Step(fault.kind, message, changed, fault.hides), rows
     layers = [layer for layer, way in scope if way and (layer, 0) in scope]
-    for swap in ROW_FAULTS if layers and undoing and blame_suspect else ():
+    for swap in ROW_FAULTS if layers and undoing and blame_suspect and not rare else ():
         rows = tuple(swap.change(row) if i in layers else row for i, row in enumerate(network))
         both = tuple(cell for cell in scope if cell[0] in layers)
         yield Step(swap.kind, swap.text.format(bad=bad, good=good), both), rows
@@ -172,10 +203,15 @@ def _applied(network: Network, scope: Scope, change: Change, like: Unit) -> tupl
 def _rerun(parent: Trial, step: Step, network: Network, budget: Budget) -> Trial:
     subject, first = parent.subject, step.scope[0][0]
     outputs = parent.outputs[:first]
-    rows: Sequence[Row] = network[first:]
-    for row in rows:
-        outputs.append(run_row(row, outputs[-1] if outputs else subject.x, subject.lengths))
-        budget.charge(row, subject.x)
+    x, row = outputs[-1] if outputs else subject.x, network[first]
+    halves = np.split(parent.outputs[first], len(row), axis=2)
+    for way, unit in enumerate(row):
+        if unit is not parent.network[first][way]:
+            halves[way] = unit.run(x, subject.lengths)
+            budget.charge([unit], x)
+    outputs.append(np.concatenate(halves, axis=2))
+    outputs += run_network(network[first + 1 :], outputs[-1], subject.lengths)
+    budget.charge((unit for row in network[first + 1 :] for unit in row), x)
     return _measure(subject, network, (*parent.steps, step), outputs)
 
 
