@@ -12,9 +12,9 @@ from typing import Any
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import (
     CELL_OF,
-    CHILD_KEYS,
     CLASS_BY_SNAKE_CASE,
     DEPTHWISE,
+    ELEMENTWISE,
     RECURRENT,
     SEPARABLE,
 )
@@ -47,7 +47,7 @@ _RENAMED_ACTIVATIONS = {"silu": "swish", "softmax_v2": "softmax"}
 
 def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
     """Whether a key of a known class can go without changing what a loaded model computes."""
-    if layer.kind in CHILD_KEYS and layer.kind.startswith(("Functional", "Sequential")):
+    if layer.is_model:
         return key != "trainable"
     if key == "groups" and layer.kind == "GroupNormalization":
         return False
@@ -167,6 +167,30 @@ def _call_for_keras_2(layer: KerasLayer, call: Call) -> Call:
         if value not in (None, False) and not (isinstance(value, list) and not any(value))
     }
     return Call(call.args[:1], kept)
+
+
+def supply_input(model: KerasLayer) -> Iterator[Note]:
+    """Keras 2.2 forgets the shape of a Sequential's InputLayer, and cannot load its own file."""
+    if model.kind != "Sequential" or any(layer.kind == "InputLayer" for layer in model.layers):
+        return
+    # These leave the shape as it is; an outer layer is met before the layers inside it.
+    neutral = ELEMENTWISE | {"Sequential", "Masking", "Bidirectional", "RNN", "StackedRNNCells"}
+    first = next((layer for layer in model.walk() if layer.kind not in neutral), model)
+    shape: list[int | None] | None = None
+    if first.kind == "InputLayer":
+        shape = first.config.get("batch_shape")
+    elif first.kind == "Embedding":
+        shape = [None, first.config.get("input_length")]
+    elif first.kind in CELL_OF:
+        shape = [None, None, first.weights[0].tensor.shape[0]]
+    if shape is None:
+        message = "the config does not give the input's shape, without which load_model fails"
+        yield Note("caution", model.name, message)
+        return
+    name = Names(layer.name for layer in model.layers).claim("input")
+    config = {"batch_shape": shape, "dtype": first.config.get("dtype", "float32")}
+    model.layers.insert(0, KerasLayer("InputLayer", name, config, path=name))
+    yield Note("inferred", model.name, f"inferred the input's shape {shape} from {first.path}")
 
 
 def legal_name(name: str) -> str:

@@ -40,7 +40,9 @@ def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> I
             continue
         what = "weights are"
         if layer.kind == "Activation":
-            stand_in(layer, [("Rescaling", {"scale": ratio, "offset": 0.0}), (layer.kind, layer.config)])
+            stand_in(
+                layer, [("Rescaling", {"scale": ratio, "offset": 0.0}), (layer.kind, layer.config)]
+            )
             what = "input is"
         else:
             factors = np.where(_scaled_blocks(layer, own, gates), ratio, 1.0)

@@ -19,7 +19,11 @@ def loading_notes(model: KerasLayer, destination: Path, form: Form) -> Iterator[
     for layer in model.walk():
         if layer.class_name and not layer.builtin and not layer.is_operation:
             message = f"{layer.class_name} is passed through unopened; {_need(layer)}"
-            yield Note("carried", layer.path or layer.name, message)
+            removed = layer.class_name.startswith(_NOT_IN_KERAS_3) and form.major == 3
+            yield Note("caution" if removed else "carried", layer.path or layer.name, message)
+        if layer.same_as and layer.weights:
+            message = f"was shared with {layer.same_as.path}; Keras loads that only as a copy"
+            yield Note("changed", layer.path, message)
     if not destination.name.endswith((form.value, ".hdf5")):
         yield Note("caution", "", f"Keras 3 loads this file only if its name ends in {form.value}")
     if form is not Form.LISTS:
@@ -45,7 +49,7 @@ def loading_notes(model: KerasLayer, destination: Path, form: Form) -> Iterator[
 
 def _need(layer: KerasLayer) -> str:
     if layer.class_name.startswith(_NOT_IN_KERAS_3):
-        return "only Keras 2 has that class"
+        return "only Keras 2 has that class, so load it from .h5"
     if layer.class_name == "Lambda":
         return "its code loads only in the Python that saved it, and with safe_mode=False"
     return "unless Keras has that class, load_model needs it in custom_objects"
@@ -64,6 +68,10 @@ def _keras_3_obstacles(model: KerasLayer) -> Iterator[str]:
                 yield (
                     "initial states" if "initial_state" in call.kwargs else "tensors passed by name"
                 )
+        if layer.kind == "Bidirectional" and layer.layers[0].config.get("go_backwards"):
+            yield "a Bidirectional around a backwards layer"
+        if config.get("num_constants"):
+            yield "a recurrent layer with constants"
         if config.get("time_major"):
             yield "time-major layers"
         if isinstance(config.get("axis"), list):

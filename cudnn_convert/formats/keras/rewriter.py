@@ -149,9 +149,7 @@ def _change_generation(document: Document, major: int) -> Iterator[Note]:
     yield from configs.adapt_configs(model, document.major, major)
     precision.state_dtype(model)
     yield from configs.rename(model)
-    if model.kind == "Sequential" and not any(layer.kind == "InputLayer" for layer in model.layers):
-        message = "the config does not give the input's shape, without which load_model may fail"
-        yield Note("caution", model.name, message)
+    yield from configs.supply_input(model)
     if not crossing:
         return
     if major == 3:

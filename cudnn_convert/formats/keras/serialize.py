@@ -11,15 +11,7 @@ from cudnn_convert.formats.keras.parse import CONSTANT
 _MODULES = {"Functional": "keras.src.models.functional", "Sequential": "keras"}
 
 
-def serialize(model: KerasLayer, major: int) -> dict[str, Any]:
-    shared = {layer.same_as for layer in model.walk()}
-    numbers = {layer: n for n, layer in enumerate(model.walk(), 1) if layer in shared}
-    return _entry(model, major, numbers if major == 3 else {}, wrapped=False)
-
-
-def _entry(
-    layer: KerasLayer, major: int, shared: dict[KerasLayer, int], wrapped: bool
-) -> dict[str, Any]:
+def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str, Any]:
     entry = {
         k: v
         for k, v in layer.envelope.items()
@@ -38,10 +30,8 @@ def _entry(
         class_name = "Model" if class_name == "Functional" and not wrapped else class_name
         if "batch_shape" in config and class_name == "InputLayer":
             config["batch_input_shape"] = config.pop("batch_shape")
-    if (layer.same_as or layer) in shared:
-        entry["shared_object_id"] = shared[layer.same_as or layer]
     if layer.kind in CHILD_KEYS:
-        children = [_entry(child, major, shared, not layer.is_model) for child in layer.layers]
+        children = [serialize(child, major, not layer.is_model) for child in layer.layers]
         keys = CHILD_KEYS[layer.kind]
         if layer.kind == "Bidirectional" and _backward_is_implied(layer, major):
             children.pop()

@@ -140,8 +140,6 @@ def _counts_in_twos(stem: str, model: KerasLayer, present: Group) -> bool:
 
 def write_tree(file: h5py.File, document: Document) -> None:
     def visit(layer: KerasLayer, prefix: str) -> None:
-        if layer.same_as:
-            return
         own = file.require_group(f"{prefix}vars")
         if layer.class_name:
             own.attrs["name"] = layer.name

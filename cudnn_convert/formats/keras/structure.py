@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -77,6 +78,10 @@ def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], maj
             demand(_plain(kept[_SYNONYMS.get(key, key)]) == _plain(value), key)
     if old.is_model:
         renamed = {layer.name: names[layer] for layer in old.layers}
+        if old.kind == "Sequential" and len(new.layers) > len(old.layers) and _lacks_input(old):
+            supplied = next(layer for layer in new.layers if layer.kind == "InputLayer")
+            old = replace(old, layers=[supplied, *old.layers])
+            names[supplied] = supplied.name
         due, found = _wiring(old, renamed), _wiring(new, {})
         counterparts = {layer.name: layer for layer in new.layers}
         # Only the operations that compute masks may come or go.
@@ -97,6 +102,10 @@ def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], maj
         assert counterpart
         _compare(inner, counterpart, names, major)
     return None
+
+
+def _lacks_input(model: KerasLayer) -> bool:
+    return all(layer.kind != "InputLayer" for layer in model.layers)
 
 
 def _plain(value: Any) -> str:
