@@ -26,12 +26,12 @@ def read_fused(checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: 
     """Nodes of one name that run the same weights in the same way are one stack."""
     loaded: dict[object, Stack] = {}
     stacks: dict[object, tuple[Stack, list[Node]]] = {}
+    used = set()
     for node in (node for node in symbol.nodes if node.op == "RNN"):
         try:
             shape = _shape(node)
             names = _vector_parts(node)
-            first_use = (names, shape) not in loaded
-            if first_use:
+            if (names, shape) not in loaded:
                 loaded[names, shape] = _stack(node, shape, names, weights)
         except Refused as fault:
             checkpoint.refusals.append(str(fault))
@@ -39,7 +39,8 @@ def read_fused(checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: 
         stack = _as_run(loaded[names, shape], node, symbol)
         key = names, shape, _label(node), stack.variant, stack.go_backwards
         if key not in stacks:
-            taken.add(name := unique_name(stack.name if first_use else _label(node), taken))
+            taken.add(name := unique_name(_label(node) if names in used else stack.name, taken))
+            used.add(names)
             stacks[key] = replace(stack, name=name), []
         stacks[key][1].append(node)
     for stack, nodes in stacks.values():
@@ -198,7 +199,8 @@ def _note_surroundings(checkpoint: Checkpoint, stack: Stack, nodes: Sequence[Nod
         checkpoint.gpu_only.append(stack.name)
         message = f"MXNet on a CPU ignores {' and '.join(options)} without an error"
         checkpoint.notes.append(Note("caution", stack.name, message))
-    if "use_sequence_length" in options:
+    feeders = (passed_on(node.inputs[0]).node for node in nodes if stack.go_backwards)
+    if any(node.flag("use_sequence_length") for node in (*nodes, *feeders)):
         message = "takes each row's length as an input: pass it packed sequences"
         checkpoint.export_notes.append(Note("surroundings", stack.name, message))
     note_states(checkpoint, stack.name, [ref for node in nodes for ref in states_of(node)])

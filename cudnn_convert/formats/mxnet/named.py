@@ -25,6 +25,8 @@ _PLACES = {
     "cell": r"(?P<prefix>.*)",
 }
 """The forms of a cell's prefix."""
+_WHOLE_WORDS = re.compile(r"|.*([_./0-9]|lstm|gru|rnn)", re.DOTALL | re.IGNORECASE)
+"""What may stand before l0_ or r0_, which are also how cell0_ and layer0_ end."""
 _MEMBER = re.compile(rf"(.*)(?:{'|'.join(PARTS.values())})", re.DOTALL)
 _STRAY = re.compile(r"(h2h|h2r)(_[a-z])?[_.]weight\Z|i2h_[ifcorz]_weight\Z")
 _VECTOR = re.compile(rf"(.*?)(?:{VECTOR}|rnn_param)", re.DOTALL)
@@ -47,8 +49,7 @@ def group_cells(prefixes: Collection[str]) -> dict[tuple[str, str], _Grid]:
             if not (match := re.fullmatch(pattern, cell, re.DOTALL)):
                 continue
             prefix, place = match["prefix"], match.groupdict()
-            # layer0_ and cell1_ end like r0_ and l1_.
-            glued = form == "numbered" and prefix[-1:] not in "_."
+            glued = form == "numbered" and not _WHOLE_WORDS.fullmatch(prefix)
             if not glued or all(f"{prefix}{way}0_" in prefixes for way in "lr"):
                 position = int(place.get("layer") or 0), int(place.get("way") == "r")
                 grids[prefix, form].setdefault(position, cell)
@@ -79,7 +80,7 @@ def read_vectors(
     axes = {size for tensor in tensors.values() if tensor.ndim > 1 for size in tensor.shape}
     vectors = {}
     for key, tensor in tensors.items():
-        if key not in names or tensor.ndim != 1 or not is_float(tensor.dtype):
+        if key not in names or tensor.ndim != 1 or tensor.size < 4 or not is_float(tensor.dtype):
             continue
         match = _VECTOR.fullmatch(key)
         prefix = match[1] if match and not facts.names(key) else key + "_"
@@ -90,7 +91,8 @@ def read_vectors(
             or _fits_given_sizes(key, tensor.size, facts)
         )
         if match or likely or facts.names(key):
-            vectors[key] = prefix
+            usable = prefix and _WHOLE_WORDS.fullmatch(prefix)
+            vectors[key] = prefix if usable else f"{name_of(prefix)}_"
     neighbours = dict(tensors)
     for key, prefix in vectors.items():
         taken.add(name := unique_name(name_of(prefix), taken))

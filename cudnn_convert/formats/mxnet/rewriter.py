@@ -16,6 +16,7 @@ from cudnn_convert.formats.mxnet.fused import ignored_on_cpu, site_of, vector_of
 from cudnn_convert.formats.mxnet.params import TYPE_NAMES, Entry, type_flag, write_params
 from cudnn_convert.formats.mxnet.reader import Document, document_of
 from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol
+from cudnn_convert.formats.mxnet.weights import VECTOR
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.stack import LayoutName, Stack
@@ -52,6 +53,11 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         if options.dtype is not None:
             _retype(symbol, options.dtype, dtypes, document.weights.tensors)
         symbol_path.write_bytes(symbol.encode())
+        final = options.destination.parent / symbol_path.name
+        others = [p.name for p in files.params_of(final) if p.name != params_path.name]
+        if others and final.exists() and (changed or options.dtype):
+            message = f"is replaced, and no longer fits {listed(others)}"
+            written.notes.append(Note("caution", final.name, message))
     elif symbol_path == destination:
         raise UsageError(f"{source.path} has no symbol to write; name a .params file instead")
     else:
@@ -182,7 +188,8 @@ def _retype(
     # An input without a type is float32, and must stay so if it may hold ids beyond float16's.
     has_ids = dtype == FLOAT16 and any(n.kind in ("Embedding", "one_hot") for n in symbol.nodes)
     for node in symbol.nodes:
-        is_fed = node.name not in stored and node.text("__dtype__", "0") in flags and not has_ids
+        is_fed = node.name not in stored and node.text("__dtype__", "0") in flags
+        is_fed &= not has_ids or node.name.endswith(VECTOR)
         if node.is_variable and (node.name in dtypes or is_fed):
             node.attrs["__dtype__"] = str(type_flag(dtypes.get(node.name, dtype)))
         if node.text("dtype", "float32" * (node.kind in _MAKERS)) in FLOAT_NAMES:

@@ -12,42 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_TEXT_BYTES, check_limit
 from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.formats.mxnet.aliases import ATTRIBUTES, KINDS
 
 T = TypeVar("T")
 
 _SPELLINGS = ("param", "attr", "attrs")
 """Before 0.9 an operator's own attributes were `param`; before 1.0 all were `attr`."""
-_ALIASES = {
-    **dict.fromkeys(("identity", "_copyto", "_np_copy", "_npi_copy", "_CrossDeviceCopy"), "_copy"),
-    **dict.fromkeys(("_Plus", "_plus", "_add"), "elemwise_add"),
-    **dict.fromkeys(("_Minus", "_minus", "_sub"), "elemwise_sub"),
-    **dict.fromkeys(("_Mul", "_mul"), "elemwise_mul"),
-    **dict.fromkeys(("_Div", "_div"), "elemwise_div"),
-    **dict.fromkeys(("concat", "_rnn_param_concat", "_npi_rnn_param_concat"), "Concat"),
-    **dict.fromkeys(("BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm"), "BatchNorm"),
-    **dict.fromkeys(("cast", "amp_cast"), "Cast"),
-    **{f"_{op.title()}Scalar": f"_{op}_scalar" for op in ("plus", "minus", "mul", "div", "power")},
-    **{f"_{op.title()}Scalar": f"_{op}_scalar" for op in ("maximum", "minimum")},
-    **{f"_R{op.title()}Scalar": f"_r{op}_scalar" for op in ("minus", "div", "power")},
-    **{f"_{op.title()}": f"_{op}" for op in ("maximum", "minimum", "power")},
-    "_contrib_SparseEmbedding": "Embedding",
-    **{f"{op}_axis": op for op in ("sum", "max", "min")},
-    "Convolution_v1": "Convolution",
-    "Pooling_v1": "Pooling",
-    "ElementWiseSum": "add_n",
-    "Softmax": "SoftmaxOutput",
-    "broadcast_axes": "broadcast_axis",
-    "crop": "slice",
-    "linalg_gemm2": "_linalg_gemm2",
-    "flatten": "Flatten",
-    "flip": "reverse",
-    "make_loss": "MakeLoss",
-    "pad": "Pad",
-    "reshape": "Reshape",
-    "split": "SliceChannel",
-    "stop_gradient": "BlockGrad",
-    "swapaxes": "SwapAxis",
-}
 
 
 class Ref(NamedTuple):
@@ -73,7 +43,7 @@ class Node:
     @property
     def kind(self) -> str:
         """The operator under one name, whichever release wrote it."""
-        return _ALIASES.get(self.op, self.op)
+        return KINDS.get(self.op, self.op)
 
     @property
     def is_variable(self) -> bool:
@@ -102,7 +72,7 @@ class Node:
         )
 
     def _attribute(self, key: str, default: Any, parse: Callable[[str], T]) -> T:
-        text = self.attrs.get(key, "None").strip()
+        text = self.attrs.get(ATTRIBUTES.get((self.op, key), key), "None").strip()
         try:
             return default if text == "None" else parse(text)
         except ValueError:

@@ -35,7 +35,9 @@ def write(export: Export, destination: Path, options: Options) -> Written:
             own = stack_arrays(prefix, stack, layout, paths=False)
             vectors[stack.layers] = vector_from(prefix, own)
             arrays |= own
-        inputs.append(unique_name(f"data{index}" if export.stacks[1:] else "data", export.tensors))
+        inputs.append(
+            unique_name(f"data{index}" if len(export.stacks) > 1 else "data", export.tensors)
+        )
         x = operator("null", inputs[-1], [], __dtype__=type_flag(stack.dtype))
         heads.append(run_stack(stack, x, vectors[stack.layers])[0])
         written.stacks.append(Placed(stack.name, constructor(stack, prefix, layout), (stack.name,)))

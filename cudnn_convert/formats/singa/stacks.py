@@ -24,6 +24,7 @@ from cudnn_convert.tensor import Tensor
 
 FLAT = re.compile(r"(?:(.*)\.)?W", re.DOTALL)
 _OLD_FLAT = re.compile(r"(.*)[-/_]weight", re.DOTALL)
+_OTHER_ROLE = re.compile(r"[-/_](weight|bias|b|gamma|beta|mean|var|a)\Z")
 _NUMBERED = re.compile(r"(.+)_l(0|[1-9][0-9]{0,5})(_reverse)?", re.DOTALL)
 _ROOT_NAME = "rnn"
 
@@ -40,10 +41,16 @@ def read_flat(
     tensors = checkpoint.tensors
     neighbours = {key: tensor for key, tensor in tensors.items() if not states[key].auxiliary}
     taken = {stack.name for stack in checkpoint.stacks}
+    axes = {size for tensor in tensors.values() if tensor.ndim > 1 for size in tensor.shape}
     for key in list(tensors):
         state = states[key]
+        tensor = state.tensor
+        if tensor.ndim != 1 or tensor.size < 4 or not is_float(tensor.dtype):
+            continue
+        # In SINGA 1 and 2 a parameter may have any name, but a bias is as long as some axis.
+        unexplained = old and tensor.size not in axes and not _OTHER_ROLE.search(key)
         name = key if facts.names(key) else _flat_name(key, state, tensors, old)
-        if name is None or state.tensor.ndim != 1 or not is_float(state.tensor.dtype):
+        if (name := name or (key if unexplained else None)) is None:
             continue
         taken.add(name := unique_name(name, taken))
         about = facts.about(name)
@@ -62,7 +69,7 @@ def read_flat(
             # SINGA 1 and 2 miscalculate the length of such a stack, and stop.
             accept=lambda shape: not (old and shape.bidirectional and shape.num_layers > 1),
         )
-        neighbours[key] = state.tensor
+        neighbours[key] = tensor
         checkpoint.gpu_only.append(name)
         if stack and state.described:
             checkpoint.stacks[-1] = replace(stack, go_backwards=_backwards(state.described, stack))

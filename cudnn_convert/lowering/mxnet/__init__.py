@@ -68,8 +68,8 @@ def _model(source: Checkpoint) -> Model:
     inputs = [fed[name] for name in document.symbol.variables if name in fed]
     if all(re.fullmatch(r"data\d{1,3}", node.name) for node in inputs):  # Gluon's, by position
         inputs.sort(key=lambda node: int(node.name[4:]))
-    losses = [ref.node.name for name, ref in heads if (name, ref) not in outputs]
-    return Model(nodes, inputs, outputs, losses, weights, stacks)
+    losses = [ref.node.name for _, ref in heads if ref.node.kind == "MakeLoss"]
+    return Model(nodes, inputs, outputs, [] if outputs is heads else losses, weights, stacks)
 
 
 def _build(

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from cudnn_convert.arrays import FLOAT_NAMES, DType, dtype_named
+from cudnn_convert.arrays import FLOAT_NAMES, DType, dtype_named, is_float
 from cudnn_convert.formats.mxnet.params import TYPE_NAMES
 from cudnn_convert.formats.mxnet.symbol import passed_through
 from cudnn_convert.formats.onnx import shaping
@@ -56,6 +56,7 @@ _SAME_NAME = "relu sigmoid tanh softsign exp log sqrt abs reciprocal sign floor 
 UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: _unary(name.title()) for name in _SAME_NAME.split()},
     "negative": lambda x: -x,
+    "round": lambda x: (x.op("Abs") + 0.5).op("Floor") * x.op("Sign"),  # ONNX's rounds to even
     "square": lambda x: x * x,
     "rsqrt": lambda x: x.op("Sqrt").op("Reciprocal"),
     "log10": lambda x: x.op("Log") / math.log(10),
@@ -72,15 +73,23 @@ def unary(name: str) -> Callable[[Call], Value]:
 
 
 def binary(name: str) -> Callable[[Call], Value]:
-    return lambda call: functools.reduce(BINARY[name], call.values())
+    return lambda call: functools.reduce(BINARY[name], _operands(call))
 
 
 def with_scalar(name: str, scalar_first: bool = False) -> Callable[[Call], Value]:
     def lowered(call: Call) -> Value:
-        scalar = call.x.like(call.node.number("scalar", 1.0))
-        return BINARY[name](*((scalar, call.x) if scalar_first else (call.x, scalar)))
+        (x,) = _operands(call)
+        scalar = x.like(call.node.number("scalar", 1.0))
+        return BINARY[name](*((scalar, x) if scalar_first else (x, scalar)))
 
     return lowered
+
+
+def _operands(call: Call) -> list[Value]:
+    values = call.values()
+    if call.node.op.startswith("_np") and not is_float(values[0].dtype):
+        raise Unsupported("NumPy's arithmetic on integers")
+    return values
 
 
 def identity(call: Call) -> Value:

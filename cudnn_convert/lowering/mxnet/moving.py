@@ -11,6 +11,8 @@ from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.mxnet.arithmetic import at_least_vector, dtype_of
 from cudnn_convert.lowering.mxnet.call import Call
 
+_MOST_PARTS = 1 << 16
+
 
 def reshape(call: Call) -> Value:
     node, old = call.node, shaping.sizes(call.x)
@@ -114,7 +116,7 @@ def split(call: Call) -> list[Value]:
     node, x = call.node, call.x
     count, axis = node.integer("num_outputs", 1), shaping.axis_of(x, node.integer("axis", 1))
     size, dims, squeezed = x.shape[axis], list(x.dims), node.flag("squeeze_axis")
-    if not 0 < count <= 1 << 20 or (size and (size != count if squeezed else size % count)):
+    if not 0 < count <= _MOST_PARTS or (size and (size != count if squeezed else size % count)):
         raise Misfit(f"axis {axis} of {x} does not split into {count}")
     dims[axis] = 1 if squeezed else size and size // count
     parts = call.builder.multi("Split", count, x, axis=axis, dims=dims)
@@ -122,6 +124,8 @@ def split(call: Call) -> list[Value]:
 
 
 def concat(call: Call) -> Value:
+    if call.node.attrs.get("axis") == "None":
+        raise Unsupported("it flattens its inputs")
     axis = call.node.integer("dim", 1)
     return shaping.concat(_sized(call, call.values(), axis), axis)
 
@@ -137,10 +141,11 @@ def _sized(call: Call, parts: list[Value], axis: int) -> list[Value]:
     unsized = [ref.node in call.unsized for ref in call.node.inputs]
     if all(unsized) or not any(unsized):
         return parts
-    shape = shaping.sizes(parts[unsized.index(False)])
+    sized = parts[unsized.index(False)]
+    shape = shaping.sizes(sized)
 
     def expanded(part: Value) -> Value:
-        shape[shaping.axis_of(parts[unsized.index(False)], axis)] = shaping.sizes(part)[axis]
+        shape[shaping.axis_of(sized, axis)] = shaping.sizes(part)[axis]
         return shaping.expand(part, shape)
 
     return [expanded(part) if open_ else part for part, open_ in zip(parts, unsized, strict=True)]

@@ -216,3 +216,11 @@ def test_a_tied_decoder_is_a_module_of_its_own(tmp_path):
     report, state = exported(params("states"), tmp_path)
     assert sorted(report.modules.values()) == ["nn.Embedding(7, 3)", "nn.Linear(3, 7)"]
     np.testing.assert_array_equal(*(state[f"{name}.weight"] for name in report.modules))
+
+
+@pytest.mark.parametrize("prefix", ["lstm", "encoder", "net.lstm.", ""])
+def test_any_prefix_survives_a_rewrite(prefix, tmp_path):
+    recorded = case("mxnet/params_alone_packed")
+    source = alone(recorded.entry, tmp_path, lambda key: key.replace("lstm_", prefix))
+    cudnn_convert.convert(source, tmp_path / "out.params", facts=recorded.facts)
+    assert_recorded_outputs(recorded, tmp_path / "out.params", tmp_path)

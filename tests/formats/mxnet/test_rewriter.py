@@ -97,3 +97,9 @@ def test_the_structure_check_sees_a_changed_node(tmp_path):
     source, output = cudnn_convert.load(FUSED.entry), cudnn_convert.load(changed)
     with pytest.raises(CheckFailed, match="the node norm has changed"):
         check_structure(source, output, Options(layout="gemm"))
+
+
+def test_replacing_a_symbol_that_other_epochs_share_is_a_warning(tmp_path):
+    folder = shutil.copytree(FUSED.folder, tmp_path / "case")
+    report = cudnn_convert.convert(folder / "model", folder / "model-0004.params", force=True)
+    assert "no longer fits model-0003.params" in report.warnings[0].message

@@ -77,11 +77,9 @@ def test_other_pickles_are_not_claimed(tmp_path):
         cudnn_convert.load(pickled(tmp_path, {"lstm.weight_ih_l0": np.zeros((4, 2))}))
 
 
-def test_a_renamed_parameter_is_found_by_set(tmp_path):
+def test_a_renamed_parameter_is_still_a_buffer(tmp_path):
     source = pickled(tmp_path, {"SINGA_VERSION": 1200, "mine": gru_arrays()["gru1/weight"]})
-    assert_recorded_outputs(
-        PICKLE, source, tmp_path, {f"mine:{k}": v for k, v in PICKLE.facts.items()}
-    )
+    assert assert_recorded_outputs(PICKLE, source, tmp_path).stacks[0].name == "mine"
 
 
 @pytest.mark.parametrize("name", ["model", "model.desc"])
@@ -161,3 +159,9 @@ def test_skipped_input_is_an_identity_matrix(tmp_path):
     x = SQUARE.probe()[0][:1]
     found = run_in_torch(load_file(tmp_path / "a.safetensors"), report.stacks[0], x)
     assert_close(found, np.tanh(x + flat[-7:]))
+
+
+def test_a_scalar_named_like_a_buffer_is_carried(tmp_path):
+    arrays = read_zip(CPU.entry)[0] | {"scale.W": np.array(2, "f4")}
+    cudnn_convert.convert(write_zip(tmp_path / "a.zip", arrays), tmp_path / "b.zip")
+    assert read_zip(tmp_path / "b.zip")[0]["scale.W"].tolist() == [2]

@@ -75,7 +75,13 @@ def activations():
     heads += [S.LeakyReLU(S.swapaxes(x, 1, 2), act_type="prelu", name="prelu")]
     heads += [f(x) for f in (S.relu, S.exp, S.sin, S.cos, S.erf, S.sign, S.square, S.negative)]
     heads += [f(positive) for f in (S.log, S.log2, S.log10, S.log1p, S.sqrt, S.rsqrt, S.reciprocal)]
-    heads += [S.floor(x * 5), S.ceil(x * 5), S.hard_sigmoid(x * 9), S.clip(x, -0.2, 0.3)]
+    heads += [
+        S.floor(x * 5),
+        S.ceil(x * 5),
+        S.round(S.floor(x * 9) / 2),
+        S.hard_sigmoid(x * 9),
+        S.clip(x, -0.2, 0.3),
+    ]
     heads += [S.softmax(x), S.softmax(x, axis=1, temperature=2), S.log_softmax(x), S.softmin(x)]
     heads += [S.SoftmaxActivation(x), S.SoftmaxOutput(x), S.SoftmaxActivation(x, mode="channel")]
     heads += [S.SoftmaxOutput(x, **{k: True}) for k in ("multi_output", "preserve_shape")]
@@ -303,6 +309,38 @@ def arrays():
     np.savez_compressed("arrays", **{key: value.asnumpy() for key, value in found.items()})
     with mx.np_shape():
         mx.nd.save("numpy_shapes.params", {"scalar": mx.nd.full((), 2.5)})
+
+
+@model
+def numpy_style():
+    """A real `export`, of a block that uses MXNet's NumPy interface."""
+
+    class Net(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__(prefix="")
+            self.embed = nn.Embedding(9, 3, prefix="embed_")
+            self.gru = rnn.GRU(4, layout="NTC", input_size=3, prefix="gru_")
+            self.head = nn.Dense(2, activation="relu", prefix="head_")
+
+        def hybrid_forward(self, F, ids, h):
+            y, (h,) = self.gru(self.embed(ids), [h])
+            y = F.np.tanh(y * 2 - 1) * F.npx.sigmoid(y) + F.npx.relu(1 - y) / 3
+            last = F.np.squeeze(F.np.transpose(h, (1, 0, 2)), 1)
+            both = F.np.concatenate([y.mean(axis=1), y.sum(axis=1), y.max(axis=1), last], axis=1)
+            return F.npx.softmax(self.head(both)), F.np.stack([y, y], axis=1).reshape((-1, 4))
+
+    mx.npx.set_np()
+    net, feeds = Net(), {"data0": np.abs(values("ids", (2, 5))), "data1": values("h", (1, 2, 4))}
+    net.initialize()
+    net(*map(mx.np.array, feeds.values()))
+    for key, parameter in net.collect_params().items():
+        parameter.set_data(mx.np.array(values(key, parameter.shape)))
+    net.hybridize()
+    outputs = net(*map(mx.np.array, feeds.values()))
+    net.export("numpy_style")
+    feeds.update({f"y{index}": y.asnumpy() for index, y in enumerate(outputs)})
+    np.savez_compressed("numpy_style", **{f"0/{key}": value for key, value in feeds.items()})
+    mx.npx.reset_np()
 
 
 for make in MODELS:
