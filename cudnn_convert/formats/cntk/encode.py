@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -61,10 +63,15 @@ def _serialised(name: str, **fields: Any) -> bytes:
 
 
 def _dictionary(record: Record, inline: bool) -> _Pieces:
-    pieces: _Pieces = [_serialised("Dictionary", version=_VERSION)]
-    for key, value in record.items():
-        pieces += _nested(2, [_serialised("Entry", key=key), *_nested(2, _value(value, inline))])
-    return pieces
+    pieces: _Pieces = []
+    for has_tensor, run in itertools.groupby(record.items(), lambda item: _holds_tensor(item[1])):
+        if not has_tensor:
+            pieces.append(_serialised("Dictionary", entries=_entries(run)))
+            continue
+        for key, value in run:
+            entry = [_serialised("Entry", key=key), *_nested(2, _value(value, inline))]
+            pieces += _nested(2, entry)
+    return [_serialised("Dictionary", version=_VERSION), *pieces]
 
 
 def _value(value: Any, inline: bool) -> _Pieces:
@@ -95,12 +102,15 @@ def _holds_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
+def _entries(items: Iterable[tuple[str, Any]]) -> list[Record]:
+    return [{"key": key, "value": _fields(value)} for key, value in items]
+
+
 def _fields(value: Any) -> Record:
     kind, payload = KINDS[type(value)], value
     match kind:
         case "Dictionary":
-            entries = [{"key": key, "value": _fields(item)} for key, item in value.items()]
-            payload = {"version": _VERSION, "entries": entries}
+            payload = {"version": _VERSION, "entries": _entries(value.items())}
         case "Vector":
             payload = {"values": [_fields(item) for item in value]}
         case "Shape":

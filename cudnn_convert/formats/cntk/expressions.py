@@ -8,7 +8,7 @@ import numpy as np
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.formats.cntk.graph import Graph, Node
-from cudnn_convert.formats.cntk.ops import IDENTITIES
+from cudnn_convert.formats.cntk.ops import IDENTITIES, SUM_OVER_TIME
 from cudnn_convert.formats.cntk.statics import Statics, elementwise, numpy_axis, slice_bounds
 from cudnn_convert.tensor import Tensor
 
@@ -109,6 +109,7 @@ class Expressions:
         matrix = self.statics.get(left)
         if matrix is None or matrix.ndim != 2 or node.attributes.get("outputRank") != 1:
             raise Mismatch
+        demand(node.attributes.get("inferInputRankToMap") != SUM_OVER_TIME)
         if node.op == "TransposeTimes":
             matrix = self.statics.apply(Tensor.transpose, matrix)
         scales: list[Tensor] = []

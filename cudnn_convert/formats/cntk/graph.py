@@ -132,6 +132,8 @@ class Graph:
 
     def _link(self) -> None:
         for uid, variable in self.variables.items():
+            if uid in self.functions:
+                raise _damaged(f"it holds {uid} twice")
             stored = isinstance(variable.get("value"), Tensor)
             if stored != (variable["kind"] in (PARAMETER, CONSTANT)):
                 raise _damaged(f"the values of {uid} are missing or misplaced")

@@ -31,6 +31,7 @@ _CELLS: dict[str, Cell] = {
     "RNN_RELU": "rnn_relu",
 }
 _DTYPES = {2: FLOAT16, 4: FLOAT32, 8: FLOAT64}
+_STATISTICS = ("Mean", "InvStdDev")
 _FIRST_VERSION_WITH_AXIS = 14
 
 
@@ -43,7 +44,7 @@ _HEADER = re.compile(
     b"(?:%b)(%b)|(%b)"
     % (
         b"|".join(map(_text, ("float", "double", "half"))),
-        b"|".join(map(_text, ("LearnableParameter", "OptimizedRNNStack", "RNN"))),
+        b"|".join(map(_text, ("LearnableParameter", "OptimizedRNNStack", "RNN", *_STATISTICS))),
         _text("ENodeList"),
     )
 )
@@ -80,7 +81,7 @@ def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
     stream.expect("EVersion")
     count = stream.count()
     stream.expect("BNodeList")
-    parameters, shapes = _read_nodes(stream, version)
+    parameters, shapes = _read_nodes(stream, version, checkpoint.export_notes)
     stream.expect("BRelation")
     inputs = {
         stream.string(): [stream.string() for _ in range(stream.count())] for _ in range(count)
@@ -91,14 +92,17 @@ def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
         raise stream.damaged()
 
     unpacked: dict[tuple[str, Shape], Stack] = {}
+    names: set[str] = set()
     for group in strong_components(inputs, inputs.__getitem__):
         node = group[0]
-        if len(group) > 1:
+        used = (parameters.get(value) for member in group for value in inputs[member])
+        if len(group) > 1 and any(tensor and tensor.size > 1 for tensor in used):
             checkpoint.refusals.append(
                 f"{_plain(node)} is a recurrence, whose steps a v1 file does not show; {TO_V2}"
             )
         elif node in shapes:
-            name = unique_name(_plain(node), checkpoint.gpu_only)
+            name = unique_name(node if _plain(node) in names else _plain(node), names)
+            names.add(name)
             checkpoint.gpu_only.append(name)
             # The first files with this node had its two inputs the other way round.
             weights = next((value for value in inputs[node] if value in parameters), None)
@@ -115,7 +119,9 @@ def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
     checkpoint.notes.append(Note("hint", "", f"of a v1 model only the weights are read; {TO_V2}"))
 
 
-def _read_nodes(stream: _Stream, version: int) -> tuple[dict[str, Tensor], dict[str, Shape]]:
+def _read_nodes(
+    stream: _Stream, version: int, notes: list[Note]
+) -> tuple[dict[str, Tensor], dict[str, Shape]]:
     parameters: dict[str, Tensor] = {}
     shapes: dict[str, Shape] = {}
     while header := _HEADER.search(stream.data, stream.position):
@@ -125,6 +131,9 @@ def _read_nodes(stream: _Stream, version: int) -> tuple[dict[str, Tensor], dict[
         name = stream.string()
         if header[1] == _text("LearnableParameter"):
             parameters[name] = _parameter(stream, version)
+            continue
+        if header[1] in map(_text, _STATISTICS):
+            notes.append(Note("left_out", _plain(name), f"holds statistics of the input; {TO_V2}"))
             continue
         bidirectional, layers, hidden = stream.unpack("QQQ")
         op = stream.string()

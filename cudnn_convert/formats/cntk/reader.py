@@ -9,7 +9,7 @@ from pathlib import Path
 from cudnn_convert.arrays import FLOAT16, FLOAT32, DType
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import map_file
-from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.cntk import LEGACY_MAGIC, SPLIT_MAGIC
 from cudnn_convert.formats.cntk.decode import decode
@@ -31,6 +31,11 @@ class Model:
     """By uid, each weight's name in `Checkpoint.tensors`."""
     split: bool
     """Whether the file has the form for 2 GB and more."""
+    unsound: list[str]
+
+    def require_sound(self) -> None:
+        if self.unsound:
+            raise Refused("; ".join(self.unsound))
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -48,13 +53,14 @@ def read_document(path: Path, document: Record, *, split: bool = False) -> Check
     graph = Graph(document)
     statics = Statics(graph)
     checkpoint = Checkpoint(path, form="v2 model", has_graph=True)
-    StackFinder(checkpoint, graph, statics).find()
+    finder = StackFinder(checkpoint, graph, statics)
+    finder.find()
     in_stacks = {node for stack in checkpoint.stacks for node in sites_of(stack).nodes}
     names = name_weights(graph, statics, in_stacks)
     checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
     LayerFinder(checkpoint, graph, names).find(n for n in graph.nodes if n not in in_stacks)
     checkpoint.gpu_only += without_cpu_kernel(graph)
-    checkpoint.document = Model(graph, statics, names, split)
+    checkpoint.document = Model(graph, statics, names, split, finder.unsound)
     return checkpoint
 
 

@@ -31,6 +31,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             f"a CNTK v1 model cannot be rewritten, because only its weights can be read. {TO_V2}, "
             "also without a GPU; --stacks-only writes the stacks alone"
         )
+    model.require_sound()
     if options.dtype is not None and options.dtype not in FLOATS:
         raise UsageError(f"--dtype {options.dtype.name}: CNTK has only float16, float32, float64")
     if options.layout == "cudnn" and source.refusals:

@@ -60,6 +60,8 @@ def unpack_node(name: str, weights: Tensor, shape: Shape) -> Stack:
 class StackFinder:
     def __init__(self, checkpoint: Checkpoint, graph: Graph, statics: Statics) -> None:
         self.checkpoint, self.graph, self.statics = checkpoint, graph, statics
+        self.unsound: list[str] = []
+        """Why a node makes no stack. Unlike an unknown loop, no conversion can keep it."""
         self._names: set[str] = set()
         self._repeats: defaultdict[str, int] = defaultdict(int)
         self._unpacked: dict[tuple[Tensor, Shape], Stack] = {}
@@ -89,9 +91,12 @@ class StackFinder:
             elif node.output in cells:
                 found[node.output] = _layer(node, (cells[node.output],))
         for chain in self._chains(found):
-            self.checkpoint.stacks.append(
-                self._plain(chain) if chain[0].layers else self._optimized(chain[0])
-            )
+            try:
+                stack = self._plain(chain) if chain[0].layers else self._optimized(chain[0])
+                self.checkpoint.stacks.append(stack)
+            except Refused as fault:
+                self.unsound.append(str(fault))
+        self.checkpoint.refusals += self.unsound
 
     def _refuse_loop(self, loop: list[Node]) -> None:
         """A loop without weights, such as a running sum, is not a recurrent layer."""
@@ -178,11 +183,9 @@ class StackFinder:
             int(attributes["numLayers"]),
             bool(attributes["bidirectional"]),
         )
-        stack = self._unpacked.get((weights, shape)) or unpack_node(name, weights, shape)
-        self._unpacked[weights, shape] = self._unpacked[weights, stack.shape] = self._unpacked.get(
-            (weights, stack.shape), stack
-        )
-        return replace(self._unpacked[weights, shape], name=name, sites=sites)
+        stack = unpack_node(name, weights, shape)
+        stack = self._unpacked.setdefault((weights, stack.shape), stack)
+        return replace(stack, name=name, sites=sites)
 
     def _plain(self, chain: list[Sites]) -> Stack:
         layers = tuple(sites.layers[0] for sites in chain)

@@ -83,15 +83,22 @@ class LayerFinder:
         return name, sources
 
     def _bias(self, node: Node, shape: tuple[int, ...]) -> str | None:
-        """The weight that is added to a node's output, perhaps after a cut along time."""
+        """The weight that is added to a node's output."""
         users = self.graph.users[node.output]
-        if len(users) > 1 and (cut := [user for user in users if user.op == "GatherPacked"]):
-            users = self.graph.users[cut[0].output]
         if len(users) != 1 or users[0].op != "Plus":
             return None
-        return next(
-            (v for v in users[0].inputs if (t := self._tensor(v)) and t.shape == shape), None
-        )
+        found = (v for v in users[0].inputs if (t := self._tensor(v)) and t.shape == shape)
+        return next(found, None)
+
+    def _along_time(self, node: Node) -> tuple[Node, bool]:
+        """A convolution layer's last node before its bias, and whether delays pad its input."""
+        last = node
+        if node.scope and node.scope[-1].kind == "Convolution":
+            for op in ("GatherPacked", "TransposeAxes", "ToSequence"):
+                last = next((user for user in self.graph.users[last.output] if user.op == op), last)
+        window = self.graph.producer(node.inputs[1])
+        parts = map(self.graph.producer, window.inputs if window and window.op == "Splice" else ())
+        return last, last is node and any(part and part.op in DELAYS for part in parts)
 
     def _times(self, node: Node) -> Layer | None:
         (value, x), rank = node.inputs, node.attributes["outputRank"]
@@ -122,12 +129,14 @@ class LayerFinder:
             return None
         rank, transposed = weight.ndim - 2, bool(attributes.get("transpose"))
         channels = weight.shape[transposed]
-        spread = (self._bias(node, (channels, *[1] * ones)) for ones in (rank, rank - 1))
+        last, delayed = self._along_time(node)
+        spread = (self._bias(last, (channels, *[1] * ones)) for ones in (rank, rank - 1))
         added = next(filter(None, spread), None)
         strides, dilations, padded = (
             per_axis(attributes.get(key, [1]), rank)
             for key in ("strides", "dilation", "autoPadding")
         )
+        padded[0] |= delayed
         spans = [step * (size - 1) for step, size in zip(dilations, weight.shape[2:], strict=True)]
         head, bias = self._head(node, node.inputs[0], added), self._tensor(added)
         if any(p and (s > 1 or n % 2) for p, s, n in zip(padded, strides, spans, strict=True)):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64
+import numpy as np
+
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, cast
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.formats.cntk.emit import Emitter, composite
 from cudnn_convert.formats.cntk.encode import encode
@@ -37,6 +40,8 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         emitter.function("Combine", *outputs)
     document = composite(emitter.uid("CompositeFunction"), emitter.functions[-1]["uid"])
     document |= {"inputs": emitter.variables, "primitive_functions": emitter.functions}
+    if len(stacks) == 1:
+        document["name"] = stacks[0].name
     encode(document, destination)
     return written
 
@@ -50,7 +55,11 @@ def bias_notes(stack: Stack) -> list[Note]:
 
 def placed(stack: Stack, options: Options) -> Placed:
     usage = _optimized_usage(stack) if options.layout == "cudnn" else _layers_usage(stack)
-    return Placed(stack.name, usage, (stack.name,))
+    expected = None
+    if (clip := stack.variant.cell_clip) is not None:  # it is a constant of the stack's type
+        rounded = float(cast(np.array(clip), stack.dtype))
+        expected = replace(stack, variant=replace(stack.variant, cell_clip=rounded))
+    return Placed(stack.name, usage, (stack.name,), expected)
 
 
 def _optimized_usage(stack: Stack) -> str:

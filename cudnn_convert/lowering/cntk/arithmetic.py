@@ -6,14 +6,13 @@ import math
 from collections.abc import Callable
 
 from cudnn_convert.formats.cntk.graph import Node
-from cudnn_convert.formats.cntk.ops import ALL_AXES, ALL_STATIC_AXES, DYNAMIC_AXIS
+from cudnn_convert.formats.cntk.ops import ALL_AXES, ALL_STATIC_AXES, DYNAMIC_AXIS, SUM_OVER_TIME
 from cudnn_convert.formats.cntk.schema import DTYPES
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.cntk.items import BATCH, SEQUENCE, Item, aligned
 
-_REDUCE_SEQUENCE = -2
 _REDUCTIONS = {"LogSum": "LogSumExp"} | {n: n for n in ("Sum", "Mean", "Max", "Min", "Prod")}
 
 
@@ -88,7 +87,7 @@ def times(node: Node, matrix: Item, x: Item) -> Item:
         )
         sizes = [*shaping.sizes(product)[:dynamic], *rows, *columns[dynamic + summed :]]
         y = Item(shaping.reshape(product, sizes), dynamic, x.lengths or matrix.lengths)
-    if node.attributes.get("inferInputRankToMap") == _REDUCE_SEQUENCE and y.dynamic == SEQUENCE:
+    if node.attributes.get("inferInputRankToMap") == SUM_OVER_TIME and y.dynamic == SEQUENCE:
         return Item(layers.reduce(y.padded(0), "Sum", [1]), BATCH)
     return y
 

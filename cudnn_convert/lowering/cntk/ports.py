@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from cudnn_convert.formats.cntk.graph import Graph, op_of, operands
-from cudnn_convert.formats.cntk.ops import ALL_AXES, DELAYS, IDENTITIES, STACK_OP, UNKNOWN_AXES
+from cudnn_convert.formats.cntk.ops import DELAYS, IDENTITIES, STACK_OP, UNKNOWN_AXES
 from cudnn_convert.formats.cntk.stacks import sites_of
 from cudnn_convert.lowering.builder import Builder
 from cudnn_convert.lowering.cntk.items import BATCH, SEQUENCE, Item
 from cudnn_convert.notes import Note, listed
 
-_CRITERIA = {
-    *("SquaredError", "CrossEntropyWithSoftmax", "ClassificationError", "Logistic", "LambdaRank"),
-    *("NDCG", "EditDistanceError", "ForwardBackward", "LatticeSequenceWithSoftmax"),
-}
+_TRAINER_TOTALS = ("aggregateLoss", "aggregateEvalMetric")
+"""What a trainer calls the sums of its criteria."""
 _SAME_SHAPE = (*IDENTITIES, "Tanh", "ReLU", "Sigmoid", "StableSigmoid", "BatchNormalization")
 _UNKNOWN_RANK = (-2,)
 
@@ -23,10 +21,8 @@ def model_outputs(builder: Builder, graph: Graph) -> list[tuple[str, str]]:
     """Names and values. A trainer's checkpoint also puts out its losses, which are left out."""
     training: set[str] = set()
     for node in graph.nodes:
-        axes = node.attributes.get("axisVec") or [node.attributes.get("axis")]
-        total = node.op == "ReduceElements" and any(a and a.number == ALL_AXES for a in axes)
-        if node.op in _CRITERIA or total or not training.isdisjoint(node.inputs):
-            training.add(node.output)
+        if node.op == "ReduceElements" and node.name in _TRAINER_TOTALS:
+            training |= {node.output, *node.inputs}
     named = [
         (_output_name(graph, port), value)
         for port, value in zip(graph.ports, graph.outputs, strict=True)

@@ -46,6 +46,7 @@ class Walk:
     def __init__(self, builder: Builder) -> None:
         assert isinstance(builder.source.document, Model)
         self.builder, self.model = builder, builder.source.document
+        self.model.require_sound()
         self.graph = self.model.graph
         self.needed: set[str] = set()
         self.makers: dict[str, _Unit] = {}
