@@ -60,12 +60,16 @@ _DUE: dict[Kind, set[str]] = {
     "cudnn_gru": {f"{p}_{r}" for p in ("gates", "input", "hidden") for r in ("kernel", "bias")},
 }
 _PEEPHOLES = ("peephole_i", "peephole_f", "peephole_o")
-_CELL_LIKE = re.compile(
-    r"(?i)(lstm|gru|rnn|ind_rnn|sru|nas).*cell(_[0-9]+)?|(bi_?)?lstm(_?[0-9]+)?"
-)
+# Scopes that are no standard cell's own.
+_CELL_CLASS = re.compile(r"(?i)(lstm|gru|rnn|sru|nas).*cell(_[0-9]+)?\Z")
+_OTHER_CLASS = re.compile(r"(?i)norm|gru|sru|nas|rnn_?cell|conv|coupled|phased")
+_LSTM_NAME = re.compile(r"(?i)(bi_?)?lstm(_?[0-9]+)?")
+_CELL_PLACE = re.compile(r"(rnn(/fw|/bw)?|multi_rnn_cell/cell_[0-9]+)\Z")
+_OTHER_LAYER = re.compile(r"(?i)dense|logit|out|proj|fc|linear|soft|att|fully|wrapper|layer|embed")
 _PLACE = re.compile(
     r"(?P<scope>.*?)"
-    r"(?:(?:\A|/)cell_(?P<level>[0-9]{1,6})/(?:bidirectional_rnn|BiRNN)(?=/(?:fw|bw)))?"
+    r"(?:(?:\A|/)cell_(?P<level>[0-9]{1,6})/(?:bidirectional_rnn|BiRNN)(?=/(?:fw|bw))"
+    r"|(?<=stack_bidirectional_rnn)/cell_(?P<static_level>[0-9]{1,6})(?=/(?:fw|bw)))?"
     r"(?:(?:\A|/)(?P<way>fw|bw|FW|BW)(?:/\w+_wrapper)*|_(?P<old_way>FW|BW))?"
     r"(?:(?:\A|/)(?:multi_rnn_cell/cell_|MultiRNNCell/Cell)(?P<layer>[0-9]{1,6}))?",
     re.DOTALL,
@@ -122,9 +126,9 @@ class Group:
 
 
 def find_cells(
-    tensors: Mapping[str, Tensor], proven: frozenset[str] = frozenset()
+    tensors: Mapping[str, Tensor], uses: Mapping[str, bool] | None = None
 ) -> list[NamedCell]:
-    """`proven` are kernels that a graph uses as an LSTM's, whatever their scope is called."""
+    """`uses` says whether a matrix that a graph multiplies by is an LSTM's kernel there."""
     scopes: dict[str, dict[str, list[str]]] = {}
     for name in sorted(tensors, key=natural_order):
         if leaf := _LEAF.search(name):
@@ -133,7 +137,7 @@ def find_cells(
             )
     cells = {}
     for scope, roles in scopes.items():
-        if cell := _classify(scope, roles, tensors, proven):
+        if cell := _classify(scope, roles, tensors, uses or {}):
             cells[scope] = cell
     known = {name for cell in cells.values() for name in cell.names}
     for name in tensors:
@@ -150,7 +154,7 @@ def natural_order(name: str) -> list[tuple[str, int]]:
 
 
 def _classify(
-    scope: str, roles: dict[str, list[str]], tensors: Mapping[str, Tensor], proven: frozenset[str]
+    scope: str, roles: dict[str, list[str]], tensors: Mapping[str, Tensor], uses: Mapping[str, bool]
 ) -> NamedCell | None:
     parent, _, last = scope.rpartition("/")
     for kind, pattern in _KINDS.items():
@@ -158,17 +162,16 @@ def _classify(
             return NamedCell(scope, kind, roles)
     if "hidden_kernel" in roles or {"gates_kernel", "candidate_kernel"} <= roles.keys():
         return NamedCell(scope, "cudnn_gru" if "hidden_kernel" in roles else "gru", roles)
-    if "kernel" not in roles:
-        return None
-    if roles["kernel"][0] in proven:
+    kernel = roles.get("kernel", [""])[0]
+    if uses.get(kernel):
         return NamedCell(scope, "lstm", roles)
-    shape = tensors[roles["kernel"][0]].shape
+    shape = tensors[kernel].shape if kernel else ()
     fits = len(shape) == 2 and shape[1] % 4 == 0 and shape[0] > shape[1] // 4
-    in_place = re.search(r"(rnn/(fw|bw)|multi_rnn_cell/cell_[0-9]+)\Z", parent)
-    if _CELL_LIKE.search(last) and re.search(r"(?i)cell(_[0-9]+)?\Z", last):
-        plain = fits and not re.search("(?i)norm|gru|sru|nas|ind_|conv|coupled|phased", last)
+    if _CELL_CLASS.search(last):
+        plain = fits and not _OTHER_CLASS.search(last)
         return NamedCell(scope, "lstm" if plain else "other", roles, by_name=False)
-    if fits and "bias" in roles and (in_place or _CELL_LIKE.fullmatch(last)):
+    in_place = _CELL_PLACE.search(parent) and not _OTHER_LAYER.search(last)
+    if fits and "bias" in roles and kernel not in uses and (in_place or _LSTM_NAME.fullmatch(last)):
         return NamedCell(scope, "lstm", roles, by_name=False)
     return None
 
@@ -179,7 +182,7 @@ def group_cells(cells: list[NamedCell]) -> list[Group]:
         parent = cell.scope.rpartition("/")[0]
         place = _PLACE.fullmatch(parent)
         assert place  # every part is optional
-        name, level, layer = place["scope"], place["level"], place["layer"]
+        name, level, layer = place["scope"], place["level"] or place["static_level"], place["layer"]
         way = (place["way"] or place["old_way"] or "").lower()
         if level and layer:
             name, level = f"{name}/cell_{level}", None

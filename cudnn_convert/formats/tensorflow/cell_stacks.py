@@ -70,8 +70,9 @@ class _GroupReader:
         ways = {way for _, way in cells}
         if not self.group.two_way or len(ways) == 2:
             return cells
-        steps = [step for use in self.uses.values() for step in use.steps]
-        both = any("/bw/" in f"/{step.product.name}" for step in steps) and ways == {0}
+        # The cell's own ops keep the scope of its first call, but its state is made in the other.
+        states = (step.operands[1].op for use in self.uses.values() for step in use.steps)
+        both = any("/bw/" in f"/{op.name}" for op in states) and ways == {0}
         if not self.in_graph:
             both = self.finder.facts.about(name).given("bidirectional")
         if both is None or (both and ways != {0}):
@@ -166,7 +167,7 @@ class _GroupReader:
         opaque = []
         if len({step.equations for step in steps}) > 1:
             opaque.append("settings that differ from one use to the next")
-        if all(map(wiring.alters_state, steps, outputs)):
+        if wiring.alters_state(steps, outputs):
             opaque.append("a wrapper or a clipped projection that changes its state")
         bypassed = any(map(wiring.is_bypassed, steps, outputs))
         return _Use(steps, outputs, steps[0].equations, tuple(opaque), bypassed)

@@ -84,11 +84,7 @@ def open_document(path: Path, notes: list[Note]) -> Document:
     stored = bundle.tensors if bundle else {}
     objects = None
     if bundle and object_graph.KEY in bundle.others:
-        exported = (
-            f for m in metas_of(proto) for f in m.object_graph_def.concrete_functions.values()
-        )
-        captured = {number for function in exported for number in function.bound_inputs}
-        objects = Objects(bundle.load(object_graph.KEY).item(), stored, captured)
+        objects = Objects(bundle.load(object_graph.KEY).item(), stored, {*graph.objects.values()})
     weights = Weights(graph, stored, objects.keys if objects else {})
     document = Document(files, proto, bundle, objects, graph, weights)
     _name_weights(document, stored, notes)

@@ -26,11 +26,13 @@ class Wire(NamedTuple):
 
 
 class Function:
-    def __init__(self, name: str) -> None:
-        self.proto = FunctionDef()
+    def __init__(self, name: str, scope: str = "") -> None:
+        """`scope` starts every name inside: tf2onnx needs those of nested loops to differ."""
+        self.scope, self.proto = scope, FunctionDef()
         self.proto.signature.name = name
 
     def argument(self, name: str, dtype: int, shape: Dimensions | None = None) -> Wire:
+        name = self.scope + name
         self.proto.signature.input_arg.add(name=name, type=dtype)
         if shape is not None:
             add_shape(self.proto.attr["_input_shapes"], shape)
@@ -47,7 +49,7 @@ class Function:
         return Wire(f"{node.name}:output:0", dtype)
 
     def node(self, kind: str, inputs: Sequence[Wire] = ()) -> Any:
-        name = f"{kind}_{len(self.proto.node_def)}"
+        name = f"{self.scope}{kind}_{len(self.proto.node_def)}"
         return self.proto.node_def.add(name=name, op=kind, input=[w.reference for w in inputs])
 
     def op(self, kind: str, *inputs: Any, **attributes: int) -> Wire:
@@ -123,13 +125,16 @@ class Function:
 class Loop:
     """A counted loop. tf2onnx needs the counter and the limit first, and every shape."""
 
-    def __init__(self, name: str, variables: Mapping[str, tuple[int, Dimensions]]) -> None:
+    def __init__(
+        self, owner: str, name: str, variables: Mapping[str, tuple[int, Dimensions]]
+    ) -> None:
         self.variables = {"counter": (INT32, ()), "limit": (INT32, ()), **variables}
-        self.condition, self.body = Function(f"{name}_cond"), Function(f"{name}_body")
-        for function in (self.condition, self.body):
-            self.wires = {key: function.argument(key, *v) for key, v in self.variables.items()}
-        going = self.condition.op("Less", self.wires["counter"], self.wires["limit"])
-        self.condition.result("going", going)
+        self.condition, self.body = (
+            Function(f"{owner}_{name}_{part}", f"{name}_{part}_") for part in ("cond", "body")
+        )
+        counter, limit, *_ = (self.condition.argument(k, *v) for k, v in self.variables.items())
+        self.condition.result("going", self.condition.op("Less", counter, limit))
+        self.wires = {key: self.body.argument(key, *v) for key, v in self.variables.items()}
 
     def close(self, changed: Mapping[str, Wire]) -> None:
         """Ends the body; the variables that are not named keep their values."""

@@ -109,12 +109,22 @@ class Graph:
             self._called: set[str] = set()
             nodes = len(graph.node) + sum(len(f.node_def) for f in self._library.values())
             self._limit = len(self.ops) + max(_FREE_OPS, _OPS_PER_NODE * nodes)
+            objects = meta.object_graph_def
+            self._bound = {
+                name: list(function.bound_inputs)
+                for name, function in sorted(objects.concrete_functions.items())
+            }
+            self._variables = {
+                n for n, node in enumerate(objects.nodes) if node.HasField("variable")
+            }
             self._add_nodes(graph.node, "", {}, ())
             self._expand()
-            for name, exported in sorted(meta.object_graph_def.concrete_functions.items()):
+            for name in self._bound:
                 if name in self._library and name not in self._called:
-                    self._add_exported(self._library[name], exported.bound_inputs)
+                    self._call_from_outside(self._library[name], ())
                     self._expand()
+        for op in filter(_is_invariant, self.ops):
+            op.kind = "Identity"
         self._sort()
 
     def _new(self, kind: str, name: str, *inputs: Value) -> Op:
@@ -124,17 +134,23 @@ class Graph:
             self.ops[-1].take(value)
         return self.ops[-1]
 
-    def _add_exported(self, function: Any, bound: Sequence[int]) -> None:
+    def _call_from_outside(self, function: Any, callers: tuple[str, ...]) -> None:
         arguments = [self._new("Argument", arg.name) for arg in function.signature.input_arg]
-        for op, number in zip(reversed(arguments), reversed(bound), strict=False):
-            self.objects[op] = number
-        self._calls.append(_Call(function, arguments, [], ()))
+        self._calls.append(_Call(function, arguments, [], callers))
+
+    def _bind(self, call: _Call) -> None:
+        """A function's captured variables are those that `tf.saved_model.load` gives it."""
+        bound = self._bound.get(call.function.signature.name, [])
+        for op, number in zip(reversed(call.arguments), reversed(bound), strict=False):
+            if number in self._variables:
+                op.kind, self.objects[op] = "Argument", number
 
     def _expand(self) -> None:
         while self._calls:
             call = self._calls.popleft()
             signature = call.function.signature
             self._called.add(signature.name)
+            self._bind(call)
             named = zip(signature.input_arg, call.arguments, strict=True)
             ops = {arg.name: [op] for arg, op in named}
             callers = (*call.callers, signature.name)
@@ -188,8 +204,7 @@ class Graph:
         formal = callee.signature.input_arg
         skipped = _skipped_inputs(op, self._library)
         if skipped is None or len(op.inputs) - skipped != len(formal):
-            arguments = [self._new("Argument", arg.name) for arg in formal]
-            self._calls.append(_Call(callee, arguments, [], callers))
+            self._call_from_outside(callee, callers)
             return
         loop = op.kind.endswith("While")
         kind = "LoopVariable" if loop else "Identity"
@@ -231,6 +246,13 @@ class Graph:
                     pending.append((op, True))
                     pending += [(value.op, False) for value in reversed(op.inputs)]
         self.ops = ordered
+
+
+def _is_invariant(op: Op) -> bool:
+    """Freezing turns every variable of a functional loop into a Merge, changed or not."""
+    if op.kind != "Merge" or len(op.inputs) != 2 or op.inputs[1].op.kind != "NextIteration":
+        return False
+    return op.inputs[1].op.source(0) == Value(op)
 
 
 def _skipped_inputs(op: Op, library: dict[str, Any]) -> int | None:

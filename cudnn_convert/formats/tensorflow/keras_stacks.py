@@ -96,15 +96,18 @@ class KerasStacks:
         finder = self.finder
         for key, uses in finder.steps.uses.items():
             shape = self.tensors[key].shape
-            looped = any(wiring.is_loop_state(op.source(0)) for op in uses)
-            gated = len(shape) == 2 and shape[1] in (shape[0], 3 * shape[0], 4 * shape[0])
-            if key in finder.document.claimed or not (looped and gated):
+            steps = [] if key in finder.document.claimed else self._steps(key)
+            outputs = [step.output for step in steps if len(step.products) > 1]
+            # Other loops multiply their state too: a decoder's attention, an iterative solver.
+            gated = len(shape) == 2 and shape[1] in (3 * shape[0], 4 * shape[0])
+            cell_like = outputs or gated or any(op.source(0).op.kind == "ConcatV2" for op in uses)
+            recurs = cell_like and any(wiring.reads_state(op, outputs) for op in uses)
+            if key in finder.document.claimed or not recurs:
                 continue
-            steps = self._steps(key)
             others = sorted(steps[0].keys - {key}, key=self._bias_last) if steps else []
             name = re.sub(r"(/while.*|/[^/]*)\Z", "", uses[0].name)
             with finder.claiming([key, *others]):
-                if not 1 <= len(others) <= 2:
+                if not 1 <= len(others) <= 2 or steps[0].is_fused:
                     raise Refused(f"{key} is a recurrent matrix in a loop that is no standard cell")
                 keys = (others[0], key, *others[1:])
                 finder.checkpoint.stacks.append(
@@ -144,11 +147,11 @@ class KerasStacks:
             "recurrent_activation": equations.gates,
             "reset_after": not equations.reset_before,
         }
-        if sequence := next(filter(None, map(wiring.loop_input, steps)), None):
-            _, backwards, time_axis = wiring.upstream(sequence, 0)
+        if reading := next(filter(None, map(wiring.reading_order, steps)), None):
+            backwards, time_axis = reading
             settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
         custom = equations.forget_bias or equations.cell_clip or steps[0].keys != set(keys)
-        altered = all(wiring.alters_state(step, step.output) for step in steps)
+        altered = wiring.alters_state(steps, [step.output for step in steps])
         return settings, equations.slope, bool(custom or altered)
 
     def _stack(

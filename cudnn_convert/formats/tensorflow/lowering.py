@@ -41,9 +41,9 @@ def output_shapes(spec: Spec) -> Sequence[Dimensions | None]:
     return [None] * 4 if spec.role == "gradient" else [[1 if spec.role == "size" else -1]]
 
 
-def lower(spec: Spec) -> list[Any]:
-    """The FunctionDefs, callees first. The last one is called `spec.name` and replaces the op."""
-    main = Function(spec.name)
+def lower(spec: Spec, name: str) -> list[Any]:
+    """The FunctionDefs, callees first. The last one has this name and replaces the op."""
+    main = Function(name)
     loops = _BUILDERS[spec.role](main, spec) or []
     return [*(part.proto for loop in loops for part in (loop.condition, loop.body)), main.proto]
 
@@ -109,6 +109,9 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     if not spec.time_major:
         x = f.op("Transpose", x, [1, 0, 2])
     steps, batch = f.size(x, 0), f.size(x, 1)
+    span = f.op("AddV2", f.cast(f.op("Sqrt", f.cast(steps, FLOAT32)), INT32), 1)
+    runs = f.op("FloorDiv", f.op("AddV2", steps, f.op("Sub", span, 1)), span)
+    extras |= {"start": f.constant(0), "span": span, "steps": steps}
     cells, hidden, rows = shape.num_layers * shape.directions, shape.hidden_size, shape.gate_rows
     # Batch-major states reach cuDNN as they lie in memory: they are reshaped, not transposed.
     given = {"h": first_h, "c": first_c} if shape.cell == "lstm" else {"h": first_h}
@@ -117,11 +120,12 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     widths = [shape.layer_input_size(cell // shape.directions) for cell in range(cells)]
     sizes = [rows * size for width in widths for size in (width, hidden)] + [rows] * 2 * cells
     pieces = f.split(f.reshape(params, -1), sizes, 0)
-    loops = [_loops(spec, dtype, bool(way)) for way in range(shape.directions)]
+    # Each cell has loops of its own, because tf2onnx can use a body only once.
+    loops = [_loops(f.proto.signature.name, spec, dtype, cell) for cell in range(cells)]
     for layer in range(shape.num_layers):
         flat, halves = f.reshape(x, -1, shape.layer_input_size(layer)), []
-        for way, (_, outer) in enumerate(loops):
-            cell = layer * shape.directions + way
+        for cell in range(layer * shape.directions, (layer + 1) * shape.directions):
+            _, outer = loops[cell]
             w, r = (
                 f.op("Transpose", f.reshape(piece, rows, -1), [1, 0])
                 for piece in pieces[2 * cell : 2 * cell + 2]
@@ -130,8 +134,9 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
             bias = bw if shape.cell == "gru" else f.op("AddV2", bw, br)
             driven = f.reshape(f.op("AddV2", f.op("MatMul", flat, w), bias), steps, batch, rows)
             values = {name: first[name][cell] for name in given} | extras
-            found = _run_cell(f, outer, steps, batch, hidden, values, driven=driven, r=r, br=br)
-            halves.append(found["y"])
+            values |= {"driven": driven, "r": r, "br": br}
+            found = _collect(f, outer, runs, values, bool(cell % shape.directions))
+            halves.append(f.reshape(found["y"], steps, batch, hidden))  # restores a static length
             for name, states in last.items():
                 states.append(found[name])
         x = f.join(halves, 2)
@@ -148,26 +153,20 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     return [loop for pair in loops for loop in pair]
 
 
-def _run_cell(
-    f: Function,
-    outer: Loop,
-    steps: Wire,
-    batch: Wire,
-    hidden: int,
-    values: dict[str, Wire],
-    **weights: Wire,
+def _collect(
+    f: Function, loop: Loop, count: Wire, values: dict[str, Wire], backwards: bool
 ) -> dict[str, Wire]:
-    span = f.op("AddV2", f.cast(f.op("Sqrt", f.cast(steps, FLOAT32)), INT32), 1)
-    runs = f.op("FloorDiv", f.op("AddV2", steps, f.op("Sub", span, 1)), span)
-    empty = f.op("Fill", f.vector(0, batch, hidden), f.constant(0, values["h"].dtype))
-    return f.loop(outer, runs, {**values, **weights, "span": span, "steps": steps, "y": empty})
+    """Runs a loop that appends to `y`. That starts with a spare row: TFLite fails on no rows."""
+    found = f.loop(loop, count, {**values, "y": f.op("ExpandDims", values["h"], 0)})
+    bounds = {"begin_mask": 1} if backwards else {"end_mask": 1}
+    return found | {"y": f.op("StridedSlice", found["y"], [1], [-1], [1], **bounds)}
 
 
-def _loops(spec: Spec, dtype: int, backwards: bool) -> tuple[Loop, Loop]:
+def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     """An inner loop over the steps of one run, and an outer loop over the runs.
 
     TFLite's built-in ops have no list of free size, so each output is appended to a tensor, which
-    copies it. With runs of about the square root of the length, that copying stays negligible.
+    copies it. With runs of about the square root of the length, that copying stays small.
     """
     shape = spec.shape
     hidden, rows = shape.hidden_size, shape.gate_rows
@@ -180,11 +179,15 @@ def _loops(spec: Spec, dtype: int, backwards: bool) -> tuple[Loop, Loop]:
         **({"br": (dtype, (rows,))} if shape.cell == "gru" else {}),
     }
     masked = spec.version == 3
-    name = f"{spec.name}_{'backward' if backwards else 'forward'}"
-    inner = Loop(f"{name}_step", common | ({"live": (BOOL, (-1, -1, 1))} if masked else {}))
-    counts = dict.fromkeys(("span", "steps"), (INT32, ()))
+    backwards = bool(cell % shape.directions)
+    inner = Loop(
+        owner, f"cell{cell}_step", common | ({"live": (BOOL, (-1, -1, 1))} if masked else {})
+    )
+    counts = dict.fromkeys(("start", "span", "steps"), (INT32, ()))
     outer = Loop(
-        f"{name}_run", {**common, **counts, **({"lengths": (INT32, (-1,))} if masked else {})}
+        owner,
+        f"cell{cell}_run",
+        {**common, **counts, **({"lengths": (INT32, (-1,))} if masked else {})},
     )
     order = -1 if backwards else 1
 
@@ -198,20 +201,19 @@ def _loops(spec: Spec, dtype: int, backwards: bool) -> tuple[Loop, Loop]:
     inner.close({**new, "y": f.join([now["y"], f.op("ExpandDims", output, 0)][::order], 0)})
 
     f, now = outer.body, outer.wires
-    start = f.op("Mul", now["counter"], now["span"])
+    start = now["start"]  # not from the counter, whose type tf2onnx changes
     stop = f.op("Minimum", f.op("AddV2", start, now["span"]), now["steps"])
     times = f.op("Range", start, stop, 1)
     if backwards:
         times = f.op("Sub", f.op("Sub", now["steps"], 1), times)
-    empty = f.op("Fill", f.vector(0, f.size(now["h"], 0), hidden), f.constant(0, dtype))
-    values = {**now, "driven": f.item(now["driven"], times), "y": empty}
+    values = {**now, "driven": f.item(now["driven"], times)}
     if masked:
         values["live"] = f.op(
             "Less", f.reshape(times, -1, 1, 1), f.reshape(now["lengths"], 1, -1, 1)
         )
-    found = f.loop(inner, f.op("Sub", stop, start), values)
+    found = _collect(f, inner, f.op("Sub", stop, start), values, backwards)
     y = f.join([now["y"], found["y"]][::order], 0)
-    outer.close({**{key: found[key] for key in states}, "y": y})
+    outer.close({**{key: found[key] for key in states}, "y": y, "start": stop})
     return inner, outer
 
 

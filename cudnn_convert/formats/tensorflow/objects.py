@@ -53,7 +53,7 @@ class Objects:
 
     def _free(self, label: str) -> str:
         """Layers may have the same name. Their variables come in order, so number the scope."""
-        scope, slash, leaf = label.rpartition("/")
+        scope, slash, leaf = label.rpartition("/") if "/" in label else (label, "", "")
         name, count = label, 0
         while name in self.names:
             count += 1

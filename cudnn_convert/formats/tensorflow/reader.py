@@ -55,15 +55,15 @@ def _form(document: Document) -> str:
 
 def _find_stacks(finder: Finder, keras: KerasStacks) -> dict[Op, Shape]:
     """Returns the shape of each op that runs a stack."""
-    keys = finder.document.keys
+    keys, steps = finder.document.keys, finder.steps
     in_keras = {name.rpartition("/")[0] for name in keys if "recurrent_kernel" in name}
     named = {n: t for n, t in finder.named.items() if n.rpartition("/")[0] not in in_keras}
-    fused_lstms = frozenset(
-        name
+    uses = {
+        name: any(step.equations.cell == "lstm" and step.is_fused for step in steps.of(keys[name]))
         for name in named
-        if any(step.equations.order == "igfo" for step in finder.steps.of(keys[name]))
-    )
-    groups = group_cells(find_cells(named, fused_lstms))
+        if keys[name] in steps.uses
+    }
+    groups = group_cells(find_cells(named, uses))
     cudnn = CudnnStacks(finder, groups)
     cudnn.read_ops()
     keras.read_named()

@@ -55,6 +55,10 @@ class Step:
     """An LSTM's cell state, before and after."""
 
     @property
+    def is_fused(self) -> bool:
+        return len(self.products) <= 1
+
+    @property
     def operands(self) -> tuple[Value, Value]:
         """The input and the state; one and the same unless the kernel is fused."""
         op = self.product
@@ -95,9 +99,9 @@ class Steps:
                 self.uses.setdefault(key, []).append(op)
 
     def of(self, key: str) -> list[Step]:
-        """Those of the weight's first uses that are steps of a standard cell."""
+        """Those of the weight's uses that are steps of a standard cell."""
         if key not in self._steps:
-            found = map(self._match, self.uses.get(key, [])[:_MOST_USES])
+            found = map(self._match, _spread(self.uses.get(key, [])))
             self._steps[key] = [step for step in found if step]
         return self._steps[key]
 
@@ -239,6 +243,11 @@ class Steps:
         raise _Mismatch
 
 
+def _spread(uses: list[Op]) -> list[Op]:
+    """An unrolled graph has a use for each step; the first ones and the last ones tell all."""
+    return uses[:_MOST_USES] + uses[_MOST_USES:][-_MOST_USES:]
+
+
 def _is_single(op: Op) -> bool:
     return bool(op.attribute("dtype", "type") == 1)
 
@@ -349,5 +358,5 @@ def _position(value: Value) -> int:
 def _reset_states(product: Op) -> list[tuple[Value, Value]]:
     """The factors of r * h, which a reset-before GRU multiplies by its weights."""
     operand = _plain(product.source(0))
-    joined = operand.op.kind in ("ConcatV2", "Concat")
-    return [p for v in (operand.op.inputs if joined else [operand]) for p in _either_way(v, "Mul")]
+    joined = {"ConcatV2": -2, "Concat": -1}.get(operand.op.kind)
+    return _either_way(operand.op.source(joined) if joined else operand, "Mul")

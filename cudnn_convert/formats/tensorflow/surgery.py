@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.errors import CheckFailed, Refused, reading
 from cudnn_convert.formats.tensorflow.document import Document, NodeKey, metas_of
 from cudnn_convert.formats.tensorflow.functions import add_shape
@@ -36,18 +37,18 @@ def lower_graphs(document: Document) -> Edit:
         graph = meta.graph_def
         dropped = training_nodes(graph)
         _drop_nodes(graph, dropped)
-        specs: dict[Spec, None] = {}
+        taken, functions = {f.signature.name for f in graph.library.function}, []
         for key, node in _nodes(number, graph):
             if spec := document.specs.get(key):
-                specs[spec] = None
+                name = unique_name(f"{spec.name}_{len(functions)}", taken)
+                functions += lower(spec, name)
                 edit.notes += _notes_for(node, spec)
-                _replace(node, spec, waits.get(key, []))
+                _replace(node, spec, name, waits.get(key, []))
             if is_pinned(node):
                 node.device, unpinned = "", unpinned + 1
-        known = {function.signature.name for function in graph.library.function}
-        functions = {f.signature.name: f for spec in specs for f in lower(spec)}
-        graph.library.function.extend(f for name, f in functions.items() if name not in known)
-        if hasattr(meta, "collection_def") and (specs or dropped):
+        if functions:
+            graph.library.function.extend(functions)
+        if hasattr(meta, "collection_def") and (functions or dropped):
             with reading("the graph's collections"):
                 edit.notes += _tidy(meta, dropped)
         edit.dropped |= dropped
@@ -104,9 +105,9 @@ def _unlink(node: Any, dropped: set[str]) -> None:
         places[:] = [p for p in places if p.decode(errors="replace")[len("loc:@") :] not in dropped]
 
 
-def _replace(node: Any, spec: Spec, waits: list[str]) -> None:
+def _replace(node: Any, spec: Spec, function: str, waits: list[str]) -> None:
     """The node keeps its name and its edges, so nothing that reads it needs to change."""
-    node.op = spec.name
+    node.op = function
     for name in [name for name in node.attr if not name.startswith("_")]:
         del node.attr[name]
     if "_output_shapes" not in node.attr:
@@ -217,8 +218,8 @@ def _compare_nodes(
             same = other is None
         elif spec and other:
             inputs = _kept_inputs(node, spec)
-            same = (other.op, other.input[: len(inputs)]) == (spec.name, inputs)
-            same = same and spec.name in library
+            same = (Spec.of_function(other.op), other.input[: len(inputs)]) == (spec, inputs)
+            same = same and other.op in library
         else:
             same = node == other or _without_placement(node, dropped) == other
         if not same:

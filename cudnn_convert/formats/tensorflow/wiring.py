@@ -59,17 +59,30 @@ def projected(step: Step, projections: Sequence[Op]) -> Value:
     return next((Value(op) for op in projections if op.source(0) == step.output), step.output)
 
 
-def alters_state(step: Step, output: Value) -> bool:
-    """Whether a wrapper (zoneout, a clipped projection) changes what the next step gets."""
-    if any(op.kind in ("Minimum", "ClipByValue") for op in output.op.consumers):
-        return output != step.output
-    pairs = [(step.operands[1], output), *filter(None, [step.memory])]
-    return any(
-        source != new and source.op.kind in _ARITHMETIC
-        for old, new in pairs
-        if is_loop_state(old)
-        for source in sources(origin(old).op.inputs[-1])
-    )
+def alters_state(steps: Sequence[Step], outputs: Sequence[Value]) -> bool:
+    """Whether something (zoneout, a clipped projection) changes what the next step gets."""
+    clips = (op.kind in ("Minimum", "ClipByValue") for op in outputs[0].op.consumers)
+    if outputs[0] != steps[0].output and any(clips):
+        return True
+    hidden = [(_unmasked(s.operands[1], outputs), y) for s, y in zip(steps, outputs, strict=True)]
+    return _altered(hidden) or _altered([step.memory for step in steps if step.memory])
+
+
+def _unmasked(state: Value, outputs: Sequence[Value]) -> Value:
+    """Keras multiplies a state by a dropout mask, which is all ones in inference."""
+    op = state.op
+    if op.kind != "Mul" or state in outputs or scalar(op.source(1)) is not None:
+        return state
+    return op.source(0) if is_loop_state(op.source(0)) or op.source(0) in outputs else state
+
+
+def _altered(states: Sequence[tuple[Value, Value]]) -> bool:
+    """Takes each step's state before and after."""
+    looped = [origin(old).op.inputs[-1] for old, _ in states if is_loop_state(old)]
+    later = looped or [old for old, _ in states[1:]]
+    given = {source for value in later for source in sources(value)}
+    intact = given & {new for _, new in states}
+    return not intact and any(source.op.kind in _ARITHMETIC for source in given)
 
 
 def is_bypassed(step: Step, output: Value) -> bool:
@@ -87,17 +100,26 @@ def is_bypassed(step: Step, output: Value) -> bool:
     return False
 
 
-def loop_input(step: Step) -> Value | None:
-    """The time-major sequence from which a loop reads the step's input."""
-    for product in step.products:
+def reading_order(first: Step) -> tuple[bool, int] | None:
+    """Whether a layer reads its sequence from the end, and which of its axes is time."""
+    for product in first.products:
         operand = product.source(0)
-        masked = operand.op.kind in ("Mul", "Cast")
-        element = operand.op.source(0).op if masked else operand.op
-        if element.kind in _ELEMENT_OF:
-            filled = element.source(_ELEMENT_OF[element.kind]).op
-            if filled.kind in _SEQUENCE_OF:
-                return filled.source(_SEQUENCE_OF[filled.kind])
+        element = operand.op.source(0) if operand.op.kind in ("Mul", "Cast") else operand
+        op = element.op
+        if op.kind == "Unpack" and not op.attribute("axis", "i"):  # unrolled
+            _, backwards, axis = upstream(op.source(0), 0)
+            return backwards != bool(element.port), axis
+        filled = op.source(_ELEMENT_OF[op.kind]).op if op.kind in _ELEMENT_OF else op
+        if filled.kind in _SEQUENCE_OF:
+            return upstream(filled.source(_SEQUENCE_OF[filled.kind]), 0)[1:]
     return None
+
+
+def reads_state(product: Op, outputs: Sequence[Value]) -> bool:
+    """Whether it multiplies a loop's state or, in an unrolled graph, one of these outputs."""
+    operand = _unmasked(product.source(0), outputs)
+    parts = operand.op.inputs if "Concat" in operand.op.kind else [operand]
+    return operand in outputs or any(map(is_loop_state, parts))
 
 
 def upstream(sequence: Value, time_axis: int) -> tuple[Value, bool, int]:
