@@ -1,12 +1,10 @@
-"""Brings the configs and names of layers into a form that the target's Keras accepts."""
+"""Brings the configs of layers into a form that the target's Keras accepts."""
 
 from __future__ import annotations
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from cudnn_convert.errors import Refused
@@ -18,10 +16,8 @@ from cudnn_convert.formats.keras.classes import (
     RECURRENT,
     SEPARABLE,
 )
-from cudnn_convert.formats.keras.legacy import TOP_LEVEL
 from cudnn_convert.formats.keras.masks import ATTENTION
-from cudnn_convert.formats.keras.model import Call, KerasLayer, Names, rewire, stand_in
-from cudnn_convert.formats.keras.parse import name_paths
+from cudnn_convert.formats.keras.model import Call, KerasLayer, Names, stand_in
 from cudnn_convert.notes import Note
 
 _DEFAULTS: dict[str, Any] = {
@@ -191,41 +187,3 @@ def supply_input(model: KerasLayer) -> Iterator[Note]:
     config = {"batch_shape": shape, "dtype": first.config.get("dtype", "float32")}
     model.layers.insert(0, KerasLayer("InputLayer", name, config, path=name))
     yield Note("inferred", model.name, f"inferred the input's shape {shape} from {first.path}")
-
-
-def legal_name(name: str) -> str:
-    """Keras 3 rejects a slash, and TensorFlow all but ASCII letters, digits and `_.-`."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", plain)
-    return plain if plain[:1].isalnum() and plain != TOP_LEVEL else f"layer{plain}".rstrip("_")
-
-
-def new_names(model: KerasLayer) -> dict[KerasLayer, str]:
-    """For each layer below the model, a legal name that its siblings do not have."""
-    names = {}
-    for parent in model.walk():
-        taken = Names(child.name for child in parent.layers if legal_name(child.name) == child.name)
-        kept = set()
-        for child in parent.layers:
-            legal = legal_name(child.name)
-            names[child] = (
-                legal if legal == child.name and legal not in kept else taken.claim(legal)
-            )
-            kept.add(child.name)
-    return names
-
-
-def rename(model: KerasLayer) -> Iterator[Note]:
-    names = new_names(model)
-    model.name, model.path = legal_name(model.name), ""
-    for parent in model.walk():
-        by_old = {child.name: names[child] for child in parent.layers}
-        if parent.kind == "Functional":
-            rewire(parent, lambda port, new=by_old: replace(port, layer=new[port.layer]))
-        for child in parent.layers:
-            if parent.is_model and names[child] != child.name:
-                yield Note(
-                    "changed", child.path, f"renamed to {names[child]}, a name that Keras accepts"
-                )
-            child.name = names[child]
-    name_paths(model)

@@ -72,7 +72,7 @@ def _adopt(owner: KerasLayer, parts: list[_Part], alone: bool) -> None:
             KerasLayer(
                 part.kind,
                 path.rpartition("/")[2],
-                envelope={"class_stated": part.class_stated},
+                origin="group" if part.class_stated else "weights",
                 weights=[
                     Weight(role, w.tensor, w.name, w.position) for role, w in part.weights.items()
                 ],

@@ -62,6 +62,7 @@ class Group:
         return "".join(self.attributes.get(name, ()))
 
     def group(self, path: str) -> Group | None:
+        check_limit(path.count("/"), MAX_DEPTH, "the nesting of an HDF5 path")
         found: Group | None = self
         for name in path.split("/"):
             found = found.groups.get(name) if found and name not in ("", ".") else found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -59,9 +60,8 @@ def spell_out_masks(document: Document) -> Iterator[Note]:
                         f"Keras 3 would not give {layer.path} the mask that it has in Keras 2, "
                         "and so compute something else on padded input: write .h5, for Keras 2"
                     )
-    standalone = not document.version.endswith("tf") and document.version.startswith(
-        ("2.0", "2.1.", "2.2.", "2.3.")
-    )
+    # Before TensorFlow took Keras over, Bidirectional repeated its output at padded steps.
+    standalone = re.fullmatch(r"2\.[0-3]\.[0-9]+", document.version)
     for layer in document.model.walk():
         repeats = standalone and layer.kind == "Bidirectional" and returns_sequences(layer)
         if layer in flow.masked and (repeats or layer.kind in ("Multiply", "Maximum", "Minimum")):

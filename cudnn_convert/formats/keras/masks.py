@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
 from cudnn_convert.formats.keras.classes import ELEMENTWISE, MERGES, RECURRENT
@@ -17,6 +16,7 @@ _PASSING = (
     | ATTENTION
     | {*("Dense", "BatchNormalization", "LayerNormalization", "GroupNormalization", "PReLU")}
 )
+_PASSING_IN_KERAS_3 = ("Identity", "Normalization", "Rescaling")
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,7 @@ class MaskFlow:
         return flow
 
     def _through_model(self, model: KerasLayer, masks: list[Mask | None]) -> list[Mask | None]:
-        if model.kind == "Functional":
-            calls = [(layer, i, layer.calls[i]) for layer, i in calls_in_order(model)]
-            inputs, outputs = ports_in(model.inputs), ports_in(model.outputs)
-        else:
-            layers = [layer for layer in model.layers if layer.kind != "InputLayer"]
-            start = model.layers[0].name if len(layers) < len(model.layers) else ""
-            chain = [Port(start), *(Port(layer.name) for layer in layers)]
-            calls = [
-                (each, 0, Call([a])) for each, (a, _) in zip(layers, pairwise(chain), strict=True)
-            ]
-            inputs, outputs = chain[:1], chain[-1:]
+        calls, inputs, outputs = _graph_of(model)
         known = dict(zip(inputs, _foreign(masks), strict=False))
         for layer, index, call in calls:
             self._steps += 1
@@ -90,7 +80,10 @@ class MaskFlow:
             return [_merged(layer, present, len(masks))]
         if layer.kind in RECURRENT and masks[0]:
             outputs = 2 if layer.config.get("merge_mode", "") is None else 1
-            return [Mask(masks[0].terms, fragile=True)] * outputs * returns_sequences(layer)
+            passed = Mask(masks[0].terms, fragile=True) if returns_sequences(layer) else None
+            return [passed] * outputs
+        if layer.kind in _PASSING_IN_KERAS_3 and masks[0]:
+            return [Mask(None, fragile=True)]
         custom = not layer.builtin and layer.class_name != "Lambda" and not layer.is_operation
         if custom and masks[0]:
             return [Mask(None, masks[0].fragile)]
@@ -105,6 +98,20 @@ class MaskFlow:
             term = mask.terms[0]
             return Mask((Padding(term.tensor, term.value, term.reductions + 1),), fragile=True)
         return Mask(None, fragile=True)
+
+
+def _graph_of(
+    model: KerasLayer,
+) -> tuple[list[tuple[KerasLayer, int, Call]], list[Port], list[Port]]:
+    """Calls in order, inputs and outputs, of a Sequential too."""
+    if model.kind == "Functional":
+        calls = [(layer, index, layer.calls[index]) for layer, index in calls_in_order(model)]
+        return calls, ports_in(model.inputs), ports_in(model.outputs)
+    layers = [layer for layer in model.layers if layer.kind != "InputLayer"]
+    start = model.layers[0].name if len(layers) < len(model.layers) else ""
+    chain = [Port(start), *(Port(layer.name) for layer in layers)]
+    calls = [(layer, 0, Call([port])) for layer, port in zip(layers, chain, strict=False)]
+    return calls, chain[:1], chain[-1:]
 
 
 def returns_sequences(layer: KerasLayer) -> bool:

@@ -83,6 +83,8 @@ class KerasLayer:
     outputs: Any = None
     found: list[KerasLayer] = field(default_factory=list)
     """Of an opaque layer: the layers that the names of its weights show, holding those weights."""
+    origin: Literal["config", "group", "weights"] = "config"
+    """What tells its class. Without a config, nothing tells its settings."""
     labels: dict[str, str] = field(default_factory=dict)
     """Of an opaque layer in Keras 3's tree: the names of the layers in it, by their groups."""
     same_as: KerasLayer | None = None

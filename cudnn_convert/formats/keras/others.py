@@ -37,7 +37,7 @@ def read_others(checkpoint: Checkpoint, document: Document) -> None:
     for layer, name, sources in named_layers(document.model):
         tensors = layer.tensors
         checkpoint.tensors |= {sources[role]: tensor for role, tensor in tensors.items()}
-        configured = "class_stated" not in layer.envelope
+        configured = layer.origin == "config"
         if not configured and document.backend == "theano" and "Conv" in layer.kind:
             continue
         axes = _spatial_axes(layer, previous)
@@ -48,7 +48,7 @@ def read_others(checkpoint: Checkpoint, document: Document) -> None:
             checkpoint.export_notes.append(Note("surroundings", name, caveat))
         if modules and not configured:
             unconfigured.append(name)
-            if not layer.envelope["class_stated"] and "kernel" in tensors:
+            if layer.origin == "weights" and "kernel" in tensors:
                 guessed.append(f"{name} a {layer.kind}")
     if guessed:
         message = f"inferred from the names and shapes of their weights: {listed(guessed)}"

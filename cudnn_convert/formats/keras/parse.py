@@ -14,6 +14,7 @@ from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports,
 
 CONSTANT = "_CONSTANT_VALUE"
 """Keras 2's stand-in for a layer's name, where a call's first argument is no tensor."""
+_PLAIN_POLICIES = ("Policy", "PolicyV1", "DTypePolicy", "FloatDTypePolicy")
 _NOT_ENVELOPE = ("class_name", "config", "name", "inbound_nodes")
 
 
@@ -25,7 +26,8 @@ def load_json(text: str | bytes, what: str) -> dict[str, Any]:
         raise UnreadableSource(f"{what} is not valid JSON: {fault}") from None
     if not isinstance(document, dict):
         raise UnreadableSource(f"{what} is not a JSON object")
-    level, depth = [document], 0
+    level: list[Any] = [document]
+    depth = 0
     while level := [
         item
         for parent in level
@@ -79,14 +81,11 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     if "batch_input_shape" in config and layer.kind == "InputLayer":
         config["batch_shape"] = config.pop("batch_input_shape")
     policy = config.get("dtype")
-    if isinstance(policy, dict) and policy.get("class_name") in _PLAIN_POLICIES and layer.builtin:
+    if isinstance(policy, dict) and policy.get("class_name") in _PLAIN_POLICIES:
         config["dtype"] = policy["config"]["name"]
     if layer.kind in CHILD_KEYS:
         _children(layer, major)
     return layer
-
-
-_PLAIN_POLICIES = ("Policy", "PolicyV1", "DTypePolicy", "FloatDTypePolicy")
 
 
 def _children(layer: KerasLayer, major: int) -> None:
@@ -181,8 +180,7 @@ def _call(node: Any, by_name: dict[str, KerasLayer]) -> Call:
 
 
 def _port(reference: Any, spec: Any = None) -> Port:
-    if isinstance(reference, dict):
-        reference = _keras_tensors(reference)
+    reference = _keras_tensors(reference)  # Keras 3 may tag it as a tuple
     if [type(part) for part in reference] != [str, int, int]:
         raise UnreadableSource(f"the model's config is damaged: {reference!r:.80} is no tensor")
     return Port(reference[0], reference[1], reference[2], spec)

@@ -176,7 +176,6 @@ def _unflip_theano_kernels(checkpoint: Checkpoint, document: Document) -> None:
     """Theano convolves where the other backends correlate."""
     if document.backend != "theano" or not document.model.is_model:
         return
-    document.backend = "tensorflow"
     for layer in document.model.walk():
         if layer.kind in CONVOLUTIONS | CONV_LSTM:
             for weight in layer.weights:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cudnn_convert.arrays import DType
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.dialects.keras import CUDNN_SETTINGS, KERAS_3, TF_2
 from cudnn_convert.errors import Refused, reading
 from cudnn_convert.export import Placed, Written
-from cudnn_convert.formats.keras import configs, mask_calls, precision, relayout
+from cudnn_convert.formats.keras import configs, mask_calls, naming, precision, relayout
 from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
 from cudnn_convert.formats.keras.loadability import loading_notes
@@ -40,10 +41,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         notes += _unwrap(document)
         notes += _change_layout(document, sites, layout)
         if document.model.is_model:
-            slope = (KERAS_3 if form.major == 3 else TF_2).hard_sigmoid_slope
-            ratio = document.defaults.hard_sigmoid_slope / slope
-            notes += keep_hard_sigmoid(document.model, ratio, dtype)
-            notes += _change_generation(document, form.major)
+            notes += _adapt_model(document, form.major, dtype)
         if dtype is not None:
             precision.set_dtype(document.model, dtype)
         notes += loading_notes(document.model, destination, form)
@@ -118,7 +116,7 @@ def _change_layout(
     document: Document, sites: dict[Stack, list[Half]], layout: LayoutName
 ) -> Iterator[Note]:
     masked = MaskFlow.of(document.model).masked if layout == "cudnn" else set()
-    idle = {layer.layers[1]: half for layer in document.model.walk() if (half := idle_half(layer))}
+    idle = {layer.layers[1]: layer.layers[0] for layer in filter(idle_half, document.model.walk())}
     custom = {
         inner: layer
         for layer in document.model.walk()
@@ -132,7 +130,7 @@ def _change_layout(
         if any(half.runner in masked for half in halves):
             raise Refused(f"{stack.name} is masked, and CuDNN layers take no mask")
         for half, weights in zip(halves, stack.layers[0], strict=True):
-            for runner in filter(None, [idle.get(half.runner)]):
+            if runner := idle.get(half.runner):
                 yield from relayout.swap(stack, Half(runner, runner), weights, layout)
             yield from relayout.swap(stack, half, weights, layout)
         if owner := custom.get(halves[0].runner):
@@ -142,22 +140,38 @@ def _change_layout(
             document.stated[stack.name] = CUDNN_SETTINGS
 
 
-def _change_generation(document: Document, major: int) -> Iterator[Note]:
-    model, crossing = document.model, document.major != major
-    if crossing and major == 2:
+def _adapt_model(document: Document, major: int, dtype: DType | None) -> Iterator[Note]:
+    """Makes the model load in one generation of Keras, and compute there what it did."""
+    model = document.model
+    yield from configs.supply_input(model)
+    if document.major < major:
+        yield from mask_calls.spell_out_masks(document)
+    elif document.major > major:
         mask_calls.imply_masks(document)
+    slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
+    yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
     yield from configs.adapt_configs(model, document.major, major)
     precision.state_dtype(model)
-    yield from configs.rename(model)
-    yield from configs.supply_input(model)
-    if not crossing:
-        return
-    if major == 3:
-        yield from mask_calls.spell_out_masks(document)
-    for layer in model.walk():
-        if layer.kind == "Functional":
-            layer.layers = layers_by_depth(layer)
-    document.version = VERSIONS[major]
+    yield from naming.rename(model)
+    if document.major != major:
+        document.version = VERSIONS[major]
+        for layer in model.walk():
+            if layer.kind == "Functional":
+                yield from _reorder(layer)
+    if document.backend == "theano":
+        document.backend = "tensorflow"  # the reader has flipped the kernels
+
+
+def _reorder(model: KerasLayer) -> Iterator[Note]:
+    """Keras 2 also lists the layers that only `add_loss` or `add_metric` use."""
+    needed = layers_by_depth(model)
+    kept = set(needed)
+    for layer in model.layers:
+        if layer not in kept:
+            if any(inner.weights or inner.found for inner in layer.walk()):
+                raise Refused(f"{layer.path} has weights, but no output of the model depends on it")
+            yield Note("dropped", layer.path, "no output depends on it")
+    model.layers = needed
 
 
 def _about_bare_weights(document: Document, stacks: list[Stack]) -> Iterator[Note]:

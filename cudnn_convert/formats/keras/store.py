@@ -10,7 +10,7 @@ import h5py
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import WITH_CELL, roles_of, snake_case
-from cudnn_convert.formats.keras.hdf5_read import Group, Hdf5
+from cudnn_convert.formats.keras.hdf5_read import Dataset, Group, Hdf5
 from cudnn_convert.formats.keras.hdf5_write import put_tensor
 from cudnn_convert.formats.keras.legacy import Mismatch, split_name
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Weight
@@ -90,7 +90,8 @@ def _natural(text: str) -> list[tuple[str, int]]:
 
 
 def _all_below(file: Hdf5, group: Group) -> tuple[list[Weight], dict[str, str]]:
-    datasets, labels = {}, {}
+    datasets: dict[str, Dataset] = {}
+    labels = {}
     for path, below in group.walk():
         datasets |= {path + name: dataset for name, dataset in below.datasets.items()}
         if below.text("name"):

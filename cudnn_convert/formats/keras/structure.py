@@ -9,9 +9,11 @@ from typing import Any
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import CheckFailed
 from cudnn_convert.formats.keras.classes import CELL_OF, CUDNN
-from cudnn_convert.formats.keras.configs import is_needless, new_names
+from cudnn_convert.formats.keras.configs import is_needless
+from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Port, ports_in
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
+from cudnn_convert.formats.keras.naming import new_names
 from cudnn_convert.formats.keras.relayout import CUDNN_KEYS
 from cudnn_convert.options import Options
 
@@ -41,74 +43,76 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
 def _datasets(model: KerasLayer) -> list[list[str]]:
     """By group, without the recurrent biases, which a CuDNN layer may have gained."""
     groups = []
-    for group in (*model.layers, model):
-        layers = (
-            group.walk()
-            if group is not model
-            else [model, *(i for f in model.found for i in f.walk())]
-        )
+    for group in (*model.layers, replace(model, layers=[])):
         weights = [
-            w for i in layers for w in i.weights if (i.kind in CELL_OF, w.role) != (True, "bias")
+            weight
+            for layer in group.walk()
+            for weight in layer.weights
+            if layer.kind not in CELL_OF or weight.role != "bias"
         ]
         groups.append([group.name, *(w.name for w in sorted(weights, key=lambda w: w.position))])
     return groups
 
 
-def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], major: int) -> None:
-    def demand(holds: bool, what: str) -> None:
-        if not holds:
-            raise CheckFailed(f"the rewrite changed {what} of {old.path or 'the model'}")
+def _demand(holds: bool, what: str, layer: KerasLayer) -> None:
+    if not holds:
+        raise CheckFailed(f"the rewrite changed {what} of {layer.path or 'the model'}")
 
+
+def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], major: int) -> None:
     if old.kind in ("Activation", "GaussianNoise") and new.kind == "Sequential":
         kinds = [layer.kind for layer in new.layers if layer.kind != "Rescaling"]
-        return demand(kinds == [old.kind], "the class")
+        _demand(kinds == [old.kind], "the class", old)
+        return
     swapped = not CUDNN.isdisjoint((old.kind, new.kind)) and new.kind in CELL_OF
-    pair = old.class_name, new.class_name
-    replaced = pair in (("Sequential", "Functional"), ("ThresholdedReLU", "ReLU"))
-    demand(pair[0] == pair[1] or swapped or replaced, "the class")
+    replaced = (old.kind, new.kind) in (("Sequential", "Functional"), ("ThresholdedReLU", "ReLU"))
+    _demand(old.class_name == new.class_name or swapped or replaced, "the class", old)
     kept = {_SYNONYMS.get(key, key): value for key, value in new.config.items()}
     for key, value in old.config.items():
         if key in _SET_BY_US or (swapped and not CUDNN_KEYS.fullmatch(key)):
             continue
-        if _SYNONYMS.get(key, key) not in kept:
-            demand(old.builtin and is_needless(old, key, major), key)
-        elif not old.builtin:
-            demand(repr(kept[_SYNONYMS.get(key, key)]) == repr(value), key)
-        elif not (is_needless(old, key, major) or isinstance(value, dict)):
-            demand(_plain(kept[_SYNONYMS.get(key, key)]) == _plain(value), key)
+        if not (old.builtin and is_needless(old, key, major)):
+            same = _plain(kept.get(_SYNONYMS.get(key, key), "missing")) == _plain(value)
+            _demand(
+                same or (old.builtin and key.endswith("activation") and _is_layer(value)), key, old
+            )
     if old.is_model:
-        renamed = {layer.name: names[layer] for layer in old.layers}
-        if old.kind == "Sequential" and len(new.layers) > len(old.layers) and _lacks_input(old):
-            supplied = next(layer for layer in new.layers if layer.kind == "InputLayer")
-            old = replace(old, layers=[supplied, *old.layers])
-            names[supplied] = supplied.name
-        due, found = _wiring(old, renamed), _wiring(new, {})
-        counterparts = {layer.name: layer for layer in new.layers}
-        # Only the operations that compute masks may come or go.
-        pairs = [
-            (i, counterparts.get(names[i]))
-            for i in old.layers
-            if not i.is_operation or names[i] in counterparts
-        ]
-        demand(
-            all(found.get(name) == due[name] for name in ("", *(names[i] for i, _ in pairs))),
-            "the wiring",
-        )
-        demand(all(i.is_operation or i.name in due for i in new.layers), "the layers")
+        pairs = _paired_layers(old, new, names)
     else:
-        demand(len(old.layers) == len(new.layers) or swapped, "the layers")
+        _demand(len(old.layers) == len(new.layers) or swapped, "the layers", old)
         pairs = list(zip(old.layers, new.layers, strict=False))
     for inner, counterpart in pairs:
-        assert counterpart
         _compare(inner, counterpart, names, major)
-    return None
 
 
-def _lacks_input(model: KerasLayer) -> bool:
-    return all(layer.kind != "InputLayer" for layer in model.layers)
+def _paired_layers(
+    old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str]
+) -> list[tuple[KerasLayer, KerasLayer]]:
+    """A missing input may come, masks' operations come or go, and what no output needs go."""
+    counterparts = {layer.name: layer for layer in new.layers}
+    needed = set(layers_by_depth(old) if old.kind == "Functional" else old.layers)
+    layers = [
+        layer
+        for layer in old.layers
+        if names[layer] in counterparts or (layer in needed and not layer.is_operation)
+    ]
+    renamed = {layer.name: names[layer] for layer in old.layers}
+    if all(layer.kind != "InputLayer" for layer in old.layers):
+        supplied = [layer for layer in new.layers if layer.kind == "InputLayer"]
+        old = replace(old, layers=[*supplied, *old.layers])
+    due, found = _wiring(old, renamed), _wiring(new, {})
+    _demand(all(each.is_operation or each.name in due for each in new.layers), "the layers", old)
+    for name in ("", *(names[layer] for layer in layers)):
+        _demand(found.get(name) == due[name], "the wiring", old)
+    return [(layer, counterparts[names[layer]]) for layer in layers]
+
+
+def _is_layer(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("config"), dict)
 
 
 def _plain(value: Any) -> str:
+    """The same for the forms in which the generations of Keras spell one value."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return _SYNONYMS.get(str(value), str(value))
 

@@ -13,11 +13,11 @@ from cudnn_convert.dialects import keras as dialect
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.formats.keras import relayout
-from cudnn_convert.formats.keras.configs import legal_name
 from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
 from cudnn_convert.formats.keras.loadability import loading_notes
 from cudnn_convert.formats.keras.model import Call, Document, KerasLayer, Names, Port, Weight
+from cudnn_convert.formats.keras.naming import legal_name
 from cudnn_convert.formats.keras.output import VERSIONS, form_for, save
 from cudnn_convert.formats.keras.stacks import IDLE
 from cudnn_convert.notes import Note
