@@ -18,7 +18,7 @@ from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
 from cudnn_convert.formats.keras.loadability import loading_notes
 from cudnn_convert.formats.keras.masks import MaskFlow
-from cudnn_convert.formats.keras.model import Document
+from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.others import named_layers
 from cudnn_convert.formats.keras.output import VERSIONS, Form, form_for, save
