@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from cudnn_convert.checkpoint import Checkpoint, unique_name
+from cudnn_convert.containers.limits import check_limit
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.formats.cntk.cells import Recurrence, match_loop
 from cudnn_convert.formats.cntk.graph import Block, Graph, Node
@@ -17,6 +18,8 @@ from cudnn_convert.rnn.packed import input_size_for, packed_size, unpack
 from cudnn_convert.rnn.stack import Shape, Stack
 from cudnn_convert.tensor import Tensor
 
+_MAX_LAYERS = 5000
+"""Each layer of a few bytes would become some hundred values in a rewrite."""
 _CELL_NAME = re.compile(r"(.*)_(?:fw)?(\d{1,6})", re.S)
 
 
@@ -46,6 +49,7 @@ def unpack_node(name: str, weights: Tensor, shape: Shape) -> Stack:
     """The stack of an OptimizedRNNStack. An input size of 0 is one that the file leaves open."""
     if min(shape.hidden_size, shape.num_layers) < 1:
         raise UnreadableSource(f"{name} is damaged: it has no units or no layers")
+    check_limit(shape.num_layers, _MAX_LAYERS, f"the number of layers of {name}")
     size = shape.input_size or input_size_for(weights.size, shape)
     if size is None:
         least = packed_size(replace(shape, input_size=1))

@@ -39,6 +39,11 @@ def reconcile(node: Node, x: Item, like: Item) -> Item:
     return spread(x, like)
 
 
+def drops_time(where: Node) -> bool:
+    """Whether it picks one step of each sequence, and its result has only the batch axis."""
+    return len(where.attributes.get("newDynamicAxes", ())) == BATCH
+
+
 def where(node: Node, condition: Item) -> Item:
     """Each step's index, as often as the condition's running sum passes a whole number there."""
     weights = condition.holding(condition.flat()).padded(0)
@@ -52,7 +57,7 @@ def where(node: Node, condition: Item) -> Item:
     ones = shaping.expand(totals.like(1), shaping.sizes(totals))
     counts = zeros.op("ScatterElements", totals, ones, axis=1, reduction="add")
     index = shaping.cut(counts.op("CumSum", 1), 1, 0, -1).op("Min", totals.op("Shape", start=1) - 1)
-    if len(node.attributes.get("newDynamicAxes", "..")) == BATCH:
+    if drops_time(node):
         return Item(shaping.select(index, 1, 0), BATCH)
     # A slice takes the same steps of equally long sequences.
     even = "newSequenceAxisLengthScalingFactor" in node.attributes and not condition.lengths

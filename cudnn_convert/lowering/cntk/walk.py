@@ -23,6 +23,7 @@ from cudnn_convert.lowering.cntk.recurrences import (
     stack_inputs,
     stack_outputs,
 )
+from cudnn_convert.lowering.cntk.sequences import drops_time
 from cudnn_convert.lowering.cntk.table import TABLE
 from cudnn_convert.notes import Note
 
@@ -148,7 +149,7 @@ class Walk:
                 return None
             chain.append(above)
         where, delay = chain[2:]
-        if delay.op not in DELAYS or len(where.attributes.get("newDynamicAxes", "..")) != 1:
+        if delay.op not in DELAYS or not drops_time(where):
             return None
         zeros, number = self.graph.producer(delay.inputs[0]), self.model.statics.number
         is_flag = zeros and zeros.op == "ReconcileDynamicAxis" and number(zeros.inputs[0]) == 0

@@ -71,19 +71,13 @@ def alias_of_itself(document):
         (lambda d: functions(d, 49)[0].update(name=7), "not text"),
         (lambda d: functions(d, 49)[0]["attributes"].update(hiddenSize=0), "no units"),
         (lambda d: d["inputs"][0].update(uid=d["root"]), "twice"),
+        (lambda d: functions(d, 49)[0]["attributes"].update(numLayers=2**60), "past the limit"),
         (alias_of_itself, "stands for itself"),
     ],
 )
 def test_a_broken_graph_is_named(change, cause, tmp_path):
     with pytest.raises(UnreadableSource, match=cause):
         cudnn_convert.load(altered(SMALL.entry, tmp_path / "model", change))
-
-
-def test_a_huge_count_of_layers_is_refused_at_once(tmp_path):
-    def change(document):
-        functions(document, 49)[0]["attributes"]["numLayers"] = 2**60
-
-    assert cudnn_convert.load(altered(SMALL.entry, tmp_path / "model", change)).refusals
 
 
 def test_a_shape_must_match_its_payload(tmp_path):

@@ -19,6 +19,15 @@ def test_torch_gives_the_recorded_outputs(recorded, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "source", sorted(FOLDER.parent.glob("*/*_gemm.model")), ids=lambda path: path.parent.name
+)
+def test_what_cntk_itself_converted_is_read(source, tmp_path):
+    recorded = case(f"cntk/{source.parent.name}")
+    report = assert_recorded_outputs(recorded, source, tmp_path)
+    assert len(report.stacks) == len(recorded.stacks)
+
+
+@pytest.mark.parametrize(
     ("name", "cause"),
     [
         ("gemm_gru", "reset gate applied before"),
