@@ -91,7 +91,7 @@ def _lines(report: Report) -> Iterator[str]:
     if report.next_command:
         yield f"next: {report.next_command}"
     elif report.buffers:
-        yield "next: inspect it again with the flags of the right shape, for the convert command"
+        yield "next: cudnn-convert convert SRC DST, with the flags of the right shape"
 
 
 def _origins(stack: StackReport) -> str:

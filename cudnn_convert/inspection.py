@@ -15,7 +15,7 @@ import numpy as np
 from cudnn_convert.arrays import chunks, is_float
 from cudnn_convert.checkpoint import Buffer, Checkpoint
 from cudnn_convert.dialects.flat import LIKELIEST, shape_flags
-from cudnn_convert.errors import CheckFailed, ConvertError
+from cudnn_convert.errors import CheckFailed, ConvertError, Refused, reading
 from cudnn_convert.facts import Setting
 from cudnn_convert.formats import FORMATS
 from cudnn_convert.loading import load_checkpoint
@@ -95,7 +95,6 @@ def inspect(
     report = InspectReport(FileReport(str(path)))
     try:
         checkpoint = load_checkpoint(path, source_format, settings, architecture)
-        report.describe(checkpoint)
         report.buffers = [_buffer(checkpoint, buffer) for buffer in checkpoint.buffers]
         report.refusals = list(checkpoint.refusals)
         report.other_tensors = _summary(checkpoint)
@@ -106,6 +105,7 @@ def inspect(
             *map(str, settings),
         ]
         report.next_command = _next_command(checkpoint, shown_as or path, flags)
+        report.describe(checkpoint)
         if check_values:
             _check_values(checkpoint, report)
         if fail_on_cudnn and checkpoint.needs_cudnn:
@@ -202,18 +202,38 @@ def _best_target(checkpoint: Checkpoint) -> tuple[str, ...] | None:
 def _rewritten(checkpoint: Checkpoint) -> str | None:
     """The ending of the source's own form for a CPU; None if it has none."""
     form = checkpoint.form
+    if checkpoint.refusals and checkpoint.format not in ("keras", "keras-h5", "singa"):
+        return None
     match checkpoint.format:
         case "keras" | "keras-h5":
             return ".keras" if checkpoint.has_graph else ".weights.h5" if "3" in form else ".h5"
         case "tensorflow":
             return {"frozen graph": ".pb", "SavedModel": ""}.get(form, ".ckpt")
-        case "cntk" if not checkpoint.has_graph:
+        case "cntk" | "torch7" if not checkpoint.has_graph and checkpoint.stacks:
+            return None
+        case "torch7" if not _has_cpu_classes(checkpoint):
+            return None
+        case "mxnet" if any(stack.departures() for stack in checkpoint.stacks):
             return None
         case "singa" if any(stack.cell == "gru" for stack in checkpoint.stacks):
             return None
         case "mxnet":
             return "-0000.params"
     return FORMATS[checkpoint.format].extension
+
+
+def _has_cpu_classes(checkpoint: Checkpoint) -> bool:
+    """Torch7 has cudnn classes that nothing replaces. Planning the rewrite finds them."""
+    from cudnn_convert.formats.torch7 import to_cpu
+    from cudnn_convert.formats.torch7.document import document_of
+
+    try:
+        with reading(checkpoint.path):
+            to_cpu.plan(document_of(checkpoint), None)
+    except Refused as fault:
+        checkpoint.notes.append(Note("caution", "", f"it cannot be rewritten for a CPU: {fault}"))
+        return False
+    return True
 
 
 def _word(path: Path) -> str:

@@ -112,7 +112,9 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
     compared = [reference.hold(part, model.library) for part in model.parts()]
     if not any(compared) and (stacks or not ran_whole):
         cause = "no stack in it can be run on its own" if stacks else "it has no recurrent stack"
-        raise NotRunnable(f"not compared: {model.library} loaded the file, but {cause}")
+        did = "ran the whole model" if ran_whole else "loaded the file"
+        reasons = [f"not compared: {model.library} {did}, but {cause}", *map(str, notes)]
+        raise NotRunnable("; ".join(reasons))
     if missed := reference.missed():
         notes.append(Note("caution", "", f"{model.library} did not run {listed(missed)}"))
     if ran_whole:
@@ -133,14 +135,13 @@ def _tries_whole(model: Model, notes: list[Note]) -> bool:
     }
     if len(shapes) < len(model.inputs) or sum(map(math.prod, shapes.values())) > _LARGEST_INPUT:
         return False
-    with suppress(NotRunnable):
-        try:
-            with in_library("the whole model, on an input of guessed size,"):
-                model.run({p.name: np.ones(shapes[p.name], p.dtype) for p in model.inputs})
-            return True
-        except CheckFailed as fault:
-            notes.append(Note("caution", "", str(fault)))
-    return False
+    try:
+        with in_library("the whole model, on an input of guessed size,"):
+            model.run({port.name: np.ones(shapes[port.name], port.dtype) for port in model.inputs})
+    except (CheckFailed, NotRunnable) as fault:
+        notes.append(Note("caution", "", str(fault)))
+        return False
+    return True
 
 
 def _fed(port: Port, x: Array) -> Array:

@@ -13,6 +13,9 @@ import numpy as np
 from cudnn_convert.arrays import Array
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.extras import require
+from cudnn_convert.formats.keras.loadability import loading_notes
+from cudnn_convert.formats.keras.model import Document
+from cudnn_convert.formats.keras.output import Form
 from cudnn_convert.runtime.keras_safety import is_archive, refuse_code, stored_config
 from cudnn_convert.runtime.library import NotRunnable, Part, Port
 
@@ -29,6 +32,7 @@ class KerasModel:
             raise NotRunnable(
                 "not run: the file holds weights alone. With --architecture, convert it to .keras"
             )
+        _refuse_keras_2(checkpoint)
         self._keras = keras = require("keras", "--runtime")
         refuse_code(config, keras)
         # Keras goes by the extension, and may unpack a file beside it.
@@ -73,6 +77,15 @@ class KerasModel:
                 y, states = cell(ops.convert_to_tensor(step, cell.compute_dtype), states)
                 outputs.append(ops.convert_to_numpy(y))
         return np.stack(outputs)[order]
+
+
+def _refuse_keras_2(checkpoint: Checkpoint) -> None:
+    """Keras 3 rejects some of Keras 2's .h5 files, and silently computes others differently."""
+    document = checkpoint.document
+    if isinstance(document, Document) and document.major == 2 and checkpoint.format == "keras-h5":
+        for note in loading_notes(document.model, checkpoint.path, Form.LISTS):
+            if "for Keras 2" in note.message:
+                raise NotRunnable(f"not run: --runtime uses Keras 3, and {note.message}")
 
 
 load = KerasModel

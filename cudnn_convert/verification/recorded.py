@@ -25,6 +25,7 @@ from cudnn_convert.verification.report import Comparison, Place
 from cudnn_convert.verification.search import Budget, Scope, Step, Subject, diagnoses, search
 
 _CHECKPOINT, _RECORDING = "the checkpoint", "the recorded model"
+_REVERSALS = ("direction_reversed", "output_reversed")
 _SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS = 2, 8, 8
 """A search runs on the worst part of a recording; its result is then held to all of it."""
 
@@ -68,6 +69,10 @@ class Replay:
         subject = self._subject(_SEARCH_ROWS, cut=True)
         if (trial := search([subject], self._limit, budget, 1)) and self._agrees(trial.network):
             yield list(trial.steps)
+        if len(subject.x) < len(self._recording.x):  # these two need the sequence's end
+            whole = replace(self._subject(1, cut=False), kinds=_REVERSALS)
+            if (trial := search([whole], self._limit, budget, 2)) and self._agrees(trial.network):
+                yield list(trial.steps)
         fit = fit_biases(self._subject(_FIT_ROWS, cut=False), self._limit, budget)
         # A fit explains any two faults of the biases as one that has no name.
         named = fit and all(step.kind != "bias" for step in fit[0])

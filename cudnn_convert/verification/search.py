@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -53,6 +53,8 @@ class Subject:
     """The part of an output that `expected` stands for."""
     other: Unit | None = None
     """The unit that gave `expected`, if it is at hand."""
+    kinds: Collection[str] = ()
+    """The only kinds of fault to try, if not all."""
     suspected: Scope = ()
     """The only units that can be at fault, where that is known."""
 
@@ -177,6 +179,7 @@ def _changes(
     for fault in (*faults_of(first.cell), *tailored):
         change = fault.undo if undoing else fault.plant
         due = fault.rare == rare and parent.only in ("", fault.kind)
+        due &= not subject.kinds or fault.kind in subject.kinds
         if change and due and (blame_suspect or not fault.mutual):
             changed, rows = _applied(network, scope, change, first)
             if changed:
