@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
+import cudnn_convert
 from cudnn_convert.errors import Refused
 from tests.cases import assert_close, case, cases
 from tests.formats.mxnet.models import (
@@ -87,3 +88,13 @@ def test_a_rank_that_no_layer_settles_is_asked_for(tmp_path):
         onnx_session(source, tmp_path)
     session = onnx_session(source, tmp_path, input_shapes=[(None, None, 8)])
     assert session.get_outputs()[0].shape[2] == 5
+
+
+@pytest.mark.parametrize("name", ["encoder_decoder", "ocr", "sequences"])
+def test_half_precision_keeps_ids_and_lengths_wide(name, tmp_path):
+    cudnn_convert.convert(params(name), tmp_path / "half-0000.params", dtype="float16")
+    session = onnx_session(tmp_path / "half-0000.params", tmp_path, dtype="float16")
+    feeds, expected = next(runs(name))
+    feeds = {k: v if k in ("ids", "length") else v.astype(np.float16) for k, v in feeds.items()}
+    for found, due in zip(session.run(None, feeds), expected, strict=True):
+        assert_close(found, due, 1e-2)

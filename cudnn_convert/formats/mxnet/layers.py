@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cudnn_convert.checkpoint import Checkpoint, Layer, unique_name
 from cudnn_convert.dialects import torch_layers
@@ -46,12 +46,13 @@ def _dimensions(node: Node, known: Mapping[Node, int]) -> int:
     return known[node.inputs[0].node] if node.inputs and keeps_rank else 0
 
 
-def _notes(name: str, node: Node) -> list[Note]:
+def _notes(name: str, node: Node) -> Iterator[Note]:
     usual = {"BatchNorm": 1, "LayerNorm": -1}.get(node.kind)
-    if usual is None or node.integer("axis", usual) == usual:
-        return []
-    message = f"normalises axis {node.text('axis')}, where torch.nn's module takes axis {usual}"
-    return [Note("surroundings", name, message)]
+    if usual and node.integer("axis", usual) != usual:
+        message = f"normalises axis {node.text('axis')}, where torch.nn's module takes axis {usual}"
+        yield Note("surroundings", name, message)
+    if node.kind == "BatchNorm" and node.flag("fix_gamma", True):
+        yield Note("changed", name, "fix_gamma ignores the stored scale, so torch.nn gets ones")
 
 
 def _dense(name: str, names: Sequence[str], node: Node, parts: _Parts, _: int) -> Layer | None:
@@ -99,7 +100,7 @@ def _batch_norm(
     if len(parts) != 4:
         return None
     gamma, beta, mean, variance = parts
-    scale = None if node.flag("fix_gamma", True) else gamma  # then the stored one is ignored
+    scale = None if node.flag("fix_gamma", True) else gamma
     eps = node.number("eps", 1e-3)
     return torch_layers.batch_norm(
         name, names, scale, beta, mean, variance, eps=eps, dimensions=max(dimensions, 1)

@@ -2,6 +2,9 @@
 
 Each NAME has a symbol, NAME-0000.params, and NAME.npz with the inputs ("0/data") and outputs
 ("0/y0") of one run for each set of input shapes.
+
+The release_* models are not made here. MXNet 0.9.5 and 0.11.0 wrote them, and computed their
+outputs with the unfused form of their FusedRNNCell.
 """
 
 import json
