@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+
+import cudnn_convert
+from cudnn_convert.errors import Refused
+from cudnn_convert.rnn.forward import run_stack
+from tests.cases import DATA, assert_close, assert_recorded_outputs, case, cases, convertible
+from tests.formats.tensorflow.graphs import save, stored
+
+VARIANTS = DATA / "tensorflow/cell_variants"
+
+
+@pytest.mark.parametrize("recorded", convertible("tensorflow", "tf2export"), ids=str)
+def test_torch_reproduces_every_stack(recorded, tmp_path):
+    report = assert_recorded_outputs(recorded, recorded.entry, tmp_path)
+    sizes = ("cell", "layout", "input_size", "hidden_size", "num_layers", "bidirectional")
+    found = [[getattr(stack, size) for size in sizes] for stack in report.stacks]
+    assert found == [[stack[size] for size in sizes] for stack in recorded.stacks]
+    if "output" in recorded.about:  # a graph states every fact
+        assert not [note for note in report.notes if note.kind in ("assumed", "inferred")]
+
+
+@pytest.mark.parametrize("recorded", [c for c in cases("tensorflow") if c.refuse], ids=str)
+def test_other_cells_are_described_and_refused(recorded, tmp_path):
+    (stack,) = cudnn_convert.load(recorded.entry).stacks
+    x, y = recorded.probe()
+    assert_close(run_stack(stack, x), y)
+    with pytest.raises(Refused, match=r"peepholes|reset gate"):
+        cudnn_convert.convert(recorded.entry, tmp_path / "out.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    {
+        "dropout": [2],
+        "repeated": [3],
+        "repeated_static": [2],
+        "same_bi": [1],
+        "widths": [1, 1],
+        "mixed": [1, 1],
+        "clip": [1],
+        "relu_lstm": [1],
+        "relu_rnn": [2],
+        "block": [2],
+        "compat_gru": [2],
+        "named": [1],
+        "k_gru": [1],
+        "k_back_unroll": [1],
+        "k_bi": [1],
+    }.items(),
+)
+def test_the_graph_says_what_a_cell_computes(name, layers):
+    checkpoint, recorded = (
+        cudnn_convert.load(VARIANTS / f"{name}.pb"),
+        np.load(VARIANTS / "outputs.npz"),
+    )
+    assert [stack.shape.num_layers for stack in checkpoint.stacks] == layers
+    y = recorded[f"{name}.x"]
+    for stack in checkpoint.stacks:
+        y = run_stack(stack, y)
+    assert_close(y, recorded[f"{name}.y"])
+
+
+@pytest.mark.parametrize("name", ["projclip", "scaled_rnn", "layernorm", "own"])
+def test_a_cell_with_other_equations_is_refused(name, tmp_path):
+    with pytest.raises(Refused, match=r"changes its state|standard cell|no cuDNN"):
+        cudnn_convert.convert(VARIANTS / f"{name}.pb", tmp_path / "out.safetensors")
+
+
+def test_residual_layers_are_separate_stacks():
+    checkpoint, recorded = (
+        cudnn_convert.load(VARIANTS / "residual.pb"),
+        np.load(VARIANTS / "outputs.npz"),
+    )
+    assert "residual" in checkpoint.export_notes[0].message
+    y = recorded["residual.x"]
+    for stack in checkpoint.stacks:
+        y = y + run_stack(stack, y)
+    assert_close(y, recorded["residual.y"])
+
+
+def test_a_missing_forget_bias_is_assumed_aloud(tmp_path):
+    entry = case("tensorflow/forget_bias_0_no_meta").entry
+    assert "forget_bias=1" in cudnn_convert.inspect(entry).warnings[0].message
+    with pytest.raises(Refused, match="--strict"):
+        cudnn_convert.convert(entry, tmp_path / "out.safetensors", strict=True)
+
+
+def test_the_canonical_copy_wins_where_the_two_differ(tmp_path):
+    recorded = case("tensorflow/cudnn_gru_shared")
+    arrays = stored(recorded.entry)
+    arrays["cudnn_gru/opaque_kernel"][17] += 1
+    report = assert_recorded_outputs(recorded, save(tmp_path / "edited", arrays), tmp_path)
+    assert "disagree" in report.warnings[0].message
+
+
+def test_other_layers_take_torchs_shapes(tmp_path):
+    import torch
+
+    recorded = case("tensorflow/cudnn_lstm_training_folder")
+    report = cudnn_convert.convert(recorded.entry, tmp_path / "out.pt", strict=True)
+    model = torch.nn.ModuleDict({k: eval(v, {"nn": torch.nn}) for k, v in report.modules.items()})
+    lstm = eval(report.stacks[0].usage, {"nn": torch.nn})
+    model["encoder"] = torch.nn.ModuleDict({"cudnn_lstm": lstm})
+    model.load_state_dict(torch.load(tmp_path / "out.pt"))
+    x = model.embedding(torch.from_numpy(recorded.probes["model.x"]).long())
+    y = model.logits(lstm(x.transpose(0, 1))[0].transpose(0, 1))
+    assert_close(y.detach(), recorded.probes["model.y"])
+
+
+def test_a_keras_2_model_with_unused_cudnn_functions_is_not_called_broken():
+    assert not cudnn_convert.load(case("tf2export/keras2_both_paths").entry).needs_cudnn
+
+
+def test_onnx_points_to_tf2onnx(tmp_path):
+    with pytest.raises(Refused, match="tf2onnx"):
+        cudnn_convert.convert(case("tf2export/frozen").entry, tmp_path / "model.onnx")
