@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Layer
 from cudnn_convert.dialects import torch_layers
-from cudnn_convert.formats.onnx.walk import Edge, Visit
+from cudnn_convert.formats.onnx.walk import Edge, Visit, Walk
 from cudnn_convert.tensor import Tensor
 
 
-def other_layers(visits: Sequence[Visit], taken: Iterable[str]) -> list[Layer]:
-    """Only from nodes that take stored tensors directly, and whose names are still free."""
+def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
+    """Only from nodes whose names are still free."""
+    visits = walk.visits
+
+    def is_stored(edge: Edge) -> bool:
+        """Whether it is all of one stored tensor, perhaps transposed."""
+        tensor = edge.tensor
+        if tensor is None or len(edge.stored) != 1 or not is_float(tensor.dtype):
+            return False
+        source = walk.stored[edge.stored[0]]
+        return (source.dtype, source.size) == (tensor.dtype, tensor.size)
+
     biases = {
         product.producer: bias
         for visit in visits
         if visit.kind == "Add" and len(visit.inputs) == 2
         for product, bias in (visit.inputs, visit.inputs[::-1])
-        if product and bias and _is_stored(bias)
+        if product and bias and is_stored(bias)
     }
     layers: dict[object, Layer] = {}
     names = set(taken)
@@ -26,7 +36,7 @@ def other_layers(visits: Sequence[Visit], taken: Iterable[str]) -> list[Layer]:
         edges = [edge for edge in visit.inputs[visit.kind != "Gather" :] if edge]
         if visit.kind == "Gather":
             edges = edges[:1]
-        if not edges or not all(map(_is_stored, edges)):
+        if not edges or not all(map(is_stored, edges)):
             continue
         tensors = [edge.tensor for edge in edges if edge.tensor]
         bias = biases.get(visit) if visit.kind == "MatMul" else None
@@ -39,10 +49,6 @@ def other_layers(visits: Sequence[Visit], taken: Iterable[str]) -> list[Layer]:
             layers[key] = layer
             names.add(name)
     return list(layers.values())
-
-
-def _is_stored(edge: Edge) -> bool:
-    return bool(edge.tensor and is_float(edge.tensor.dtype) and edge.stored and not edge.steps)
 
 
 def _name(visit: Visit, sources: list[str], taken: set[str]) -> str | None:

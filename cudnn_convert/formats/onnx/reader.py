@@ -18,7 +18,7 @@ from cudnn_convert.formats.onnx.walk import Edge, Visit, Walk
 from cudnn_convert.notes import Note, listed
 
 _RECURRENT_KIND = re.compile("LSTM|Lstm|GRU|Gru|RNN|Rnn")
-_RECURRENT_TENSOR = re.compile(r"weight_hh|recurrent_kernel")
+_RECURRENT_TENSOR = re.compile(r"(weight|bias)_hh|recurrent_kernel")
 _STATE_SLOTS = (5, 6)
 
 
@@ -64,7 +64,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         )
     checkpoint.layers = [
         layer
-        for layer in other_layers(walk.visits, names)
+        for layer in other_layers(walk, names)
         if all(source in checkpoint.tensors for source in layer.sources)
     ]
     message = "left out: it is sparse, or of a type that is not read"

@@ -16,7 +16,6 @@ import numpy as np
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.formats.keras.model import KerasLayer
-from cudnn_convert.formats.keras.parse import CONSTANT
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import BOOL, Unsupported, Value
 from cudnn_convert.lowering import layers
@@ -77,8 +76,6 @@ def _plain(argument: Any) -> Any:
         return [_plain(item) for item in argument]
     if not isinstance(argument, dict):
         return argument
-    if CONSTANT in argument:
-        return argument[CONSTANT]
     kind, config = argument.get("class_name"), argument.get("config", argument)
     if kind == "__ellipsis__":
         return ...

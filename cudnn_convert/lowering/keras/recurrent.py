@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_convert.formats.keras.model import KerasLayer
+from cudnn_convert.formats.keras.stacks import idle_half
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.lowering import layers
+from cudnn_convert.lowering.builder import MISSING
 from cudnn_convert.lowering.keras.masks import handed_on, zeroed
 from cudnn_convert.lowering.keras.site import Flow, LayerFunction, Site, flat
 from cudnn_convert.notes import Note
@@ -62,6 +64,10 @@ def _recurrent(at: Site) -> list[Flow]:
     wrapped = at.layer.kind == "Bidirectional"
     halves = [_part(at, layer) for layer in at.layer.layers] if wrapped else [at]
     groups = [at.layer] if at.layer.stacks or not wrapped else at.layer.layers
+    if idle := idle_half(at.layer):
+        if halves[0].option("return_state") or at.mask or at.keyword("initial_state"):
+            raise Unsupported("states or a mask around an idle forward half")
+        halves, groups = halves[1:], groups[1:]
     chains = [_stacks(at, layer) for layer in groups]
     sequences, states, time_major = (
         bool(halves[0].option(key)) for key in ("return_sequences", "return_state", "time_major")
@@ -82,9 +88,12 @@ def _recurrent(at: Site) -> list[Flow]:
         for each in _run(at, chain, x, initial[index * share :][:share], packing)
     ]
     outputs = [
-        _output(half, each, packing, index if wrapped else None)
+        _output(half, each, packing, index + bool(idle) if wrapped else None)
         for index, (half, each) in enumerate(zip(halves, passes, strict=True))
     ]
+    if idle:
+        at.ignore("merge_mode")
+        return [Flow(MISSING), Flow(outputs[0])]  # nothing takes the idle half's output
     outputs = _merged(at, outputs) if wrapped else outputs
     kept = handed_on(at, mask or incoming) if sequences else None
     flows = [Flow(shaping.swap(y, 0, 1) if time_major and sequences else y, kept) for y in outputs]

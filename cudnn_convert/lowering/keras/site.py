@@ -44,12 +44,16 @@ class Context:
 
     @cached_property
     def release(self) -> tuple[int, ...]:
-        """Of the Keras that wrote the file. TensorFlow 1.13 to 2.1 count as 2.4 does."""
+        """Of the Keras that wrote the file. TensorFlow 1.13 to 2.1 count as 2.4 does.
+
+        A file that does not say gets x.15, whose masks are those of most releases of its series.
+        """
         version = self.document.version
         numbers = tuple(int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3])
         if version.endswith("tf") and numbers >= (2, 2):
             return max(numbers, (2, 4))
-        return numbers if numbers[:1] == (self.document.major,) else (self.document.major, 15)
+        stated = len(numbers) > 1 and numbers[0] == self.document.major
+        return numbers if stated else (self.document.major, 15)
 
     @cached_property
     def stacks(self) -> dict[str, Stack]:

@@ -56,6 +56,16 @@ def test_old_releases_compute_as_they_did(name, tmp_path):
         assert_close(found, due)
 
 
+def test_stacks_that_were_written_as_a_keras_model(tmp_path):
+    recorded = case("keras/backwards_stateful")
+    cudnn_convert.convert(recorded.entry, tmp_path / "stacks.keras", stacks_only=True)
+    cudnn_convert.convert(tmp_path / "stacks.keras", tmp_path / "model.onnx")
+    xs, ys = zip(*map(recorded.probe, range(len(recorded.stacks))), strict=True)
+    found = run_onnx(tmp_path / "model.onnx", *(x.swapaxes(0, 1) for x in xs))
+    for ours, due in zip(found, ys, strict=True):
+        assert_close(ours.swapaxes(0, 1), due)
+
+
 def test_the_same_input_gives_the_same_bytes(tmp_path, command):
     for name in ("a.onnx", "b.onnx"):
         command("convert", case("keras/seq2seq").entry, tmp_path / name)
@@ -109,6 +119,12 @@ def test_the_layers_settle_the_rank_of_an_unstated_input(tmp_path):
 def test_half_precision_keeps_large_ids_exact(keras, nn, compare):
     model = keras.Sequential([keras.Input((3,)), nn.Embedding(5000, 4), nn.LSTM(3), nn.Dense(2)])
     compare(model, np.array([[4097, 2049, 4999]], "f"), dtype="float16", tolerance=3e-3)
+
+
+def test_a_loop_is_not_written_in_half_precision(keras, nn, compare):
+    model = keras.Sequential([keras.Input((None, 4)), nn.GRU(2, activation="gelu")])
+    report = compare(model, numbers(3, 6, 4), dtype="float16")
+    assert any("Scan in float16" in note.message for note in report.notes)
 
 
 def test_every_unsupported_layer_is_named(keras, nn, saved, tmp_path):
