@@ -127,4 +127,6 @@ def _convert(source: Path, destination: Path, options: Options, quiet: bool) -> 
     target = FORMATS[options.to] if options.to else source_format(source, options.source_format)
     # Of TensorFlow's forms, only a frozen graph is one file.
     name = "model" + (".pb" if target.name == "tensorflow" else target.extension)
+    if target.name == "keras-h5" and source.name.lower().endswith(".weights.h5"):
+        name = "model.weights.h5"
     return to_standard_output(name, lambda path: convert_one(source, path, options, quiet))

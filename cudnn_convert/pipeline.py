@@ -81,7 +81,12 @@ def _settled(options: Options, origin: Format, target: Format) -> Options:
         raise UsageError(f"{target.name} has no {options.layout} layout, only {target.layouts[0]}")
     for flag, given, applies, scope in (
         ("--architecture", options.architecture, origin.family == "keras", "Keras sources"),
-        ("--model", options.model_key, origin.name == "torch7", "Torch7 sources"),
+        (
+            "--model",
+            options.model_key,
+            (origin.name, target.name) == ("torch7", "onnx"),
+            "Torch7 to ONNX",
+        ),
         ("--input-shape", options.input_shapes or None, target.name == "onnx", "ONNX targets"),
         (
             "--target-forget-bias",

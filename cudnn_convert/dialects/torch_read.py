@@ -13,7 +13,7 @@ from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.dialects.flat import read_buffer
 from cudnn_convert.dialects.torch_metadata import Described
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import Facts, StackFacts
+from cudnn_convert.facts import KEYS, Facts, StackFacts
 from cudnn_convert.notes import Note, counted, listed
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack
 from cudnn_convert.tensor import Tensor
@@ -170,9 +170,10 @@ def _cell(name: str, first: CellWeights, facts: StackFacts, described: Described
 
 
 def _read_buffers(checkpoint: Checkpoint, facts: Facts, *, alone: bool) -> None:
-    """A vector is a packed buffer if --set names it, or if it is all that the file holds."""
+    """A vector is a packed buffer if --set names it, or describes the file's only tensor."""
     for name, tensor in list(checkpoint.tensors.items()):
-        if is_float(tensor.dtype) and tensor.ndim == 1 and (alone or facts.names(name)):
+        described = alone and any(facts.find(name, key) for key in KEYS)
+        if is_float(tensor.dtype) and tensor.ndim == 1 and (described or facts.names(name)):
             del checkpoint.tensors[name]
             read_buffer(checkpoint, name, tensor, facts, neighbours=checkpoint.tensors)
 

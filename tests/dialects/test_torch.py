@@ -103,3 +103,10 @@ def test_a_cell_with_parts_of_its_own_is_a_warning(tmp_path):
     state = arrays_of(torch.nn.LSTMCell(5, 7), "cell.") | {"cell.norm.weight": np.ones(28)}
     with pytest.raises(Refused, match=r"although it also has norm\.weight"):
         export(tmp_path, state, strict=True)
+
+
+def test_a_lone_vector_is_a_buffer_only_if_it_is_described(tmp_path):
+    recorded = case("raw/lstm_1layer")
+    state = {"flat": np.load(recorded.entry).ravel()}
+    assert list(export(tmp_path, state)[1]) == ["flat"]
+    assert_recorded_outputs(recorded, tmp_path / "in.npz", tmp_path)
