@@ -38,7 +38,7 @@ def remembers(module: Instance) -> bool:
 def read_cpu_cell(module: Instance, name: str) -> Stack:
     """Raises `Misfit` for a step that computes something else."""
     # torch-rnn and the rnn package both define nn.LSTM.
-    from_torch_rnn = "input_dim" in module.fields
+    from_torch_rnn = module.name in ("nn.LSTM", "nn.VanillaRNN") and "input_dim" in module.fields
     if module.name in _ASSEMBLED_CELLS and not from_torch_rnn:
         return _assembled(module, name)
     stepwise = module.name.startswith("nn.Rec")

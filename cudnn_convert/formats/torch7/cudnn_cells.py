@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +16,13 @@ from cudnn_convert.rnn.stack import GATES, Cell, Shape, Stack
 from cudnn_convert.tensor import Tensor, concatenate
 
 MODES: dict[str, Cell] = {
+    "CUDNN_RNN_RELU": "rnn_relu",
+    "CUDNN_RNN_TANH": "rnn_tanh",
     "CUDNN_LSTM": "lstm",
     "CUDNN_GRU": "gru",
-    "CUDNN_RNN_TANH": "rnn_tanh",
-    "CUDNN_RNN_RELU": "rnn_relu",
 }
 DIRECTIONS = ("CUDNN_UNIDIRECTIONAL", "CUDNN_BIDIRECTIONAL")
+_INPUT_MODES = ("CUDNN_LINEAR_INPUT", "CUDNN_SKIP_INPUT")
 CLASSES: dict[tuple[Cell, bool], str] = {
     ("lstm", False): "cudnn.LSTM",
     ("lstm", True): "cudnn.BLSTM",
@@ -42,7 +44,7 @@ def is_cudnn_rnn(module: Instance) -> bool:
 
 
 def skips_input(module: Instance) -> bool:
-    return bool(module.get("inputMode") == "CUDNN_SKIP_INPUT")
+    return _choice(module, "inputMode", _INPUT_MODES) == _INPUT_MODES[1]
 
 
 def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
@@ -64,21 +66,22 @@ def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
     return replace(stack, layout="cudnn", origins=about.origins, sites=site)
 
 
+def _choice(module: Instance, key: str, names: Sequence[str]) -> str:
+    """A field that holds one of cuDNN's constants, by name or, in early releases, by number."""
+    value = module.get(key)
+    for number, name in enumerate(names):
+        if value in (name, number):
+            return name
+    raise Refused(f"the {key} of a {module.name} is none of {', '.join(names)}")
+
+
 def _shape(module: Instance, name: str) -> Shape:
-    for key, known in (
-        ("mode", MODES),
-        ("bidirectional", DIRECTIONS),
-        ("inputMode", ("CUDNN_LINEAR_INPUT", "CUDNN_SKIP_INPUT")),
-    ):
-        if module.get(key) not in known:
-            raise Refused(f"{name} has a {key} other than {' or '.join(known)}")
-    sizes = (module.integer(key, least=1) for key in ("inputSize", "hiddenSize", "numLayers"))
     shape = Shape(
-        MODES[module.get("mode")],
-        next(sizes),
-        next(sizes),
-        next(sizes),
-        module.get("bidirectional") == DIRECTIONS[1],
+        MODES[_choice(module, "mode", list(MODES))],
+        module.integer("inputSize", least=1),
+        module.integer("hiddenSize", least=1),
+        module.integer("numLayers", least=1),
+        _choice(module, "bidirectional", DIRECTIONS) == DIRECTIONS[1],
     )
     if module.integer("numDirections", shape.directions) != shape.directions:
         raise Refused(f"{name}: its fields bidirectional and numDirections contradict each other")

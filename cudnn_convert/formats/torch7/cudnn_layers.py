@@ -21,8 +21,17 @@ from cudnn_convert.formats.torch7.replacement import (
 )
 from cudnn_convert.formats.torch7.survey import Survey
 from cudnn_convert.notes import Note, NoteKind
+from cudnn_convert.tensor import Tensor
 
 _KEEPING_SHAPE = ("ReLU", "ClippedReLU", "Tanh", "Sigmoid", "Dropout", "Identity", "MulConstant")
+_MODES = {
+    "ReLU": "CUDNN_ACTIVATION_RELU",
+    "ClippedReLU": "CUDNN_ACTIVATION_CLIPPED_RELU",
+    "Tanh": "CUDNN_ACTIVATION_TANH",
+    "Sigmoid": "CUDNN_ACTIVATION_SIGMOID",
+    "SpatialSoftMax": "CUDNN_SOFTMAX_MODE_CHANNEL",
+    "SpatialLogSoftMax": "CUDNN_SOFTMAX_MODE_CHANNEL",
+}
 _GIVING_ROWS = ("Linear", "LinearNoBias", "BatchNormalization")
 
 
@@ -39,11 +48,14 @@ def _nn_name(module: Instance) -> str:
     return f"nn.{kind_of(module)}"
 
 
-def _temporal_convolution(module: Instance, _: Context) -> Instance:
+def _temporal_convolution(module: Instance, __: Context) -> Instance:
     found, make = layers.convolution_of(module), factory_for(module)
     spatial = dict.fromkeys(("kH", "dH", "padW", "padH", "nInputPlane", "nOutputPlane"))
-    width, stride = found.weight.shape[2], found.stride[0]
-    convolution = recast(module, _nn_name(module), kW=width, dW=stride, **spatial)
+    outputs, _, width = found.weight.shape
+    fields = {"kW": width, "dW": found.stride[0], "outputFrameSize": outputs, **spatial}
+    if found.bias is None:  # nn's class always has one
+        fields |= make.parameters(bias=Tensor.full((outputs,), 0.0, found.weight.dtype))
+    convolution = recast(module, _nn_name(module), **fields)
     return make.chain(*make.padding(1, found.padding[0], 2), convolution)
 
 
@@ -82,7 +94,23 @@ def _batch_norm(module: Instance, _: Context) -> Instance:
     return recast_batch_norm(module, _nn_name(module))
 
 
-def check_pooling(module: Instance, context: Context) -> None:
+def check_settings(module: Instance, context: Context) -> None:
+    """Refuses a cudnn layer that may not compute what its class's name says."""
+    kind = kind_of(module)
+    if kind in layers.POOLINGS:
+        _check_pooling(module, context)
+    if kind in _MODES and module.get("mode") not in (None, _MODES[kind]):
+        raise Refused(f"has a mode other than {_MODES[kind]}")
+    if kind.startswith("Spatial") and kind.endswith("SoftMax"):
+        algorithm = module.get("algorithm")
+        if algorithm is None and "Log" in kind:
+            message = "assumed to take the logarithm, which cudnn skips without the field algorithm"
+            context.note("assumed", module, message)
+        elif (algorithm == "CUDNN_SOFTMAX_LOG") != ("Log" in kind):
+            raise Refused("has the algorithm of another class")
+
+
+def _check_pooling(module: Instance, context: Context) -> None:
     """In ceil mode, cudnn and nn agree only for some sizes of input."""
     average = "Average" in module.name
     if not (may_overhang(module) if average else may_start_in_padding(module)):
@@ -98,7 +126,7 @@ def check_pooling(module: Instance, context: Context) -> None:
     context.note("caution" if sizes else "assumed", module, message)
 
 
-def _pooling(module: Instance, context: Context) -> Instance:
+def _pooling(module: Instance, _: Context) -> Instance:
     fields = window_fields(module)
     if module.name == "cudnn.VolumetricAveragePooling":
         if may_overhang(module):
@@ -106,7 +134,6 @@ def _pooling(module: Instance, context: Context) -> Instance:
         make, pads = factory_for(module), enumerate(paddings(module), 2)
         zeros = [padding for axis, pad in pads for padding in make.padding(axis, pad, 4)]
         return make.chain(*zeros, recast(module, _nn_name(module), **dict.fromkeys(fields)))
-    check_pooling(module, context)
     if "Average" in module.name:  # cudnn counts the padding, whatever its field says
         return recast(module, _nn_name(module), **fields, divide=True, count_include_pad=True)
     return recast(module, _nn_name(module), **fields)
@@ -120,7 +147,10 @@ def _clipped_relu(module: Instance, _: Context) -> Instance:
     return recast(module, "nn.HardTanh", min_val=0, max_val=module.number("ceiling"))
 
 
-def _same(module: Instance, _: Context) -> Instance:
+def _same(module: Instance, context: Context) -> Instance:
+    if module.flag("inplace") and context.survey.feeder(module) is None:
+        message = "nn's class cannot work in place, so other users of its input see it unchanged"
+        context.note("caution", module, message)
     return recast(module, _nn_name(module))
 
 

@@ -46,7 +46,7 @@ def _sequence(modules: list[Instance], stacks: list[Stack | None]) -> Stack | No
     if inner is None or site_of(inner).stepwise:
         return None
     site = site_of(inner)
-    if all(_reverses(end, site.batch_first) for end in ends) and not inner.shape.bidirectional:
+    if all(_reverses(end, site.batch_first) for end in ends) and not site.halves:
         turned = replace(inner, go_backwards=not inner.go_backwards)
         return resited(turned, tabular=ends[0].name == "nn.ReverseTable")
     if all(map(_swaps_time_and_batch, ends)) and not site.halves and inner.layout == "gemm":
@@ -79,11 +79,11 @@ def _directions(stacks: list[Stack | None], halves: bool) -> Stack | None:
     ahead, behind = stacks if len(stacks) == 2 else (None, None)
     if not ahead or not behind or not _alike(ahead, behind) or ahead.shape != behind.shape:
         return None
-    if ahead.go_backwards or not behind.go_backwards or ahead.shape.num_layers > 1:
+    if ahead.go_backwards == behind.go_backwards or len([*ahead.cells()]) > 1:
         return None
     layers = ((*ahead.layers[0], *behind.layers[0]),)
     both = replace(ahead, layers=layers, shape=replace(ahead.shape, bidirectional=True))
-    return resited(both, halves=halves, tabular=site_of(behind).tabular)
+    return resited(both, halves=halves, tabular=site_of(ahead).tabular or site_of(behind).tabular)
 
 
 def _alike(first: Stack, second: Stack) -> bool:

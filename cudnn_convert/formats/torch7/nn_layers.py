@@ -43,7 +43,9 @@ def on_cudnn(module: Instance, survey: Survey) -> Instance | None:
         return None
     if kind in _POINTWISE or (kind in ("SoftMax", "LogSoftMax") and feeder.name == "nn.Linear"):
         plain = module.number("threshold", 0) == module.number("val", 0) == 0
-        return recast(module, f"cudnn.{kind}", threshold=None, val=None) if plain else None
+        algorithm = "CUDNN_SOFTMAX_LOG" if "Log" in kind else None
+        fields = {"threshold": None, "val": None, "algorithm": algorithm}
+        return recast(module, f"cudnn.{kind}", **fields) if plain else None
     if kind in ("HardTanh", "Clamp") and module.number("min_val", -1) == 0:
         ceiling = module.number("max_val", 1)
         return recast(module, "cudnn.ClippedReLU", ceiling=ceiling, min_val=None, max_val=None)

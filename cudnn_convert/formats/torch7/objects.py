@@ -15,15 +15,15 @@ from cudnn_convert.containers.limits import MAX_RANK
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.tensor import Tensor
 
-_ELEMENTS = {
-    "Byte": "uint8",
-    "Char": "int8",
-    "Short": "int16",
-    "Int": "int32",
-    "Long": "int64",
-    "Half": "float16",
-    "Float": "float32",
-    "Double": "float64",
+_ELEMENTS: dict[DType, str] = {
+    np.dtype(np.uint8): "Byte",
+    np.dtype(np.int8): "Char",
+    np.dtype(np.int16): "Short",
+    np.dtype(np.int32): "Int",
+    np.dtype(np.int64): "Long",
+    np.dtype(np.float16): "Half",
+    np.dtype(np.float32): "Float",
+    np.dtype(np.float64): "Double",
 }
 
 
@@ -35,13 +35,11 @@ class Element:
     on_gpu: bool = False
 
     def class_name(self, noun: str) -> str:
-        word = next(word for word, name in _ELEMENTS.items() if name == self.dtype.name)
+        word = _ELEMENTS[self.dtype]
         return f"torch.{'Cuda' + word.removeprefix('Float') if self.on_gpu else word}{noun}"
 
 
-_ALL_ELEMENTS = [
-    Element(np.dtype(name), gpu) for name in _ELEMENTS.values() for gpu in (False, True)
-]
+_ALL_ELEMENTS = [Element(dtype, on_gpu) for dtype in _ELEMENTS for on_gpu in (False, True)]
 TENSOR_CLASSES = {element.class_name("Tensor"): element for element in _ALL_ELEMENTS}
 STORAGE_CLASSES = {element.class_name("Storage"): element for element in _ALL_ELEMENTS}
 
@@ -90,6 +88,8 @@ class Storage:
     version: str | None = "V 1"
     text: memoryview | None = None
     """The elements as an ASCII file spelled them."""
+    windows: dict[object, Tensor] = field(default_factory=dict, init=False)
+    """So that tied weights are one `Tensor`."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -130,7 +130,8 @@ class View:
         def cut(flat: Array) -> Array:
             return strided_view(flat, self.offset - 1, self.size, self.stride)
 
-        return self.storage.data.derive(cut, self.size)
+        tensor = self.storage.data.derive(cut, self.size)
+        return self.storage.windows.setdefault(self.window[1:], tensor)
 
 
 @dataclass(eq=False, repr=False, slots=True)

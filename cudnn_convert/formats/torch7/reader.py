@@ -10,6 +10,7 @@ from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import map_file
 from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.torch7.cudnn_cells import has_stock_class, is_cudnn_rnn
 from cudnn_convert.formats.torch7.decode import decode
@@ -20,7 +21,6 @@ from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.formats.torch7.survey import key_text
 from cudnn_convert.notes import Note, counted, listed
 from cudnn_convert.rnn.stack import Stack
-from cudnn_convert.tensor import Tensor
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -31,14 +31,12 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         path,
         form=f"{noun}, {document.encoding}",
         stacks=document.stacks(),
+        tensors={name: view.tensor() for name, view in document.weights.kept.items()},
         refusals=[why for m, why in document.recurrent.faults.items() if document.is_visible(m)],
         gpu_only=_gpu_only(document),
         has_graph=bool(modules),
         document=document,
     )
-    tied: dict[object, Tensor] = {}
-    for name, view in document.weights.kept.items():
-        checkpoint.tensors[name] = tied.setdefault(view.window, view.tensor())
     _add_layers(checkpoint, document, modules)
     for stack in checkpoint.stacks:
         checkpoint.export_notes += (Note("surroundings", stack.name, m) for m in _around(stack))
@@ -66,9 +64,10 @@ def _add_layers(checkpoint: Checkpoint, document: Document, modules: list[Instan
         if adapt is None or module in document.recurrent.parts:
             continue
         sources = [place.below(key) for key in PARAMETERS if module.view(key)]
-        if not sources or not (module.view("weight") or module.view("running_mean")):
-            continue  # nn.WeightNorm saves its layer without the weight
-        checkpoint.layers.append(adapt(place.path, sources, module))
+        try:
+            checkpoint.layers.append(adapt(place.path, sources, module))
+        except UnreadableSource:  # an older or altered class: its tensors go as they are
+            continue
         if module.name == "nn.LookupTable":
             message = "Torch7's ids start at 1 and torch.nn's at 0: subtract 1 from them"
             checkpoint.export_notes.append(Note("surroundings", place.path, message))

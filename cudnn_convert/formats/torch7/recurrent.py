@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from cudnn_convert.checkpoint import unique_name
-from cudnn_convert.errors import Refused
+from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.torch7.cpu_cells import is_cpu_cell, read_cpu_cell
 from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn, read_cudnn_rnn, skips_input
@@ -72,12 +72,15 @@ def _cells(survey: Survey, facts: Facts, faults: dict[Instance, str]) -> dict[In
                 raise Misfit("it carries Lua code of its own")
             about = facts.about(name)
             stack = read_cudnn_rnn(module, about) if on_gpu else read_cpu_cell(module, name)
-        except Misfit as cause:
+        except (Misfit, UnreadableSource) as cause:
+            if on_gpu and isinstance(cause, UnreadableSource):
+                raise
+            # Other packages define classes of the same names, which a rewrite can still carry.
             faults[module] = f"{survey.label(module)} is no known cell: {cause}"
         except Refused as cause:
             faults[module] = str(cause)
         else:
-            skipping = skips_input(module), about.values.get("skip_input_bias")
+            skipping = on_gpu and skips_input(module), about.values.get("skip_input_bias")
             key = stack.layout, stack.shape, skipping, _windows(module)
             cells[module] = replace(stack, layers=shared.setdefault(key, stack.layers))
     return cells

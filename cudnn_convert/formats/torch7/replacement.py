@@ -14,8 +14,9 @@ _MASKS = ("zeroMask", "_zeroMask", "_maskbyte", "_maskindices")
 INDEX_BUFFERS = {
     "nn.SeqReverseSequence": ("outputIndices", "gradIndices"),
     "nn.ReverseSequence": ("_range",),
+    **dict.fromkeys(("nn.CMaxTable", "nn.CMinTable"), ("maskByteTensor",)),
     "nn.OneHot": ("_input", "__input", "_single"),
-    **dict.fromkeys(("nn.Max", "nn.Min", "nn.Normalize"), ("_indices",)),
+    **dict.fromkeys(("nn.Max", "nn.Min", "nn.ArgMax", "nn.Normalize"), ("_indices",)),
     **dict.fromkeys(
         ("nn.MaskZero", "nn.TrimZero", "nn.SeqLSTM", "nn.SeqLSTMP", "nn.SeqGRU"), _MASKS
     ),
@@ -47,7 +48,8 @@ def recast(module: Instance, name: str, /, *empty: str, **fields: Any) -> Instan
     kept = {
         key: value
         for key, value in module.fields.items()
-        if key in ("gradWeight", "gradBias") or not (key in _CUDNN_SETTINGS or is_scratch(key))
+        if key in ("gradWeight", "gradBias")
+        or not (key in _CUDNN_SETTINGS or is_scratch(module, key))
     }
     made = factory_for(module).module(name, *empty).fields
     if "gradInput" not in module.fields:  # how users switch off the first layer's gradient

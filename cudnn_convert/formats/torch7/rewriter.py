@@ -47,6 +47,8 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         for name, view in result.weights.kept.items()
     }
     notes = [*edits.notes, *_type_notes(copy, options), *_loading_notes(document, result)]
+    if options.model_key is not None:
+        notes.append(Note("unused", "", "--model had no effect: a rewrite keeps the whole file"))
     return Written(_placed(source, result, options), tensors, notes)
 
 

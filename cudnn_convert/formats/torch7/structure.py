@@ -26,14 +26,17 @@ class Comparison:
         self.taken: set[Node] = set()
         self.pending: list[tuple[Node, Node]] = []
         self.spans: set[object] = set()
+        self.where: Node | None = None
+        """The latest node of the output that has a path; a module's table of fields has none."""
 
     def run(self, source_root: Any, output_root: Any) -> None:
         if not self._pair(source_root, output_root):
             raise CheckFailed("the output's root differs from the source's")
         while self.pending:
             due, found = self.pending.pop()
+            self.where = found if found in self.output.places else self.where
             if not self._same(due, found):
-                where = self.output.name(found) or "its root"
+                where = (self.where is not None and self.output.name(self.where)) or "its root"
                 raise CheckFailed(f"the output differs from the source at {where}")
 
     def _pair(self, due: Any, found: Any) -> bool:

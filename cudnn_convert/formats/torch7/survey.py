@@ -13,21 +13,31 @@ from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
 from cudnn_convert.formats.torch7.objects import NODES, Instance, Node, Table, references
 from cudnn_convert.formats.torch7.wiring import graph_nodes, graph_sources
 
-_FIRST_KEYS = {"modules": 0, "model": 1, "net": 2}
+_FIRST_KEYS = {"modules": 0, "forwardnodes": 1, "model": 1, "net": 2}
 _ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwdSeq", "bwdSeq"}
 """Fields in which a container repeats what it holds under `modules`."""
-_GRAPH_CLASSES = ("nngraph.Node", "graph.")
+_REPLICATING = ("nn.DataParallelTable", "nn.MapTable")
+GRAPH_CLASSES = ("nngraph.Node", "graph.")
 _SCRATCH = re.compile(
     r"_.*|grad.*|.*[gG]rad(In|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
-    r"f?input|reserve|dropoutStates|(hidden|cell)(In|Out)put|[chz]0|cells?|gates|next_h|noise|ones|"
-    r"zero[A-Z].*|typeTensor|save_(mean|std)|(in|out)Shape|normp?|centered|normalized|std|"
-    r"flattenedParams|(in|out)putGpu|userPrev.*|userNext.*|dpnn_.*"
+    r"f?input|noise|ones|zero[A-Z].*|save_(mean|std)|(in|out)Shape|flattenedParams|(in|out)putGpu"
 )
+_SCRATCH_OF_CLASSES = {
+    "BatchNormalization": ("centered", "normalized", "std"),
+    "Normalize": ("norm", "normp"),
+    "CrossMapLRN": ("scale", "paddedRatio", "accumRatio"),
+    "TrimZero": ("temp",),
+    "CMaxTable": ("mask", "maskByteTensor", "maxIdx", "maxVals"),
+    "CMinTable": ("mask", "maskByteTensor", "minIdx", "minVals"),
+}
+"""By the end of the class's name: elsewhere, such a field may be a weight."""
 
 
-def is_scratch(key: object) -> bool:
+def is_scratch(holder: Node, key: object) -> bool:
     """Whether a module's field of this name only holds what the last call left behind."""
-    return isinstance(key, str) and bool(_SCRATCH.fullmatch(key))
+    name = holder.name if isinstance(holder, Instance) else ""
+    own = any(key in keys for end, keys in _SCRATCH_OF_CLASSES.items() if name.endswith(end))
+    return own or (isinstance(key, str) and bool(_SCRATCH.fullmatch(key)))
 
 
 @dataclass(eq=False, slots=True)
@@ -151,7 +161,7 @@ class Survey:
                     self.uses[value] += not is_alias
                 if hidden:
                     self._copies.append(found)
-                elif isinstance(value, Instance) and value.name.startswith(_GRAPH_CLASSES):
+                elif isinstance(value, Instance) and value.name.startswith(GRAPH_CLASSES):
                     (self._copies if place.hidden else self._graph).append(found)
                 else:
                     near.append(found)
@@ -171,6 +181,3 @@ class Survey:
         if not isinstance(node, Table):
             rest = (value for value in references(node) if value is not table)
             yield from ((None, value, True) for value in rest if isinstance(value, NODES))
-
-
-_REPLICATING = ("nn.DataParallelTable", "nn.MapTable")

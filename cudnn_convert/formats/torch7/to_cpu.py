@@ -53,13 +53,20 @@ def _replace_stacks(document: Document, edits: Edits, choose: Callable[[DType], 
     for module, stack in document.recurrent.stacks.items():
         if stack.layout != "cudnn":
             continue
-        stack = replace(stack, dtype=choose(stack.dtype))
-        new = edits.replaced[module] = builder.build(stack, site_of(stack), module.flag("train"))
+        stack, site = replace(stack, dtype=choose(stack.dtype)), site_of(stack)
+        new = builder.build(stack, site, module.flag("train"))
+        if site.remembers:  # from its output, which a later layer may overwrite in place
+            make = builder.factory(stack.dtype)
+            new = make.sequential(new, make.module("nn.Copy"))
+        edits.replaced[module] = new
         if "name" in module.fields:
             new.fields["name"] = module.get("name")
         if document.is_visible(module):
             edits.notes += builder.notes
-            if site_of(stack).remembers and module.view("hiddenOutput"):
+            if site.has_state:
+                message = "its stored initial state is built in; setting hiddenInput has no effect"
+                edits.notes.append(Note("caution", stack.name, message))
+            if site.remembers and module.view("hiddenOutput"):
                 message = "the state that its last call left is not kept: it starts from zeros"
                 edits.notes.append(Note("caution", stack.name, message))
         builder.notes.clear()
@@ -72,7 +79,9 @@ def _replacement(module: Instance, document: Document, edits: Edits) -> Instance
     if has_own_code(module):
         raise Refused("carries Lua code of its own")
     notes = edits.notes if document.is_visible(module) else []
-    return convert(module, cudnn_layers.Context(document.survey, notes))
+    context = cudnn_layers.Context(document.survey, notes)
+    cudnn_layers.check_settings(module, context)
+    return convert(module, context)
 
 
 def _reset_indices(module: Instance, edits: Edits) -> None:

@@ -123,7 +123,10 @@ class _Planner:
 
     def _takes_table(self, sequencer: Instance) -> bool:
         """nn.Sequencer takes a tensor or a table of steps, and gives the same."""
-        module = sequencer
+        module, (step, *_) = sequencer, sequencer.entries("tableoutput") or [None]
+        if isinstance(step, View) and len(step.size) == 1:
+            name = self.survey.label(sequencer)
+            raise Refused(f"{name} runs without a batch axis, which cudnn.RNN needs")
         for _ in range(MAX_DEPTH):
             if isinstance(module.get("output"), View) or module.entries("output"):
                 return isinstance(module.get("output"), Table)

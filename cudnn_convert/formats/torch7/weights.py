@@ -7,9 +7,14 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from cudnn_convert.checkpoint import unique_name
-from cudnn_convert.formats.torch7.layers import PARAMETERS
 from cudnn_convert.formats.torch7.objects import Instance, Node, Table, View
-from cudnn_convert.formats.torch7.survey import Place, Survey, entries_in_order, is_scratch
+from cudnn_convert.formats.torch7.survey import (
+    GRAPH_CLASSES,
+    Place,
+    Survey,
+    entries_in_order,
+    is_scratch,
+)
 
 _OPTIMIZER_KEY = re.compile(r"(?i)optim(izer)?(_?(state|config)s?)?|(sgd|adam|rmsprop)_?state")
 _OPTIMIZER_FIELDS = ("evalCounter", "denom", "dfdx", "paramVariance")
@@ -17,7 +22,7 @@ _TRAINED = ("weight", "bias", "weightO")
 
 
 def is_module(node: Node) -> bool:
-    if not isinstance(node, Instance):
+    if not isinstance(node, Instance) or node.name.startswith(GRAPH_CLASSES):
         return False
     return node.name.startswith(("nn.", "cudnn.", "nngraph.")) or "output" in node.fields
 
@@ -43,6 +48,7 @@ class Weights:
 def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
     found, roles = Weights(), dict[Node, str]()
     flat_sizes = _flat_sizes(survey)
+    has_model = any(map(is_module, survey.instances))
     for node, place in survey.places.items():
         role = roles[node] = _role(place, roles[place.parent.node] if place.parent else "data")
         table = node.fields if isinstance(node, Instance) else node
@@ -53,12 +59,12 @@ def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
         for key, view in entries_in_order(table):
             if not isinstance(view, View) or not view.count:
                 continue
-            if role == "module" and key not in PARAMETERS and is_scratch(key):
+            if role == "module" and is_scratch(node, key):
                 continue
             slot = Slot(place.below(key), table, key, view)
             if role != "module" and len(view.size) == 1 and view.count in flat_sizes:
                 found.flat.append(slot)
-            elif role == "optimizer":
+            elif role == "optimizer" and has_model:
                 found.optimizer.append(slot)
             else:
                 found.kept[unique_name(slot.name, found.kept)] = view
@@ -67,12 +73,12 @@ def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
 
 def _role(place: Place, outer: str) -> str:
     node = place.node
-    if isinstance(node, Instance) and node.name.startswith(("nngraph.Node", "graph.")):
+    if isinstance(node, Instance) and node.name.startswith(GRAPH_CLASSES):
         return "scratch"
     if is_module(node):
         return "module"
     if outer == "module":
-        return "scratch" if is_scratch(place.key) else outer
+        return "scratch" if place.parent and is_scratch(place.parent.node, place.key) else outer
     named_so = isinstance(place.key, str) and _OPTIMIZER_KEY.fullmatch(place.key)
     looks_so = isinstance(node, Table) and any(key in node for key in _OPTIMIZER_FIELDS)
     return "optimizer" if outer == "data" and (named_so or looks_so) else outer

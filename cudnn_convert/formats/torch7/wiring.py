@@ -62,20 +62,25 @@ def _data(graph: Instance, node: object) -> Table:
     return data
 
 
-def _graph(apply: Apply, graph: Instance, x: Any) -> Any:
-    count = graph_input_count(graph)
+def run_graph(
+    apply: Apply, graph: Instance, x: Any, table: Callable[[Any, int], Any] = as_list
+) -> Any:
+    """`table` turns what a node splits into a list of so many values."""
     entry, values = _data(graph, graph.get("innode")), dict[Table, Any]()
-    for data in graph_nodes(graph):
+    nodes = graph_nodes(graph)
+    for data in nodes:
         if not all(source in values for source in graph_sources(data)):
             raise graph.damaged("a node comes before its input")
         inputs = [values[source] for source in graph_sources(data)]
         value = inputs[0] if len(inputs) == 1 else inputs
         if data is entry:
-            value = as_list(x, count) if count > 1 else x
+            value = x
         if data.get("selectindex"):
             value = _entry(value, data["selectindex"])
         elif isinstance(data.get("module"), Instance):
             value = apply(data["module"], value)
+        if isinstance(parts := data.get("nSplitOutputs"), float) and 0 < parts <= len(nodes):
+            value = table(value, int(parts))
         values[data] = value
     last = _data(graph, graph.get("outnode"))
     if last not in values:
@@ -139,7 +144,7 @@ TRANSPARENT = (
 
 WIRING: dict[str, Callable[[Apply, Instance, Any], Any]] = {
     "nn.Sequential": sequential,
-    "nn.gModule": _graph,
+    "nn.gModule": run_graph,
     "nn.ConcatTable": lambda apply, module, x: [apply(layer, x) for layer in module.children()],
     "nn.ParallelTable": _parallel,
     "nn.MapTable": lambda apply, module, x: [apply(module.child(), part) for part in as_list(x)],

@@ -23,7 +23,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
     builder, site = StackModules(on_gpu), Site(Instance(""))
     modules = [builder.build(stack, site) for stack in stacks]
     for stack, module in zip(stacks, modules, strict=True):
-        module.fields["name"] = stack.name
+        module.fields["name"] = stack.name.encode(errors="replace").decode()
     root, paths = modules[0], ["rnn"]
     if len(modules) > 1:
         make = builder.factory(common_dtype({stack.dtype for stack in stacks}))

@@ -45,7 +45,6 @@ def _chosen_model(document: Document, key: str | None) -> Instance:
         module
         for module in document.modules()
         if "Criterion" not in module.name
-        and not module.name.startswith("nngraph.Node")
         and not any(is_module(place.node) for place in places[module].ancestors())
     ]
     depth = min((places[module].depth for module in outermost), default=0)

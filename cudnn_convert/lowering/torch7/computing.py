@@ -6,17 +6,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cudnn_convert.errors import Refused
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import layers as described
-from cudnn_convert.formats.torch7.cudnn_layers import Context, check_pooling
 from cudnn_convert.formats.torch7.layers import kind_of, paddings, per_axis
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.wiring import flattened, is_inert_dropout
 from cudnn_convert.lowering import layers, windows
 from cudnn_convert.lowering.torch7.containers import sample_axes
 from cudnn_convert.lowering.torch7.walk import Lowering, Walk, as_tensor
+from cudnn_convert.tensor import Tensor
 
 
 def pointwise(function: Callable[[Instance, Value], Value]) -> Lowering:
@@ -97,11 +96,6 @@ def temporal_max_pooling(walk: Walk, module: Instance, x: Any) -> Value:
 
 def pooling(walk: Walk, module: Instance, x: Any) -> Value:
     window, on_gpu = per_axis(module, "k", None, 1), module.name.startswith("cudnn.")
-    if on_gpu:
-        try:
-            check_pooling(module, Context(walk.document.survey, walk.builder.notes))
-        except Refused as cause:
-            raise Unsupported(f"it {cause}") from None
     plain = module.name == "nn.VolumetricAveragePooling"
     y = walk.batched(
         x,
@@ -188,7 +182,9 @@ def learned(key: str, operator: str) -> Lowering:
     """Broadcasts a parameter of the input's rank; otherwise it covers one flattened sample."""
 
     def lower(walk: Walk, module: Instance, x: Any) -> Value:
-        x, weight = walk.real(x), module.tensor(key)
+        return combined(walk.real(x), module.tensor(key))
+
+    def combined(x: Value, weight: Tensor) -> Value:
         pairs = zip(weight.shape, x.shape, strict=False)
         if weight.size == 1:
             return x.op(operator, layers.named(x, weight.reshape(1), key))
@@ -203,8 +199,8 @@ def learned(key: str, operator: str) -> Lowering:
 
 
 def prelu(walk: Walk, module: Instance, x: Any) -> Value:
-    x, weight = walk.real(x), module.tensor("weight", 1)
-    return x.op("PRelu", layers.along(x, weight, min(1, x.rank - 1)))
+    y = walk.real(x)
+    return y.op("PRelu", layers.along(y, module.tensor("weight", 1), min(1, y.rank - 1)))
 
 
 def gated_linear_unit(walk: Walk, module: Instance, x: Any) -> Value:

@@ -9,6 +9,7 @@ from typing import Any
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import wiring
+from cudnn_convert.formats.torch7.cpu_cells import remembers
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.torch7.walk import (
@@ -20,6 +21,9 @@ from cudnn_convert.lowering.torch7.walk import (
     mapped,
     steps_of,
 )
+
+_LONGEST_TABLE = 16
+"""A longer one is held as one value, like a table of steps."""
 
 
 def sample_axes(module: Instance, key: str = "nInputDims") -> int | None:
@@ -37,9 +41,19 @@ def sequential(walk: Walk, module: Instance, x: Any) -> Any:
 
 
 def parallel_table(walk: Walk, module: Instance, x: Any) -> Any:
-    if isinstance(x, Value | Zipped):
-        x = [_step(x, index) for index in range(len(module.children()))]
-    return wired(walk, module, x)
+    return wired(walk, module, _listed(walk, x, len(module.children())))
+
+
+def graph(walk: Walk, module: Instance, x: Any) -> Any:
+    def table(value: Any, count: int) -> list[Any]:
+        return wiring.as_list(_listed(walk, value, count), count)
+
+    return wiring.run_graph(walk.apply, module, x, table)
+
+
+def _listed(walk: Walk, x: Any, count: int) -> Any:
+    """A table of steps one by one, now that their number is known."""
+    return [_step(x, index) for index in range(count)] if _steps(walk, x) else x
 
 
 def _step(steps: Any, index: int) -> Any:
@@ -92,10 +106,6 @@ def split_table(walk: Walk, module: Instance, x: Any) -> Any:
     return shaping.move(x, axis, 0)
 
 
-_LONGEST_TABLE = 16
-"""A longer one is held as one value, like a table of steps."""
-
-
 def join_table(walk: Walk, module: Instance, x: Any) -> Value:
     dimension, axes = module.integer("dimension"), sample_axes(module)
     if _steps(walk, x):
@@ -144,6 +154,8 @@ def merge(operator: str, reduction: str | None) -> Lowering:
 
 
 def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
+    if remembers(module):
+        walk.note_memory(module)
     return walk.each_step(module.child(), steps_of(x))
 
 

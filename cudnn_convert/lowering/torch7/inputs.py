@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from cudnn_convert.errors import Refused
+from cudnn_convert.formats.onnx.graph import Misfit
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.wiring import (
     DEVICE_WRAPPERS,
@@ -14,7 +15,7 @@ from cudnn_convert.formats.torch7.wiring import (
     graph_input_count,
 )
 from cudnn_convert.lowering.torch7.table import MERGES
-from cudnn_convert.lowering.torch7.walk import Walk
+from cudnn_convert.lowering.torch7.walk import Walk, Zipped
 
 Ranks: TypeAlias = tuple[int, ...]
 
@@ -42,6 +43,9 @@ def _nest(module: Instance, given: int, outer: list[Instance], seen: set[Instanc
     if name == "nn.gModule":
         count = graph_input_count(module)
         return [None] * min(count, len(module.entries("forwardnodes"))) if count > 1 else None
+    if name == "nn.Sequencer":
+        step = of([module.child()])[0]
+        return step and Zipped(step)
     if name == "nn.ParallelTable":
         return of(children) or None
     if name in ("nn.ConcatTable", "nn.Concat"):
@@ -65,23 +69,33 @@ def solve_ranks(count: int, attempt: Callable[[Ranks, bool], Walk]) -> tuple[Ran
     """
     if count > _MOST_INPUTS:
         raise Refused(f"the model has {count} inputs; give their shapes {_HOW}")
-    for strict in (True, False):
-        scores: dict[Ranks, tuple[bool, int]] = {}
-        best: tuple[Ranks, Walk] | None = None
-        pending = [(rank,) * count for rank in _RANKS]
-        while pending:
-            for ranks in pending:
-                walk = attempt(ranks, strict)
-                scores[ranks] = not walk.builder.failures, walk.progress
-                if best is None or scores[ranks] > scores[best[0]]:
-                    best = ranks, walk
-            assert best
-            nearby = ((*best[0][:i], r, *best[0][i + 1 :]) for i in range(count) for r in _RANKS)
-            pending = [ranks for ranks in nearby if ranks not in scores]
-        working = sum(works for works, _ in scores.values())
-        if working > 1:
-            raise Refused(f"the layers do not settle how many axes the input has; say so {_HOW}")
-        if working:
-            break
-    assert best
-    return best
+    ranks, walk = _search(count, lambda ranks: attempt(ranks, True))
+    if any(isinstance(cause, Misfit) for cause in walk.builder.failures.values()):
+        return _search(count, lambda ranks: attempt(ranks, False))
+    return ranks, walk
+
+
+def _search(count: int, attempt: Callable[[Ranks], Walk]) -> tuple[Ranks, Walk]:
+    """Climbs, one input at a time, towards the ranks at which most layers fit."""
+    best = start = (2,) * count
+    best_walk = attempt(start)
+    scores = {start: _score(best_walk)}
+    pending = [*((rank,) * count for rank in _RANKS), *_nearby(start), *_nearby((3,) * count)]
+    while pending:
+        for ranks in (ranks for ranks in pending if ranks not in scores):
+            walk = attempt(ranks)
+            scores[ranks] = _score(walk)
+            if scores[ranks] > scores[best]:
+                best, best_walk = ranks, walk
+        pending = [ranks for ranks in _nearby(best) if ranks not in scores]
+    if sum(works for works, _ in scores.values()) > 1:
+        raise Refused(f"the layers do not settle how many axes the input has; say so {_HOW}")
+    return best, best_walk
+
+
+def _score(walk: Walk) -> tuple[bool, int]:
+    return not walk.builder.failures, walk.progress
+
+
+def _nearby(ranks: Ranks) -> list[Ranks]:
+    return [(*ranks[:i], rank, *ranks[i + 1 :]) for i in range(len(ranks)) for rank in _RANKS]

@@ -39,6 +39,7 @@ LAYERS: dict[str, Lowering] = {
     **dict.fromkeys(WIRING, containers.wired),
     **_nn(containers.sequential, "LayerNormalization", "Maxout"),
     **_nn(containers.concat, "Concat", "DepthConcat"),
+    "nn.gModule": containers.graph,
     "nn.Parallel": containers.parallel,
     "nn.ParallelTable": containers.parallel_table,
     "nn.MapTable": containers.map_table,

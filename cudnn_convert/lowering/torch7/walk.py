@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.errors import Refused
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import wiring
+from cudnn_convert.formats.torch7.cudnn_layers import Context, check_settings
 from cudnn_convert.formats.torch7.document import document_of, stacks_by_module
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.sites import site_of
-from cudnn_convert.lowering import layers
+from cudnn_convert.lowering import layers, loops
 from cudnn_convert.lowering.builder import MISSING, Builder
 from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
@@ -25,6 +27,13 @@ from cudnn_convert.rnn.stack import Stack
 Lowering: TypeAlias = Callable[["Walk", Instance, Any], Any]
 
 _VIEWS = ("nn.View", "nn.Reshape", "nn.Squeeze", "nn.Unsqueeze", "nn.Contiguous", "nn.Replicate")
+_MINDING_AXES = (
+    *(name for name in _VIEWS if name != "nn.Contiguous"),
+    *("nn.Transpose", "nn.Select", "nn.Narrow", "nn.SplitTable", "nn.Bottle", "nn.Collapse"),
+    *("nn.Sum", "nn.Mean", "nn.Max", "nn.Min"),
+)
+"""These may give something else when all steps come as one batch, so they run in a Scan."""
+_TAKING_IDS = ("nn.LookupTable", "nn.LookupTableMaskZero", "nn.OneHot")
 _REARRANGING = ("Reshape", "Transpose", "Gather", "Slice", "Squeeze", "Unsqueeze", "Pad")
 _INNER_FIELDS = {"nn.LanguageModel": "net", "nn.TemporalAdapter": "net"}
 
@@ -53,6 +62,11 @@ class _Stopped(Exception):
 
 def mapped(function: Callable[[Value], Value], x: Any) -> Any:
     return type(x)(mapped(function, part) for part in x) if isinstance(x, list) else function(x)
+
+
+def _refilled(nest: Any, values: list[Value]) -> Any:
+    remaining = iter(values)
+    return mapped(lambda _: next(remaining), nest)
 
 
 def as_tensor(x: Any) -> Value:
@@ -150,17 +164,29 @@ class Walk:
         if self.loop:
             raise Unsupported("a loop over steps inside another")
         first = as_tensor(wiring.flattened(x)[0])
-        looks_up = any(
-            "LookupTable" in m.name or m.name == "nn.OneHot" for m in self.within(module)
-        )
-        lone = first.rank == 2 and not looks_up
+        inner = list(self.within(module))
+        names = {layer.name for layer in inner}
+        lone = first.rank == 2 and names.isdisjoint(_TAKING_IDS)
         if first.rank < 2 or (lone and self.strict):
             raise Misfit(f"its input {first} is no batch of sequences")
-        loop = self.loop = Loop(shaping.sizes(first)[: 2 - lone])
-        y = self.current(self.apply(module, mapped(loop.fold, [*x] if isinstance(x, list) else x)))
-        self.loop = None
-        y = mapped(loop.unfold, y)
+        step = [*x] if isinstance(x, list) else x
+        if names.isdisjoint(_MINDING_AXES) or any(layer in self.stacks for layer in inner):
+            loop = self.loop = Loop(shaping.sizes(first)[: 2 - lone])
+            y = mapped(loop.unfold, self.current(self.apply(module, mapped(loop.fold, step))))
+            self.loop = None
+        else:
+            y = self._scanned(module, step)
         return Zipped(y) if isinstance(y, list) else y
+
+    def _scanned(self, module: Instance, x: Any) -> Any:
+        nests = []
+
+        def step(_: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
+            nests.append(self.current(self.apply(module, _refilled(x, items))))
+            return [], wiring.flattened(nests[0])
+
+        outputs = loops.scan(step, [], wiring.flattened(x))[1]
+        return _refilled(nests[0], outputs)
 
     def axis(self, x: Value, dimension: int, sample_axes: int | None = None, extra: int = 0) -> int:
         """From 0. Torch7 counts from 1, and within a sample if it is told a sample's axes."""
@@ -185,12 +211,17 @@ class Walk:
     def real(self, x: Any) -> Value:
         return as_tensor(x).cast(self.builder.dtype)
 
+    def note_memory(self, module: Instance) -> None:
+        message = "it carried its state from call to call; the ONNX model starts from zeros"
+        self.builder.notes.append(Note("caution", self._name(module), message))
+
     def _name(self, module: Instance) -> str:
         return self.document.survey.name(module) or "model"
 
     def _function(self, module: Instance) -> Lowering:
         if module in self.document.recurrent.faults:
-            raise Unsupported(self.document.recurrent.faults[module])
+            fault = self.document.recurrent.faults[module]
+            raise Unsupported(fault.replace(self.document.survey.label(module), "it", 1))
         if module in self.stacks:
             if site_of(self.stacks[module]).mask == "given":
                 raise Unsupported("it takes a mask through setZeroMask, which is no input")
@@ -201,6 +232,11 @@ class Walk:
             raise Unsupported("it is random at inference too")
         if module.name not in self.table:
             raise Unsupported
+        if module.name.startswith("cudnn."):
+            try:
+                check_settings(module, Context(self.document.survey, self.builder.notes))
+            except Refused as cause:
+                raise Unsupported(f"it {cause}") from None
         return self.table[module.name]
 
     def _lower(self, module: Instance, x: Any) -> Any:
@@ -273,7 +309,7 @@ class Walk:
         x = loop.unfold(x) if loop and site.stepwise else x
         lone = x.rank == 2 and bool(site.stepwise or site.sequencer) and not self.strict
         x = shaping.unsqueeze(x, 1) if lone else x
-        spare: list[Value | None] = [None] * len(stack.layers) * stack.shape.directions
+        spare = [None] * len(stack.layers) * stack.shape.directions
         y = builder.stack(
             stack,
             x,
@@ -284,8 +320,7 @@ class Walk:
         ).y
         y = shaping.squeeze(y, 1) if lone else y
         if site.remembers:
-            message = "it carried its state from call to call; the ONNX model starts from zeros"
-            builder.notes.append(Note("caution", stack.name, message))
+            self.note_memory(site.module)
         if site.halves:
             size = stack.shape.state_size
             return [shaping.cut(y, -1, None, size), shaping.cut(y, -1, size)]
