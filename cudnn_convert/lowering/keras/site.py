@@ -85,6 +85,18 @@ class Site:
         self._unread_keywords.pop(key, None)
         return self.kwargs.get(key)
 
+    def require_options(self, *keys: str) -> None:
+        """Users gave their own classes these names before Keras did, and .h5 has no module."""
+        if not all(key in self.layer.config for key in keys):
+            raise Unsupported("it is a custom layer with the name of one of Keras's")
+
+    def refuse_constants(self) -> None:
+        """Where tensors are due, `flat` would pass over anything else."""
+        if not _only_tensors(
+            [self.args, self.kwargs.get("initial_state"), self.kwargs.get("mask")]
+        ):
+            raise Unsupported("a constant among its inputs")
+
     def refuse_unread(self) -> None:
         policy = self.option("dtype")
         if isinstance(policy, dict):
@@ -152,6 +164,12 @@ def flat(nested: Any) -> list[Flow]:
     if isinstance(nested, dict):
         nested = [nested[key] for key in sorted(nested)]
     return [flow for item in nested for flow in flat(item)] if isinstance(nested, list) else []
+
+
+def _only_tensors(nested: Any) -> bool:
+    if isinstance(nested, dict | list):
+        return all(map(_only_tensors, nested.values() if isinstance(nested, dict) else nested))
+    return isinstance(nested, Flow) or _is_unset(nested)
 
 
 def _is_unset(value: object) -> bool:

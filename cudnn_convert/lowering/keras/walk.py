@@ -87,6 +87,8 @@ def call_layer(
 
 
 def _results(function: LayerFunction, at: Site) -> list[Flow]:
+    if at.layer.kind:
+        at.refuse_constants()
     result = function(at)
     at.refuse_unread()
     return [Flow(result)] if isinstance(result, Value) else flat(result)

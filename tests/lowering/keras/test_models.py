@@ -143,6 +143,21 @@ def test_every_unsupported_layer_is_named(keras, nn, saved, tmp_path):
     assert run_onnx(tmp_path / "model.onnx", numbers(7, 2, 4))[0].shape == (7, 2, 6)
 
 
+def test_a_constant_input_is_not_passed_over(keras, nn, ops, saved, tmp_path):
+    x = keras.Input((6, 4), batch_size=1)
+    y = nn.Add()([nn.GRU(3)(x), ops.ones((1, 3))])
+    with pytest.raises(cudnn_convert.Refused, match="a constant among its inputs"):
+        cudnn_convert.convert(saved(keras.Model(x, y)), tmp_path / "model.onnx")
+
+
+def test_a_custom_class_with_a_known_name_is_not_taken_for_it(tmp_path):
+    def change(layers):
+        layers.append({"class_name": "Attention", "config": {"name": "pooling"}})
+
+    with pytest.raises(cudnn_convert.Refused, match=r"pooling \(Attention\)"):
+        cudnn_convert.convert(edited("plain_hard_sigmoid", tmp_path, change), tmp_path / "m.onnx")
+
+
 @pytest.mark.parametrize("index", [0, -1])
 def test_an_unknown_option_is_never_ignored(index, tmp_path):
     path = edited("plain_hard_sigmoid", tmp_path, lambda ls: ls[index]["config"].update(gain=0))
