@@ -15,7 +15,7 @@ import numpy as np
 from cudnn_convert.arrays import chunks, is_float
 from cudnn_convert.checkpoint import Buffer, Checkpoint
 from cudnn_convert.dialects.flat import LIKELIEST, shape_flags
-from cudnn_convert.errors import CheckFailed, ConvertError, Refused, reading
+from cudnn_convert.errors import CheckFailed, ConvertError, reading
 from cudnn_convert.facts import Setting
 from cudnn_convert.formats import FORMATS
 from cudnn_convert.loading import load_checkpoint
@@ -230,7 +230,7 @@ def _has_cpu_classes(checkpoint: Checkpoint) -> bool:
     try:
         with reading(checkpoint.path):
             to_cpu.plan(document_of(checkpoint), None)
-    except Refused as fault:
+    except ConvertError as fault:
         checkpoint.notes.append(Note("caution", "", f"it cannot be rewritten for a CPU: {fault}"))
         return False
     return True

@@ -54,7 +54,9 @@ def test_no_command_is_offered_that_would_guess_or_fail(name):
     assert report.buffers or report.refusals
 
 
-@pytest.mark.parametrize("name", ["keras/cudnn_lstm_model", "cntk/lstm_bi_3", "raw/lstm_1layer"])
+@pytest.mark.parametrize(
+    "name", ["keras/cudnn_lstm_model", "cntk/lstm_bi_3", "torch7/cudnn_bgru", "raw/lstm_1layer"]
+)
 def test_no_weights_are_loaded(name, monkeypatch):
     monkeypatch.setattr(Tensor, "load", lambda _: pytest.fail("loaded"))
     report = cudnn_convert.inspect(case(name).entry)

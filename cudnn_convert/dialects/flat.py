@@ -17,6 +17,7 @@ from cudnn_convert.rnn.packed import describe, packed_size, unpack
 from cudnn_convert.rnn.stack import Shape, Stack
 from cudnn_convert.tensor import Tensor
 
+_MANY = 16
 LIKELIEST = 6
 """How many candidates a message shows."""
 
@@ -49,7 +50,9 @@ def read_buffer(
     if len(shapes) > 1:
         shapes = likely = list(filter(accept, shapes)) or shapes
     if len(shapes) > 1:
-        others = {key: t.shape for key, t in (neighbours or {}).items() if key != name}
+        # Among many buffers they say little, and going through them for each would be slow.
+        near = neighbours if neighbours and len(checkpoint.buffers) < _MANY else {}
+        others = {key: other.shape for key, other in near.items() if key != name}
         around = Neighbours(others)
         shapes = likely = ranked(shapes, name, around)
         if not checkpoint.stacks and not checkpoint.buffers:  # else the neighbours may be theirs

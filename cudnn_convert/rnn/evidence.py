@@ -39,6 +39,8 @@ class Neighbours:
         self._layers = [_neighbour(name, matrices[name], biases[name], usual) for name in matrices]
         self._taken = {width for layer in self._layers for width in layer.takes}
         self._given = {width for layer in self._layers for width in layer.gives}
+        self._tables = [layer for layer in self._layers if not layer.takes]
+        self._joined = sum(min(table.gives) for table in self._tables)
         axes = {size for shape in matrices.values() for size in shape}
         strays = {size for sizes in vectors.values() for size in sizes} - axes
         self._another_buffer = max(strays, default=0) >= _SMALLEST_BUFFER
@@ -65,6 +67,10 @@ class Neighbours:
         widths = {shape.output_size}
         if loosely:  # the directions may be summed, or poolings of the output joined
             widths |= {shape.state_size, 2 * shape.output_size, 3 * shape.output_size}
+        tables = self._tables
+        joined = loosely and len(tables) > 1 and shape.input_size == self._joined
+        if not (joined or shape.input_size in self._given or widths & self._taken):
+            return ""
         heads = [layer for layer in self._layers if layer.takes & widths]
         later = self._downstream(widths) if shape.input_size in self._given else set()
         feeders = [
@@ -72,9 +78,7 @@ class Neighbours:
             for layer in self._layers
             if shape.input_size in layer.gives and not layer.takes & later
         ]
-        tables = [layer for layer in self._layers if not layer.takes]
-        if loosely and len(tables) > 1 and shape.input_size == sum(min(t.gives) for t in tables):
-            feeders = tables
+        feeders = tables if joined else feeders
         lone = len(self._layers) == 1
         if loosely and lone and shape.input_size in self._given:
             return "the only other layer may come first"

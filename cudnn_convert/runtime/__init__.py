@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -112,8 +111,8 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
     compared = [reference.hold(part, model.library) for part in model.parts()]
     if not any(compared) and (stacks or not ran_whole):
         cause = "no stack in it can be run on its own" if stacks else "it has no recurrent stack"
-        did = "ran the whole model" if ran_whole else "loaded the file"
-        reasons = [f"not compared: {model.library} {did}, but {cause}", *map(str, notes)]
+        reasons = [f"not compared in {model.library}: {cause}", *map(str, notes)]
+        reasons += ["`verify --runtime --inputs X --expect Y` runs the model"] * bool(model.inputs)
         raise NotRunnable("; ".join(reasons))
     if missed := reference.missed():
         notes.append(Note("caution", "", f"{model.library} did not run {listed(missed)}"))

@@ -76,7 +76,8 @@ class Reference:
     @staticmethod
     def input(size: int) -> Array:
         """Exact in every float type."""
-        return (seeded_input(_STEPS, _BATCH, size, FLOAT64) * 32).round() / 32
+        x: Array = (seeded_input(_STEPS, _BATCH, size, FLOAT64) * 32).round() / 32
+        return x
 
     def hold(self, part: Part, library: str, whole: bool = False) -> bool:
         """Fails unless the part computes what some piece does; False if we cannot run its like."""

@@ -49,8 +49,7 @@ def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[A
         by_unit = np.split(shifts.repeat(batch, axis=0), cuts, axis=1)
         network, x = _shifted(subject.network, scope, by_unit), np.tile(subject.x, (1, copies, 1))
         lengths = None if subject.lengths is None else np.tile(subject.lengths, copies)
-        budget.charge((unit for row in network for unit in row), x[:, :0])
-        budget.left -= 1e-10 * x[..., 0].size * sum(u.size for r in subject.network for u in r)
+        budget.charge((unit for row in subject.network for unit in row), x)
         y = run_network(network, x, lengths)[-1]
         return np.stack([subject.view(part).ravel() for part in np.split(y, copies, axis=1)])
 
@@ -64,7 +63,8 @@ def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[A
         slopes = (np.concatenate([outputs(part) for part in nudged]) - found) / _NUDGE
         curvature, before = slopes @ slopes.T, np.linalg.norm(expected - found)
         while damping < 1e6:
-            move = np.linalg.solve(curvature + damping * np.eye(count), slopes @ (expected - found))
+            damped = curvature + np.diag(damping + 1e-12 * curvature.diagonal())
+            move = np.linalg.solve(damped, slopes @ (expected - found))
             tried = outputs((shift + move)[None])[0]
             if np.linalg.norm(expected - tried) < before:
                 shift, found, damping = shift + move, tried, max(damping / 10, 1e-10)

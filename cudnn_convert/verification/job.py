@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.dialects.flat import shape_flags
 from cudnn_convert.errors import CheckFailed, ConvertError, Refused, UsageError
@@ -16,7 +18,7 @@ from cudnn_convert.formats import FORMATS, TORCH_FAMILY
 from cudnn_convert.loading import load_checkpoint
 from cudnn_convert.notes import Note, counted, listed
 from cudnn_convert.report import FileReport, Report, StackReport
-from cudnn_convert.rnn.compare import StackCell
+from cudnn_convert.rnn.compare import StackCell, cells_of
 from cudnn_convert.rnn.packed import describe
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.runtime import NotRunnable, check_file
@@ -60,6 +62,7 @@ class Request:
     runtime: bool = False
 
 
+@np.errstate(all="ignore")  # damaged weights and wrong guesses overflow; the verdict says so
 def verify(request: Request) -> VerifyReport:
     """Raises a `ConvertError` that carries the report; on a mismatch, `CheckFailed`."""
     report = VerifyReport(FileReport(str(request.a.path)))
@@ -106,13 +109,18 @@ def _against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Ver
     if not stacks_a and not stacks_b:
         raise Refused("\n".join(["neither has a recurrent stack to compare", *refusals]))
     pairing, budget = pair(stacks_a, stacks_b), Budget()
+    names_b = {stack.name for stack in stacks_b}
     for match in pairing.matches:
         report.comparisons.append(compare(match, request.tolerance, budget))
         if report.comparisons[-1].ok:
-            report.notes += _cautions(match, {stack.name for stack in b.stacks})
-    report.unpaired = [f"A: {what}" for what in (*_lonely(pairing.lonely_a), *lacking_a)]
+            report.notes += _cautions(match, names_b)
+    report.unpaired = [
+        f"A: {what}" for what in (*_lonely(pairing.lonely_a, stacks_a, a), *lacking_a)
+    ]
     if not request.stacks:
-        report.unpaired += [f"B: {what}" for what in (*_lonely(pairing.lonely_b), *lacking_b)]
+        report.unpaired += [
+            f"B: {what}" for what in (*_lonely(pairing.lonely_b, stacks_b, b), *lacking_b)
+        ]
     if a.tensors or b.tensors:
         counts = f"A has {counted(len(a.tensors), 'other tensor')} and B has {len(b.tensors):,}"
         report.notes.append(Note("surroundings", "", f"only stacks are compared; {counts}"))
@@ -170,7 +178,13 @@ def _chosen(checkpoint: Checkpoint, names: Sequence[str]) -> list[Stack]:
     return [known[name] for name in dict.fromkeys(names or known) if name in known]
 
 
-def _lonely(cells: list[StackCell]) -> list[str]:
+def _lonely(cells: list[StackCell], stacks: list[Stack], checkpoint: Checkpoint) -> list[str]:
+    def job(cell: StackCell) -> object:
+        return cell.weights, cell.backwards, cell.stack.cell, cell.stack.variant
+
+    if checkpoint.format == "onnx":  # a layer has a node for each time that it is called
+        compared = set(map(job, set(cells_of(stacks)) - set(cells)))
+        cells = [cell for cell in cells if job(cell) not in compared]
     by_stack: dict[Stack, list[StackCell]] = defaultdict(list)
     for cell in cells:
         by_stack[cell.stack].append(cell)

@@ -112,8 +112,9 @@ def one_way(network: Network, kept: Mapping[int, int]) -> Network:
 
 
 def place_of(network: Network, layer: int, position: int) -> Place:
+    """In a row of one unit, position 1 is the direction that it lacks."""
     row = network[layer]
-    backward = position if len(row) == 2 else row[0].backwards
+    backward = bool(position) != (len(row) == 1 and row[0].backwards)
     return Place(layer, "backward" if backward else "forward")
 
 

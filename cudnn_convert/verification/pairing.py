@@ -94,7 +94,7 @@ def _partners(a: list[StackCell], b: list[StackCell]) -> dict[StackCell, StackCe
             if cell in partners or (key := _sizes(cell)) not in alike:
                 continue
             near = np.abs(tables[key] - prints[cell.weights]).max(axis=1) <= reach
-            free = (c for c in itertools.compress(alike[key], near.tolist()) if c not in partners)
+            free = (alike[key][i] for i in np.flatnonzero(near) if alike[key][i] not in partners)
             for other in sorted(free, key=functools.partial(_unlikeness, biases, cell)):
                 pairs = _overlap(cell, other)
                 # Two stacks overlap in one way only: else layers out of order would pass.

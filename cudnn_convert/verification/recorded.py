@@ -103,8 +103,7 @@ class Replay:
             way = int(network[last][0].backwards)
             if y.shape[-1] == 2 * found.shape[-1] and self._close(found, np.split(y, 2, -1)[way]):
                 text = f"{_CHECKPOINT} has no {('backward', 'forward')[way]} half"
-                self._network = (*network[:last], network[last] * 2)  # so that the place is named
-                yield [_missing(text, ((last, 1 - way),))]
+                yield [_missing(text, ((last, 1),))]
             return
         halves = np.split(found, 2, -1)
         for way, name in enumerate(("backward", "forward")):
@@ -170,7 +169,8 @@ class Replay:
         difference, recording = self.result.difference, self._recording
         if difference is None:
             widths = self._output.shape[2], recording.y.shape[-1]
-            return f"the checkpoint gives {widths[0]} values a step, the recording {widths[1]}"
+            text = f"the checkpoint gives {widths[0]} values a step, the recording {widths[1]}"
+            return text + ": one may lack a direction" * (max(widths) == 2 * min(widths))
         matrices = [u.arrays[part] for row in self._network for u in row for part in ("w", "r")]
         for dtype in (dtype_named("bfloat16"), FLOAT16):
             small = difference <= tolerance_for(dtype)

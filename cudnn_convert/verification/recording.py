@@ -124,7 +124,7 @@ def _sequences(source: Recorded, flag: str) -> tuple[Array, Array | None]:
         raise UsageError(f"{flag} must list (time, features) arrays of one width")
     lengths = np.array([len(row) for row in rows])
     shape = int(lengths.max()), len(rows), rows[0].shape[1]
-    stored = sum(row.nbytes for row in {id(row): row for row in found}.values())
+    stored = sum({id(one): row.nbytes for one, row in zip(found, rows, strict=True)}.values())
     check_expansion(8 * shape[0] * shape[1] * shape[2], stored, f"{flag}, padded,")
     padded = np.zeros(shape, np.result_type(*{row.dtype for row in rows}))
     for index, row in enumerate(rows):

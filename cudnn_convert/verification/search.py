@@ -33,7 +33,9 @@ class Budget:
     def charge(self, units: Iterable[Unit], x: Array) -> None:
         steps, batch, _ = x.shape
         self.left -= sum(
-            steps * 6e-5 + u.size * (4e-9 + steps * (batch + 2) * 1e-10) for u in units
+            steps * (6e-5 + batch * len(u.arrays["w"]) * 2e-8)
+            + u.size * (4e-9 + steps * (batch + 2) * 1e-10)
+            for u in units
         )
 
 
@@ -149,7 +151,7 @@ def _promising(parent: Trial, network: Network) -> bool:
 
     def gap(unit: Unit) -> float:
         pairs = ((unit.arrays[part], other.arrays[part]) for part in moved)
-        return sum(np.abs(a[:, :8].astype(FLOAT64) - b[:, :8]).sum() for a, b in pairs)  # type: ignore[no-any-return]
+        return sum(np.abs(a[:, :8].astype(FLOAT64) - b[:, :8]).sum() for a, b in pairs)
 
     return gap(new) <= 0.9 * gap(old)
 

@@ -62,8 +62,13 @@ def test_a_layer_on_each_side_settles_it(front, head):
 
 
 def test_a_head_settles_it_once_the_input_is_known():
+    shape = Shape("gru", 8, 4, 1, True)
+    head = {"out.W": (8, 30), "out.b": (30,)}
+    assert len(narrowed(shape, head, input_size=8)) > 1
     shape = Shape("lstm", 8, 2, 6)
-    assert narrowed(shape, {"out.W": (2, 30), "out.b": (30,)}, input_size=8) == [shape]
+    assert narrowed(
+        shape, {"out.W": (2, 30), "out.b": (30,)}, input_size=8, bidirectional=False
+    ) == [shape]
 
 
 @pytest.mark.parametrize(

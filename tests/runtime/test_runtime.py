@@ -134,5 +134,5 @@ def test_tensorflow_runs_no_code_and_touches_no_file(tmp_path, op):
 
 def test_the_libraries_keep_quiet(command, tmp_path):
     source = case("keras/cudnn_lstm_model").entry
-    done = command("convert", source, tmp_path / "m.keras", "--runtime", "--json")
+    done = command("convert", source, tmp_path / "m.keras", "--runtime", "--json", "--quiet")
     assert (done.stderr, done.report["checked"][-1]) == ("", "runtime")

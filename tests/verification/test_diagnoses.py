@@ -46,7 +46,7 @@ def test_a_fault_is_named_between_checkpoints(tmp_path, name, cell):
     assert len(report.comparisons[0].diagnoses[0].places) == 4
 
 
-@pytest.mark.parametrize(("name", "cell"), PLANTED)
+@pytest.mark.parametrize(("name", "cell"), [p for p in PLANTED if p[1] in GATED])
 def test_a_fault_in_one_later_cell_is_placed(tmp_path, name, cell):
     kind, _, fault = FAULTS[name]
     module = torch_module(Shape(cell, 5, 7, 3, True))

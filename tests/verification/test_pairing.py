@@ -40,6 +40,12 @@ def test_a_stack_agrees_with_itself_in_every_format(tmp_path, name):
     assert len(cudnn_convert.verify(path, source.entry, facts_b=source.facts).comparisons) == 1
 
 
+def test_a_layer_that_onnx_calls_twice(tmp_path):
+    source = case("keras/shared_layer").entry
+    assert len(cudnn_convert.convert(source, tmp_path / "m.onnx").stacks) == 1
+    assert len(cudnn_convert.verify(source, tmp_path / "m.onnx").stacks_b) == 2
+
+
 def test_a_projection_that_onnx_folded_in(tmp_path):
     shape = Shape("lstm", 5, 7, 2, True, 3)
     state = arrays_of(torch_module(shape))
