@@ -34,6 +34,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.type.__name__ in _EPSILONS and dtype.isnative
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.name == "bfloat16"
+
+
 def epsilon(dtype: DType) -> float:
     return _EPSILONS[dtype.name]
 
@@ -126,11 +130,3 @@ def identical(first: Array, second: Array) -> bool:
             if not same.all() and not (same | ((left != left) & (right != right))).all():
                 return False
     return True
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name == "BFLOAT16":
-        return dtype_named("bfloat16")
-    if name == "FLOATS":
-        return {n: dtype_named(n) for n in FLOAT_NAMES}
-    raise AttributeError(name)

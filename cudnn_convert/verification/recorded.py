@@ -170,7 +170,7 @@ class Replay:
         if difference is None:
             widths = self._output.shape[2], recording.y.shape[-1]
             text = f"the checkpoint gives {widths[0]} values a step, the recording {widths[1]}"
-            return text + ": one may lack a direction" * (max(widths) == 2 * min(widths))
+            return f"{text}: one may lack a direction" if max(widths) == 2 * min(widths) else text
         matrices = [u.arrays[part] for row in self._network for u in row for part in ("w", "r")]
         for dtype in (dtype_named("bfloat16"), FLOAT16):
             small = difference <= tolerance_for(dtype)

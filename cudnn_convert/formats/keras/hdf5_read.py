@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5t, h5z
 
-from cudnn_convert.arrays import BFLOAT16, Array, DType
+from cudnn_convert.arrays import Array, DType, dtype_named, is_bfloat16
 from cudnn_convert.containers.archive import ViewFile
 from cudnn_convert.containers.binary import Cursor, map_open_file
 from cudnn_convert.containers.limits import (
@@ -189,12 +189,12 @@ class _Survey:
             raise self._refusal(path, "needs an HDF5 filter plugin")
         dtype = stored_type.dtype
         if dtype.kind == "V" and dtype.itemsize == 2 and h5a.exists(handle, b"dtype"):
-            dtype = BFLOAT16
+            dtype = dtype_named("bfloat16")
         elif dtype.kind not in "biuf" or shape is None:
             return Dataset(path, None, (), None)
         elif dtype.kind == "f" and not stored_type.equal(h5t.py_create(dtype)):
             raise self._refusal(path, "has a floating-point type of its own")
-        dtype = dtype if dtype == BFLOAT16 else np.dtype(dtype.str)
+        dtype = dtype if is_bfloat16(dtype) else np.dtype(dtype.str)
         size = math.prod(shape) * dtype.itemsize
         if not size:
             return Dataset(path, dtype, shape, 0)

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from cudnn_convert.arrays import BFLOAT16, contiguous
+from cudnn_convert.arrays import contiguous, is_bfloat16
 from cudnn_convert.formats.keras.watchdog import LIBRARY_LOCK
 from cudnn_convert.tensor import Tensor
 
@@ -55,7 +55,7 @@ def new_file(path: Path) -> Iterator[h5py.File]:
 
 def put_tensor(group: h5py.Group, name: str, tensor: Tensor) -> None:
     array = contiguous(tensor.load())
-    opaque = tensor.dtype == BFLOAT16
+    opaque = is_bfloat16(tensor.dtype)
     data = array.view("V2") if opaque else array
     dataset = group.create_dataset(name, data=data, track_times=False)
     if opaque:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cudnn_convert.arrays import BFLOAT16, FLOAT32, FLOATS, DType, is_float
+from cudnn_convert.arrays import FLOAT32, FLOAT_NAMES, DType, is_bfloat16, is_float
 from cudnn_convert.errors import UsageError
 from cudnn_convert.formats.keras.model import KerasLayer
 from cudnn_convert.notes import Note
@@ -14,9 +14,9 @@ def dtype_for(
     model: KerasLayer, asked: DType | None, major: int
 ) -> tuple[DType | None, list[Note]]:
     """What to convert everything to, if anything."""
-    if major == 2 and asked == BFLOAT16:
+    if major == 2 and asked is not None and is_bfloat16(asked):
         raise UsageError("--dtype bfloat16: .h5 has only float16, float32, float64")
-    if major == 2 and asked is None and BFLOAT16 in set(_dtypes(model)):
+    if major == 2 and asked is None and any(map(is_bfloat16, _dtypes(model))):
         return FLOAT32, [Note("changed", "", ".h5 has no bfloat16: widened to float32")]
     return asked, []
 
@@ -29,7 +29,7 @@ def set_dtype(model: KerasLayer, dtype: DType) -> None:
             weight.tensor = weight.tensor.astype(dtype)
         stated = str(layer.config.get("dtype", ""))
         if layer.kind == "InputLayer":
-            if (stated in FLOATS or not stated) and not keep_inputs:
+            if (stated in FLOAT_NAMES or not stated) and not keep_inputs:
                 layer.config["dtype"] = dtype.name
         elif (layer.builtin and not layer.is_model) or "float" in stated:
             layer.config["dtype"] = dtype.name

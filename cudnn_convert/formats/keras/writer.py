@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, cast
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, Array, cast
 from cudnn_convert.dialects import keras as dialect
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
@@ -28,8 +28,8 @@ from cudnn_convert.tensor import Tensor
 
 def write(export: Export, destination: Path, options: Options) -> Written:
     form, layout = form_for(destination, options), options.layout or "gemm"
-    dtypes = FLOATS.values() if form.major == 3 else (FLOAT16, FLOAT32, FLOAT64)
-    export = export.limited_to(dtypes, form.value, options)
+    if form.major == 2:
+        export = export.limited_to((FLOAT16, FLOAT32, FLOAT64), form.value, options)
     defaults = dialect.defaults_of(VERSIONS[form.major])
     model = KerasLayer("Functional", "stacks", inputs=[], outputs=[])
     names, written = Names([model.name]), Written([])

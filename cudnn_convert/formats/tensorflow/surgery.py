@@ -37,7 +37,8 @@ def lower_graphs(document: Document) -> Edit:
         graph = meta.graph_def
         dropped = training_nodes(graph)
         _drop_nodes(graph, dropped)
-        taken, functions = {f.signature.name for f in graph.library.function}, []
+        taken = {f.signature.name for f in graph.library.function}
+        functions: list[Any] = []
         for key, node in _nodes(number, graph):
             if spec := document.specs.get(key):
                 name = unique_name(f"{spec.name}_{len(functions)}", taken)
