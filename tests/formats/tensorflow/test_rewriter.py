@@ -220,7 +220,8 @@ def test_the_runner_runs_the_files_own_nodes(name, tmp_path):
 
 def test_the_runner_refuses_ops_that_use_files(tmp_path):
     with tf.Graph().as_default() as graph:
-        with tf.control_dependencies([tf.io.write_file(str(tmp_path / "written"), "text")]):
+        writing = tf.io.write_file(str(tmp_path / "written"), "text")
+        with tf.control_dependencies([writing]):
             tf.identity(tf.constant(1.0), "y")
     (tmp_path / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
     with pytest.raises(Refused, match="WriteFile"):
