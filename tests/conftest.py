@@ -13,7 +13,9 @@ def command():
     """Runs the command in a process of its own; with --json, `.report` is its last object."""
 
     def run(*arguments, expect=0, **options):
-        words = [sys.executable, "-m", "cudnn_convert_cli", *map(str, arguments)]
+        # Under a limit on file size, Python would cache cut-off bytecode for every later test.
+        python = [sys.executable, "-B"] if "preexec_fn" in options else [sys.executable]
+        words = [*python, "-m", "cudnn_convert_cli", *map(str, arguments)]
         done = subprocess.run(words, capture_output=True, **{"text": True, **options})
         assert done.returncode == expect, done.stderr
         if "--json" in words:
