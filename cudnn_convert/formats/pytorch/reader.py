@@ -11,7 +11,7 @@ from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
 from cudnn_convert.containers.unpickle import Instance, as_mapping
 from cudnn_convert.dialects import torch_metadata
 from cudnn_convert.dialects.torch_metadata import Described
-from cudnn_convert.dialects.torch_read import read_state
+from cudnn_convert.dialects.torch_read import ROOT_NAME, read_state
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.pytorch.loader import TorchFile
@@ -34,6 +34,10 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         message = f"{counted(len(loose), 'tensor')} that no state dict would hold: {listed(loose)}"
         checkpoint.notes.append(Note("dropped", "", message))
     read_state(checkpoint, walk.tensors, facts, walk.described)
+    for stack in checkpoint.stacks:
+        if own := walk.own_classes.get(stack.name):
+            message = f"assumed torch.nn's equations, although its class is {own}"
+            checkpoint.notes.append(Note("assumed", stack.name, message))
     return checkpoint
 
 
@@ -44,6 +48,7 @@ class _Walk:
         self.tensors: dict[str, Tensor] = {}
         self.unregistered: dict[str, Tensor] = {}
         self.described: dict[str, Described] = {}
+        self.own_classes: dict[str, str] = {}
         self._file, self._checkpoint = file, checkpoint
         self._open: set[int] = set()
         self._barren: set[int] = set()
@@ -85,6 +90,7 @@ class _Walk:
             if registered or id(value) not in self._modules:
                 self._modules.add(id(value))
                 self._module(state, path)
+                self._doubt_own_cell(value, state, path)
             return True
         self._read_metadata(state, path)
         children: Iterable[tuple[Any, Any]] = entries.items()
@@ -114,6 +120,13 @@ class _Walk:
         for key, child in state.items():
             if key not in _MODULE_TABLES:
                 self.visit(child, (*path, _step(key)), registered=False)
+
+    def _doubt_own_cell(self, module: object, state: dict[Any, Any], path: _Path) -> None:
+        """People write cells with torch.nn's names and their own equations. Those have no mode."""
+        name, parameters = ".".join(path) or ROOT_NAME, as_mapping(state["_parameters"]) or {}
+        cell = "mode" not in state and any(str(key).startswith("weight_hh") for key in parameters)
+        if cell and isinstance(module, Instance) and not module.module.startswith("torch."):
+            self.own_classes[name] = f"{module.module}.{module.name}"
 
     def _read_metadata(self, state: dict[Any, Any], path: _Path) -> None:
         root = as_mapping((as_mapping(state.get("_metadata")) or {}).get("")) or {}

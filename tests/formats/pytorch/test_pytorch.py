@@ -52,6 +52,18 @@ def test_a_training_checkpoint_loses_only_its_optimizer(tmp_path, model, zipped)
     assert_equal(round_trip(tmp_path, saved, zipped), model.state_dict(prefix="model."))
 
 
+class OwnCell(torch.nn.LSTMCell):
+    pass
+
+
+def test_a_cell_of_the_users_own_class_is_a_warning(tmp_path):
+    cells = torch.nn.ModuleDict({"own": OwnCell(5, 7), "plain": torch.nn.LSTMCell(7, 3)})
+    torch.save(cells, tmp_path / "in.pt")
+    (warning,) = cudnn_convert.inspect(tmp_path / "in.pt").warnings
+    assert (warning.kind, warning.where) == ("assumed", "own")
+    assert "OwnCell" in warning.message
+
+
 @FORMS
 def test_no_global_is_called(tmp_path, model, zipped):
     saved = {**model.state_dict(), "hook": MakesFolder(tmp_path / "made")}
