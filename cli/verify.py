@@ -75,6 +75,7 @@ def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) 
     On a mismatch the exit code is 1, and the fault is named if undoing it makes the outputs agree.
     """
     from cudnn_convert.verification import job
+    from cudnn_convert.verification.request import Request, Side
 
     about_a = [options.pop(key) for key in ("source_format", "settings", "architecture")]
     about_b = [options.pop(key) for key in ("from_b", "settings_b", "architecture_b")]
@@ -85,8 +86,8 @@ def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) 
 
     def run(piped: Path) -> Report:
         path_a, path_b = (a, piped) if b == DASH else (piped, b)
-        side_b = job.Side(path_b, *about_b) if path_b else None
-        request = job.Request(job.Side(path_a, *about_a), side_b, **options)
+        side_b = Side(path_b, *about_b) if path_b else None
+        request = Request(Side(path_a, *about_a), side_b, **options)
         return run_one(Job(str(path_a), lambda _: job.verify(request)))
 
     report = with_source(DASH if b == DASH else a, run)

@@ -127,11 +127,12 @@ def verify(
     A mismatch raises `CheckFailed`, whose `report` is a `VerifyReport` with the diagnoses.
     """
     from cudnn_convert.verification import job
+    from cudnn_convert.verification.request import Request, Side
 
-    side_b = job.Side(Path(b or ""), source_format_b, _settings(facts_b), _path(architecture_b))
+    side_b = Side(Path(b or ""), source_format_b, _settings(facts_b), _path(architecture_b))
     ends = lengths.tolist() if isinstance(lengths, np.ndarray) else lengths
-    request = job.Request(
-        job.Side(Path(a), source_format, _settings(facts), _path(architecture)),
+    request = Request(
+        Side(Path(a), source_format, _settings(facts), _path(architecture)),
         None if b is None else side_b,
         inputs=_recorded(inputs),
         expect=_recorded(expect),

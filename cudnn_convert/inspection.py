@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +12,12 @@ import numpy as np
 from cudnn_convert.arrays import chunks, is_float
 from cudnn_convert.checkpoint import Buffer, Checkpoint
 from cudnn_convert.dialects.flat import LIKELIEST, shape_flags
-from cudnn_convert.errors import CheckFailed, ConvertError, reading
+from cudnn_convert.errors import CheckFailed, ConvertError
 from cudnn_convert.facts import Setting
-from cudnn_convert.formats import FORMATS
 from cudnn_convert.loading import load_checkpoint
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.report import FileReport, Report
-from cudnn_convert.rnn.forward import can_run
+from cudnn_convert.suggestion import next_command, shell_word
 from cudnn_convert.tensor import Tensor
 
 _LARGEST = 5
@@ -101,10 +97,10 @@ def inspect(
         report.needs_cudnn = checkpoint.needs_cudnn
         flags = [
             *(["--from", source_format] if source_format else []),
-            *(["--architecture", _word(architecture)] if architecture else []),
+            *(["--architecture", shell_word(architecture)] if architecture else []),
             *map(str, settings),
         ]
-        report.next_command = _next_command(checkpoint, shown_as or path, flags)
+        report.next_command = next_command(checkpoint, shown_as or path, flags)
         report.describe(checkpoint)
         if check_values:
             _check_values(checkpoint, report)
@@ -164,82 +160,3 @@ def _weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
                 yield f"{stack.name}, layer {layer}, {way}, {_PARTS.get(part, part)}", tensor
     yield from ((buffer.name, buffer.tensor) for buffer in checkpoint.buffers)
     yield from checkpoint.tensors.items()
-
-
-def _next_command(checkpoint: Checkpoint, source: Path, flags: list[str]) -> str | None:
-    choice = None if checkpoint.buffers else _best_target(checkpoint)
-    if choice is None:
-        return None
-    ending, *extra = choice
-    stem = re.sub(r"(\.weights)?\.[^.]*$", "", source.absolute().name).lstrip("-.") or "model"
-    if checkpoint.format == "mxnet":
-        stem = re.sub(r"-([0-9]{4,}|symbol)$", "", stem)
-    taken = os.listdir() if os.access(os.curdir, os.R_OK) else []
-    stem, count = stem[:100], 1
-    while any(name.startswith(f"{stem}-cpu{count if count > 1 else ''}") for name in taken):
-        count += 1
-    destination = Path(f"{stem}-cpu{count if count > 1 else ''}{ending}")
-    return " ".join(["cudnn-convert convert", _word(source), _word(destination), *extra, *flags])
-
-
-def _best_target(checkpoint: Checkpoint) -> tuple[str, ...] | None:
-    """The ending of a destination and its flags: the same model if that helps, else its weights."""
-    stacks, format = checkpoint.stacks, FORMATS[checkpoint.format]
-    if (
-        checkpoint.needs_cudnn
-        and format.rewrites
-        and (ending := _rewritten(checkpoint)) is not None
-    ):
-        return (ending,)
-    if checkpoint.refusals or not stacks:
-        return None
-    if format.name != "safetensors" and not any(stack.departures() for stack in stacks):
-        return (".safetensors",)
-    exact = all(can_run(s.variant) and s.variant.cell_clip is None for s in stacks)
-    return (".onnx", "--stacks-only") if exact and format.name != "onnx" else None
-
-
-def _rewritten(checkpoint: Checkpoint) -> str | None:
-    """The ending of the source's own form for a CPU; None if it has none."""
-    form = checkpoint.form
-    if checkpoint.refusals and checkpoint.format not in ("keras", "keras-h5", "singa"):
-        return None
-    match checkpoint.format:
-        case "keras" | "keras-h5":
-            return ".keras" if checkpoint.has_graph else ".weights.h5" if "3" in form else ".h5"
-        case "tensorflow":
-            return {"frozen graph": ".pb", "SavedModel": ""}.get(form, ".ckpt")
-        case "cntk" | "torch7" if not checkpoint.has_graph and checkpoint.stacks:
-            return None
-        case "torch7" if not _has_cpu_classes(checkpoint):
-            return None
-        case "mxnet" if any(stack.departures() for stack in checkpoint.stacks):
-            return None
-        case "singa" if any(stack.cell == "gru" for stack in checkpoint.stacks):
-            return None
-        case "mxnet":
-            return "-0000.params"
-    return FORMATS[checkpoint.format].extension
-
-
-def _has_cpu_classes(checkpoint: Checkpoint) -> bool:
-    """Torch7 has cudnn classes that nothing replaces. Planning the rewrite finds them."""
-    from cudnn_convert.formats.torch7 import to_cpu
-    from cudnn_convert.formats.torch7.document import document_of
-
-    try:
-        with reading(checkpoint.path):
-            to_cpu.plan(document_of(checkpoint), None)
-    except ConvertError as fault:
-        checkpoint.notes.append(Note("caution", "", f"it cannot be rewritten for a CPU: {fault}"))
-        return False
-    return True
-
-
-def _word(path: Path) -> str:
-    """A path as one word of a shell command, which stays text in a terminal too."""
-    text = f"./{path}" if re.match("-.", str(path)) else str(path)
-    if text.isprintable():
-        return shlex.quote(text)
-    plain = re.compile(rb"[^A-Za-z0-9./_ -]")
-    return "$'" + plain.sub(lambda m: b"\\x%02x" % m[0][0], os.fsencode(text)).decode() + "'"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,8 +56,23 @@ def cells_of(stacks: Iterable[Stack]) -> list[StackCell]:
     return [StackCell(stack, layer, way) for stack in stacks for layer, way, _ in stack.cells()]
 
 
+def rows_of(stack: Stack) -> list[list[StackCell]]:
+    """The cells by layer."""
+    cells, step = cells_of([stack]), stack.shape.directions
+    return [cells[start : start + step] for start in range(0, len(cells), step)]
+
+
 def seeded_input(steps: int, batch: int, size: int, dtype: DType) -> Array:
     return np.random.default_rng(0).standard_normal((steps, batch, size)).astype(dtype)
+
+
+def nudged(arrays: Mapping[str, Array], size: float) -> dict[str, Array]:
+    """In float64, with each value off by this share, up or down: a stand-in for rounding."""
+    dice = np.random.default_rng(1)
+    return {
+        part: array.astype(FLOAT64) * (1 + size * dice.choice([-1, 1], array.shape))
+        for part, array in arrays.items()
+    }
 
 
 def tolerance_for(dtype: DType) -> float:
@@ -180,10 +195,6 @@ def _forward_difference(
     if error <= tolerance_for(dtype):
         return None
     # Large trained weights amplify rounding. Measure by how much before blaming the output.
-    jitter = np.random.default_rng(1)
-    nudged = {
-        part: array.astype(FLOAT64) * (1 + epsilon(dtype) * jitter.choice([-1, 1], array.shape))
-        for part, array in rounded.items()
-    }
-    sensitivity = output_error(run(source, nudged, FLOAT64), reference.astype(FLOAT64))
+    shaken = run(source, nudged(rounded, epsilon(dtype)), FLOAT64)
+    sensitivity = output_error(shaken, reference.astype(FLOAT64))
     return None if error <= 100 * sensitivity else f"the outputs differ by {error:.2g}"

@@ -11,7 +11,15 @@ import numpy as np
 
 from cudnn_convert.arrays import FLOAT32, FLOAT64, Array, cast, epsilon
 from cudnn_convert.errors import CheckFailed
-from cudnn_convert.rnn.compare import StackCell, cells_of, output_error, seeded_input, tolerance_for
+from cudnn_convert.rnn.compare import (
+    StackCell,
+    cells_of,
+    nudged,
+    output_error,
+    rows_of,
+    seeded_input,
+    tolerance_for,
+)
 from cudnn_convert.rnn.forward import can_run, run_cell
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.runtime.library import Part
@@ -41,16 +49,13 @@ class _Piece:
         return min(20 * output_error(self._run(noise), self.output), _LOOSEST)
 
     def _run(self, noise: float) -> Array:
-        x, dice = Reference.input(self.rows[0][0].weights.w.shape[1]), np.random.default_rng(1)
+        x = Reference.input(self.rows[0][0].weights.w.shape[1])
         for row in self.rows:
             halves = []
             for cell in row:
                 stack, tensors = cell.stack, cell.weights.tensors()
-                arrays = {
-                    k: cast(t.load(), stack.dtype).astype(FLOAT64) for k, t in tensors.items()
-                }
-                for array in arrays.values() if noise else ():
-                    array *= 1 + noise * dice.choice([-1, 1], array.shape)
+                arrays = {part: cast(t.load(), stack.dtype) for part, t in tensors.items()}
+                arrays = nudged(arrays, noise) if noise else arrays
                 halves.append(run_cell(stack.cell, stack.variant, arrays, x, cell.backwards))
             x = np.concatenate(halves, axis=2)
         return x
@@ -66,9 +71,8 @@ class Reference:
         self._unknown = {s.shape.input_size for s in stacks if not can_run(s.variant)}
         self._unknown |= {s.shape.output_size for s in stacks if not can_run(s.variant)}
         for stack in (stack for stack in stacks if can_run(stack.variant)):
-            cells, step = cells_of([stack]), stack.shape.directions
-            rows = [cells[start : start + step] for start in range(0, len(cells), step)]
-            pieces = [[[cell]] for cell in cells] + [[row] for row in rows if step > 1]
+            rows = rows_of(stack)
+            pieces = [[[cell]] for row in rows for cell in row] + [[r] for r in rows if len(r) > 1]
             for piece in pieces + [rows] * (len(rows) > 1):
                 widths = piece[0][0].weights.w.shape[1], len(piece[-1]) * stack.shape.state_size
                 self._pieces[widths].append(_Piece(piece))

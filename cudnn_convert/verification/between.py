@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT64, Array
-from cudnn_convert.rnn.compare import seeded_input
+from cudnn_convert.arrays import FLOAT64, Array, epsilon
+from cudnn_convert.rnn.compare import nudged, seeded_input, tolerance_for
 from cudnn_convert.verification.faults import ROW_FAULTS
 from cudnn_convert.verification.network import (
     Cells,
     Network,
     Row,
     Unit,
-    coarsest_tolerance,
     error_of,
     load_network,
     one_way,
@@ -32,10 +31,10 @@ _Found = list[tuple[Step, Place]]
 
 
 def compare(match: Match, tolerance: float | None, budget: Budget) -> Comparison:
-    usual = coarsest_tolerance(cell.stack.dtype for row in (*match.a, *match.b) for cell in row)
-    tolerance = usual if tolerance is None else tolerance
     a, b = load_network(match.a), load_network(match.b)
     x = seeded_input(_STEPS, _BATCH, a[0][0].input_size, FLOAT64)
+    usual = _tolerance(match, a, x)
+    tolerance = usual if tolerance is None else tolerance
     result = Comparison.of(_names(match.a), _names(match.b), _error(a, b, x), tolerance)
     if result.ok:
         return result
@@ -58,6 +57,16 @@ def compare(match: Match, tolerance: float | None, budget: Budget) -> Comparison
     if start and not _related(a[start.layer], b[start.layer]):
         result.remark = "the matrices there hold other values, not the same ones rearranged"
     return result
+
+
+def _tolerance(match: Match, a: Network, x: Array) -> float:
+    """The coarsest type's. That of a 16-bit type could hide a lost bias, so it is cut to fit."""
+    dtype = max((c.stack.dtype for row in (*match.a, *match.b) for c in row), key=tolerance_for)
+    if dtype.itemsize > 2:
+        return tolerance_for(dtype)
+    step = epsilon(dtype)
+    shaken = tuple(tuple(unit.changed(**nudged(unit.arrays, step)) for unit in row) for row in a)
+    return min(tolerance_for(dtype), 2 * max(_error(a, shaken, x), step))
 
 
 @dataclass

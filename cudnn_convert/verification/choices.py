@@ -9,7 +9,7 @@ from cudnn_convert.checkpoint import Buffer
 from cudnn_convert.errors import UsageError
 from cudnn_convert.facts import Facts
 from cudnn_convert.notes import listed
-from cudnn_convert.rnn.compare import StackCell, cells_of
+from cudnn_convert.rnn.compare import cells_of, rows_of
 from cudnn_convert.rnn.infer import FIELDS, shapes_that_fit
 from cudnn_convert.rnn.packed import packed_size, unpack
 from cudnn_convert.rnn.stack import Shape, Stack
@@ -79,11 +79,6 @@ def buffer_stack(buffer: Buffer, shape: Shape, facts: Facts) -> Stack:
         go_backwards=bool(backwards and backwards.value) and not shape.bidirectional,
         origins={key: "given" if facts.find(buffer.name, key) else "inferred" for key in FIELDS},
     )
-
-
-def rows_of(stack: Stack) -> list[list[StackCell]]:
-    cells, step = cells_of([stack]), stack.shape.directions
-    return [cells[start : start + step] for start in range(0, len(cells), step)]
 
 
 def _chains_from(stacks: Sequence[Stack], width: int) -> Iterator[tuple[int, Cells]]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudnn_convert.arrays import FLOAT64, Array, chunks
-from cudnn_convert.rnn.compare import StackCell, cells_of
+from cudnn_convert.rnn.compare import StackCell, cells_of, rows_of
 from cudnn_convert.rnn.stack import CellWeights, Stack
 from cudnn_convert.tensor import Tensor
 from cudnn_convert.verification.network import Cells
@@ -165,7 +165,7 @@ def _halves(stacks: Sequence[Stack]) -> int:
 
 def _runs(stack: Stack, partners: dict[StackCell, StackCell]) -> Iterator[tuple[Cells, Cells]]:
     """Each stretch of the stack's layers that has partners, and those partners row by row."""
-    rows = [list(row) for _, row in itertools.groupby(cells_of([stack]), lambda c: c.layer)]
+    rows = rows_of(stack)
     for paired, stretch in itertools.groupby(rows, lambda row: any(c in partners for c in row)):
         if paired:
             own = list(stretch)

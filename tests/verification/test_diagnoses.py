@@ -275,3 +275,18 @@ def test_mistakes_in_the_recording(tmp_path):
         "direction_reversed": against(tmp_path, one_way, "gru", x, backward),
     }.items():
         assert [found[0] for found in findings(report)] == [kind]
+
+
+def test_the_tolerance_of_a_coarse_type_hides_no_lost_bias(tmp_path):
+    torch.manual_seed(0)
+    module = torch.nn.LSTM(40, 256)
+    right = saved(tmp_path / "right.safetensors", rnn=module)
+    wrong = saved(
+        tmp_path / "port.safetensors", rnn=ported(module, FAULTS["second bias dropped"][2])
+    )
+    for source in (right, wrong):
+        cudnn_convert.convert(source, source.with_suffix(".pt"), dtype="bfloat16")
+    assert cudnn_convert.verify(right, right.with_suffix(".pt")).ok
+    report = mismatch(right, wrong.with_suffix(".pt"))
+    assert report.comparisons[0].difference < 0.08
+    assert findings(report) == [("bias_dropped", 0, "forward")]

@@ -119,7 +119,7 @@ def test_the_tolerance_follows_the_coarser_dtype(tmp_path):
     a = saved(tmp_path / "a", rnn=state)
     b = saved(tmp_path / "b", rnn={key: array.astype(np.float16) for key, array in state.items()})
     assert cudnn_convert.verify(a, a).comparisons[0].tolerance == 5e-5
-    assert cudnn_convert.verify(a, b).comparisons[0].tolerance == 1e-2
+    assert 1e-3 < cudnn_convert.verify(a, b).comparisons[0].tolerance <= 1e-2
     assert findings(mismatch(a, b, tolerance=1e-6)) == [("precision", 0, "forward")]
 
 

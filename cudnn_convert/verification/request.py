@@ -1,0 +1,69 @@
+"""What `verify` is asked to compare."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.errors import UsageError
+from cudnn_convert.facts import Setting
+from cudnn_convert.loading import load_checkpoint
+from cudnn_convert.notes import listed
+from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.verification.recording import Recorded
+
+
+@dataclass(frozen=True)
+class Side:
+    """A checkpoint, and what the user says about it."""
+
+    path: Path
+    format: str | None = None
+    settings: Sequence[Setting] = ()
+    architecture: Path | None = None
+
+    def load(self) -> Checkpoint:
+        return load_checkpoint(self.path, self.format, self.settings, self.architecture)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each field after the sides is the command's flag of the same name."""
+
+    a: Side
+    b: Side | None = None
+    inputs: Sequence[Recorded] = ()
+    expect: Sequence[Recorded] = ()
+    stacks: Sequence[str] = ()
+    batch_first: bool = False
+    lengths: Path | Sequence[int] | None = None
+    tolerance: float | None = None
+    runtime: bool = False
+
+
+def check_usage(request: Request) -> None:
+    if bool(request.inputs) != bool(request.expect):
+        raise UsageError("--inputs and --expect go together")
+    if request.b and request.inputs:
+        raise UsageError("give a second checkpoint or --inputs and --expect, not both")
+    if not (request.b or request.inputs or request.runtime):
+        raise UsageError("give a second checkpoint, --inputs and --expect, or --runtime")
+    if not request.inputs and (request.batch_first or request.lengths is not None):
+        raise UsageError("--batch-first and --lengths describe --inputs and --expect")
+    if not (request.b or request.inputs) and (request.stacks or request.tolerance is not None):
+        raise UsageError("--stack and --tolerance need a second checkpoint or a recording")
+    if request.tolerance is not None and not 0 <= request.tolerance < math.inf:
+        raise UsageError("--tolerance must be a finite number, and not negative")
+
+
+def chosen(checkpoint: Checkpoint, names: Sequence[str]) -> list[Stack]:
+    """The stacks that --stack names, in that order, or all. It may also name a buffer."""
+    known = {stack.name: stack for stack in checkpoint.stacks}
+    others = [buffer.name for buffer in checkpoint.buffers]
+    if unknown := [name for name in names if name not in known and name not in others]:
+        has = listed([*dict.fromkeys([*known, *others])], 20) or "no stack"
+        raise UsageError(f"--stack {unknown[0]}: {checkpoint.path} has {has}")
+    return [known[name] for name in dict.fromkeys(names or known) if name in known]
