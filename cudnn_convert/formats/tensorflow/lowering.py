@@ -123,7 +123,7 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     # Each cell has loops of its own, because tf2onnx can use a body only once.
     loops = [_loops(f.proto.signature.name, spec, dtype, cell) for cell in range(cells)]
     for layer in range(shape.num_layers):
-        flat, halves = f.reshape(x, -1, shape.layer_input_size(layer)), []
+        halves = []
         for cell in range(layer * shape.directions, (layer + 1) * shape.directions):
             _, outer = loops[cell]
             w, r = (
@@ -132,14 +132,16 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
             )
             bw, br = pieces[2 * (cells + cell) : 2 * (cells + cell + 1)]
             bias = bw if shape.cell == "gru" else f.op("AddV2", bw, br)
-            driven = f.reshape(f.op("AddV2", f.op("MatMul", flat, w), bias), steps, batch, rows)
             values = {name: first[name][cell] for name in given} | extras
-            values |= {"driven": driven, "r": r, "br": br}
+            values |= {"x": x, "w": w, "bias": bias, "r": r, "br": br}
             found = _collect(f, outer, runs, values, bool(cell % shape.directions))
             halves.append(f.reshape(found["y"], steps, batch, hidden))  # restores a static length
             for name, states in last.items():
                 states.append(found[name])
         x = f.join(halves, 2)
+    if spec.version == 3:  # past its length a row puts out zeros
+        live = _live(f, f.op("Range", 0, steps, 1), extras["lengths"])
+        x = f.op("SelectV2", live, x, f.constant(0, dtype))
     f.result(
         "output", f.cast(x if spec.time_major else f.op("Transpose", x, [1, 0, 2]), spec.dtype)
     )
@@ -174,31 +176,31 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     common = {
         **states,
         "y": (dtype, (-1, -1, hidden)),
-        "driven": (dtype, (-1, -1, rows)),
         "r": (dtype, (hidden, rows)),
         **({"br": (dtype, (rows,))} if shape.cell == "gru" else {}),
     }
     masked = spec.version == 3
     backwards = bool(cell % shape.directions)
-    inner = Loop(
-        owner, f"cell{cell}_step", common | ({"live": (BOOL, (-1, -1, 1))} if masked else {})
-    )
-    counts = dict.fromkeys(("start", "span", "steps"), (INT32, ()))
-    outer = Loop(
-        owner,
-        f"cell{cell}_run",
-        {**common, **counts, **({"lengths": (INT32, (-1,))} if masked else {})},
-    )
+    width = shape.layer_input_size(cell // shape.directions)
+    of_run: dict[str, tuple[int, Dimensions]] = {"driven": (dtype, (-1, -1, rows))}
+    of_sequence: dict[str, tuple[int, Dimensions]] = {
+        "x": (dtype, (-1, -1, width)),
+        "w": (dtype, (width, rows)),
+        "bias": (dtype, (rows,)),
+        **dict.fromkeys(("start", "span", "steps"), (INT32, ())),
+    }
+    if masked:
+        of_run["live"], of_sequence["lengths"] = (BOOL, (-1, -1, 1)), (INT32, (-1,))
+    inner = Loop(owner, f"cell{cell}_step", common | of_run)
+    outer = Loop(owner, f"cell{cell}_run", common | of_sequence)
     order = -1 if backwards else 1
 
     f, now = inner.body, inner.wires
     new = _step(f, spec, f.item(now["driven"], now["counter"]), now)
-    output = new["h"]
-    if masked:  # past its length a row keeps its state and puts out zeros
+    if masked:  # past its length a row keeps its state
         live = f.item(now["live"], now["counter"])
         new = {key: f.op("SelectV2", live, state, now[key]) for key, state in new.items()}
-        output = f.op("SelectV2", live, output, f.op("ZerosLike", output))
-    inner.close({**new, "y": f.join([now["y"], f.op("ExpandDims", output, 0)][::order], 0)})
+    inner.close({**new, "y": f.join([now["y"], f.op("ExpandDims", new["h"], 0)][::order], 0)})
 
     f, now = outer.body, outer.wires
     start = now["start"]  # not from the counter, whose type tf2onnx changes
@@ -206,15 +208,21 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     times = f.op("Range", start, stop, 1)
     if backwards:
         times = f.op("Sub", f.op("Sub", now["steps"], 1), times)
-    values = {**now, "driven": f.item(now["driven"], times)}
+    # The input's share of the gates, for one run at a time, so that it stays in the cache.
+    count, inputs = f.op("Sub", stop, start), f.reshape(f.item(now["x"], times), -1, width)
+    driven = f.op("BiasAdd", f.op("MatMul", inputs, now["w"]), now["bias"])
+    values = {**now, "driven": f.reshape(driven, count, -1, rows)}
     if masked:
-        values["live"] = f.op(
-            "Less", f.reshape(times, -1, 1, 1), f.reshape(now["lengths"], 1, -1, 1)
-        )
-    found = _collect(f, inner, f.op("Sub", stop, start), values, backwards)
+        values["live"] = _live(f, times, now["lengths"])
+    found = _collect(f, inner, count, values, backwards)
     y = f.join([now["y"], found["y"]][::order], 0)
     outer.close({**{key: found[key] for key in states}, "y": y, "start": stop})
     return inner, outer
+
+
+def _live(f: Function, times: Wire, lengths: Wire) -> Wire:
+    """(time, batch, 1): whether a step lies within its row's length."""
+    return f.op("Less", f.reshape(times, -1, 1, 1), f.reshape(lengths, 1, -1, 1))
 
 
 def _step(f: Function, spec: Spec, driven: Wire, now: dict[str, Wire]) -> dict[str, Wire]:
@@ -226,7 +234,7 @@ def _step(f: Function, spec: Spec, driven: Wire, now: dict[str, Wire]) -> dict[s
 
     recurrent = f.op("MatMul", now["h"], now["r"])
     if cell == "gru":
-        a, u = by_gate(driven), by_gate(f.op("AddV2", recurrent, now["br"]))
+        a, u = by_gate(driven), by_gate(f.op("BiasAdd", recurrent, now["br"]))
         reset, update = (f.op("Sigmoid", f.op("AddV2", a[gate], u[gate])) for gate in "rz")
         candidate = f.op("Tanh", f.op("AddV2", a["n"], f.op("Mul", reset, u["n"])))
         change = f.op("Mul", update, f.op("Sub", now["h"], candidate))

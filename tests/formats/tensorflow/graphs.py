@@ -1,11 +1,23 @@
 """Graphs with real cuDNN ops around a torch.nn module's weights, and ways to run a model."""
 
+import os
+import subprocess
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 v1 = tf.compat.v1
+needs_tensorflow_1 = pytest.mark.skipif(
+    "TF1_PYTHON" not in os.environ, reason="TF1_PYTHON names no TensorFlow 1.15"
+)
+
+
+def in_tensorflow_1(script, *arguments):
+    # Importing TensorFlow 2 sets this variable, and it would switch 1.15 to the new behaviour.
+    env = {name: value for name, value in os.environ.items() if name != "TF2_BEHAVIOR"}
+    subprocess.run([os.environ["TF1_PYTHON"], "-c", script, *arguments], check=True, env=env)
 
 
 def buffer_of(module):

@@ -19,6 +19,20 @@ from tests.modules import output_of, sequence, torch_module
 CUDNN = [c for c in cases("tensorflow", "tf2export") if c.stacks[0]["layout"] == "cudnn"]
 EXPORTS = [recorded for recorded in CUDNN if "signature" in recorded.about]
 
+RUN = """
+import os, sys, numpy as np, tensorflow as tf
+for path, output in zip(sys.argv[1::2], sys.argv[2::2]):
+    with tf.Graph().as_default(), tf.Session() as session:
+        if tf.saved_model.contains_saved_model(path):
+            tf.saved_model.load(session, ["serve"], path)
+        elif path.endswith(".pb"):
+            tf.import_graph_def(tf.GraphDef.FromString(open(path, "rb").read()), name="")
+        else:
+            prefix = tf.train.latest_checkpoint(path) if os.path.isdir(path) else path
+            tf.train.import_meta_graph(prefix + ".meta").restore(session, prefix)
+        np.save(path + ".y.npy", session.run(output, dict(np.load(path + ".x.npz"))))
+"""
+
 
 def rewritten(recorded, folder, **options):
     path = folder / recorded.entry.name
@@ -54,6 +68,21 @@ def test_the_whole_model_runs_on_the_cpu(recorded, tmp_path):
         with session_of(path) as session:
             found = session.run(recorded.about["output"], feeds_of(recorded))
         assert_close(found, recorded.probes["model.y"])
+
+
+@graphs.needs_tensorflow_1
+def test_tensorflow_1_runs_what_it_wrote(tmp_path):
+    due = {}
+    for recorded in CUDNN:
+        if recorded.folder.parent.name == "tensorflow" and "output" in recorded.about:
+            (tmp_path / recorded.folder.name).mkdir()
+            path, _ = rewritten(recorded, tmp_path / recorded.folder.name)
+            np.savez(f"{path}.x.npz", **feeds_of(recorded))
+            due[path] = recorded
+    words = (word for path, recorded in due.items() for word in (path, recorded.about["output"]))
+    graphs.in_tensorflow_1(RUN, *words)
+    for path, recorded in due.items():
+        assert_close(np.load(f"{path}.y.npy"), recorded.probes["model.y"])
 
 
 @pytest.mark.parametrize("name", ["masked_classifier", "states"])

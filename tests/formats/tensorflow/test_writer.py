@@ -1,6 +1,3 @@
-import os
-import subprocess
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +7,7 @@ from cudnn_convert.errors import UsageError
 from cudnn_convert.formats.tensorflow import bundle
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close, case
-from tests.formats.tensorflow.graphs import buffer_of, stored
+from tests.formats.tensorflow.graphs import buffer_of, in_tensorflow_1, needs_tensorflow_1, stored
 from tests.modules import CELLS, arrays_of, output_of, sequence, torch_module
 
 # Builds the layers that the report printed, and restores them with a default Saver.
@@ -106,7 +103,7 @@ def test_a_checkpoint_is_not_called_pb(tmp_path):
         written(tmp_path, torch_module(Shape("gru", 5, 7)), "model.pb")
 
 
-@pytest.mark.skipif("TF1_PYTHON" not in os.environ, reason="TF1_PYTHON names no TensorFlow 1.15")
+@needs_tensorflow_1
 def test_tensorflow_1_restores_into_the_printed_layers(tmp_path):
     shapes = [Shape(cell, 5, 7, 2, both) for cell in CELLS for both in (False, True)]
     jobs = [(shape, options) for shape in shapes for options in ({}, {"layout": "cudnn"})]
@@ -119,7 +116,7 @@ def test_tensorflow_1_restores_into_the_printed_layers(tmp_path):
         np.save(f"{path}.x.npy", sequence(5))
         words += [path, stack.usage]
         due[path] = sorted(stored(path)) if "layout" in options else output_of(module, sequence(5))
-    subprocess.run([os.environ["TF1_PYTHON"], "-c", RESTORE, *words], check=True)
+    in_tensorflow_1(RESTORE, *words)
     for path, expected in due.items():
         found = np.load(f"{path}.y.npy")
         if isinstance(expected, list):
