@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
-from cudnn_convert.arrays import DType, common_dtype, is_float
+from cudnn_convert.arrays import FLOAT64, DType, common_dtype, is_float
 from cudnn_convert.errors import Refused
 from cudnn_convert.tensor import Tensor
 
@@ -85,6 +85,17 @@ class CellWeights:
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def folded(self) -> CellWeights:
+        """For a target without projections: Q h is fed back, so R becomes R Q, in float64.
+
+        Whoever takes the output must still multiply it by Q.
+        """
+        r, q = self.r.astype(FLOAT64), self.projection and self.projection.astype(FLOAT64)
+        if q is None:
+            return self
+        product = Tensor(FLOAT64, (r.shape[0], q.shape[1]), lambda: r.load() @ q.load())
+        return replace(self, r=product, projection=None)
 
 
 Layers: TypeAlias = tuple[tuple[CellWeights, ...], ...]

@@ -39,12 +39,15 @@ def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Veri
         report.comparisons.append(compare(match, request.tolerance, budget))
         if report.comparisons[-1].ok:
             report.notes += _cautions(match, names_b)
+    # A layer that is called twice is two stacks in ONNX and one in Keras, whatever the source had.
+    calls_differ = bool({a.format, b.format} & {"onnx", "keras", "keras-h5"})
     report.unpaired = [
-        f"A: {what}" for what in (*_lonely(pairing.lonely_a, stacks_a, a), *lacking_a)
+        f"A: {what}" for what in (*_lonely(pairing.lonely_a, stacks_a, calls_differ), *lacking_a)
     ]
     if not request.stacks:
         report.unpaired += [
-            f"B: {what}" for what in (*_lonely(pairing.lonely_b, stacks_b, b), *lacking_b)
+            f"B: {what}"
+            for what in (*_lonely(pairing.lonely_b, stacks_b, calls_differ), *lacking_b)
         ]
     if a.tensors or b.tensors:
         counts = f"A has {counted(len(a.tensors), 'other tensor')} and B has {len(b.tensors):,}"
@@ -94,11 +97,11 @@ def _adopt_shapes(own: Checkpoint, other: Checkpoint, side: Side, notes: list[No
     return stacks
 
 
-def _lonely(cells: list[StackCell], stacks: list[Stack], checkpoint: Checkpoint) -> list[str]:
+def _lonely(cells: list[StackCell], stacks: list[Stack], calls_differ: bool) -> list[str]:
     def job(cell: StackCell) -> object:
         return cell.weights, cell.backwards, cell.stack.cell, cell.stack.variant
 
-    if checkpoint.format == "onnx":  # a layer has a node for each time that it is called
+    if calls_differ:
         compared = set(map(job, set(cells_of(stacks)) - set(cells)))
         cells = [cell for cell in cells if job(cell) not in compared]
     by_stack: dict[Stack, list[StackCell]] = defaultdict(list)

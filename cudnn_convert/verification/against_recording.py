@@ -16,12 +16,14 @@ from cudnn_convert.rnn.packed import describe
 from cudnn_convert.verification import choices
 from cudnn_convert.verification.network import Cells
 from cudnn_convert.verification.recording import Recording, load_recording
-from cudnn_convert.verification.replay import Replay
+from cudnn_convert.verification.replay import Replay, runs_only_backwards
 from cudnn_convert.verification.report import Identified, VerifyReport
 from cudnn_convert.verification.request import Request, chosen
 from cudnn_convert.verification.search import Budget
 from cudnn_convert.verification.verdict import judge, run_in_library
 from cudnn_convert.verification.whole_model import compare_model
+
+_HOLD_KERAS_LAYERS = ("keras", "keras-h5", "tensorflow")
 
 
 def against_recording(request: Request, a: Checkpoint, report: VerifyReport) -> None:
@@ -39,9 +41,15 @@ def against_recording(request: Request, a: Checkpoint, report: VerifyReport) -> 
     (x,), (y,) = request.inputs, request.expect
     recording = load_recording(x, y, request.lengths, request.batch_first)
     budget = Budget()
-    cells, replay = _best_replay(_options(request, a, recording), recording, request, budget)
+    cells, replay = _best_replay(_replays(request, a, recording), budget)
     report.comparisons.append(replay.result)
     stack = cells[0][0].stack
+    if replay.flipped and replay.result.ok:
+        message = (
+            "the recording is in the order of processing, as Keras leaves a go_backwards layer's; "
+            "in an export, output t belongs to input t"
+        )
+        report.notes.append(Note("surroundings", replay.result.label, message))
     if stack not in a.stacks and (replay.result.ok or replay.result.diagnoses):
         flags = shape_flags(a, stack.name, stack.shape)
         report.stacks.append(StackReport.of(stack, None))
@@ -82,11 +90,17 @@ def _options(request: Request, a: Checkpoint, recording: Recording) -> list[Cell
     )
 
 
-def _best_replay(
-    options: list[Cells], recording: Recording, request: Request, budget: Budget
-) -> tuple[Cells, Replay]:
+def _replays(request: Request, a: Checkpoint, recording: Recording) -> list[tuple[Cells, Replay]]:
+    tried = []
+    for cells in _options(request, a, recording):
+        tried.append((cells, Replay(cells, recording, request.tolerance)))
+        if a.format in _HOLD_KERAS_LAYERS and any(map(runs_only_backwards, cells)):
+            tried.append((cells, Replay(cells, recording, request.tolerance, flipped=True)))
+    return tried
+
+
+def _best_replay(tried: list[tuple[Cells, Replay]], budget: Budget) -> tuple[Cells, Replay]:
     """The option that reproduces the recording; else one with a diagnosis; else the closest."""
-    tried = [(cells, Replay(cells, recording, request.tolerance)) for cells in options]
     tried.sort(key=lambda t: math.inf if t[1].result.difference is None else t[1].result.difference)
     agreeing = [cells[0][0].stack for cells, replay in tried if replay.result.ok]
     rivals = [stack for stack in agreeing if stack.name == agreeing[0].name]

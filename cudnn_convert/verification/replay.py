@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cudnn_convert.arrays import FLOAT16, Array, dtype_named
-from cudnn_convert.rnn.compare import tolerance_for
+from cudnn_convert.rnn.compare import StackCell, tolerance_for
 from cudnn_convert.verification.bias_fit import fit_biases
 from cudnn_convert.verification.network import (
     Cells,
@@ -30,14 +30,25 @@ _SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS = 2, 8, 8
 """A search runs on the worst part of a recording; its result is then held to all of it."""
 
 
+def runs_only_backwards(row: Sequence[StackCell]) -> bool:
+    return len(row) == 1 and row[0].backwards
+
+
 class Replay:
     """A run of some stacks on a recording."""
 
-    def __init__(self, cells: Cells, recording: Recording, tolerance: float | None) -> None:
+    def __init__(
+        self, cells: Cells, recording: Recording, tolerance: float | None, flipped: bool = False
+    ) -> None:
+        """`flipped` leaves the output of a lone backward layer in the order of processing."""
+        self.flipped = flipped
         stacks = list(dict.fromkeys(cell.stack for row in cells for cell in row))
         usual = coarsest_tolerance([recording.dtype, *(stack.dtype for stack in stacks)])
         tolerance = usual if tolerance is None else tolerance
-        self._network = network = load_network(cells)
+        self._network = network = tuple(
+            (replace(row[0], flipped=True),) if flipped and runs_only_backwards(own) else row
+            for row, own in zip(load_network(cells), cells, strict=True)
+        )
         self._limit = min(tolerance, usual)
         self._output = run_network(network, recording.x, recording.lengths)[-1]
         readings = [recording, replace(recording, last_step=True)][: 4 - recording.y.ndim]

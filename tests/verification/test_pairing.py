@@ -46,15 +46,22 @@ def test_a_layer_that_onnx_calls_twice(tmp_path):
     assert len(cudnn_convert.verify(source, tmp_path / "m.onnx").stacks_b) == 2
 
 
-def test_a_projection_that_onnx_folded_in(tmp_path):
+def test_shared_stacks_that_keras_holds_as_one_layer(tmp_path):
+    source = case("cntk/shared_parameter").entry
+    assert len(cudnn_convert.convert(source, tmp_path / "m.h5", stacks_only=True).stacks) == 2
+    assert cudnn_convert.verify(source, tmp_path / "m.h5").ok
+
+
+@pytest.mark.parametrize("name", ["b.onnx", "b.keras"])
+def test_a_projection_that_was_folded_in(tmp_path, name):
     shape = Shape("lstm", 5, 7, 2, True, 3)
     state = arrays_of(torch_module(shape))
     source = saved(tmp_path / "a.safetensors", rnn=state)
-    cudnn_convert.convert(source, tmp_path / "b.onnx")
-    assert cudnn_convert.verify(source, tmp_path / "b.onnx").ok
+    cudnn_convert.convert(source, tmp_path / name)
+    assert cudnn_convert.verify(source, tmp_path / name).ok
     # The same product R Q, but another output.
     scaled = {"weight_hr_l1": state["weight_hr_l1"] * 2, "weight_hh_l1": state["weight_hh_l1"] / 2}
-    report = mismatch(saved(source, rnn=state | scaled), tmp_path / "b.onnx")
+    report = mismatch(saved(source, rnn=state | scaled), tmp_path / name)
     assert report.unpaired == ["A: the projection of rnn, layer 1"]
 
 

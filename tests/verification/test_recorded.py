@@ -125,3 +125,13 @@ def test_a_pickle_is_data(tmp_path, path):
     with pytest.raises(cudnn_convert.UnreadableSource, match="pickled list"):
         cudnn_convert.verify(path, inputs=tmp_path / "x.pkl", expect=tmp_path / "x.pkl")
     assert not (tmp_path / "made").exists()
+
+
+def test_keras_leaves_a_backward_layers_output_reversed(tmp_path):
+    recorded = case("keras/backwards_stateful")
+    arrays = {"inputs": recorded.probes["s1.x"], "expect": recorded.probes["s1.y"]}
+    assert cudnn_convert.verify(recorded.entry, **arrays).comparisons[0].stacks == ["backwards"]
+    cudnn_convert.convert(recorded.entry, tmp_path / "port.npz")
+    assert findings(mismatch(tmp_path / "port.npz", **arrays)) == [
+        ("output_reversed", 0, "backward")
+    ]
