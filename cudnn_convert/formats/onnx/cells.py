@@ -23,5 +23,5 @@ ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """Short lists of int64 are sizes and axes."""
-    return tensor.dtype != "int64" or tensor.ndim > 1 or tensor.size > 32
+    """Short lists of integers are sizes and axes."""
+    return tensor.dtype not in ("int32", "int64") or tensor.ndim > 1 or tensor.size > 32

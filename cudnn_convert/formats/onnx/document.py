@@ -13,7 +13,10 @@ from cudnn_convert.containers.binary import Cursor, inside, map_file
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.formats.onnx import wire
+from cudnn_convert.formats.onnx.cells import is_weight
 from cudnn_convert.tensor import Tensor
+
+UNKNOWN = -1
 
 _PLAIN_TYPES = {*range(1, 8), *range(9, 14), *range(16, 21)}
 """Those whose elements are real numbers of whole bytes."""
@@ -62,6 +65,25 @@ class Document:
         if raw is None:
             return Tensor(dtype, shape, lambda: numpy_helper.to_array(proto))
         return Tensor.of(Cursor(raw, what).array(dtype, shape))
+
+    def inferred_shapes(self) -> dict[str, list[int]]:
+        """Of the main graph's values, as far as onnx can tell, with `UNKNOWN` for other sizes."""
+        graph = onnx.GraphProto(node=self.model.graph.node, input=self.model.graph.input)
+        declared = {port.name for port in graph.input}
+        for proto, raw in self._initializers:
+            tensor = self.tensor(proto, raw)
+            if tensor and not is_weight(tensor):
+                graph.initializer.append(numpy_helper.from_array(tensor.load(), text(proto.name)))
+            elif proto.name not in declared:
+                kind = helper.make_tensor_type_proto(proto.data_type, proto.dims)
+                graph.input.add(name=text(proto.name), type=kind)
+        model = helper.make_model(graph, opset_imports=self.model.opset_import)
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        return {
+            port.name: [max(size.dim_value, UNKNOWN) or UNKNOWN for size in tensor_type.shape.dim]
+            for port in (*graph.input, *graph.value_info)
+            if (tensor_type := port.type.tensor_type).HasField("shape")
+        }
 
     def _external(self, proto: onnx.TensorProto, due: int) -> memoryview:
         place = {entry.key: text(entry.value) for entry in proto.external_data}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -88,9 +89,7 @@ def fold(kind: str, inputs: Sequence[Tensor | None], given: Attributes, count: i
     if kind in _ARITHMETIC and "axis" not in given:
         return [_computed(_ARITHMETIC[kind], present, x.dtype)]
     if kind == "Concat":
-        axis = given["axis"]
-        shape = np.concatenate([np.empty(t.shape, _NO_BYTES) for t in present], axis).shape
-        return [Tensor(x.dtype, shape, lambda: np.concatenate([t.load() for t in present], axis))]
+        return [_joined(present, given["axis"])]
     if kind in ("Cast", "CastLike"):
         dtype = others[0].dtype if others else helper.tensor_dtype_to_np_dtype(given["to"])
         return [_computed(lambda array: array, [x], dtype)]
@@ -125,6 +124,20 @@ def _numbers(tensor: Tensor) -> Any:
 def _moved(x: Tensor, function: Callable[[Array, Attributes], Array], given: Attributes) -> Tensor:
     shape = function(np.empty(x.shape, _NO_BYTES), given).shape
     return x.derive(lambda array: function(array, given), shape)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Made once for as long as any view of it lives: exporters cut it into gates again."""
+    alive: weakref.WeakValueDictionary[None, Array] = weakref.WeakValueDictionary()
+
+    def load() -> Array:
+        array = alive.get(None)
+        if array is None:
+            array = alive[None] = np.concatenate([part.load() for part in parts], axis)
+        return array
+
+    shape = np.concatenate([np.empty(part.shape, _NO_BYTES) for part in parts], axis).shape
+    return Tensor(parts[0].dtype, shape, load)
 
 
 def _computed(function: Callable[..., Array], inputs: Sequence[Tensor], dtype: Any) -> Tensor:

@@ -24,7 +24,7 @@ def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
         return (source.dtype, source.size) == (tensor.dtype, tensor.size)
 
     biases = {
-        product.producer: bias
+        _behind_reshapes(product): bias
         for visit in visits
         if visit.kind == "Add" and len(visit.inputs) == 2
         for product, bias in (visit.inputs, visit.inputs[::-1])
@@ -49,6 +49,20 @@ def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
             layers[key] = layer
             names.add(name)
     return list(layers.values())
+
+
+def _behind_reshapes(edge: Edge) -> Visit | None:
+    """TensorFlow's dense layers multiply rows, and restore the leading axes before the bias."""
+    visit = edge.producer
+    source = visit.input(0) if visit and visit.kind == "Reshape" else None
+    return source.producer if source else visit
+
+
+def _dimensions(visit: Visit) -> int:
+    """How many spatial axes a node's input has, if a convolution makes it; otherwise 1."""
+    x = visit.input(0)
+    kernel = x.producer.input(1) if x and x.producer and x.producer.kind == "Conv" else None
+    return kernel.tensor.ndim - 2 if kernel and kernel.tensor else 1
 
 
 def _name(visit: Visit, sources: list[str], taken: set[str]) -> str | None:
@@ -84,7 +98,9 @@ def _layer(visit: Visit, name: str, sources: list[str], tensors: list[Tensor]) -
             )
     epsilon = float(f"{get('epsilon', 1e-5):.7g}") if kind.endswith("Normalization") else None
     if kind == "BatchNormalization" and len(tensors) == 4:
-        return torch_layers.batch_norm(name, sources, weight, bias, *tensors[2:], eps=epsilon)
+        return torch_layers.batch_norm(
+            name, sources, weight, bias, *tensors[2:], eps=epsilon, dimensions=_dimensions(visit)
+        )
     if kind == "LayerNormalization" and bias and bias.shape == weight.shape:
         state = {"weight": weight, "bias": bias}
         return torch_layers.torch_layer(

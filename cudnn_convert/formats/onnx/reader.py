@@ -18,12 +18,12 @@ from cudnn_convert.formats.onnx.walk import Edge, Visit, Walk
 from cudnn_convert.notes import Note, listed
 
 _RECURRENT_KIND = re.compile("LSTM|Lstm|GRU|Gru|RNN|Rnn")
-_RECURRENT_TENSOR = re.compile(r"(weight|bias)_hh|recurrent_kernel")
+_RECURRENT_TENSOR = re.compile(r"(weight|bias)_hh|recurrent_kernel|h2h_weight")
 _STATE_SLOTS = (5, 6)
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
-    walk = Walk(Document(path))
+    walk = _walk(Document(path))
     checkpoint = Checkpoint(path, has_graph=True)
     shared: SharedCells = {}
     repeats: Counter[str] = Counter()
@@ -48,9 +48,10 @@ def read(path: Path, facts: Facts) -> Checkpoint:
             checkpoint.refusals.append(
                 f"{visit.name} is a {visit.kind} node, which is not supported"
             )
+        moves = visit.moves
         for slot, edge in enumerate(visit.inputs):
             # A node that only moves a constant hands it on to its own users.
-            if edge and not (slot == 0 and visit.moves):
+            if edge and not (moves and (slot == 0 or visit.kind == "Concat")):
                 (inside if slot in own_slots else outside).update(edge.stored)
     checkpoint.tensors = {
         name: tensor
@@ -62,6 +63,10 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         checkpoint.refusals.append(
             f"{listed(unrolled)}: recurrent weights that no LSTM, GRU or RNN node takes"
         )
+    if loops := _recurrent_loops(walk):
+        checkpoint.refusals.append(
+            f"{listed(loops)}: a recurrence that runs step by step, with no LSTM, GRU or RNN node"
+        )
     checkpoint.layers = [
         layer
         for layer in other_layers(walk, names)
@@ -70,6 +75,23 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     message = "left out: it is sparse, or of a type that is not read"
     checkpoint.export_notes += [Note("left_out", name, message) for name in walk.unread]
     return checkpoint
+
+
+def _walk(document: Document) -> Walk:
+    """MXNet's exporter cuts the weights out of one vector, by the shape of the node's input."""
+    walk = Walk(document, {})
+    weights = (v.input(slot) for v in walk.visits if v.kind in CELLS for slot in WEIGHT_SLOTS)
+    if any(edge and not edge.tensor and edge.producer for edge in weights):
+        return Walk(document, document.inferred_shapes())
+    return walk
+
+
+def _recurrent_loops(walk: Walk) -> list[str]:
+    """Those that multiply their state by a matrix, unless they hand it to a native node too."""
+    products = (v.input(0) for v in walk.visits if v.kind in ("MatMul", "Gemm"))
+    states = (v.input(slot) for v in walk.visits if v.kind in CELLS for slot in _STATE_SLOTS)
+    native = {"", *(edge.carried_by for edge in states if edge)}
+    return list(dict.fromkeys(e.carried_by for e in products if e and e.carried_by not in native))
 
 
 def _is_zero(edge: Edge | None) -> bool:
@@ -91,3 +113,5 @@ def _surroundings(name: str, visit: Visit, own_slots: list[int]) -> Iterator[Not
     before = x.producer if x else None
     if before and before.kind == "Transpose" and before.attributes.get("perm") == [1, 0, 2]:
         yield Note("surroundings", name, "a Transpose feeds it: the model may be batch-first")
+    if before and before.kind == "ReverseSequence":
+        yield Note("surroundings", name, "the graph reverses its input in time")

@@ -5,22 +5,31 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from cudnn_convert.arrays import is_float
+from cudnn_convert.arrays import Array, is_float
 from cudnn_convert.checkpoint import unique_name
-from cudnn_convert.containers.limits import MAX_DEPTH, check_expansion, check_limit
-from cudnn_convert.formats.onnx.document import Document, text
+from cudnn_convert.containers.limits import (
+    FREE_EXPANSION_BYTES,
+    MAX_DEPTH,
+    MAX_EXPANSION,
+    check_expansion,
+    check_limit,
+)
+from cudnn_convert.formats.onnx.cells import is_weight
+from cudnn_convert.formats.onnx.document import UNKNOWN, Document, text
 from cudnn_convert.formats.onnx.folding import FOLDABLE, MOVES, fill_of, fold
 from cudnn_convert.tensor import Tensor
 
-_MOST_STEPS = 150
-"""Nodes evaluated to load one constant, which bounds the time and the recursion."""
+_LONGEST_CHAIN = 100
+"""Of the nodes that make one constant. It bounds the recursion as the constant is loaded."""
+_BYTES_PER_NODE = 1 << 16
+"""What evaluating a node costs besides its result, as bytes that take as long to copy."""
 _FREE_VISITS = 100_000
 
 
@@ -32,10 +41,16 @@ class Edge:
     """If it is constant."""
     stored: tuple[str, ...] = ()
     """The entries of `Walk.stored` that its elements come from."""
-    steps: int = 0
+    work: int = 0
+    """The bytes that loading it produces on the way."""
+    chain: int = 0
     elements: Tensor | None = None
     """For a value that is not constant: a constant of which it only repeats or picks elements."""
     producer: Visit | None = None
+    sizes: Tensor | None = None
+    """For a shape, or a piece of one, of which some sizes are `UNKNOWN`."""
+    carried_by: str = ""
+    """The loop whose state this is, but for rearranging or masking."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +66,8 @@ class Visit:
     @property
     def moves(self) -> bool:
         """Whether its result only repeats, picks or converts elements of its first input."""
+        if self.kind == "Concat":
+            return len({edge and (edge.elements or edge) for edge in self.inputs}) == 1
         return self.kind in MOVES or self.kind == "Cast"
 
     def input(self, slot: int) -> Edge | None:
@@ -62,13 +79,15 @@ Scope = ChainMap[str, Edge | None]
 
 
 class Walk:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, shapes: Mapping[str, Sequence[int]]) -> None:
+        """`shapes` tell what Shape nodes give for the main graph's values."""
         self.visits: list[Visit] = []
         self.stored: dict[str, Tensor] = {}
         """Initializers, and Constant nodes that hold weights."""
         self.unread: list[str] = []
         """Initializers of a type or form that has no array here."""
         self._document = document
+        self._shapes = shapes
         self._functions = {(f.domain, f.name, f.overload): f for f in document.model.functions}
         self._folded: dict[object, list[Edge]] = {}
         self._count = 0
@@ -81,9 +100,11 @@ class Walk:
         passed: Mapping[str, Any],
         prefix: str,
         depth: int,
+        ports: Sequence[Edge] = (),
     ) -> None:
         graph = self._document.model.graph if subgraph is None else subgraph
-        scope = outer.new_child({port.name: Edge() for port in graph.input})
+        edges = itertools.chain(ports, itertools.repeat(Edge()))
+        scope = outer.new_child(dict(zip((p.name for p in graph.input), edges, strict=False)))
         for name, tensor in self._document.initializers(subgraph).items():
             scope[name] = self._store(name, tensor)
         self.unread += [text(sparse.values.name) for sparse in graph.sparse_initializer]
@@ -115,7 +136,10 @@ class Walk:
             name = prefix + text(node.name or next(filter(None, node.output), node.op_type))
             inputs = [scope.get(source, Edge()) if source else None for source in node.input]
             attributes = self._attributes(node.attribute, passed)
-            if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            if node.op_type == "Shape" and not depth and node.input[0] in self._shapes:
+                whole = np.array(self._shapes[node.input[0]], np.int64)
+                results = [_sizes(whole[attributes.get("start") : attributes.get("end")])]
+            elif function := self._functions.get((node.domain, node.op_type, node.overload)):
                 inner: Scope = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
                 given = self._attributes(function.attribute_proto, {}) | attributes
                 self._nodes(function.node, inner, given, f"{name}/", depth + 1)
@@ -123,10 +147,10 @@ class Walk:
             else:
                 standard = node.domain in ("", "ai.onnx")
                 kind = text(node.op_type) if standard else f"{node.domain!s}.{node.op_type!s}"
-                results = self._results(Visit(name, kind, inputs, attributes), node)
+                results = self._results(visit := Visit(name, kind, inputs, attributes), node)
                 for value in attributes.values():
                     if isinstance(value, onnx.GraphProto):
-                        self._graph(value, scope, passed, prefix, depth + 1)
+                        self._graph(value, scope, passed, prefix, depth + 1, _loop_ports(visit))
             scope.update(zip(node.output, results, strict=False))
 
     def _attributes(
@@ -153,14 +177,22 @@ class Walk:
             return [self._constant(text(node.output[0]), visit.attributes)]
         if visit.kind in FOLDABLE and first and (results := self._fold(visit, count)):
             return results
-        elements = None
-        stored: tuple[str, ...] = ()
+        if visit.moves and first and first.sizes:
+            numbers = replace(visit, inputs=[Edge(first.sizes), *visit.inputs[1:]])
+            pieces = [edge.tensor for edge in self._fold(numbers, count) if edge.tensor]
+            if pieces and not any(map(is_weight, pieces)):
+                return [_sizes(piece.load()) for piece in pieces]
+        result = Edge(producer=visit)
         if visit.kind == "ConstantOfShape":
-            elements = fill_of(visit.attributes)
+            result = replace(result, elements=fill_of(visit.attributes))
         elif first and visit.moves:
-            elements, stored = first.tensor or first.elements, first.stored
+            result = replace(result, stored=first.stored, elements=first.tensor or first.elements)
+        if visit.kind in (*MOVES, "Cast", "Concat", "Mul"):
+            parts = visit.inputs[: 1 if visit.moves else None]
+            loop = max((part.carried_by for part in parts if part), default="")
+            result = replace(result, carried_by=loop)
         self.visits.append(visit)
-        return [Edge(None, stored, elements=elements, producer=visit)] * count
+        return [result] * count
 
     def _constant(self, name: str, attributes: Mapping[str, Any]) -> Edge:
         tensor = attributes.get("value")
@@ -177,8 +209,11 @@ class Walk:
     def _fold(self, visit: Visit, count: int) -> list[Edge]:
         """Equal nodes on equal inputs give the same tensors, so that shared weights stay shared."""
         present = [edge for edge in visit.inputs if edge]
-        steps = 1 + sum(edge.steps for edge in present)
-        if steps > _MOST_STEPS or not all(edge.tensor for edge in present):
+        loaded = present[:1] if visit.kind in MOVES else present  # indices are read here, once
+        work = _BYTES_PER_NODE + sum(edge.work for edge in loaded)
+        chain = 1 + max(edge.chain for edge in loaded)
+        too_costly = work > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * self._document.size)
+        if too_costly or chain > _LONGEST_CHAIN or not all(edge.tensor for edge in present):
             return []
         settings = tuple(
             (k, v if isinstance(v, Tensor) else repr(v)) for k, v in visit.attributes.items()
@@ -193,5 +228,18 @@ class Walk:
             stored = tuple(dict.fromkeys(name for edge in present for name in edge.stored))
             for tensor in tensors:
                 check_expansion(tensor.nbytes, self._document.size, f"the constant {visit.name}")
-            self._folded[key] = [Edge(tensor, stored, steps) for tensor in tensors]
+            self._folded[key] = [Edge(t, stored, work + t.nbytes, chain) for t in tensors]
         return self._folded[key]
+
+
+def _sizes(numbers: Array) -> Edge:
+    return Edge(sizes=Tensor.of(numbers)) if UNKNOWN in numbers else Edge(Tensor.of(numbers))
+
+
+def _loop_ports(visit: Visit) -> list[Edge]:
+    """The first inputs of a node's body, up to the last state."""
+    state = Edge(carried_by=visit.name)
+    if visit.kind == "Loop":
+        return [Edge(), Edge(), *(state for _ in visit.inputs[2:])]
+    sequences = visit.attributes.get("num_scan_inputs", 0) if visit.kind == "Scan" else None
+    return [] if sequences is None else [state for _ in visit.inputs[sequences:]]

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import cudnn_convert
 from cudnn_convert.rnn.forward import run_stack
-from tests.cases import assert_close, assert_recorded_outputs, case, cases, convertible
+from tests.cases import DATA, assert_close, assert_recorded_outputs, case, cases, convertible
 from tests.formats.onnx.graphs import (
     HIDDEN,
     X,
@@ -20,6 +20,7 @@ from tests.formats.onnx.graphs import (
 from tests.formats.onnx.running import run_onnx
 
 node = helper.make_node
+EXPORTED = DATA / "onnx" / "exported"
 
 
 def assert_read_as_it_runs(path):
@@ -160,6 +161,31 @@ def test_a_node_in_a_function_takes_its_callers_inputs_and_attributes(tmp_path):
     model = model_of([call], weights("GRU"), functions=[function])
     (stack,) = assert_read_as_it_runs(write(tmp_path, model)).stacks
     assert (stack.name, stack.go_backwards, stack.has_bias) == ("encoder/gru", True, False)
+
+
+@pytest.mark.parametrize("name", ["mxnet_bilstm", "tf2onnx_bilstm"])
+def test_other_exporters_files_load_into_torch(name, tmp_path):
+    import torch
+
+    path = EXPORTED / f"{name}.onnx"
+    report = cudnn_convert.convert(path, tmp_path / "out.safetensors", strict=True)
+    state = load_file(tmp_path / "out.safetensors")
+    (stack,) = report.stacks
+    ids = np.array([[1, 4, 0, 2], [3, 3, 6, 5]], "float32")
+    y = torch.tensor(ids).long()
+    embedding, dense = report.modules.items()
+    for label, usage in (embedding, (stack.target_name, stack.usage), dense):
+        module = eval(usage, {"nn": torch.nn})
+        module.load_state_dict(
+            {k: torch.tensor(state[f"{label}.{k}"]) for k in module.state_dict()}
+        )
+        y = module(y.transpose(0, 1))[0].transpose(0, 1) if usage == stack.usage else module(y)
+    assert_close(y.detach().numpy(), run_onnx(path, ids)[0])
+
+
+def test_a_recurrence_in_a_loop_is_not_luggage(tmp_path):
+    with pytest.raises(cudnn_convert.Refused, match="while_loop: a recurrence that runs step by"):
+        cudnn_convert.convert(EXPORTED / "tf2onnx_loop.onnx", tmp_path / "out.safetensors")
 
 
 def test_a_stored_state_is_kept_and_reported_but_zeros_are_not(tmp_path):
