@@ -173,8 +173,11 @@ class Builder(Graph):
             f"  {layer}: {str(cause) or 'this kind of layer is not supported'}"
             for layer, cause in self.failures.items()
         ]
-        if self.options.input_shapes and any(isinstance(c, Misfit) for c in self.failures.values()):
-            lines.append("Check --input-shape: it gives every axis, the batch included.")
+        if any(isinstance(cause, Misfit) for cause in self.failures.values()):
+            if self.options.input_shapes:
+                lines.append("Check --input-shape: it gives every axis, the batch included.")
+            elif any(None in x.shape[1:] for x in self.inputs):
+                lines.append("If a layer needs the size of a free axis (?), give --input-shape.")
         raise Refused(
             "\n".join([*lines, "Pass --stacks-only to write the recurrent stacks alone."])
         )

@@ -31,11 +31,12 @@ def test_cases_give_the_recorded_output_for_any_batch_size(recorded, tmp_path):
     assert_close(session.run(None, {"data": x[:, :1]})[0], y[:, :1])
 
 
-def test_a_stored_state_does_not_fix_the_batch_size(tmp_path):
-    feeds, (y,) = next(runs("stored_state"))
-    x = np.tile(feeds["data"], (1, 3, 1))
-    found = onnx_session(params("stored_state"), tmp_path).run(None, {"data": x})[0]
-    assert_close(found, np.tile(y, (3, 1)))
+@pytest.mark.parametrize(("name", "batch_axis"), [("stored_state", 1), ("variational", 0)])
+def test_a_stored_state_does_not_fix_the_batch_size(name, batch_axis, tmp_path):
+    feeds, (y,) = next(runs(name))
+    x = np.repeat(feeds["data"], 3, batch_axis)
+    found = onnx_session(params(name), tmp_path).run(None, {"data": x})[0]
+    assert_close(found, np.repeat(y, 3, 0))
 
 
 def test_unrolled_cells_become_native_nodes(tmp_path):
@@ -73,9 +74,35 @@ def test_every_unsupported_layer_is_named(tmp_path):
         onnx_session(altered(params("ocr"), tmp_path, spoil), tmp_path)
 
 
-def test_dropout_that_stays_on_is_refused(tmp_path):
-    with pytest.raises(Refused, match="at inference too"):
-        onnx_session(with_attributes(params("ocr"), tmp_path, "Dropout", mode="always"), tmp_path)
+@pytest.mark.parametrize(
+    ("name", "op", "attrs", "message"),
+    [
+        ("ocr", "Dropout", {"mode": "always"}, "at inference too"),
+        ("ocr", "Convolution", {"pad_mode": "reflect"}, "the attribute pad_mode"),
+        ("shapes", "_linalg_gemm2", {"axis": "0"}, "last axis but one"),
+        ("numpy_style", "_np_sum", {"initial": "1"}, "the attribute initial"),
+        ("numpy_style", "_np_sum", {"dtype": "int32"}, "type int32"),
+        ("shapes", "Reshape", {"order": "F"}, "the order F"),
+    ],
+)
+def test_no_attribute_that_changes_a_result_is_ignored(name, op, attrs, message, tmp_path):
+    with pytest.raises(Refused, match=message):
+        onnx_session(with_attributes(params(name), tmp_path, op, **attrs), tmp_path)
+
+
+def test_the_first_pooling_operator_pads_in_two_ways(tmp_path):
+    def age(document):
+        for node in document["nodes"]:
+            node["op"] = node["op"].replace("Pooling", "Pooling_v1")
+
+    with pytest.raises(Refused, match="zeros on a CPU"):
+        onnx_session(altered(params("windows"), tmp_path, age), tmp_path)
+
+
+def test_a_squeeze_that_may_take_a_free_axis_is_a_warning(tmp_path):
+    source = with_attributes(params("shapes"), tmp_path, "squeeze", axis="None")
+    (warning,) = cudnn_convert.convert(source, tmp_path / "out.onnx").warnings
+    assert "names no axis" in warning.message
 
 
 def test_a_rank_that_no_layer_settles_is_asked_for(tmp_path):

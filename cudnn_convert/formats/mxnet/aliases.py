@@ -4,6 +4,7 @@ _SCALAR_OPS = ("plus", "minus", "mul", "div", "power", "maximum", "minimum")
 
 _OLD = {
     **dict.fromkeys(("identity", "_copyto", "_CrossDeviceCopy"), "_copy"),
+    **dict.fromkeys(("IdentityAttachKLSparseReg", "_contrib_gradientmultiplier"), "BlockGrad"),
     **dict.fromkeys(("_Plus", "_plus", "_add"), "elemwise_add"),
     **dict.fromkeys(("_Minus", "_minus", "_sub"), "elemwise_sub"),
     **dict.fromkeys(("_Mul", "_mul"), "elemwise_mul"),
@@ -38,6 +39,10 @@ _NUMPY = {
     **{f"_np_{op}": op for op in ("sum", "max", "min", "squeeze", "transpose")},
     **{f"_npi_{op}": op for op in ("mean", "stack", "tanh", "exp", "log", "sqrt", "square")},
     **{f"_npx_{op}": op for op in ("relu", "sigmoid")},
+    **{f"_npi_{op}": f"broadcast_{op}" for op in ("maximum", "minimum", "power")},
+    **{f"_npi_{op}_scalar": f"_{op}_scalar" for op in ("maximum", "minimum", "power")},
+    "_npi_absolute": "abs",
+    "_npi_negative": "negative",
     "_np_copy": "_copy",
     "_np_reshape": "Reshape",
     "_npi_concatenate": "Concat",

@@ -15,11 +15,11 @@ from cudnn_convert.rnn.packed import input_size_for, unpack
 from cudnn_convert.rnn.stack import GATES, CellWeights, Shape, Stack, Variant
 from cudnn_convert.tensor import concatenate
 
-_KNOWN_ATTRIBUTES = re.compile(
-    r"mode|state_size|num_layers|bidirectional|projection_size|p|state_outputs|use_sequence_length"
-    r"|lstm_state_clip_(min|max|nan)|lstm_q_?|pkeep_?|__.*__"
-    r"|.*(ctx_group|lr_mult|wd_mult|force_mirroring|mirror_stage|profiler_scope)"
-)
+RNN_ATTRIBUTES = {
+    *("mode", "state_size", "num_layers", "bidirectional", "projection_size", "state_outputs"),
+    *("use_sequence_length", "lstm_state_clip_min", "lstm_state_clip_max", "lstm_state_clip_nan"),
+    *("p", "lstm_q", "lstm_q_", "pkeep", "pkeep_"),
+}
 
 
 def read_fused(checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: set[str]) -> None:
@@ -184,7 +184,7 @@ def _as_run(stack: Stack, node: Node, symbol: Symbol) -> Stack:
 
 
 def _variant(node: Node) -> Variant:
-    opaque = [f"the attribute {key}" for key in node.attrs if not _KNOWN_ATTRIBUTES.fullmatch(key)]
+    opaque = [f"the attribute {key}" for key in node.unknown_attributes(RNN_ATTRIBUTES)]
     clip = None
     if "lstm_state_clip" in ignored_on_cpu(node):
         low, clip = node.number("lstm_state_clip_min", 0.0), node.number("lstm_state_clip_max", 0.0)

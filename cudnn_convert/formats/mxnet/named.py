@@ -66,6 +66,7 @@ def read_cells(
             for own_prefix, layers in _stacks_in(checkpoint, weights, prefix, form, grid):
                 name = unique_name(name_of(own_prefix), taken)
                 stack = _stack(name, weights, own_prefix, form, layers, facts.about(name))
+                checkpoint.notes += _doubts_on_gate_order(stack, weights, layers[0][0])
                 checkpoint.stacks.append(stack)
                 taken.add(name)
         except Refused as fault:
@@ -148,15 +149,8 @@ def _stack(
 ) -> Stack:
     cells = [[weights.cell(cell) for cell in layer] for layer in layers]
     arrays = weights.names_in(cell for layer in layers for cell in layer)
-    entries = weights.entries[arrays[0]]
-    marked = bool(entries[0].mark)
+    marked = bool(weights.entries[arrays[0]][0].mark)
     cell = _cell_by_shape(name, cells[0][0])
-    if cell == "lstm" and marked and len(entries) == 1 and re.fullmatch(r"l\d+_", layers[0][0]):
-        raise Refused(
-            f"{arrays[0]} is named as in MXNet's hand-written LSTM examples, whose gates have "
-            "another order than its library's. Only the symbol tells: put PREFIX-symbol.json "
-            "beside the file"
-        )
     if cell == "rnn_tanh":
         cell = facts.plain_cell(*_default_activation(prefix, form, marked))
     stack = Stack.build(name, cell, cells)
@@ -168,6 +162,22 @@ def _stack(
         origins=facts.origins,
         sites=Site(prefix, arrays),
     )
+
+
+def _doubts_on_gate_order(stack: Stack, weights: Weights, first_cell: str) -> list[Note]:
+    """MXNet's examples write their own LSTM with the symbol API, and put the candidate second."""
+    name = first_cell + PARTS["w"]
+    first, *other_gates = weights.entries[name]
+    if stack.cell != "lstm" or not first.mark or other_gates or "lstm" in first_cell.lower():
+        return []
+    advice = "Only the symbol tells: put PREFIX-symbol.json beside the file"
+    if re.fullmatch(r"l\d+_", first_cell):
+        raise Refused(
+            f"{name} is named as in MXNet's hand-written LSTM examples, whose gates have another "
+            f"order than its library's. {advice}"
+        )
+    message = f"assumed the gate order of MXNet's library, not that of its examples. {advice}"
+    return [Note("assumed", stack.name, message)]
 
 
 def _cell_by_shape(name: str, first: CellWeights) -> Cell:

@@ -41,6 +41,9 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     symbol, weights = document.symbol, document.weights
     checkpoint.has_graph = symbol is not None
     checkpoint.form = "with its symbol" if symbol else "weights only"
+    if not symbol:
+        prefix, _ = files.prefix_and_epoch(document.params_path.name)
+        checkpoint.model_route = f"The whole model needs {prefix}-symbol.json beside the file"
     taken: set[str] = set()
     if symbol:
         read_fused(checkpoint, symbol, weights, taken)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 _SPELLINGS = ("param", "attr", "attrs")
 """Before 0.9 an operator's own attributes were `param`; before 1.0 all were `attr`."""
+_ANNOTATION = re.compile(
+    r"__.*__|.*(ctx_group|lr_mult|wd_mult|force_mirroring|mirror_stage|profiler_scope)"
+)
 
 
 class Ref(NamedTuple):
@@ -49,6 +52,14 @@ class Node:
     def is_variable(self) -> bool:
         return self.op == "null"
 
+    def unknown_attributes(self, known: Container[str]) -> list[str]:
+        """The others that are set, and are no annotations for training or placement."""
+        return [
+            k
+            for k in self.attrs
+            if k not in known and self.text(k) and not _ANNOTATION.fullmatch(k)
+        ]
+
     def text(self, key: str, default: str = "") -> str:
         return self._attribute(key, default, str)
 
@@ -72,7 +83,8 @@ class Node:
         )
 
     def _attribute(self, key: str, default: Any, parse: Callable[[str], T]) -> T:
-        text = self.attrs.get(ATTRIBUTES.get((self.op, key), key), "None").strip()
+        other_name = ATTRIBUTES.get((self.op, key), key)
+        text = self.attrs.get(other_name, self.attrs.get(key, "None")).strip()
         try:
             return default if text == "None" else parse(text)
         except ValueError:
@@ -158,11 +170,10 @@ def ordered(heads: Iterable[Ref], inputs_of: Callable[[Node], Sequence[Ref]]) ->
 
 def passed_through(node: Node) -> Ref | None:
     """The input that a node hands on unchanged at inference."""
-    if node.op == "where" and len(node.inputs) == 3:
-        # ZoneoutCell chooses by a dropped-out mask of ones, which at inference is all ones.
-        mask = node.inputs[0].node
-        ones = _is_idle_dropout(mask) and [ref.node.op for ref in mask.inputs] == ["ones_like"]
-        return node.inputs[1] if ones else None
+    if node.op == "where" and len(node.inputs) == 3:  # as in ZoneoutCell
+        return node.inputs[1] if _is_dropout_mask(node.inputs[0].node) else None
+    if node.kind == "elemwise_mul" and len(node.inputs) == 2:  # as in VariationalDropoutCell
+        return node.inputs[0] if _is_dropout_mask(node.inputs[1].node) else None
     idle = node.kind in ("_copy", "BlockGrad") or _is_idle_dropout(node)
     return node.inputs[0] if idle and node.inputs else None
 
@@ -219,6 +230,11 @@ def _parse(document: Any, what: str) -> Symbol:
 
 def _is_idle_dropout(node: Node) -> bool:
     return node.op == "Dropout" and node.text("mode") != "always"
+
+
+def _is_dropout_mask(node: Node) -> bool:
+    """At inference it is all ones."""
+    return _is_idle_dropout(node) and [ref.node.op for ref in node.inputs] == ["ones_like"]
 
 
 def _integer(text: str) -> int:

@@ -14,7 +14,7 @@ from cudnn_convert.formats.mxnet.named import group_cells
 from cudnn_convert.formats.mxnet.steps import Equations, find_steps
 from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, passed_on
 from cudnn_convert.formats.mxnet.weights import PARTS, Site, Step, Weights, name_of
-from cudnn_convert.notes import listed
+from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
@@ -93,6 +93,9 @@ def read_unrolled(
         checkpoint.stacks.append(replace(_stack(name, layers), sites=site))
         starts = [ref for cell in members for run in cell.runs for ref in run[0].previous]
         note_states(checkpoint, name, starts)
+        if len(layers[-1]) == 2 and not _joins_halves(layers[-1], flow):
+            message = "the symbol does not simply join its two directions, forward half first"
+            checkpoint.export_notes.append(Note("surroundings", name, message))
 
 
 def _cell(
@@ -133,7 +136,24 @@ def _stack(name: str, layers: Sequence[_Layer]) -> Stack:
     first = layers[0][0]
     weights = [[cell.weights for cell in layer] for layer in layers]
     stack = Stack.build(name, first.equations.cell, weights)
-    return replace(stack, variant=first.equations.variant, go_backwards=first.backwards)
+    cut = passed_on(first.runs[0][0].x, ("Flatten", "squeeze")).node
+    return replace(
+        stack,
+        variant=first.equations.variant,
+        go_backwards=first.backwards,
+        batch_first=cut.kind == "SliceChannel" and cut.integer("axis", 1) == 1,
+    )
+
+
+def _joins_halves(layer: _Layer, flow: _Flow) -> bool:
+    """Whether the two directions, if they meet at all, first meet as torch.nn's do."""
+    ahead, back = (cell.bit for cell in layer)
+    both = ahead | back
+    meeting = next((node for node, bits in flow.cells.items() if bits & both == both), None)
+    return meeting is None or (
+        meeting.kind == "Concat"
+        and [flow.cells[ref.node] & both for ref in meeting.inputs] == [ahead, back]
+    )
 
 
 def _is_one_stack(layers: Sequence[_Layer], flow: _Flow) -> bool:

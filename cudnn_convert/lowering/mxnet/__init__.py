@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cudnn_convert.arrays import FLOAT32, dtype_named, is_float
 from cudnn_convert.checkpoint import Checkpoint
@@ -12,9 +12,10 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.formats.mxnet.building import with_rnn_nodes
 from cudnn_convert.formats.mxnet.params import TYPE_NAMES
 from cudnn_convert.formats.mxnet.reader import document_of
-from cudnn_convert.formats.mxnet.symbol import Node, Ref, ordered
-from cudnn_convert.formats.onnx.graph import Misfit, Value
+from cudnn_convert.formats.mxnet.symbol import Node, Ref, ordered, passed_through
+from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.lowering.builder import Builder
+from cudnn_convert.lowering.mxnet.attributes import require_known_attributes
 from cudnn_convert.lowering.mxnet.call import Call, Model
 from cudnn_convert.lowering.mxnet.inputs import Demand, demands_on
 from cudnn_convert.lowering.mxnet.table import TABLE, needed_inputs
@@ -31,18 +32,25 @@ def lower(source: Checkpoint, options: Options) -> Builder:
     demands = demands_on(model)
     given = zip(model.inputs, options.input_shapes, strict=False)
     demands |= {node: Demand((None,) * len(shape), _is_ids(demands, node)) for node, shape in given}
-    if all(node in demands for node in model.inputs):
-        builder = _build(source, options, model, demands)
-        if not _misfits(builder) or all(demands[node].firm for node in model.inputs):
-            return builder
-    open_ = [node for node in model.inputs if node not in demands or not demands[node].firm]
-    searched = _RANKS if len(open_) <= _MOST_SEARCHED_INPUTS else ()
-    fitting = {}
-    for ranks in itertools.product(searched, repeat=len(open_)):
-        tried = zip(open_, ranks, strict=True)
-        own = {node: Demand((None,) * rank, _is_ids(demands, node)) for node, rank in tried}
-        if not _misfits(builder := _build(source, options, model, demands | own)):
-            fitting[ranks] = builder
+
+    def builders_that_fit(inputs: Sequence[Node]) -> dict[tuple[int, ...], Builder]:
+        """By the ranks of these inputs."""
+        found = {}
+        searched = _RANKS if len(inputs) <= _MOST_SEARCHED_INPUTS else ()
+        for ranks in itertools.product(searched, repeat=len(inputs)):
+            tried = zip(inputs, ranks, strict=True)
+            own = {node: Demand((None,) * rank, _is_ids(demands, node)) for node, rank in tried}
+            if not _misfits(builder := _build(source, options, model, demands | own)):
+                found[ranks] = builder
+        return found
+
+    unsure = [node for node in model.inputs if node not in demands or not demands[node].firm]
+    if not unsure:
+        return _build(source, options, model, demands)
+    open_ = [node for node in unsure if node not in demands]
+    fitting = builders_that_fit(open_)
+    if not fitting and open_ != unsure:  # the usual shapes do not hold
+        open_, fitting = unsure, builders_that_fit(unsure)
     if len(fitting) == 1 or (fitting and all(b.failures for b in fitting.values())):
         return next(iter(fitting.values()))
     sentences = (2,) * len(open_)
@@ -83,14 +91,21 @@ def _build(
         if node.is_variable and node.name in inputs:
             results[node] = [inputs[node.name]]
         elif not node.is_variable:
-            function = TABLE.get(node.kind)
-            y = builder.layer(node.name, node.op, function, call.at(node))
+            y = builder.layer(node.name, node.op, _lowered, call.at(node))
             results[node] = [y] if isinstance(y, Value) else y
     for name, ref in model.outputs:
         builder.output(name, builder.layer(ref.node.name, ref.node.op, call.value_of, ref))
     if model.losses:
         builder.notes.append(Note("dropped", listed(model.losses), "a training loss"))
     return builder
+
+
+def _lowered(call: Call) -> Value | list[Value]:
+    if call.node.kind not in TABLE:
+        raise Unsupported
+    require_known_attributes(call.node)
+    unchanged = passed_through(call.node)
+    return call.value_of(unchanged) if unchanged else TABLE[call.node.kind](call)
 
 
 def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from cudnn_convert.arrays import FLOAT_NAMES, DType, dtype_named, is_float
 from cudnn_convert.formats.mxnet.params import TYPE_NAMES
-from cudnn_convert.formats.mxnet.symbol import passed_through
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import BOOL, INT64, Misfit, Unsupported, Value
 from cudnn_convert.lowering import layers
@@ -62,6 +61,8 @@ UNARY: dict[str, Callable[[Value], Value]] = {
     "log10": lambda x: x.op("Log") / math.log(10),
     "log2": lambda x: x.op("Log") / math.log(2),
     "log1p": lambda x: (x + 1).op("Log"),
+    "expm1": lambda x: x.op("Exp") - 1,
+    **dict.fromkeys(("fix", "trunc"), lambda x: x.op("Abs").op("Floor") * x.op("Sign")),
     "logical_not": lambda x: x.op("Equal", x.like(0)).cast(x.dtype),
     "zeros_like": lambda x: shaping.expand(x.like(0), shaping.sizes(x)),
     "ones_like": lambda x: shaping.expand(x.like(1), shaping.sizes(x)),
@@ -149,8 +150,6 @@ def softmax_output(call: Call) -> Value:
 
 
 def where(call: Call) -> Value:
-    if ref := passed_through(call.node):
-        return call.value_of(ref)
     condition, chosen, other = (call.value(index) for index in range(3))
     by_row = shaping.unsqueeze(condition, *range(condition.rank, chosen.rank))
     return by_row.cast(BOOL).op("Where", chosen, other.cast(chosen.dtype))
@@ -180,6 +179,8 @@ def dot(call: Call) -> Value:
 
 
 def batch_dot(call: Call) -> Value:
+    if call.node.integer("axis", -2) not in (-2, call.x.rank - 2):
+        raise Unsupported("matrices whose rows are not the last axis but one")
     a, b = (
         shaping.swap(value, -1, -2) if call.node.flag(key) else value
         for value, key in zip(call.values(), ("transpose_a", "transpose_b"), strict=True)
@@ -197,6 +198,8 @@ def divide_by_sqrt_width(call: Call) -> Value:
 def reduction(kind: str) -> Callable[[Call], Value]:
     def lowered(call: Call) -> Value:
         node, x = call.node, call.x
+        if node.text("dtype", "float32") not in FLOAT_NAMES:
+            raise Unsupported(f"a result of the type {node.text('dtype')}")
         axes = [shaping.axis_of(x, axis) for axis in node.integers("axis")]
         if not axes or node.flag("exclude"):
             axes = [axis for axis in range(x.rank) if axis not in axes]
@@ -214,6 +217,16 @@ def arg_extreme(call: Call) -> Value:
     kind, keep = "ArgMin" if node.op == "argmin" else "ArgMax", int(node.flag("keepdims"))
     indices = call.x.op(kind, axis=shaping.axis_of(call.x, axis), keepdims=keep)
     return at_least_vector(indices).cast(call.x.dtype)
+
+
+def top_k(call: Call) -> list[Value]:
+    node, x = call.node, call.x
+    count, wanted = node.integer("k", 1), node.text("ret_typ", "indices")
+    if count < 1 or wanted == "mask" or node.attrs.get("axis") == "None":
+        raise Unsupported("a mask, a k below 1, or no axis")
+    axis, largest = shaping.axis_of(x, node.integer("axis", -1)), int(not node.flag("is_ascend"))
+    values, indices = call.builder.multi("TopK", 2, x, [count], axis=axis, largest=largest)
+    return [values, indices.cast(dtype_of(call))][wanted == "indices" :]
 
 
 def at_least_vector(x: Value) -> Value:

@@ -67,8 +67,8 @@ def _demands(model: Model, node: Node, output: Demand | None) -> Iterator[tuple[
             yield node.inputs[0], replace(output, dims=(*output.dims[:-1], weight.shape[1]))
     elif node.kind == "Embedding" and not output:
         yield node.inputs[0], Demand((None, None), ids=True, firm=False)
-    elif node.kind == "Reshape" and (codes := node.integers("shape")) and set(codes) <= {0, -3}:
-        yield node.inputs[0], Demand((None,) * (len(codes) + codes.count(-3)))
+    elif node.kind == "Reshape" and (rank := _rank_to_reshape(node)):
+        yield node.inputs[0], Demand((None,) * rank)
     elif output and node.kind.removeprefix("broadcast_") in BINARY:
         yield node.inputs[0], replace(output, dims=(None,) * len(output.dims), firm=False)
     elif output and (dims := _input_dims(node, output.dims)):
@@ -112,6 +112,18 @@ def _input_dims(node: Node, dims: _Dims) -> _Dims | None:
     if kind in ("Pooling", "Pad", "slice"):
         return (None,) * rank
     return None
+
+
+def _rank_to_reshape(node: Node) -> int | None:
+    """If every code takes its size from the input: 0 and -4 take one axis, and -3 takes two."""
+    rank, codes = 0, iter(node.integers("shape")[:: -1 if node.flag("reverse") else 1])
+    for code in codes:
+        if code not in (0, -3, -4):
+            return None
+        if code == -4:
+            next(codes, None), next(codes, None)
+        rank += 1 + (code == -3)
+    return rank
 
 
 def _order(node: Node, rank: int) -> list[int] | None:

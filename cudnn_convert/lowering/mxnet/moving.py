@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from cudnn_convert.formats.onnx import shaping
@@ -10,12 +11,15 @@ from cudnn_convert.formats.onnx.shaping import Free, Size
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.mxnet.arithmetic import at_least_vector, dtype_of
 from cudnn_convert.lowering.mxnet.call import Call
+from cudnn_convert.notes import Note
 
 _MOST_PARTS = 1 << 16
 
 
 def reshape(call: Call) -> Value:
     node, old = call.node, shaping.sizes(call.x)
+    if node.text("order", "C") != "C":
+        raise Unsupported(f"the order {node.text('order')}")
     codes = list(node.integers("shape"))
     if not codes:  # the older form, in which 0 is the size to infer
         codes = [size or -1 for size in node.integers("target_shape")]
@@ -84,6 +88,9 @@ def squeeze(call: Call) -> Value:
     """Without an axis, it takes those that are 1 whatever the input."""
     x = call.x
     axes = call.node.integers("axis") or [axis for axis, size in enumerate(x.shape) if size == 1]
+    if not call.node.integers("axis") and None in x.shape:
+        message = f"names no axis, so the free axes of {x} stay; MXNet drops any whose size is 1"
+        call.builder.notes.append(Note("caution", call.node.name, message))
     return at_least_vector(shaping.squeeze(x, *axes))
 
 
@@ -114,13 +121,24 @@ def slice_like(call: Call) -> Value:
 
 def split(call: Call) -> list[Value]:
     node, x = call.node, call.x
-    count, axis = node.integer("num_outputs", 1), shaping.axis_of(x, node.integer("axis", 1))
+    count = node.integer("num_outputs", node.integer("sections", 1))
+    axis = shaping.axis_of(x, node.integer("axis", 1))
     size, dims, squeezed = x.shape[axis], list(x.dims), node.flag("squeeze_axis")
     if not 0 < count <= _MOST_PARTS or (size and (size != count if squeezed else size % count)):
         raise Misfit(f"axis {axis} of {x} does not split into {count}")
     dims[axis] = 1 if squeezed else size and size // count
     parts = call.builder.multi("Split", count, x, axis=axis, dims=dims)
     return [shaping.squeeze(part, axis) for part in parts] if squeezed else parts
+
+
+def split_at(call: Call) -> list[Value]:
+    """Into equal sections, or else at each part's first index."""
+    node, axis = call.node, call.node.integer("axis", 1)
+    if node.integer("sections", 0):
+        return split(call)
+    bounds = itertools.pairwise([*node.integers("indices"), None])
+    parts = [shaping.cut(call.x, axis, start, stop) for start, stop in bounds]
+    return [shaping.squeeze(part, axis) for part in parts] if node.flag("squeeze_axis") else parts
 
 
 def concat(call: Call) -> Value:

@@ -9,6 +9,7 @@ from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.mxnet.call import Call
+from cudnn_convert.tensor import Tensor, concatenate
 
 
 def rnn(call: Call) -> list[Value]:
@@ -33,7 +34,7 @@ def is_zeros(ref: Ref) -> bool:
 def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
     if is_zeros(ref):
         return []
-    stored = call.model.stored(ref)
+    stored = _stored_states(call, ref)
     if stored and stored.ndim == 3 and stored.size:
         # Module saves a state that nobody feeds as a weight, with the batch size of training.
         values = stored.load()
@@ -45,6 +46,16 @@ def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
     if state.rank != 3 or state.shape[0] not in (None, count):
         raise Misfit(f"it takes {count} initial states, not {state}")
     return [shaping.select(state, 0, index) for index in range(count)]
+
+
+def _stored_states(call: Call, ref: Ref) -> Tensor | None:
+    """Unrolled cells have a variable each, which a `stack` node joins."""
+    if ref.node.op != "stack" or ref.node.integer("axis", 0) != 0:
+        return call.model.stored(ref)
+    parts = [part for part in map(call.model.stored, ref.node.inputs) if part]
+    if len(parts) < len(ref.node.inputs) or len({(p.dtype, p.shape) for p in parts}) != 1:
+        return None
+    return concatenate([part.reshape(1, *part.shape) for part in parts])
 
 
 def sequence_last(call: Call) -> Value:

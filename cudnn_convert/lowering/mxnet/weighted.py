@@ -86,6 +86,8 @@ def pooling(call: Call, x: Value) -> Value:
         overhang = (span - size - 2 * pad) % max(stride, 1) if size else stride - 1
         if convention == "full" and overhang + pad >= span:
             raise Unsupported("its last window may hold nothing but padding; try --input-shape")
+    if node.op == "Pooling_v1" and kind == "max" and any(pads):
+        raise Unsupported("padding, which counts as zeros on a CPU and as nothing with cuDNN")
     y = windows.pool(
         x,
         "max" if kind == "max" else "average",
@@ -96,6 +98,14 @@ def pooling(call: Call, x: Value) -> Value:
         count_pads=kind == "sum" or node.flag("count_include_pad", True),
     )
     return y * math.prod(window) if kind == "sum" else y
+
+
+def adaptive_pooling(call: Call) -> Value:
+    if set(call.node.integers("output_size")) - {1}:
+        raise Unsupported("an output_size other than 1")
+    if call.x.rank != 4:
+        raise Misfit(f"it takes 4 axes, not {call.x}")
+    return layers.reduce(call.x, "Mean", (2, 3), keep=True)
 
 
 def batch_norm(call: Call) -> Value:

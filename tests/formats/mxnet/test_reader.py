@@ -157,6 +157,19 @@ def test_the_examples_gate_order_needs_the_symbol(tmp_path):
     assert_close(lstm(x, (h[None], c[None]))[0].detach(), expected)
 
 
+def test_another_name_leaves_the_gate_order_assumed(tmp_path):
+    source = alone(params("hand_written"), tmp_path, lambda key: key.replace("l0", "forward_l0"))
+    (warning,) = exported(source, tmp_path)[0].warnings
+    assert (warning.kind, "gate order" in warning.message) == ("assumed", True)
+
+
+def test_dropout_masks_on_the_state_change_nothing(tmp_path):
+    _, state = exported(params("variational"), tmp_path, stacks_only=True, rename={"gru": ""})
+    (gru := torch.nn.GRU(4, 3, batch_first=True)).load_state_dict(state)
+    feeds, (expected,) = next(runs("variational"))
+    assert_close(gru(torch.from_numpy(feeds["data"]))[0].detach(), expected)
+
+
 @pytest.mark.parametrize("with_symbol", [True, False])
 def test_unfused_cells_are_one_stack(with_symbol, tmp_path):
     source = params("unfused_bilstm")
@@ -186,6 +199,10 @@ def test_directions_and_surroundings():
     assert [s.go_backwards for s in cudnn_convert.load(params("speech")).stacks] == [True]
     assert [s.go_backwards for s in cudnn_convert.load(params("valid_length")).stacks] == [0, 1]
     assert [s.batch_first for s in cudnn_convert.load(params("ocr")).stacks] == [True]
+    summed, joined = (cudnn_convert.load(params(n)) for n in ("summed_halves", "unfused_bilstm"))
+    assert [s.batch_first for s in (*summed.stacks, *joined.stacks)] == [True, False]
+    assert "two directions" in summed.export_notes[0].message
+    assert not joined.export_notes
     (note,) = cudnn_convert.load(params("stored_state")).export_notes
     assert note.message == "takes its initial state from lstm_state, lstm_state_cell"
 

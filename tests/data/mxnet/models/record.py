@@ -302,6 +302,33 @@ def input_feeding():
 
 
 @model
+def variational():
+    """Dropout masks multiply the state, and Module saves zeros for it in one batch size."""
+    cell = gluon.contrib.rnn.VariationalDropoutCell(rnn.GRUCell(3, prefix="gru_"), 0.2, 0.2, 0.2)
+    y, _ = cell.unroll(3, S.var("data"), [S.var("begin")], merge_outputs=True)
+    record("variational", y, {"data": (2, 3, 4)}, fixed={"begin": np.zeros((2, 3), "f4")})
+
+
+@model
+def summed_halves():
+    steps = list(S.split(S.var("data"), 2, squeeze_axis=True))
+    ahead = mx.rnn.RNNCell(3, prefix="ahead_").unroll(2, steps)[0]
+    back = mx.rnn.RNNCell(3, prefix="back_").unroll(2, steps[::-1])[0]
+    record("summed_halves", S.stack(ahead[0] + back[1], ahead[1] + back[0]), {"data": (2, 2, 4)})
+
+
+@model
+def parts():
+    """The input's rank follows from its Reshape; that of the offset is the usual one."""
+    x = S.reshape(S.var("data"), (-4, -1, 1, 0, 0))
+    x = S.Convolution(x, kernel=(1, 1), num_filter=4, name="conv")
+    heads = [*S.split_v2(x, 2, axis=1), *S.split_v2(x, (1, 2), axis=3), S.expm1(x), S.fix(x * 5)]
+    heads += [*S.topk(x, axis=1, k=2, ret_typ="both"), S.topk(x, is_ascend=True)]
+    heads += [S.contrib.AdaptiveAvgPooling2D(x, 1), S.FullyConnected(S.var("offset"), num_hidden=1)]
+    record("parts", S.Group(heads), {"data": (2, 2, 3), "offset": (2, 3)})
+
+
+@model
 def arrays():
     """Every type and storage of an array. The .npz has their dense values."""
     dense = np.array([[0, 0, 0], [1, 0, 2], [0, 0, 0], [0, 3, 0]])
