@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import cudnn_convert
-from cudnn_convert import Refused
+from cudnn_convert import Refused, UnreadableSource
 from tests.cases import assert_close, case, cases
 from tests.formats.cntk.recorded import (
     NAMES,
@@ -49,6 +49,26 @@ def test_batch_and_time_are_free(name, tmp_path):
 def test_every_unsupported_layer_is_named(tmp_path):
     with pytest.raises(Refused, match=r"(?s)unpool \(Unpooling.*crop \(Crop\).*--stacks-only"):
         cudnn_convert.convert(model("unsupported"), tmp_path / "out.onnx")
+
+
+def test_a_user_function_is_named_whichever_output_is_used(tmp_path):
+    def use_second_output(document):
+        (stack,), (own,) = functions(document, 49), functions(document, 2)
+        del own["op"]
+        own["name"], stack["inputs"][0] = "mine", own["uid"] + "_Output_1"
+
+    source = altered(model("unbound"), tmp_path / "model", use_second_output)
+    with pytest.raises(Refused, match="the user function mine"):
+        cudnn_convert.convert(source, tmp_path / "out.onnx")
+
+
+def test_a_huge_rank_is_refused_before_it_is_built(tmp_path):
+    def widen(document):
+        functions(document, 31)[-1]["attributes"]["outputRank"] = 2**40
+
+    source = altered(model("tagger"), tmp_path / "model", widen)
+    with pytest.raises(UnreadableSource, match=r"rank is .* past the limit"):
+        cudnn_convert.convert(source, tmp_path / "out.onnx")
 
 
 def test_a_trainers_losses_are_dropped_with_a_note(tmp_path):

@@ -12,7 +12,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.formats.cntk.expressions import Affine, Expressions, Mismatch, demand
 from cudnn_convert.formats.cntk.graph import Block, Graph, Node
 from cudnn_convert.formats.cntk.ops import DELAYS
-from cudnn_convert.formats.cntk.statics import Statics
+from cudnn_convert.formats.cntk.statics import Statics, elementwise
 from cudnn_convert.rnn.layout import Layout, Stored, join_gates, undo_layout
 from cudnn_convert.rnn.stack import GATES, Cell, CellWeights, Stack, Variant
 from cudnn_convert.tensor import Tensor, concatenate
@@ -69,7 +69,7 @@ def match_loop(graph: Graph, statics: Statics, loop: list[Node]) -> Recurrence |
     for form, states, flips in itertools.product(
         forms, itertools.permutations(delays), itertools.product((1, -1), repeat=3)
     ):
-        terms = Expressions(graph, statics, set(loop))
+        terms = Expressions(graph, statics, set(loop), states[0].inputs[0])
         try:
             return _recurrence(terms, form(terms, flips, *states), states)
         except (Mismatch, Refused):
@@ -198,18 +198,23 @@ def _stacked(*vectors: Tensor) -> Tensor:
     return concatenate([vector.reshape(1, vector.size) for vector in vectors])
 
 
+def _blend(terms: Expressions, flips: tuple[int, ...], value: str) -> tuple[str, str, str]:
+    """z, a and b of (1 - z) * a + z * b, or of a + z * (b - a)."""
+    first, second = _two(terms.take(value, "Plus"), flips[0])
+    z, factor = _two(terms.pair(second), flips[1])
+    if difference := terms.take(factor, "Minus"):
+        demand(difference[1:] == (first,))
+        return z, first, difference[0]
+    complement, a = _two(terms.pair(first), flips[2])
+    one, subtracted = _two(terms.take(complement, "Minus"))
+    demand(terms.statics.number(one) == 1 and subtracted == z)
+    return z, a, factor
+
+
 def _gru(terms: Expressions, flips: tuple[int, ...], delay: Node) -> _Step:
     previous = delay.output
-    first, second = _two(terms.take(delay.inputs[0], "Plus"), flips[0])
-    z, kept = _two(terms.pair(second), flips[1])
-    if kept == previous:  # (1 - z) * n + z * h
-        complement, n = _two(terms.pair(first), flips[2])
-        one, subtracted = _two(terms.take(complement, "Minus"))
-        demand(terms.statics.number(one) == 1 and subtracted == z)
-    else:  # n + z * (h - n)
-        n = first
-        demand(terms.take(kept, "Minus") == (previous, n))
-
+    z, closed, opened = _blend(terms, flips, delay.inputs[0])
+    n = _other([closed, opened], previous)
     activation, argument = terms.activation(n)
     affine = terms.affine(argument)
     if affine.rest:
@@ -226,5 +231,10 @@ def _gru(terms: Expressions, flips: tuple[int, ...], delay: Node) -> _Step:
         demand(len(gated) == 1)
         r, candidate = _other(terms.pair(gated[0]), previous), _gate(terms, affine, gated[0])
     (r_name, reset), (z_name, update) = (_plain_gate(terms, gate, previous) for gate in (r, z))
+    if opened == n:  # z admits the candidate, where cuDNN's keeps the state: 1 - s(a) is s(-a)
+        demand(z_name in ("sigmoid", "hard_sigmoid"))
+        parts = (update.w, update.r, update.bw, update.br)
+        negated = (terms.statics.apply(elementwise, "Negate", part) for part in parts if part)
+        update = _Gate(update.x, *negated)
     variant = replace(_variant(activation, r_name, z_name), reset_before=not affine.rest)
     return _Step("gru", {"r": reset, "z": update, "n": candidate}, variant)

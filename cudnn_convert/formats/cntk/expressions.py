@@ -44,8 +44,10 @@ class Affine:
 class Expressions:
     """One attempt at reading a loop. It records every node that it accounts for."""
 
-    def __init__(self, graph: Graph, statics: Statics, loop: set[Node]) -> None:
+    def __init__(self, graph: Graph, statics: Statics, loop: set[Node], state: str) -> None:
         self.graph, self.statics, self.loop = graph, statics, loop
+        self.state = state
+        """The value that this attempt takes for h."""
         self.seen: set[Node] = set()
         self.folded = False
         """Whether a constant factor went into a matrix."""
@@ -128,7 +130,7 @@ class Expressions:
             a, b = (self.affine(term, depth + 1) for term in inputs)
             return Affine(a.products + b.products, a.biases + b.biases, a.rest + b.rest)
         if product := self.product(value):
-            return Affine(products=(product,))
+            return Affine(products=self._unfused(*product))
         node = self.graph.producer(self.bare(value))
         if node and (inputs := self.take(value, "Slice")):
             return self._sliced(self.affine(inputs[0], depth + 1), node)
@@ -160,6 +162,19 @@ class Expressions:
     def _static_and_other(self, value: str, op: str) -> tuple[str, ...]:
         inputs = sorted(self.take(value, op), key=lambda item: not self.statics.get(item))
         return tuple(inputs) if len(inputs) == 2 and self.statics.get(inputs[0]) else ()
+
+    def _unfused(self, operand: str, matrix: Tensor) -> tuple[tuple[str, Tensor], ...]:
+        """A product with the splice of x and the state, as one product with each."""
+        node = self.graph.producer(operand)
+        if node is None or node not in self.loop or not (parts := self.take(operand, "Splice")):
+            return ((operand, matrix),)
+        # A file holds the shape of what a loop feeds back, but not always that of x.
+        shape, rows = self.graph.stored_shapes.get(self.state, ()), matrix.shape[0]
+        demand(len(parts) == 2 and node.attributes["axis"].number == 0)
+        demand(len(shape) == 1 and shape[0] < rows)
+        cut = shape[0] if self.in_loop(parts[0]) else rows - shape[0]
+        halves = (self.statics.apply(Tensor.slice, matrix, *at) for at in ((0, cut), (cut, rows)))
+        return tuple(zip(parts, halves, strict=True))
 
     def _sliced(self, whole: Affine, node: Node) -> Affine:
         attributes = node.attributes

@@ -9,7 +9,7 @@ from typing import Any
 
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.formats.cntk.ops import CONSTANT, OP_NAMES, PARAMETER
+from cudnn_convert.formats.cntk.ops import CONSTANT, OP_NAMES, PARAMETER, PLACEHOLDER, UNKNOWN_AXES
 from cudnn_convert.formats.cntk.schema import Record
 from cudnn_convert.tensor import Tensor
 
@@ -64,6 +64,11 @@ class Node:
         return next(filter(None, names), self.scope[-1].uid if self.scope else self.uid)
 
 
+def drops_time(where: Node) -> bool:
+    """Whether a Where picks one step of each sequence, and its result has only the batch axis."""
+    return len(where.attributes.get("newDynamicAxes", ())) == 1
+
+
 class Graph:
     """Only what the model's outputs depend on."""
 
@@ -76,6 +81,8 @@ class Graph:
         self._link()
         self.scopes = self._find_scopes()
         """The Blocks around each function, Blocks and aliases included."""
+        for uid in self.scopes:
+            self._bind_arguments(self.functions[uid])
         self.ports = self._ports[document["root"]]
         self.outputs = [self.resolve(port) for port in self.ports]
         self.aliases: dict[str, str] = {}
@@ -117,6 +124,21 @@ class Graph:
     def is_loop(self, group: list[Node]) -> bool:
         return len(group) > 1 or group[0].output in group[0].inputs
 
+    def timeless(self) -> set[str]:
+        """The values that surely have no sequence axis."""
+        found = {
+            uid
+            for uid, variable in self.variables.items()
+            if not self.function_of(uid)
+            and not any(a.ordered or a.number == UNKNOWN_AXES for a in variable["dynamic_axis"])
+        }
+        for node in self.nodes:
+            is_gather = node.op in ("PackedIndex", "GatherPacked")  # these have their index's axes
+            kept = found.issuperset(node.inputs[is_gather:]) and node.op != "ToSequence"
+            if kept or node.op == "UnpackSequence" or (node.op == "Where" and drops_time(node)):
+                found.add(node.output)
+        return found
+
     def resolve(self, uid: str) -> str:
         """The value that a uid stands for."""
         path: list[str] = []
@@ -149,9 +171,6 @@ class Graph:
                     raise _damaged(f"the body of {uid} is missing")
                 ports = [output_of(uid, index) for index in range(len(inner))]
                 self._forwards.update(zip(ports, inner, strict=True))
-                self._forwards.update(
-                    zip(function[BLOCK_KEYS], function[BLOCK_VALUES], strict=True)
-                )
                 check_limit(len(self._forwards), MAX_OBJECTS, "the number of Block outputs")
             elif op == "TopK" or (
                 op == "UnpackSequence"
@@ -161,6 +180,15 @@ class Graph:
             self._ports[uid] = ports
         if self.document["root"] not in self.functions:
             raise _damaged("its root is missing")
+
+    def _bind_arguments(self, function: Record) -> None:
+        if op_of(function) != "Block":
+            return
+        for key, value in zip(function[BLOCK_KEYS], function[BLOCK_VALUES], strict=True):
+            is_placeholder = self.variables.get(key, {}).get("kind") == PLACEHOLDER
+            if not is_placeholder or self.function_of(key) or key in self._forwards:
+                raise _damaged(f"{key} cannot be an argument of {function['uid']}")
+            self._forwards[key] = value
 
     def _find_scopes(self) -> dict[str, tuple[Block, ...]]:
         scopes: dict[str, tuple[Block, ...]] = {}

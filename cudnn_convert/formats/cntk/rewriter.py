@@ -78,6 +78,7 @@ class _Edit:
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.graph = model, model.graph
         self.variables, self.functions = retyped(model.graph, options.dtype)
+        self.timeless = model.graph.timeless()
         self.emitter = Emitter({*self.variables, *self.functions})
         self.positions = {uid: index for index, uid in enumerate(self.functions)}
 
@@ -102,6 +103,11 @@ class _Edit:
     def _to_gemm(self, stack: Stack) -> str:
         sites = sites_of(stack)
         node, source = sites.last, self.variables.get(sites.x)
+        if sites.x in self.timeless:
+            raise Refused(
+                f"{stack.name} takes an input without a sequence axis, on which CNTK runs no "
+                "recurrence; --stacks-only writes the stack with a sequence as its input"
+            )
         if source and min(source["shape"], default=1) < 0 and not self.graph.producer(sites.x):
             self.variables[sites.x] = source | {"shape": Dims([stack.shape.input_size])}
         x = self.functions[node.uid]["inputs"][0]
@@ -112,10 +118,10 @@ class _Edit:
 
     def _to_cudnn(self, stack: Stack) -> str:
         sites, graph, emitter = sites_of(stack), self.graph, self.emitter
-        initial = (value for layer in sites.layers for cell in layer for value in cell.initial)
-        if not all(map(self.model.statics.is_zero, initial)):
+        cells = [cell for layer in sites.layers for cell in layer]
+        if not all(self.model.statics.is_zero(value) for cell in cells for value in cell.initial):
             raise _inexpressible(stack, "starts from a state that is not zero")
-        if len(graph.stored_shapes.get(sites.x, (1,))) != 1:
+        if any(len(graph.stored_shapes.get(v, (1,))) != 1 for v in (sites.x, *cells[0].states)):
             raise _inexpressible(stack, "takes an input that is not a vector")
         old = self.functions[_outermost(stack)]
         uid, x = old["uid"], nearest_uid(graph, old, sites.x)

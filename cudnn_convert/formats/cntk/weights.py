@@ -139,8 +139,9 @@ class LayerFinder:
         padded[0] |= delayed
         spans = [step * (size - 1) for step, size in zip(dilations, weight.shape[2:], strict=True)]
         head, bias = self._head(node, node.inputs[0], added), self._tensor(added)
-        if any(p and (s > 1 or n % 2) for p, s, n in zip(padded, strides, spans, strict=True)):
-            message = "CNTK pads by the input's size, perhaps unevenly; check `padding` against it"
+        uneven = (p and (s > 1 or n % 2) for p, s, n in zip(padded, strides, spans, strict=True))
+        if any(uneven) or max(attributes.get("outputShape") or [0]) > 0:
+            message = "CNTK pads to fit its sizes, perhaps unevenly; check `padding` against it"
             self.checkpoint.export_notes.append(Note("surroundings", head[0], message))
         padding = [span // 2 * pad for span, pad in zip(spans, padded, strict=True)]
         return torch_layers.convolution(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from cudnn_convert.formats.cntk.graph import Node
 from cudnn_convert.formats.cntk.ops import ALL_AXES, ALL_STATIC_AXES, DYNAMIC_AXIS, SUM_OVER_TIME
-from cudnn_convert.formats.cntk.schema import DTYPES
+from cudnn_convert.formats.cntk.schema import DTYPES, Axis
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.lowering import layers
@@ -43,6 +43,11 @@ def log(x: Value) -> Value:
 
 def log_plus(x: Value, y: Value) -> Value:
     return x.op("Max", y) + (-(x - y).op("Abs")).op("Softplus")
+
+
+def clip(x: Value, low: Value, high: Value) -> Value:
+    """Where the bounds cross, whatever is not below the lower one becomes the upper one."""
+    return x.op("Less", low).op("Where", low, x.op("Min", high))
 
 
 def cast(node: Node, x: Item) -> Item:
@@ -98,17 +103,22 @@ def _as_matrices(x: Value, dynamic: int, row_axes: int) -> Value:
     return shaping.reshape(x, [*sizes[:dynamic], *parts])
 
 
+def _classes(ids: Item) -> Value:
+    """A plain cast would take -0.5 for class 0."""
+    return ids.value.op("Floor").cast(INT64)
+
+
 def one_hot(node: Node, ids: Item) -> Item:
     count = node.attributes["numClass"]
-    classes = ids.value.graph.op("Range", 0, count, 1, dims=[count])
-    hot = shaping.unsqueeze(ids.value.cast(INT64), ids.value.rank).op("Equal", classes)
+    every = ids.value.graph.op("Range", 0, count, 1, dims=[count])
+    hot = shaping.unsqueeze(_classes(ids), ids.value.rank).op("Equal", every)
     y = ids.holding(hot.cast(ids.value.dtype))
     return y.holding(shaping.move(y.value, -1, y.axis(node.attributes["onehotAxis"])))
 
 
 def embedding(node: Node, table: Item, ids: Item) -> Item:
     """A product with one-hot vectors, which are zero for an id outside the table."""
-    wanted, count = ids.value.cast(INT64), table.shape[0] or 0
+    wanted, count = _classes(ids), table.shape[0] or 0
     inside = layers.clip(wanted, 0, count - 1)
     rows = layers.embedding(inside, table.value)
     found = shaping.unsqueeze(inside.op("Equal", wanted), wanted.rank)
@@ -124,10 +134,14 @@ def gather(node: Node, ids: Item, table: Item) -> Item:
     return ids.holding(layers.embedding(ids.value, table.value))
 
 
+def reduced_axes(node: Node) -> list[Axis]:
+    return list(node.attributes.get("axisVec") or [node.attributes["axis"]])
+
+
 def reduce_elements(node: Node, x: Item) -> Item:
     attributes = node.attributes
     name, keep = attributes["reductionOpName"], attributes.get("reductionKeepDimensions", True)
-    listed = attributes.get("axisVec") or [attributes["axis"]]
+    listed = reduced_axes(node)
     numbers = {axis.number for axis in listed}
     if numbers & {ALL_AXES, DYNAMIC_AXIS}:
         raise Unsupported("it reduces over the batch, as only training does")

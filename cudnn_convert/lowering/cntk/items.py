@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from cudnn_convert.containers.limits import MAX_RANK, check_limit
 from cudnn_convert.formats.cntk.schema import Axis
 from cudnn_convert.formats.cntk.statics import numpy_axis
 from cudnn_convert.formats.onnx import shaping
@@ -43,6 +44,7 @@ class Item:
 
     def widened(self, rank: int = 0, dynamic: int = STATIC) -> Item:
         """With axes of size 1 added, as CNTK adds them to broadcast."""
+        check_limit(rank, MAX_RANK, "a value's rank")
         dynamic = max(dynamic, self.dynamic)
         added = range(self.dynamic, dynamic + max(0, rank - self.rank))
         return Item(shaping.unsqueeze(self.value, *added), dynamic, self.lengths)

@@ -4,34 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from cudnn_convert.formats.cntk.graph import Graph, op_of, operands
-from cudnn_convert.formats.cntk.ops import DELAYS, IDENTITIES, STACK_OP, UNKNOWN_AXES
+from cudnn_convert.formats.cntk.graph import Graph, Node, op_of, operands
+from cudnn_convert.formats.cntk.ops import ALL_AXES, DELAYS, IDENTITIES, STACK_OP, UNKNOWN_AXES
 from cudnn_convert.formats.cntk.stacks import sites_of
 from cudnn_convert.lowering.builder import Builder
+from cudnn_convert.lowering.cntk.arithmetic import reduced_axes
 from cudnn_convert.lowering.cntk.items import BATCH, SEQUENCE, Item
 from cudnn_convert.notes import Note, listed
 
 _TRAINER_TOTALS = ("aggregateLoss", "aggregateEvalMetric")
 """What a trainer calls the sums of its criteria."""
+_CRITERIA = (
+    *("ForwardBackward", "EditDistanceError", "LatticeSequenceWithSoftmax", "LambdaRank", "NDCG"),
+    *("SquaredError", "CrossEntropyWithSoftmax", "ClassificationError", "Logistic", "SumAll"),
+)
 _SAME_SHAPE = (*IDENTITIES, "Tanh", "ReLU", "Sigmoid", "StableSigmoid", "BatchNormalization")
 _UNKNOWN_RANK = (-2,)
 
 
 def model_outputs(builder: Builder, graph: Graph) -> list[tuple[str, str]]:
     """Names and values. A trainer's checkpoint also puts out its losses, which are left out."""
-    training: set[str] = set()
+    totals: set[str] = set()
+    summands: set[str] = set()
     for node in graph.nodes:
+        if _is_criterion(node) or not totals.isdisjoint(node.inputs):
+            totals.add(node.output)
         if node.op == "ReduceElements" and node.name in _TRAINER_TOTALS:
-            training |= {node.output, *node.inputs}
-    named = [
-        (_output_name(graph, port), value)
-        for port, value in zip(graph.ports, graph.outputs, strict=True)
-    ]
-    kept = [(name, value) for name, value in named if value not in training]
-    if kept and len(kept) < len(named):
-        dropped = listed([name for name, value in named if value in training])
-        builder.notes.append(Note("dropped", "", f"the outputs that only training uses: {dropped}"))
-    return kept or named
+            summands.update(node.inputs)
+    named, runnable, kept = [], [], []
+    counter = None
+    for port, value in zip(graph.ports, graph.outputs, strict=True):
+        named.append(output := (_output_name(graph, port), value))
+        if value not in totals:
+            runnable.append(output)
+            kept += [output] * (value not in summands and port != counter)
+        # After a total, a trainer lists its first operand, by which it counts samples.
+        function = graph.function_of(port) if value in totals else None
+        counter = function and function["inputs"][0]
+    # A trainer that was given no model has only the loss of each sample to show.
+    kept = kept or runnable or named
+    if dropped := [name for name, _ in sorted(set(named).difference(kept))]:
+        message = f"the outputs that only training uses: {listed(dropped)}"
+        builder.notes.append(Note("dropped", "", message))
+    return kept
+
+
+def _is_criterion(node: Node) -> bool:
+    """Whether it gives one number for a whole minibatch."""
+    if node.op != "ReduceElements":
+        return node.op in _CRITERIA
+    return any(axis.number == ALL_AXES for axis in reduced_axes(node))
 
 
 def _output_name(graph: Graph, port: str) -> str:
@@ -42,7 +64,8 @@ def _output_name(graph: Graph, port: str) -> str:
 def arguments(graph: Graph, needed: Container[str]) -> Iterator[str]:
     """The inputs in the order of Python's `model.arguments`."""
     seen: set[str] = set()
-    pending = list(reversed(graph.ports))
+    # An input that is also an output comes first.
+    pending = sorted(graph.ports, key=lambda port: bool(graph.function_of(port)))[::-1]
     while pending:
         if (uid := pending.pop()) in seen:
             continue

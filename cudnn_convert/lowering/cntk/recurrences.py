@@ -42,32 +42,56 @@ def lower_stack(
 ) -> list[Item]:
     sites, size = sites_of(stack), stack.shape.state_size
     cells = [cell for layer in sites.layers for cell in layer]
+    rows = _Rows(x := items[sites.x].widened(1))
     starts = [
         [
-            None if is_zero(value) else _start(items[value], cell.stack.go_backwards)
+            None if is_zero(value) else rows.of(start_state(items[value], cell.stack.go_backwards))
             for cell in cells
             for value in cell.initial[index : index + 1]
         ]
         for index in (0, 1)
     ]
-    x = items[sites.x].widened(1)
     result = builder.stack(
         stack,
-        x.sequence(),
-        batch_first=True,
+        rows.join(shaping.swap(x.sequence(), 0, 1), 1),
         initial_h=starts[0],
         initial_c=starts[1],
-        lengths=x.lengths,
+        lengths=x.lengths and shaping.squeeze(rows.of(Item(x.lengths, BATCH)), 1),
     )
-    wholes = [result.y]
+    wholes = [y := shaping.swap(rows.split(result.y, 1), 0, 1)]
     if cells and stack.shape.bidirectional:
-        wholes += [shaping.cut(result.y, 2, start, start + size) for start in (0, size)]
+        wholes += [shaping.cut(y, -1, start, start + size) for start in (0, size)]
     finals = [state for at in range(len(cells)) for state in (result.h[at], *result.c[at : at + 1])]
-    return [*map(x.holding, wholes), *(Item(state, BATCH) for state in finals)]
+    return [*map(x.holding, wholes), *(Item(rows.split(state, 0), BATCH) for state in finals)]
 
 
-def _start(initial: Item, backwards: bool) -> Value:
-    return start_state(initial, backwards).widened(1, BATCH).value
+def _per_sequence(item: Item, rank: int) -> Value:
+    """With the batch axis and this many others: leading axes of size 1 are added or removed."""
+    value = item.widened(rank, BATCH).value
+    return shaping.regroup(value, 1, value.rank - rank, ()) if item.rank > rank else value
+
+
+class _Rows:
+    """Where a step holds a matrix, a cell takes each row by itself: they join the batch."""
+
+    def __init__(self, x: Item) -> None:
+        batch, _, *outer, _ = shaping.sizes(x.sequence())
+        self.sizes = [batch, *outer]
+
+    def join(self, value: Value, axis: int) -> Value:
+        return shaping.regroup(value, axis, value.rank - 1) if self.sizes[1:] else value
+
+    def split(self, value: Value, axis: int) -> Value:
+        own = shaping.sizes(value)
+        whole = [*own[:axis], *self.sizes, own[-1]]
+        return shaping.reshape(value, whole) if self.sizes[1:] else value
+
+    def of(self, item: Item) -> Value:
+        """What is given for each sequence, as one vector for each row."""
+        value = _per_sequence(item, len(self.sizes))
+        if self.sizes[1:]:
+            value = shaping.expand(value, [*self.sizes, shaping.sizes(value)[-1]])
+        return self.join(value, 0)
 
 
 class Loop:
@@ -138,9 +162,7 @@ class Loop:
         start = start_state(items[delay.inputs[1]], backwards)
         stored = self.graph.stored_shapes
         shape = stored.get(delay.inputs[0], stored.get(delay.output))
-        value = start.widened(len(shape or ()), BATCH).value
-        if shape is not None and value.rank > 1 + len(shape):
-            value = shaping.regroup(value, 1, value.rank - len(shape), ())
+        value = _per_sequence(start, start.rank if shape is None else len(shape))
         return shaping.expand(
             value, [batch, *(shaping.sizes(value)[1:] if shape is None else shape)]
         )

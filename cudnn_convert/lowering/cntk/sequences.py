@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cudnn_convert.arrays import FLOAT32
-from cudnn_convert.formats.cntk.graph import Node
+from cudnn_convert.formats.cntk.graph import Node, drops_time
 from cudnn_convert.formats.cntk.weights import per_axis
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported
@@ -37,11 +37,6 @@ def delay(node: Node, x: Item, initial: Item) -> Item:
 
 def reconcile(node: Node, x: Item, like: Item) -> Item:
     return spread(x, like)
-
-
-def drops_time(where: Node) -> bool:
-    """Whether it picks one step of each sequence, and its result has only the batch axis."""
-    return len(where.attributes.get("newDynamicAxes", ())) == BATCH
 
 
 def where(node: Node, condition: Item) -> Item:

@@ -32,7 +32,7 @@ TABLE: dict[str, Callable[..., Item | list[Item]]] = {
     "Reciprocal": elementwise(lambda x: is_zero(x).op("Where", x, x.op("Reciprocal"))),
     "Log": elementwise(arithmetic.log),
     "LogPlus": elementwise(arithmetic.log_plus),
-    "Clip": elementwise(lambda x, low, high: x.op("Min", high).op("Max", low)),
+    "Clip": elementwise(arithmetic.clip),
     "Select": elementwise(lambda flag, yes, no: is_zero(flag).op("Where", no, yes)),
     "Cast": arithmetic.cast,
     "ConstantOp": arithmetic.constant_like,

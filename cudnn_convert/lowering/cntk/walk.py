@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cudnn_convert.errors import Refused
-from cudnn_convert.formats.cntk.graph import Node, output_of, strong_components
+from cudnn_convert.formats.cntk.graph import Node, drops_time, output_of, strong_components
 from cudnn_convert.formats.cntk.ops import DELAYS
 from cudnn_convert.formats.cntk.reader import Model
 from cudnn_convert.formats.cntk.stacks import sites_of
@@ -23,7 +23,6 @@ from cudnn_convert.lowering.cntk.recurrences import (
     stack_inputs,
     stack_outputs,
 )
-from cudnn_convert.lowering.cntk.sequences import drops_time
 from cudnn_convert.lowering.cntk.table import TABLE
 from cudnn_convert.notes import Note
 
@@ -60,6 +59,10 @@ class Walk:
                 self.directions |= dict.fromkeys(cell.states, cell.stack.go_backwards)
         for group in self.graph.groups:
             self._add(self._loop(group) if self.graph.is_loop(group) else self._node(group[0]))
+        for value in (*self.graph.users, *self.graph.outputs):
+            # The file does not say how many outputs a user function has.
+            if value not in self.makers and (node := self.graph.producer(value)):
+                self._add(_Unit(node.label, node.op, [], [value], None))
 
     def run(self) -> None:
         builder, graph = self.builder, self.graph

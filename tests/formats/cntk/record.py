@@ -1,6 +1,6 @@
 """Makes tests/data/cntk/recorded. Run it in CNTK 2.7, whose Python is 3.6:
 
-    python tests/formats/cntk/record.py tests/data/cntk/recorded
+    python tests/formats/cntk/record.py tests/data/cntk/recorded [NAME...]
 
 Each model is saved, loaded again and evaluated on the CPU. NAME.npz holds its inputs x0, x1... in
 the order of `arguments` and its outputs y0, y1..., batch-major and padded with zeros. Where a
@@ -9,6 +9,7 @@ model cannot run on a CPU, its function returns it with a twin that is evaluated
 
 import pathlib
 import sys
+import tempfile
 import zlib
 
 import cntk as C
@@ -74,6 +75,46 @@ def per_gate_cell():
     new_c = C.tanh(g) * C.sigmoid(i) + dc * C.sigmoid(f + 1)
     new_h = C.tanh(new_c) * C.sigmoid(o)
     return new_h.replace_placeholders({h: new_h.output, c: new_c.output})
+
+
+@model
+def fused_cells():
+    """One matrix for x and h together. In both GRUs, z admits the candidate."""
+    x = steps(3)
+
+    def affine(*parts, gates=1):
+        return C.times(C.splice(*parts), weight(5, 2 * gates)) + weight(2 * gates)
+
+    def lstm(h, c):
+        s = affine(x, h, gates=4)
+        c = C.sigmoid(s[0:2]) * c + C.sigmoid(s[2:4]) * C.tanh(s[4:6])
+        return C.sigmoid(s[6:8]) * C.tanh(c), c
+
+    def gru(h):
+        z, r = (C.sigmoid(affine(h, x)) for _ in "zr")
+        return [(1 - z) * h + z * C.tanh(affine(x, r * h))]
+
+    def short_gru(h):
+        z, r = (C.sigmoid(affine(x, h)) for _ in "zr")
+        return [h + z * (C.tanh(affine(h * r, x)) - h)]
+
+    def loop(step, count):
+        states = [C.placeholder(2) for _ in range(count)]
+        new = step(*map(S.past_value, states))
+        return new[0].replace_placeholders({old: new[i].output for i, old in enumerate(states)})
+
+    return [loop(lstm, 2), loop(gru, 1), loop(short_gru, 1)]
+
+
+@model
+def rows():
+    """A step holds a matrix, and a cell takes each of its rows by itself."""
+    x = steps((2, 5))
+    picked = S.gather(x, C.greater(x[0, 0] + S.is_last(x) * 9, 0))
+    return [
+        both_ways(lambda: L.RNNStep(3), picked),
+        L.Fold(L.LSTM(3), initial_state=(weight(2, 3), 0.2))(x),
+    ]
 
 
 @model
@@ -235,6 +276,13 @@ def activations():
         C.element_min(x, x[0]) / (C.element_max(x, 0.1) + C.not_equal(x, x[1])),
         C.pow(C.abs(x), 1.5) + C.log_add_exp(x, x[:, 0]) + C.less_equal(x, 0),
     ]
+
+
+@model
+def corners():
+    """Bounds that cross, ids between -1 and 0, and an input that is also an output."""
+    x, low = steps(4), steps(4, "low")
+    return [C.clip(x, low, weight(4)), C.one_hot(x * 2, 2), low]
 
 
 @model
@@ -424,6 +472,16 @@ def unbound():
 
 
 @model
+def ctc_checkpoint():
+    """A trainer lists the model's output, then each criterion with its first operand."""
+    labels, (y, twin) = steps(6, "labels"), optimized(steps(), 5, lambda v: C.parameter(init=v))
+    criteria = C.forward_backward(C.labels_to_graph(labels), y, 5), C.edit_distance_error(y, labels)
+    with tempfile.TemporaryDirectory() as folder:
+        C.Trainer(y, criteria, [C.sgd(y.parameters, 0.1)]).save_checkpoint(folder + "/model")
+        return C.load_model(folder + "/model"), twin
+
+
+@model
 def unsupported():
     x = C.input_variable((1, 4, 4))
     y = L.MaxUnpooling((2, 2), 2, name="unpool")(L.MaxPooling((2, 2), 2)(x), x)
@@ -478,4 +536,5 @@ def record_legacy(folder):
 if __name__ == "__main__":
     for wanted in sys.argv[2:] or MODELS:
         record(wanted, pathlib.Path(sys.argv[1]))
-    record_legacy(pathlib.Path(sys.argv[1]))
+    if not sys.argv[2:]:
+        record_legacy(pathlib.Path(sys.argv[1]))

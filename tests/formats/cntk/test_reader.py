@@ -5,6 +5,8 @@ from safetensors.torch import load_file
 
 import cudnn_convert
 from cudnn_convert import Refused, UnreadableSource
+from cudnn_convert.formats.cntk.graph import BLOCK_KEYS
+from cudnn_convert.formats.cntk.schema import Dims
 from cudnn_convert.rnn.forward import run_stack
 from tests.cases import assert_close, assert_recorded_outputs, case, convertible
 from tests.formats.cntk.recorded import FOLDER, altered, arrays, functions, model
@@ -45,7 +47,7 @@ def test_what_torch_cannot_hold_is_described_but_not_exported(name, cause, tmp_p
 
 
 @pytest.mark.parametrize(
-    "name", ["variants", "per_gate_cell", "stabilised_lstm", "computed_weights"]
+    "name", ["variants", "per_gate_cell", "fused_cells", "stabilised_lstm", "computed_weights"]
 )
 def test_cells_are_read_from_their_arithmetic(name):
     stacks = cudnn_convert.load(model(name)).stacks
@@ -119,6 +121,25 @@ def test_convolutions_along_time_load_into_torch(tmp_path):
     net, x = torch_modules("sentence", tmp_path)
     y = net.native(net.valid(net.same(x.transpose(1, 2)))).transpose(1, 2)
     assert_close(y, arrays("sentence", "y")[0])
+
+
+def test_a_transposed_convolution_with_a_given_output_shape_is_reported(tmp_path):
+    def lengthen(document):
+        plain = next(f for f in functions(document, 33) if f["attributes"]["transpose"])
+        plain["attributes"]["outputShape"] = Dims((18, 20, 2))
+
+    sources = model("convolutions"), altered(model("convolutions"), tmp_path / "model", lengthen)
+    before, after = (set(cudnn_convert.load(source).export_notes) for source in sources)
+    assert ["check `padding`" in note.message for note in after - before] == [True]
+
+
+def test_an_argument_of_a_block_must_be_a_placeholder_of_its_own(tmp_path):
+    def take_an_output(document):
+        block = functions(document, 57)[-1]
+        block[BLOCK_KEYS][0] = functions(document, 37)[0]["uid"] + "_Output_0"
+
+    with pytest.raises(UnreadableSource, match="cannot be an argument"):
+        cudnn_convert.load(altered(model("tagger"), tmp_path / "model", take_an_output))
 
 
 def test_v1_holds_the_stacks_and_tensors_of_its_v2_twin():

@@ -89,11 +89,26 @@ def test_an_inferred_input_gets_its_size(tmp_path):
         (model("cell_sequence"), "cell state"),
         (model("halves"), "one direction"),
         (model("false_lstm"), "no LSTM"),
+        (model("rows"), "not a vector"),
     ],
 )
 def test_what_the_node_cannot_express_is_refused(source, cause, tmp_path):
     with pytest.raises(Refused, match=cause):
         cudnn_convert.convert(source, tmp_path / "out.cntk", layout="cudnn")
+
+
+@pytest.mark.parametrize("name", ["lstm_uni_1", "embedding_tagger"])
+def test_a_node_that_takes_no_sequence_is_refused(name, tmp_path):
+    """CNTK builds such a node, but does not load a recurrence in its place."""
+
+    def drop_time(document):
+        for variable in document["inputs"]:
+            variable["dynamic_axis"] = [a for a in variable["dynamic_axis"] if not a.ordered]
+
+    source = altered(case(f"cntk/{name}").entry, tmp_path / "model", drop_time)
+    with pytest.raises(Refused, match="without a sequence axis"):
+        rewritten(source, tmp_path)
+    assert cudnn_convert.convert(source, tmp_path / "out.cntk", stacks_only=True).checked
 
 
 def test_an_unknown_loop_is_kept(tmp_path):
