@@ -75,6 +75,18 @@ class Cursor:
     def integer(self, code: str) -> int:
         return int(self.unpack(code)[0])
 
+    def varint(self) -> int:
+        """Protobuf's unsigned number: seven bits a byte, lowest first."""
+        value = 0
+        for shift in range(0, 64, 7):
+            byte = self.take(1)[0]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise UnreadableSource(
+            f"{self.what} is damaged: the number before offset {self.position:,} has no end"
+        )
+
     def array(self, dtype: DType, shape: Sequence[int], *, fortran: bool = False) -> Array:
         """A view of the next elements."""
         check_limit(len(shape), MAX_RANK, "a tensor's rank")

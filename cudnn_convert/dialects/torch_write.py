@@ -27,7 +27,7 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
     written = Written([])
     stacks: dict[str, Stack] = {}
     for stack in export.stacks:
-        stack.require_standard("torch.nn")
+        _require_torch_form(stack)
         stacks[unique_name(_dotted(stack.name), stacks)] = stack
     tensors: dict[str, Tensor] = {}
     converted: dict[Layers, dict[str, Tensor]] = {}
@@ -69,6 +69,15 @@ def constructor(stack: Stack) -> str:
     ]
     module = stack.cell.partition("_")[0].upper()
     return f"nn.{module}({', '.join(text for text in arguments if isinstance(text, str))})"
+
+
+def _require_torch_form(stack: Stack) -> None:
+    stack.require_standard("torch.nn")
+    if stack.shape.proj_size >= stack.shape.hidden_size:
+        raise Refused(
+            f"{stack.name} projects {stack.shape.hidden_size} units to {stack.shape.proj_size}, "
+            "but nn.LSTM takes only a smaller projection. ONNX and Keras can hold it"
+        )
 
 
 def _stack_tensors(stack: Stack) -> dict[str, Tensor]:

@@ -11,6 +11,12 @@ def test_an_array_must_lie_in_the_data(shape):
         Cursor(memoryview(bytes(8)), "the file").array(np.dtype("f4"), shape)
 
 
+def test_a_varint_must_end():
+    assert Cursor(memoryview(b"\x96\x01"), "the file").varint() == 150  # protobuf's own example
+    with pytest.raises(UnreadableSource, match="no end"):
+        Cursor(memoryview(b"\xff" * 99), "the file").varint()
+
+
 def test_a_view_honours_offset_and_strides():
     assert strided_view(np.arange(9.0), 1, (2, 3), (1, 3)).tolist() == [[1, 4, 7], [2, 5, 8]]
 

@@ -99,6 +99,14 @@ def test_weight_norm_is_refused_with_its_cure(tmp_path):
         export(tmp_path, arrays_of(module))
 
 
+def test_a_projection_that_torch_rejects_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="proj_size"):
+        torch.nn.LSTM(5, 3, proj_size=3)
+    state = arrays_of(torch.nn.LSTM(5, 3)) | {"weight_hr_l0": np.eye(3, dtype=np.float32)}
+    with pytest.raises(Refused, match="smaller projection"):
+        export(tmp_path, state)
+
+
 def test_a_cell_with_parts_of_its_own_is_a_warning(tmp_path):
     state = arrays_of(torch.nn.LSTMCell(5, 7), "cell.") | {"cell.norm.weight": np.ones(28)}
     with pytest.raises(Refused, match=r"although it also has norm\.weight"):
