@@ -44,7 +44,9 @@ _ROLES = {
     "bias": f"{_BIAS}|B|b",
 }
 _LEAF = re.compile(
-    r"(?:\A|/)(?:" + "|".join(f"(?P<{role}>{leaf})" for role, leaf in _ROLES.items()) + r")\Z"
+    r"(?:\A|/)(?:"
+    + "|".join(f"(?P<{role}>{leaf})" for role, leaf in _ROLES.items())
+    + r")(?:/part_[0-9]{1,6})?\Z"  # a frozen graph keeps the parts of a partitioned variable
 )
 _KINDS: dict[Kind, str] = {
     "lstm": "(basic_|cudnn_compatible_)?lstm_(block_|fused_)?cell|lstm_block_wrapper"
@@ -63,8 +65,10 @@ _PEEPHOLES = ("peephole_i", "peephole_f", "peephole_o")
 # Scopes that are no standard cell's own.
 _CELL_CLASS = re.compile(r"(?i)(lstm|gru|rnn|sru|nas).*cell(_[0-9]+)?\Z")
 _OTHER_CLASS = re.compile(r"(?i)norm|gru|sru|nas|rnn_?cell|conv|coupled|phased")
-_LSTM_NAME = re.compile(r"(?i)(bi_?)?lstm(_?[0-9]+)?")
-_CELL_PLACE = re.compile(r"(rnn(/fw|/bw)?|multi_rnn_cell/cell_[0-9]+)\Z")
+_LSTM_NAME = re.compile(
+    r"(?i)((bi|fw|bw|forward|backward|encoder|decoder)_?)?lstm(_?(fw|bw|layer))?(_?[0-9]+)?"
+)
+_CELL_PLACE = re.compile(r"(rnn|/fw|/bw|multi_rnn_cell/cell_[0-9]+)\Z")
 _OTHER_LAYER = re.compile(r"(?i)dense|logit|out|proj|fc|linear|soft|att|fully|wrapper|layer|embed")
 _PLACE = re.compile(
     r"(?P<scope>.*?)"
@@ -101,6 +105,12 @@ class NamedCell:
     def is_canonical(self) -> bool:
         return self.class_scope.startswith("cudnn_compatible_")
 
+    @property
+    def clips_by_default(self) -> bool:
+        """Whether it is a block LSTM under the names of TensorFlow 0.12 or 1.1."""
+        is_block = self.kind == "lstm" and re.search(r"(?i)block|fused", self.class_scope)
+        return bool(is_block) and not any(name.endswith("/kernel") for name in self.names)
+
 
 @dataclass
 class Group:
@@ -126,9 +136,9 @@ class Group:
 
 
 def find_cells(
-    tensors: Mapping[str, Tensor], uses: Mapping[str, bool] | None = None
+    tensors: Mapping[str, Tensor], uses: Mapping[str, Kind | None] | None = None
 ) -> list[NamedCell]:
-    """`uses` says whether a matrix that a graph multiplies by is an LSTM's kernel there."""
+    """`uses` says of each matrix that a graph multiplies by which cell's kernel it is, if any."""
     scopes: dict[str, dict[str, list[str]]] = {}
     for name in sorted(tensors, key=natural_order):
         if leaf := _LEAF.search(name):
@@ -154,7 +164,10 @@ def natural_order(name: str) -> list[tuple[str, int]]:
 
 
 def _classify(
-    scope: str, roles: dict[str, list[str]], tensors: Mapping[str, Tensor], uses: Mapping[str, bool]
+    scope: str,
+    roles: dict[str, list[str]],
+    tensors: Mapping[str, Tensor],
+    uses: Mapping[str, Kind | None],
 ) -> NamedCell | None:
     parent, _, last = scope.rpartition("/")
     for kind, pattern in _KINDS.items():
@@ -163,8 +176,8 @@ def _classify(
     if "hidden_kernel" in roles or {"gates_kernel", "candidate_kernel"} <= roles.keys():
         return NamedCell(scope, "cudnn_gru" if "hidden_kernel" in roles else "gru", roles)
     kernel = roles.get("kernel", [""])[0]
-    if uses.get(kernel):
-        return NamedCell(scope, "lstm", roles)
+    if used_as := uses.get(kernel):
+        return NamedCell(scope, used_as, roles)
     shape = tensors[kernel].shape if kernel else ()
     fits = len(shape) == 2 and shape[1] % 4 == 0 and shape[0] > shape[1] // 4
     if _CELL_CLASS.search(last):

@@ -13,6 +13,8 @@ _SLOT = re.compile(
     r"/(Adam|AdamW|AdaMax|Adamax|Nadam|LazyAdam|RMSProp|Momentum|Adagrad|AdagradDA|ProximalAdagrad"
     r"|Adadelta|Ftrl|Adafactor|ExponentialMovingAverage)(_[0-9]+)?\Z|/\.OPTIMIZER_SLOT/"
 )
+# A hand-written batch normalisation keeps the statistics for inference in such averages.
+_STATISTIC = re.compile(rf"(\A|/)moments(_[0-9]+)?/.*{AVERAGE}\Z")
 _COUNTER = re.compile(
     r"(\A|/)(global_step|save_counter|beta[12]_power|seed_generator_state)(_[0-9]+)?\Z"
     r"|(\A|/)(Adam|Adamax|Nadam|RMSprop|SGD|Adagrad|Adadelta|Ftrl)(_[0-9]+)?/"
@@ -25,7 +27,9 @@ def training_state(tensors: Mapping[str, Tensor]) -> set[str]:
     return {
         name
         for name in tensors
-        if _SLOT.search(name) or _COUNTER.search(name) or _shadows(name, tensors)
+        if (_SLOT.search(name) and not _STATISTIC.search(name))
+        or _COUNTER.search(name)
+        or _shadows(name, tensors)
     }
 
 

@@ -27,6 +27,8 @@ def lstms(*scopes):
         ("stack_bidirectional_rnn/cell_2/fw/lstm_cell", "stack_bidirectional_rnn", (2, 0), False),
         ("lstm_fused_cell_1", "lstm_fused_cell_1", (0, 0), False),
         ("rnn/encoder", "rnn", (0, 0), False),
+        ("enc/bw/mine", "enc", (0, 1), False),
+        ("fw_lstm", "fw_lstm", (0, 0), False),
     ],
 )
 def test_a_scope_places_its_cell(scope, name, place, towers):
@@ -55,6 +57,10 @@ def test_slots_are_told_from_weights():
     slots = ["a/kernel/Adam_1", "train/a/kernel/Mine", "training/Adam/a/kernel/m", "global_step"]
     weights = {"a/kernel": (2, 3), "a/kernel/scale": (3,), "b/a/kernel": (2, 3)}
     assert training_state(tensors(weights | dict.fromkeys(slots, (2, 3)))) == set(slots)
+
+
+def test_the_averages_of_a_hand_written_batch_normalisation_are_weights():
+    assert not training_state(tensors({"bn/bn/moments/Squeeze_1/ExponentialMovingAverage": (3,)}))
 
 
 def test_averages_stand_in_only_for_absent_weights():

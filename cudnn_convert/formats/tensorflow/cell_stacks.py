@@ -12,6 +12,7 @@ from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites
 from cudnn_convert.formats.tensorflow.graph import Value
 from cudnn_convert.formats.tensorflow.steps import Equations, Step
+from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack, Variant
 
 _ORDERS = {"lstm": "igfo", "gru": "rz", "rnn": ""}
@@ -127,8 +128,10 @@ class _GroupReader:
         if any(self.uses[cell].bypassed for cell in (*lower, *upper)):
             return False
         below, above = self.uses[lower[0]], self.uses[upper[0]]
-        if len(lower) > 1 or not (below.steps and above.steps):
+        if not (below.steps and above.steps):
             return True
+        if len(lower) > 1:
+            return wiring.reads_both_directions(above.steps[0])
         return any(wiring.sources(step.operands[0]) & {*below.outputs} for step in above.steps)
 
     def _repeats(self, name: str, cell: NamedCell) -> int:
@@ -185,7 +188,12 @@ class _GroupReader:
         cell, variant = self._equations(first, about)
         stack = Stack.build(name, cell, [[weights[cell] for cell in row] for row in layers])
         if not self.group.two_way:
-            backwards = bool(about.given("go_backwards"))
+            lowest = self.uses[self.group.cells[min(self.group.cells)]].steps
+            given = about.given("go_backwards")
+            backwards = any(map(wiring.reads_backwards, lowest[:1])) if given is None else given
+        if not use.equations and first.clips_by_default:
+            message = "assumed no clipping; a block LSTM of TensorFlow 0.12 or 1.1 clips at 3"
+            self.finder.checkpoint.notes.append(Note("assumed", name, message))
         steps = [step for cell in cells for step in self.uses[cell].steps]
         keys = tuple(self.finder.document.keys[name] for cell in cells for name in cell.names)
         return replace(

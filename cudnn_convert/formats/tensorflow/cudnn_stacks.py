@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.dialects.flat import read_buffer
-from cudnn_convert.dialects.tf_cells import OPAQUE, Group, natural_order
+from cudnn_convert.dialects.tf_cells import OPAQUE, Group, natural_order, read_cell
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.tensorflow import sites, wiring
 from cudnn_convert.formats.tensorflow.cell_stacks import read_group
+from cudnn_convert.formats.tensorflow.document import variable_name
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites, sites_of
-from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
+from cudnn_convert.formats.tensorflow.graph import Op, Value, origin, without_calls
 from cudnn_convert.formats.tensorflow.lowering import MIOPEN
+from cudnn_convert.formats.tensorflow.values import is_zero
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.compare import cell_difference, cells_of
 from cudnn_convert.rnn.infer import complete
@@ -27,7 +30,7 @@ from cudnn_convert.tensor import Tensor, concatenate
 
 _PIECE = re.compile(r"(.*CudnnRNNParamsToCanonical(?:_[0-9]+)?):[0-9]+")
 _BUFFER_NAME = re.compile(r"(?i)(cudnn|opaque|lstm|gru|rnn)[^/]*(param|weight|kernel|buf)[^/]*\Z")
-_CALL_SCOPES = re.compile(r"\A((Stateful)?PartitionedCall(_[0-9]+)?/)+")
+_TELLING_VALUES = 8
 
 
 class CudnnStacks:
@@ -77,7 +80,7 @@ class CudnnStacks:
         self.document.claimed.update(restored)
         group = next((self.groups[key] for key in restored if key in self.groups), None)
         variable = holder.name if holder in weights.keys or restored else ""
-        name = _CALL_SCOPES.sub("", _stack_name(variable) or _scope(op.name))
+        name = without_calls(_stack_name(variable) or _scope(op.name))
         name = name or _scope(self.finder.names.get(keys[0], "") if keys else "")
         stack: Stack | None
         if group:
@@ -234,7 +237,7 @@ class CudnnStacks:
     def _note_surroundings(self, stack: Stack) -> None:
         ops = sites_of(stack).ops
         states = (1, 2) if stack.cell == "lstm" else (1,)
-        if not all(wiring.is_zero(op.source(index)) for op in ops for index in states):
+        if not all(is_zero(op.source(index)) for op in ops for index in states):
             self.finder.surround(stack.name, "the graph gives it an initial state")
         if any(len(op.inputs) == 5 and op.source(4).op.kind != "Fill" for op in ops):
             message = "the graph gives it sequence lengths, past which its output is zero"
@@ -244,19 +247,17 @@ class CudnnStacks:
         """The buffers and cells that no op reads, as in a checkpoint without its graph."""
         finder, keys = self.finder, self.document.keys
         stacks, claimed = finder.checkpoint.stacks, self.document.claimed
-        for group in groups:
-            own = [keys[name] for name in group.names]
-            opaque = f"{group.owner}/{OPAQUE}".lstrip("/")
-            buffer = finder.named.get(opaque) if group.numbered else None
-            if claimed.isdisjoint(own):
-                with finder.claiming([*own, *([keys[opaque]] if buffer else [])]):
-                    canonical = buffer or all(cell.is_canonical for cell in group.cells.values())
-                    name = (group.owner if canonical and group.numbered else "") or group.name
-                    if buffer is None:
-                        stacks += read_group(finder, group, name)
-                        continue
+        groups = [g for g in groups if claimed.isdisjoint(keys[name] for name in g.names)]
+        for group, opaque in zip(groups, self._opaque_copies(groups), strict=True):
+            own = [keys[name] for name in (*group.names, opaque) if name]
+            with finder.claiming(own):
+                if opaque:
+                    name, buffer = _stack_name(opaque), finder.named[opaque]
                     stack = self._with_canonical(group, name, buffer, None, None)
-                    stacks.append(replace(stack, layout="cudnn", sites=Sites((*own, keys[opaque]))))
+                    stacks.append(replace(stack, layout="cudnn", sites=Sites(tuple(own))))
+                else:
+                    canonical = group.numbered and all(c.is_canonical for c in group.cells.values())
+                    stacks += read_group(finder, group, canonical * group.owner or group.name)
         for scope, pieces in self._pieces.items():
             if claimed.isdisjoint(pieces):
                 first = self.document.weights.tensors[pieces[0]]
@@ -264,6 +265,29 @@ class CudnnStacks:
                 self._read_lone(_scope(scope), pieces, self._joined(pieces), sizes)
         for name, tensor in self._lone_buffers().items():
             self._read_lone(_stack_name(name), [keys[name]], tensor, {})
+
+    def _opaque_copies(self, groups: list[Group]) -> list[str | None]:
+        """The name of each group's buffer: in its scope, or else the one that starts as it does.
+
+        The scopes differ where the layer's `build` was called before the layer itself.
+        """
+        named = self.finder.named
+        beside = [f"{g.owner}/{OPAQUE}".lstrip("/") if g.numbered else "" for g in groups]
+        strays = self.document.unclaimed().keys() - beside
+        by_start = {
+            named[name].load()[:_TELLING_VALUES].tobytes(): name
+            for name in sorted(strays)
+            if groups and name.endswith(OPAQUE) and named[name].ndim == 1
+        }
+
+        def stray(group: Group) -> str | None:
+            with suppress(Refused):  # reading the group will say so
+                if by_start and group.numbered and (0, 0) in group.cells:
+                    first = read_cell(group.cells[0, 0], named, 0.0).w.load()
+                    return by_start.pop(first.flat[:_TELLING_VALUES].tobytes(), None)
+            return None
+
+        return [n if n in named else stray(g) for g, n in zip(groups, beside, strict=True)]
 
     def _lone_buffers(self) -> dict[str, Tensor]:
         """By name or, where the user describes a stack and there is none, the longest vector."""
@@ -302,4 +326,4 @@ def _scope(name: str) -> str:
 
 
 def _stack_name(variable: str) -> str:
-    return variable.removesuffix(f"/{OPAQUE}")
+    return variable_name(variable).removesuffix(OPAQUE).rstrip("/")

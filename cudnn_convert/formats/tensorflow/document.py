@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.dialects.tf_cells import natural_order
 from cudnn_convert.dialects.tf_slots import lone_averages, training_state
 from cudnn_convert.errors import UnreadableSource
@@ -17,7 +18,7 @@ from cudnn_convert.formats.tensorflow.graph import VARIABLES, Graph
 from cudnn_convert.formats.tensorflow.library import GraphDef, MetaGraphDef, SavedModel
 from cudnn_convert.formats.tensorflow.objects import Objects
 from cudnn_convert.formats.tensorflow.spec import Spec
-from cudnn_convert.formats.tensorflow.values import Weights
+from cudnn_convert.formats.tensorflow.values import Weights, is_filler
 from cudnn_convert.notes import Note, counted, listed
 from cudnn_convert.tensor import Tensor
 
@@ -107,8 +108,14 @@ def _name_weights(document: Document, stored: dict[str, Tensor], notes: list[Not
     kept = set(document.keys.values())
     document.training = [key for key in stored if key not in kept]
     # A graph with variables has constants too, but those are no weights.
-    for key in () if stored else document.weights.constants:
-        document.keys[key] = key
+    constants = () if stored else document.weights.keys.items()
+    for key in dict.fromkeys(key for op, key in constants if not is_filler(op)):
+        document.keys[unique_name(variable_name(key), document.keys)] = key
+
+
+def variable_name(node: str) -> str:
+    """Folding constants renames a frozen variable after the node that read it."""
+    return re.sub(r"(/read)?/_[0-9]+__cf__[0-9]+\Z", "", node)
 
 
 def training_note(keys: list[str]) -> list[Note]:

@@ -64,8 +64,10 @@ def tf2onnx_hint(
     form = document.files.form
     words = ["python", "-m", "tf2onnx.convert"]
     if signature := serving_signature(document):
-        tags = ",".join(metas_of(document.proto)[signature[0]].meta_info_def.tags)
-        words += [f"--saved-model={model}", f"--tag={tags}", f"--signature_def={signature[1]}"]
+        tags = metas_of(document.proto)[signature[0]].meta_info_def.tags
+        if len(tags) != 1:  # tf2onnx takes only one
+            return []
+        words += [f"--saved-model={model}", f"--tag={tags[0]}", f"--signature_def={signature[1]}"]
     else:
         inputs, outputs = bare_endpoints(document, stacks)
         if text or form == "SavedModel" or not (inputs and outputs):

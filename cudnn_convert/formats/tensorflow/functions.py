@@ -111,8 +111,6 @@ class Function:
         node = self.node("StatelessWhile", [given[name] for name in loop.variables])
         node.attr["cond"].func.name = loop.condition.proto.signature.name
         node.attr["body"].func.name = loop.body.proto.signature.name
-        # As for its own loops, TensorFlow then runs the steps without a function call for each.
-        node.attr["_lower_using_switch_merge"].b = True
         results = {}
         for index, (name, (dtype, shape)) in enumerate(loop.variables.items()):
             node.attr["T"].list.type.append(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -74,6 +75,11 @@ def origin(value: Value) -> Value:
 def producer_name(reference: str) -> str:
     """The node in `node`, `node:1`, `node:output:1` or `^node`."""
     return reference.removeprefix("^").partition(":")[0]
+
+
+def without_calls(name: str) -> str:
+    """A frozen node's name without the scopes that inlining its functions added."""
+    return re.sub(r"(\A|/)(Stateful)?PartitionedCall(_[0-9]+)?(?=/|\Z)", "", name).lstrip("/")
 
 
 def functions_named_by(node: Any) -> Iterator[str]:

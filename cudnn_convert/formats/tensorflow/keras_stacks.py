@@ -7,12 +7,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.dialects import keras
 from cudnn_convert.dialects.tf_cells import natural_order
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.files import companion, parse_file
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites
+from cudnn_convert.formats.tensorflow.graph import without_calls
 from cudnn_convert.formats.tensorflow.library import KerasMetadata
 from cudnn_convert.formats.tensorflow.steps import Step
 from cudnn_convert.notes import listed
@@ -60,17 +62,20 @@ class KerasStacks:
             # Variables that were created outside any scope are numbered: kernel_1, bias_1.
             role, number = re.fullmatch(r"(.*?)(_[0-9]+)?", leaf, re.DOTALL).groups("")  # type: ignore[union-attr]
             members.setdefault(scope + number, {})[role] = keys[name]
+        self._read_layers({s: roles for s, roles in members.items() if "recurrent_kernel" in roles})
+
+    def _read_layers(self, members: dict[str, dict[str, str]]) -> None:
+        """Takes the key of each role by scope, and pairs the halves of a Bidirectional."""
         layers: dict[str, dict[str, str]] = {}
-        for scope, roles in members.items():
-            if "recurrent_kernel" in roles:
-                way = _DIRECTION.fullmatch(_CELL.sub("", scope))
-                owner = (way[1] or "bidirectional") if way else scope
-                if way and way[2] in layers.get(owner, ()):
-                    owner, way = scope, None
-                layers.setdefault(owner, {})[way[2] if way else ""] = scope
+        for scope in members:
+            way = _DIRECTION.fullmatch(_CELL.sub("", scope))
+            owner = (way[1] or "bidirectional") if way else scope
+            if way and way[2] in layers.get(owner, ()):
+                owner, way = scope, None
+            layers.setdefault(owner, {})[way[2] if way else ""] = scope
         for owner, ways in layers.items():
             scopes = [ways[way] for way in sorted(ways, reverse=True)]
-            with finder.claiming(key for scope in scopes for key in members[scope].values()):
+            with self.finder.claiming(key for s in scopes for key in members[s].values()):
                 halves = [(scope, _roles(scope, members[scope])) for scope in scopes]
                 self._read_layer(owner, halves)
 
@@ -89,11 +94,14 @@ class KerasStacks:
                 return
             second.setdefault("go_backwards", True)
         for (scope, keys), settings in zip(halves, known, strict=True):
+            if "backward_layer/" in scope:
+                settings[0].setdefault("go_backwards", True)
             stacks.append(self._stack(_CELL.sub("", scope), [keys], *settings))
 
     def read_unnamed(self) -> None:
         """Freezing in TensorFlow 2 loses the names, but a loop still shows what each weight is."""
         finder = self.finder
+        members: dict[str, dict[str, str]] = {}
         for key, uses in finder.steps.uses.items():
             shape = self.tensors[key].shape
             steps = [] if key in finder.document.claimed else self._steps(key)
@@ -105,14 +113,13 @@ class KerasStacks:
             if key in finder.document.claimed or not recurs:
                 continue
             others = sorted(steps[0].keys - {key}, key=self._bias_last) if steps else []
-            name = re.sub(r"(/while.*|/[^/]*)\Z", "", uses[0].name)
+            scope = without_calls(re.sub(r"(/while.*|/[^/]*)\Z", "", uses[0].name))
             with finder.claiming([key, *others]):
                 if not 1 <= len(others) <= 2 or steps[0].is_fused:
                     raise Refused(f"{key} is a recurrent matrix in a loop that is no standard cell")
-                keys = (others[0], key, *others[1:])
-                finder.checkpoint.stacks.append(
-                    self._stack(name, [keys], *self._settings("", keys))
-                )
+                keys = zip(keras.ROLES, (others[0], key, *others[1:]), strict=False)
+                members[unique_name(scope, members)] = dict(keys)
+        self._read_layers(members)
 
     def _bias_last(self, key: str) -> bool:
         return key not in self.finder.steps.uses
@@ -123,9 +130,8 @@ class KerasStacks:
 
     def _settings(self, scope: str, keys: tuple[str, ...]) -> tuple[dict[str, Any], float, bool]:
         """What the file states of a layer, its hard sigmoid's slope, and whether it is custom."""
-        described = [
-            self.configs.get(path) for path in dict.fromkeys((_CELL.sub("", scope), scope))
-        ]
+        layer = _CELL.sub("", re.sub(r"/cells/[0-9]+\Z", "", scope))  # StackedRNNCells has a list
+        described = [self.configs.get(path) for path in dict.fromkeys((layer, scope))]
         settings: dict[str, Any] = {}
         for entry in filter(None, described):
             config = entry.get("config") or {}

@@ -6,11 +6,9 @@ from typing import Any
 
 from cudnn_convert.checkpoint import Layer
 from cudnn_convert.dialects import keras_layers, torch_layers
-from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.finding import Finder
-from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
-from cudnn_convert.formats.tensorflow.steps import SUMS
-from cudnn_convert.formats.tensorflow.values import small_constant
+from cudnn_convert.formats.tensorflow.graph import Op, origin
+from cudnn_convert.formats.tensorflow.values import SUMS, small_constant
 from cudnn_convert.tensor import Tensor
 
 _MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
@@ -19,10 +17,7 @@ _MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
 def other_weights(
     finder: Finder, configs: dict[str, dict[str, Any]]
 ) -> tuple[dict[str, Tensor], list[Layer]]:
-    weights = finder.document.weights
-    fillers = {key for op, key in weights.keys.items() if _is_filler(op)}
-    keys = finder.document.keys
-    tensors = {n: t for n, t in finder.document.unclaimed().items() if keys[n] not in fillers}
+    tensors = finder.document.unclaimed()
     layers = _by_roles(finder, tensors, configs)
     adapted = {name for layer in layers for name in layer.sources}
     taken = {layer.name for layer in layers}
@@ -32,15 +27,6 @@ def other_weights(
             taken.add(layer.name)
             adapted.update(layer.sources)
     return tensors, layers
-
-
-def _is_filler(op: Op) -> bool:
-    """A constant of zeros that no variable was frozen to, such as an initial state."""
-    if op.kind != "Const" or op.attribute("value", "tensor").tensor_content:
-        return False
-    return wiring.is_zero(Value(op)) and not any(
-        u.kind in ("Identity", *SUMS) for u in op.consumers
-    )
 
 
 def _by_roles(

@@ -5,16 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.dialects.tf_cells import find_cells, group_cells
+from cudnn_convert.dialects.tf_cells import Kind, find_cells, group_cells
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts
-from cudnn_convert.formats.tensorflow import sites
+from cudnn_convert.formats.tensorflow import sites, wiring
 from cudnn_convert.formats.tensorflow.cudnn_stacks import CudnnStacks
 from cudnn_convert.formats.tensorflow.document import Document, open_document, training_note
 from cudnn_convert.formats.tensorflow.finding import Finder, sites_of
 from cudnn_convert.formats.tensorflow.graph import Op
 from cudnn_convert.formats.tensorflow.keras_stacks import KerasStacks, layer_configs
 from cudnn_convert.formats.tensorflow.layers import other_weights
+from cudnn_convert.formats.tensorflow.steps import Step
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.infer import complete
 from cudnn_convert.rnn.stack import Shape, Stack
@@ -58,11 +59,7 @@ def _find_stacks(finder: Finder, keras: KerasStacks) -> dict[Op, Shape]:
     keys, steps = finder.document.keys, finder.steps
     in_keras = {name.rpartition("/")[0] for name in keys if "recurrent_kernel" in name}
     named = {n: t for n, t in finder.named.items() if n.rpartition("/")[0] not in in_keras}
-    uses = {
-        name: any(step.equations.cell == "lstm" and step.is_fused for step in steps.of(keys[name]))
-        for name in named
-        if keys[name] in steps.uses
-    }
+    uses = {name: _fused_cell(steps.of(keys[name])) for name in named if keys[name] in steps.uses}
     groups = group_cells(find_cells(named, uses))
     cudnn = CudnnStacks(finder, groups)
     cudnn.read_ops()
@@ -70,6 +67,17 @@ def _find_stacks(finder: Finder, keras: KerasStacks) -> dict[Op, Shape]:
     cudnn.read_stored(groups)
     keras.read_unnamed()
     return cudnn.shapes
+
+
+def _fused_cell(steps: list[Step]) -> Kind | None:
+    """The kind of cell whose one kernel these steps multiply by."""
+    fused = [step for step in steps if step.is_fused]
+    if any(step.equations.cell == "lstm" for step in fused):
+        return "lstm"
+    # A dense layer has a plain cell's equations too, but does not read its own output.
+    outputs = {step.output for step in fused}
+    recurs = any(outputs & wiring.sources(s.operands[1]) for s in fused if len({*s.operands}) == 2)
+    return "rnn" if recurs else None
 
 
 def _plan_lowering(document: Document, shapes: dict[Op, Shape]) -> None:

@@ -102,6 +102,8 @@ def stack_runners(checkpoint: Checkpoint) -> dict[str, Callable[[Array], Array]]
         for stack in checkpoint.stacks
         if (ops := sites_of(stack).ops)
         and all(op.lowered and document.weights.fold(op.source(3)) for op in ops)
+        # In mixed precision the op rounds more than the weights' type allows for.
+        and all(op.lowered and DTYPES[op.lowered.dtype] == stack.dtype for op in ops)
     }
 
 

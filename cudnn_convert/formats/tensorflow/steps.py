@@ -13,12 +13,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from cudnn_convert.formats.tensorflow.graph import Graph, Op, Value, origin
-from cudnn_convert.formats.tensorflow.values import Weights, scalar, small_constant
+from cudnn_convert.formats.tensorflow.values import SUMS, Weights, scalar, small_constant
 
-SUMS = frozenset({"Add", "AddV2", "BiasAdd", "AddN"})
 _UNARY = {k: k.lower() for k in ("Sigmoid", "Tanh", "Relu", "Elu", "Selu", "Softsign", "Softplus")}
 _CUTS = {"Split": 1, "SplitV": 0, "StridedSlice": 0}
-_WITHIN_STEP = frozenset(
+WITHIN_STEP = frozenset(
     {*SUMS, *_UNARY, *_CUTS, "Mul", "RealDiv", "Relu6", "Minimum", "Maximum", "ClipByValue"}
     | {"Identity", "Cast"}
 )
@@ -189,7 +188,7 @@ class Steps:
             if len(following) != 1:
                 break
             value = Value(following[0])
-        users = [op for op in value.op.consumers if op.kind in _WITHIN_STEP]
+        users = [op for op in value.op.consumers if op.kind in WITHIN_STEP]
         output = Value(users[0]) if users else value
         activation, _, inner = _activation(output)
         try:
@@ -287,7 +286,7 @@ def _within_step(product: Op) -> Iterator[Op]:
     seen, pending = {product}, deque([product])
     while pending and len(seen) < _MOST_OPS:
         for op in pending.popleft().consumers:
-            if op.kind in _WITHIN_STEP and op not in seen:
+            if op.kind in WITHIN_STEP and op not in seen:
                 seen.add(op)
                 pending.append(op)
                 yield op

@@ -47,6 +47,8 @@ def lower_graphs(document: Document) -> Edit:
                 _replace(node, spec, name, waits.get(key, []))
             if is_pinned(node):
                 node.device, unpinned = "", unpinned + 1
+        if document.objects:
+            _inline_loops(functions)
         if functions:
             graph.library.function.extend(functions)
         if hasattr(meta, "collection_def") and (functions or dropped):
@@ -115,6 +117,16 @@ def _replace(node: Any, spec: Spec, function: str, waits: list[str]) -> None:
         for shape in output_shapes(spec):
             add_shape(node.attr["_output_shapes"], shape)
     node.input[:] = [*_kept_inputs(node, spec), *(f"^{name}" for name in waits)]
+
+
+def _inline_loops(functions: list[Any]) -> None:
+    """Has TensorFlow run the loops without a function call per step, as it does its own.
+
+    Only for a TensorFlow 2 SavedModel: from any other form, tf2onnx would mistranslate them.
+    """
+    for node in (node for function in functions for node in function.node_def):
+        if node.op == "StatelessWhile":
+            node.attr["_lower_using_switch_merge"].b = True
 
 
 def _kept_inputs(node: Any, spec: Spec) -> list[str]:

@@ -16,6 +16,8 @@ from cudnn_convert.formats.tensorflow.graph import VARIABLES, Graph, Op, Value, 
 from cudnn_convert.formats.tensorflow.library import DTYPES, tf
 from cudnn_convert.tensor import Tensor, concatenate
 
+SUMS = frozenset({"Add", "AddV2", "BiasAdd", "AddN"})
+
 _SMALL = 64
 _REARRANGED_INPUT = {"Split": 1} | dict.fromkeys(
     ("SplitV", "StridedSlice", "Slice", "Transpose", "Reshape", "Unpack", "Squeeze", "ExpandDims"),
@@ -51,6 +53,26 @@ def scalar(value: Value) -> float | None:
     return found if isinstance(found, int | float) else None
 
 
+def is_zero(value: Value) -> bool:
+    op = origin(value).op
+    for _ in range(8):
+        if op.kind not in ("ExpandDims", "Cast", "Reshape", "Transpose", "Tile"):
+            break
+        op = op.source(0).op
+    if op.kind == "Const":
+        proto = op.attribute("value", "tensor")
+        listed = (*proto.float_val, *proto.double_val, *proto.half_val)
+        return not any(listed) and not proto.tensor_content.strip(b"\0")
+    return op.kind == "ZerosLike" or (op.kind == "Fill" and scalar(op.source(1)) == 0)
+
+
+def is_filler(op: Op) -> bool:
+    """A constant of zeros that no variable was frozen to, such as an initial state."""
+    if op.kind != "Const" or op.attribute("value", "tensor").tensor_content:
+        return False
+    return is_zero(Value(op)) and not any(u.kind in ("Identity", *SUMS) for u in op.consumers)
+
+
 def static_shape(value: Value, depth: int = 0) -> list[int | None] | None:
     """As far as the graph notes it, or builds it from constants."""
     op = value.op
@@ -71,12 +93,11 @@ def _built_shape(value: Value, depth: int) -> list[int | None] | None:
     if tensor := constant_tensor(op):
         return list(tensor.shape)
     if op.kind in ("Fill", "Reshape", "BroadcastTo"):
-        sizes = op.source(0 if op.kind == "Fill" else 1)
-        listed = list(map(scalar, sizes.op.inputs)) if sizes.op.kind == "Pack" else None
-        listed = listed or small_constant(sizes)
-        if isinstance(listed, list):
-            return [size if isinstance(size, int) and size > 0 else None for size in listed]
-        return None
+        return _sizes(op.source(0 if op.kind == "Fill" else 1))
+    if op.kind == "Tile":  # a learned initial state, repeated for each row of the batch
+        shape, counts = static_shape(op.inputs[0], depth), _sizes(op.source(1))
+        pairs = zip(shape, counts, strict=False) if shape and counts else ()
+        return [size * count if size and count else None for size, count in pairs] or None
     if op.kind.startswith("CudnnRNN") and value.port in (1, 2):
         return static_shape(op.source(value.port), depth)
     unchanged = op.kind in ("Cast", "ZerosLike", "ReverseV2", "ReverseSequence")
@@ -96,6 +117,14 @@ def _built_shape(value: Value, depth: int) -> list[int | None] | None:
     return [*shape[:at], len(op.inputs) if op.kind == "Pack" else 1, *shape[at:]]
 
 
+def _sizes(vector: Value) -> list[int | None] | None:
+    packed = list(map(scalar, vector.op.inputs)) if vector.op.kind == "Pack" else None
+    sizes = packed or small_constant(vector)
+    if not isinstance(sizes, list):
+        return None
+    return [size if isinstance(size, int) and size > 0 else None for size in sizes]
+
+
 def _dimensions(proto: Any) -> list[int | None] | None:
     if proto is None or proto.unknown_rank:
         return None
@@ -113,7 +142,6 @@ class Weights:
     ) -> None:
         self.keys: dict[Op, str] = {}
         self.tensors = dict(stored)
-        self.constants: list[str] = []
         self.assigned: dict[Op, list[Op]] = {}
         """The ops that assign to each variable."""
         self._folded: dict[Value, Tensor | None] = {}
@@ -128,7 +156,6 @@ class Weights:
                     own = f"{op.home[1]}/{op.name}" if op.name in self.tensors else op.name
                     key = named[op.home, op.name] = unique_name(own, self.tensors)
                     self.tensors[key] = tensor
-                    self.constants.append(key)
                     self._stored_bytes += tensor.nbytes * (tensor.nbytes < 1 << 31)
                 self.keys[op] = named[op.home, op.name]
         self._restored_names: dict[Op, list[str]] = {}
@@ -180,6 +207,9 @@ class Weights:
 
     def _fold(self, value: Value, depth: int) -> Tensor | None:
         op = value.op
+        if is_filler(op) and op in self.keys:  # each call of a Keras LSTM has zeros of its own
+            zeros = self.tensors[self.keys[op]]
+            return self._shared((zeros.shape, zeros.dtype), zeros)
         if op in self.keys:
             partitioned = op.name != self.keys[op] and re.search(r"/part_[0-9]+\Z", op.name)
             return None if partitioned else self.tensors[self.keys[op]]

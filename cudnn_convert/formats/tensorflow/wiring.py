@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 
 from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
-from cudnn_convert.formats.tensorflow.steps import SUMS, Step
-from cudnn_convert.formats.tensorflow.values import scalar, small_constant
+from cudnn_convert.formats.tensorflow.steps import WITHIN_STEP, Step
+from cudnn_convert.formats.tensorflow.values import SUMS, scalar, small_constant
 
 _CHOICES = {"Merge": 0, "NextIteration": 0, "LoopVariable": 0, "Select": 1, "SelectV2": 1}
 """Ops that give one of their inputs, from this one on."""
 _ARITHMETIC = frozenset({*SUMS, "Sub", "Mul", "Minimum", "Maximum", "ClipByValue"})
+_PER_STEP = WITHIN_STEP | {"MatMul", "Sub"}
+_KEEPS_VALUES = ("Concat", "Cast", "Pack", "Reshape", "Transpose", "Tensor")
 _ELEMENT_OF = {"TensorListGetItem": 0, "TensorArrayReadV3": 2, "TensorArrayReadV2": 2}
 _SEQUENCE_OF = {"TensorListFromTensor": 0, "TensorArrayScatterV3": 2, "TensorArrayScatterV2": 2}
 _MOST_OPS = 200
@@ -81,8 +84,13 @@ def _altered(states: Sequence[tuple[Value, Value]]) -> bool:
     looped = [origin(old).op.inputs[-1] for old, _ in states if is_loop_state(old)]
     later = looped or [old for old, _ in states[1:]]
     given = {source for value in later for source in sources(value)}
-    intact = given & {new for _, new in states}
-    return not intact and any(source.op.kind in _ARITHMETIC for source in given)
+    computed = {new for _, new in states}
+
+    def changes(op: Op) -> bool:
+        takes_state = not computed.isdisjoint(map(origin, op.inputs))
+        return op.kind in _ARITHMETIC or (takes_state and not op.kind.startswith(_KEEPS_VALUES))
+
+    return given.isdisjoint(computed) and any(changes(source.op) for source in given)
 
 
 def is_bypassed(step: Step, output: Value) -> bool:
@@ -102,16 +110,52 @@ def is_bypassed(step: Step, output: Value) -> bool:
 
 def reading_order(first: Step) -> tuple[bool, int] | None:
     """Whether a layer reads its sequence from the end, and which of its axes is time."""
-    for product in first.products:
-        operand = product.source(0)
-        element = operand.op.source(0) if operand.op.kind in ("Mul", "Cast") else operand
-        op = element.op
-        if op.kind == "Unpack" and not op.attribute("axis", "i"):  # unrolled
-            _, backwards, axis = upstream(op.source(0), 0)
-            return backwards != bool(element.port), axis
-        filled = op.source(_ELEMENT_OF[op.kind]).op if op.kind in _ELEMENT_OF else op
-        if filled.kind in _SEQUENCE_OF:
-            return upstream(filled.source(_SEQUENCE_OF[filled.kind]), 0)[1:]
+    # The input may be masked or cast on its way, or pass through other cells in the same loop.
+    pending = deque(product.source(0) for product in first.products)
+    seen: set[Value] = set()
+    while pending and len(seen) < 5 * _MOST_OPS:
+        if (value := pending.popleft()) in seen or is_loop_state(value):
+            continue
+        seen.add(value)
+        if reading := _sequence_of(value):
+            return reading[1:]
+        if value.op.kind in _PER_STEP:
+            pending += map(origin, value.op.inputs)
+    return None
+
+
+def reads_backwards(first: Step) -> bool:
+    """For a fused cell. Reversing a recurrent output is taken to undo an earlier reversal."""
+    for sequence, backwards, _ in _inputs_of(first):
+        is_output = sequence.op.kind.startswith(("TensorArrayGather", "BlockLSTM", "Pack"))
+        if backwards and not is_output:
+            return True
+    return False
+
+
+def reads_both_directions(first: Step) -> bool:
+    """Whether a fused cell's input is a joined output as it is, with no other layer between."""
+    given = {source for sequence, _, _ in _inputs_of(first) for source in sources(sequence)}
+    return any(source.op.kind.startswith(_KEEPS_VALUES) for source in given)
+
+
+def _inputs_of(step: Step) -> list[tuple[Value, bool, int]]:
+    x = step.operands[0]
+    if step.product.kind.startswith("BlockLSTM"):  # takes the whole sequence
+        return [upstream(x, 0)]
+    return [_sequence_of(element) or (element, False, 0) for element in sources(x)]
+
+
+def _sequence_of(element: Value) -> tuple[Value, bool, int] | None:
+    """`upstream` of the sequence that a first step's input was taken from."""
+    op = element.op
+    if op.kind == "Unpack":  # unrolled
+        sequence, backwards, axis = upstream(op.source(0), op.attribute("axis", "i", 0) % 3)
+        from_the_end = 0 < element.port == op.attribute("num", "i", 0) - 1
+        return sequence, backwards != from_the_end, axis
+    filled = op.source(_ELEMENT_OF[op.kind]).op if op.kind in _ELEMENT_OF else op
+    if filled.kind in _SEQUENCE_OF:
+        return upstream(filled.source(_SEQUENCE_OF[filled.kind]), 0)
     return None
 
 
@@ -145,16 +189,3 @@ def _reverses(op: Op, axis: int) -> bool:
     if op.kind == "ReverseSequence":
         return bool(op.attribute("seq_dim", "i") == axis)
     return op.kind == "ReverseV2" and small_constant(op.source(1)) == [axis]
-
-
-def is_zero(value: Value) -> bool:
-    op = origin(value).op
-    for _ in range(8):
-        if op.kind not in ("ExpandDims", "Cast", "Reshape", "Transpose", "Tile"):
-            break
-        op = op.source(0).op
-    if op.kind == "Const":
-        proto = op.attribute("value", "tensor")
-        listed = (*proto.float_val, *proto.double_val, *proto.half_val)
-        return not any(listed) and not proto.tensor_content.strip(b"\0")
-    return op.kind == "ZerosLike" or (op.kind == "Fill" and scalar(op.source(1)) == 0)

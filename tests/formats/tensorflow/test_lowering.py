@@ -10,7 +10,7 @@ import cudnn_convert
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close
-from tests.formats.tensorflow.graphs import frozen, session_of
+from tests.formats.tensorflow.graphs import buffer_of, frozen, session_of, v1
 from tests.modules import CELLS, torch_module
 
 STEPS, LENGTHS = 11, [11, 3, 7]
@@ -84,6 +84,17 @@ def test_a_buffer_of_unknown_layout_is_refused(tmp_path, options):
     for name in ("cpu.pb", "cpu.safetensors"):
         with pytest.raises(Refused, match="layout is not known"):
             cudnn_convert.convert(source, tmp_path / name)
+
+
+def test_a_tiled_state_gives_the_sizes(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, None, 5])
+        h = tf.tile(tf.ones([2, 1, 7]), [1, tf.shape(x)[1], 1])
+        params = buffer_of(torch_module(Shape("gru", 5, 7, 2)))
+        tf.raw_ops.CudnnRNN(input=x, input_h=h, input_c=0.0, params=params, rnn_mode="gru")
+    (tmp_path / "gpu.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    checkpoint = cudnn_convert.load(tmp_path / "gpu.pb")
+    assert (checkpoint.stacks[0].shape, checkpoint.notes) == (Shape("gru", 5, 7, 2), [])
 
 
 def test_an_op_inside_a_loop_and_a_gradient_inside_a_function(tmp_path):

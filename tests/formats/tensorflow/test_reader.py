@@ -10,6 +10,13 @@ from tests.formats.tensorflow.graphs import save, stored
 VARIANTS = DATA / "tensorflow/cell_variants"
 
 
+def variant(name):
+    """The checkpoint, its input and the output that TensorFlow 1.15 computed."""
+    with np.load(VARIANTS / "outputs.npz") as recorded:
+        x, y = recorded[f"{name}.x"], recorded[f"{name}.y"]
+    return cudnn_convert.load(VARIANTS / f"{name}.pb"), x, y
+
+
 @pytest.mark.parametrize("recorded", convertible("tensorflow", "tf2export"), ids=str)
 def test_torch_reproduces_every_stack(recorded, tmp_path):
     report = assert_recorded_outputs(recorded, recorded.entry, tmp_path)
@@ -47,36 +54,44 @@ def test_other_cells_are_described_and_refused(recorded, tmp_path):
         "k_gru": [1],
         "k_back_unroll": [1],
         "k_bi": [1],
+        "reversed": [1],
+        "folded": [1],
+        "partitioned": [1],
+        "named_rnn": [1],
     }.items(),
 )
 def test_the_graph_says_what_a_cell_computes(name, layers):
-    checkpoint, recorded = (
-        cudnn_convert.load(VARIANTS / f"{name}.pb"),
-        np.load(VARIANTS / "outputs.npz"),
-    )
+    checkpoint, y, due = variant(name)
     assert [stack.shape.num_layers for stack in checkpoint.stacks] == layers
-    y = recorded[f"{name}.x"]
     for stack in checkpoint.stacks:
         y = run_stack(stack, y)
-    assert_close(y, recorded[f"{name}.y"])
+    assert_close(y, due)
 
 
-@pytest.mark.parametrize("name", ["projclip", "scaled_rnn", "layernorm", "own"])
+def test_a_time_reversed_fused_cell_runs_backwards():
+    checkpoint, x, due = variant("fused_both_ways")
+    assert not checkpoint.refusals
+    assert_close(np.concatenate([run_stack(stack, x) for stack in checkpoint.stacks], 2), due)
+
+
+def test_an_op_between_bidirectional_layers_separates_them():
+    checkpoint, x, due = variant("relu_between")
+    lower, upper = checkpoint.stacks
+    assert_close(run_stack(upper, np.maximum(run_stack(lower, x), 0)), due)
+
+
+@pytest.mark.parametrize("name", ["projclip", "scaled_rnn", "softmax_rnn", "layernorm", "own"])
 def test_a_cell_with_other_equations_is_refused(name, tmp_path):
     with pytest.raises(Refused, match=r"changes its state|standard cell|no cuDNN"):
         cudnn_convert.convert(VARIANTS / f"{name}.pb", tmp_path / "out.safetensors")
 
 
 def test_residual_layers_are_separate_stacks():
-    checkpoint, recorded = (
-        cudnn_convert.load(VARIANTS / "residual.pb"),
-        np.load(VARIANTS / "outputs.npz"),
-    )
+    checkpoint, y, due = variant("residual")
     assert "residual" in checkpoint.export_notes[0].message
-    y = recorded["residual.x"]
     for stack in checkpoint.stacks:
         y = y + run_stack(stack, y)
-    assert_close(y, recorded["residual.y"])
+    assert_close(y, due)
 
 
 def test_a_missing_forget_bias_is_assumed_aloud(tmp_path):
@@ -92,6 +107,25 @@ def test_the_canonical_copy_wins_where_the_two_differ(tmp_path):
     arrays["cudnn_gru/opaque_kernel"][17] += 1
     report = assert_recorded_outputs(recorded, save(tmp_path / "edited", arrays), tmp_path)
     assert "disagree" in report.warnings[0].message
+
+
+def test_the_two_copies_are_one_stack_in_different_scopes_too(tmp_path):
+    recorded = case("tensorflow/cudnn_gru_shared")
+    arrays = {
+        key.replace("cudnn_gru/stack", "stack"): a for key, a in stored(recorded.entry).items()
+    }
+    assert arrays.keys() != stored(recorded.entry).keys()
+    report = assert_recorded_outputs(recorded, save(tmp_path / "built", arrays), tmp_path)
+    assert [(stack.name, stack.layout) for stack in report.stacks] == [("cudnn_gru", "cudnn")]
+
+
+def test_an_old_block_lstm_without_its_graph_may_clip(tmp_path):
+    arrays = {
+        "RNN/LSTMBlockCell/W": np.ones((12, 28), "f"),
+        "RNN/LSTMBlockCell/b": np.ones(28, "f"),
+    }
+    report = cudnn_convert.inspect(save(tmp_path / "old", arrays), facts={"forget_bias": 1})
+    assert "clips at 3" in report.warnings[0].message
 
 
 def test_other_layers_take_torchs_shapes(tmp_path):
