@@ -20,6 +20,7 @@ CUDNN = Layout(gru_gates="zrn", matrices="reshaped", biases="joined")
 ROLES = ("kernel", "recurrent_kernel", "bias")
 CUDNN_SETTINGS = {"activation": "tanh", "recurrent_activation": "sigmoid", "reset_after": True}
 """The config with which a plain layer computes what a CuDNN layer does."""
+_OWN_FUNCTIONS = re.compile(r"(tf_)?keras\.(src\.)?activations|tensorflow\.python\.ops\.")
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,9 @@ def store_cell(stack: Stack, weights: CellWeights, layout: LayoutName) -> list[T
 def activation_name(value: object) -> str | None:
     """The name of an activation in a config; None for a function or layer of the user's."""
     if isinstance(value, dict) and value.get("class_name") == "function":
-        built_in = re.match(r"(tf_)?keras\.(src\.)?activations", str(value.get("module")))
-        return str(value.get("config")) if built_in else None
+        built_in = _OWN_FUNCTIONS.match(str(value.get("module")))
+        name = str(value.get("config"))
+        return name if built_in or name == "log_softmax_v2" else None  # Keras 2 loses its module
     return "linear" if value is None else value if isinstance(value, str) else None
 
 

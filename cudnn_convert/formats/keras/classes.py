@@ -75,6 +75,19 @@ _ROLES: dict[str, tuple[str, ...]] = {
     "MultiHeadAttention": tuple(f"{p}/{r}" for p in _ATTENTION_PARTS for r in ("kernel", "bias")),
 }
 ALL_ROLES = frozenset(role for roles in _ROLES.values() for role in roles)
+_ALWAYS_STATED = {
+    "Attention": ("use_scale",),
+    "AdditiveAttention": ("use_scale",),
+    "MultiHeadAttention": ("key_dim", "attention_axes"),
+    "LayerNormalization": ("axis", "epsilon", "center", "scale"),
+    "GroupNormalization": ("groups", "axis", "epsilon"),
+    "Normalization": ("axis",),
+    "UnitNormalization": ("axis",),
+    "Rescaling": ("scale", "offset"),
+    "Conv1DTranspose": ("kernel_size", "use_bias"),
+    "DepthwiseConv1D": ("kernel_size", "depth_multiplier"),
+}
+"""Users gave their own classes these names before Keras did, and .h5 records no module."""
 STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count"})
 """The roles that are never trainable."""
 
@@ -86,7 +99,15 @@ def is_builtin(class_name: str, module: object, config: Mapping[str, Any]) -> bo
     )
     extras = ("renorm", "lora_rank", "quantization_config", "use_gate")
     quantized = re.search(r"_from_|Quantized|DTypePolicyMap", str(config.get("dtype")))
-    return class_name in _ROLES and own and not quantized and not any(map(config.get, extras))
+    activation = config.get("activation")
+    learned = isinstance(activation, dict) and activation.get("class_name") == "PReLU"
+    plain = not (quantized or learned or any(map(config.get, extras)))
+    return class_name in _ROLES and own and plain and not is_namesake(class_name, config)
+
+
+def is_namesake(class_name: str, config: Mapping[str, Any]) -> bool:
+    """Whether it is a custom class that has the name of one of Keras's."""
+    return not all(key in config for key in _ALWAYS_STATED.get(class_name, ()))
 
 
 def roles_of(kind: str, config: Mapping[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from cudnn_convert.dialects.keras import activation_name
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import (
     CELL_OF,
@@ -15,6 +16,7 @@ from cudnn_convert.formats.keras.classes import (
     ELEMENTWISE,
     RECURRENT,
     SEPARABLE,
+    is_namesake,
 )
 from cudnn_convert.formats.keras.masks import ATTENTION
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Names, stand_in
@@ -38,7 +40,9 @@ _ONLY_IN = {
     2: ("time_major", "causal", "num_constants", "virtual_batch_size"),
     3: ("rms_scaling", "sliding_window"),
 }
-_RENAMED_ACTIVATIONS = {"silu": "swish", "softmax_v2": "softmax"}
+_RENAMED_ACTIVATIONS = {"silu": "swish", "softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
+_WITHOUT_TRAINABLE = re.compile(r"SpatialDropout[123]D|Discretization")
+"""Keras 3.16 takes no `trainable` for these, not even from earlier releases of Keras 3."""
 
 
 def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
@@ -64,9 +68,15 @@ def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
 
 
 def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[Note]:
-    if source_major == major == 3:
-        return
-    _settle_trainable(model)
+    if (source_major, major) != (3, 3):
+        _settle_trainable(model)
+        yield from _adapt_layers(model, source_major, major)
+    for layer in model.walk():
+        if _WITHOUT_TRAINABLE.fullmatch(layer.class_name):
+            layer.config.pop("trainable", None)
+
+
+def _adapt_layers(model: KerasLayer, source_major: int, major: int) -> Iterator[Note]:
     for layer in list(model.walk()):
         if layer.is_operation and major == 2:
             raise Refused(
@@ -74,7 +84,7 @@ def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[
             )
         if not layer.builtin:
             if source_major == 2:
-                layer.config.pop("batch_input_shape", None)
+                _adapt_opaque(layer, major)
             continue
         layer.config = {k: v for k, v in layer.config.items() if not is_needless(layer, k, major)}
         if source_major != major:
@@ -89,6 +99,15 @@ def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[
             yield from _replace_for_keras_3(layer)
         elif source_major == 3:
             layer.calls = [_call_for_keras_2(layer, call) for call in layer.calls]
+
+
+def _adapt_opaque(layer: KerasLayer, major: int) -> None:
+    layer.config.pop("batch_input_shape", None)
+    if major == 3 and layer.class_name.startswith("Random") and "seed" in layer.config:
+        layer.config.pop("rng_type", None)
+    if major == 3 and is_namesake(layer.class_name, layer.config):
+        # Without a module, Keras 3 would put its own class in the place of a missing one.
+        layer.envelope = {"module": None, "registered_name": layer.class_name} | layer.envelope
 
 
 def _settle_trainable(model: KerasLayer) -> None:
@@ -117,8 +136,8 @@ def _adapt_values(layer: KerasLayer, major: int) -> None:
             half.config.pop("zero_output_for_mask", None)  # the wrapper sets it
     for key in ("activation", "recurrent_activation"):
         value = config.get(key)
-        if isinstance(value, str):
-            config[key] = _RENAMED_ACTIVATIONS.get(value, value)
+        if value and (name := activation_name(value)):
+            config[key] = _RENAMED_ACTIVATIONS.get(name, name)
         elif isinstance(value, dict) and value.get("class_name") in CLASS_BY_SNAKE_CASE.values():
             inner = KerasLayer(value["class_name"], "", dict(value["config"]))
             if isinstance(inner.config.get("dtype"), dict):
@@ -133,6 +152,8 @@ def _adapt_values(layer: KerasLayer, major: int) -> None:
 
 def _replace_for_keras_3(layer: KerasLayer) -> Iterator[Note]:
     config = layer.config
+    if layer.kind == "BatchNormalization" and isinstance(config.get("axis"), list):
+        raise Refused(f"{layer.path} normalises several axes, which Keras 3 cannot: write .h5")
     if layer.kind == "ThresholdedReLU":
         layer.class_name, config["threshold"] = "ReLU", config.pop("theta", 1.0)
         yield Note("changed", layer.path, "Keras 3 has no ThresholdedReLU: it is a ReLU")
@@ -171,14 +192,22 @@ def supply_input(model: KerasLayer) -> Iterator[Note]:
         return
     # These leave the shape as it is; an outer layer is met before the layers inside it.
     neutral = ELEMENTWISE | {"Sequential", "Masking", "Bidirectional", "RNN", "StackedRNNCells"}
-    first = next((layer for layer in model.walk() if layer.kind not in neutral), model)
+    telling = [layer for layer in model.walk() if layer.kind not in neutral]
+    first = next(iter(telling), model)
+    beyond_dense = next((layer for layer in telling if layer.kind != "Dense"), model)
     shape: list[int | None] | None = None
     if first.kind == "InputLayer":
         shape = first.config.get("batch_shape")
     elif first.kind == "Embedding":
         shape = [None, first.config.get("input_length")]
-    elif first.kind in CELL_OF:
+    elif beyond_dense.kind in CELL_OF:
         shape = [None, None, first.weights[0].tensor.shape[0]]
+    elif first.kind == "Conv1D" and all(
+        each.kind not in ("Flatten", "Reshape") for each in telling
+    ):
+        channels = first.weights[0].tensor.shape[1] * first.config.get("groups", 1)
+        channels_first = first.config.get("data_format") == "channels_first"
+        shape = [None, channels, None] if channels_first else [None, None, channels]
     if shape is None:
         message = "the config does not give the input's shape, without which load_model fails"
         yield Note("caution", model.name, message)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from cudnn_convert.formats.keras.classes import CUDNN
+from cudnn_convert.errors import Refused
+from cudnn_convert.formats.keras.classes import CUDNN, is_namesake
 from cudnn_convert.formats.keras.hard_sigmoid import uses_hard_sigmoid
 from cudnn_convert.formats.keras.mask_calls import fragile_readers
-from cudnn_convert.formats.keras.model import KerasLayer, ports_in
+from cudnn_convert.formats.keras.model import Document, KerasLayer, ports_in
 from cudnn_convert.formats.keras.output import Form
 from cudnn_convert.notes import Note, listed
 
@@ -47,11 +48,25 @@ def loading_notes(model: KerasLayer, destination: Path, form: Form) -> Iterator[
         )
 
 
+def old_function_notes(document: Document, major: int) -> Iterator[Note]:
+    """About functions whose names mean something else to later releases."""
+    if document.release >= (2, 4):
+        return
+    for layer in document.model.walk():
+        if layer.kind == "UpSampling2D" and layer.config.get("interpolation") == "bilinear":
+            cause = f"Keras {document.version} interpolates between other points than"
+            if major == 3:
+                raise Refused(f"{layer.path}: {cause} Keras 3: write .h5, and load it there")
+            yield Note("caution", layer.path, f"{cause} tf.keras and Keras 3: load the file there")
+
+
 def _need(layer: KerasLayer) -> str:
     if layer.class_name.startswith(_NOT_IN_KERAS_3):
         return "only Keras 2 has that class, so load it from .h5"
     if layer.class_name == "Lambda":
         return "its code loads only in the Python that saved it, and with safe_mode=False"
+    if is_namesake(layer.class_name, layer.config):
+        return "it is not Keras's class of that name, so load_model needs it in custom_objects"
     return "unless Keras has that class, load_model needs it in custom_objects"
 
 
@@ -60,6 +75,10 @@ def _keras_3_obstacles(model: KerasLayer) -> Iterator[str]:
         config = layer.config
         if layer.kind in CUDNN:
             yield "CuDNN layers"
+        if layer.class_name.startswith(_NOT_IN_KERAS_3):
+            yield f"a {layer.class_name}"
+        if layer.class_name == "Lambda" and config.get("output_shape_type") == "lambda":
+            yield "a Lambda that computes its output shape"
         for child in layer.layers:
             if child.kind == "Functional" or (child.is_model and layer.kind == "Functional"):
                 yield "nested models"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -10,18 +9,31 @@ from typing import Any
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import RECURRENT
 from cudnn_convert.formats.keras.graph import calls_in_order
-from cudnn_convert.formats.keras.masks import ATTENTION, Mask, MaskFlow, Padding, returns_sequences
-from cudnn_convert.formats.keras.model import Call, Document, KerasLayer, Names, Port
+from cudnn_convert.formats.keras.masks import (
+    ATTENTION,
+    SKIPPING_MERGES,
+    Mask,
+    MaskFlow,
+    Padding,
+    is_custom,
+    returns_sequences,
+)
+from cudnn_convert.formats.keras.model import Call, Document, KerasLayer, Names, Port, map_ports
 from cudnn_convert.notes import Note
 
 _READERS = RECURRENT | {"GlobalAveragePooling1D"}
+MASK_REMOVER = "Copy"
 _OPERATIONS = "keras.src.ops.numpy"
 
 
 def fragile_readers(model: KerasLayer) -> list[KerasLayer]:
     """The layers that Keras 3, left to itself, may mask otherwise than Keras 2."""
     received = MaskFlow.of(model).received
-    return [layer for (layer, index), masks in received.items() if _at_risk(layer, index, masks)]
+    return [
+        layer
+        for (layer, index), masks in received.items()
+        if _at_risk(layer, index, masks) or layer.kind in (*SKIPPING_MERGES, "Softmax")
+    ]
 
 
 def _reads_mask(layer: KerasLayer) -> bool:
@@ -35,10 +47,19 @@ def _at_risk(layer: KerasLayer, index: int, masks: list[Mask]) -> bool:
     return _reads_mask(layer) and (has_states or any(mask.fragile for mask in masks))
 
 
+def _must_not_see_mask(layer: KerasLayer, document: Document) -> bool:
+    """Whether Keras 3 acts on a mask that the source's release only passed on."""
+    return layer.kind in SKIPPING_MERGES or (layer.kind == "Softmax" and document.release < (2, 5))
+
+
 def spell_out_masks(document: Document) -> Iterator[Note]:
     """For Keras 3: computes each mask by operations in the graph, and passes it by name."""
     flow = MaskFlow.of(document.model)
-    risky = {layer for (layer, i), masks in flow.received.items() if _at_risk(layer, i, masks)}
+    risky = {
+        layer
+        for (layer, index), masks in flow.received.items()
+        if _at_risk(layer, index, masks) or _must_not_see_mask(layer, document)
+    }
     for model in [layer for layer in document.model.walk() if layer.is_model]:
         has_input = bool(model.layers) and model.layers[0].kind == "InputLayer"
         if model.kind == "Sequential" and has_input and not risky.isdisjoint(model.layers):
@@ -48,24 +69,38 @@ def spell_out_masks(document: Document) -> Iterator[Note]:
         operations = _Operations(model)
         for layer in list(model.layers):
             for index in range(len(layer.calls) or 1):
-                masks = flow.received.get((layer, index), [])
-                # Keras 3 would add operations of its own for these, and so reorder the layers.
-                takes = layer.kind in _READERS | {"TimeDistributed", "BatchNormalization"}
-                if masks and layer.calls and "mask" in layer.calls[index].kwargs:
+                masks = flow.received.get((layer, index))
+                if not masks or (layer.calls and "mask" in layer.calls[index].kwargs):
                     continue
-                if takes and layer.calls and masks and masks[0].terms:
-                    layer.calls[index].kwargs["mask"] = operations.mask(masks[0].terms)
-                elif _at_risk(layer, index, masks) and masks:
+                hidden = _must_not_see_mask(layer, document)
+                if layer.calls and hidden:
+                    layer.calls[index].args = map_ports(layer.calls[index].args, operations.bare)
+                elif layer.calls and (
+                    mask := operations.passed(layer, flow.by_input[layer, index])
+                ):
+                    layer.calls[index].kwargs["mask"] = mask
+                elif hidden or _at_risk(layer, index, masks):
                     raise Refused(
                         f"Keras 3 would not give {layer.path} the mask that it has in Keras 2, "
                         "and so compute something else on padded input: write .h5, for Keras 2"
                     )
-    # Before TensorFlow took Keras over, Bidirectional repeated its output at padded steps.
-    standalone = re.fullmatch(r"2\.[0-3]\.[0-9]+", document.version)
-    for layer in document.model.walk():
-        repeats = standalone and layer.kind == "Bidirectional" and returns_sequences(layer)
-        if layer in flow.masked and (repeats or layer.kind in ("Multiply", "Maximum", "Minimum")):
-            message = "Keras 3 gives it other outputs at padded steps; the rest are the same"
+                elif is_custom(layer) and any(each.fragile for each in masks):
+                    message = (
+                        "Keras 3 may not hand it the mask that Keras 2 did. If its code reads "
+                        "the mask, it computes something else on padded input: write .h5"
+                    )
+                    yield Note("caution", layer.path, message)
+
+
+def padded_output_notes(document: Document) -> Iterator[Note]:
+    """Before TensorFlow took Keras over, Bidirectional repeated its output at padded steps."""
+    masked = MaskFlow.of(document.model).masked if document.release < (2, 4) else set()
+    for layer in filter(masked.__contains__, document.model.walk()):
+        if layer.kind == "Bidirectional" and returns_sequences(layer):
+            message = (
+                f"at padded steps Keras {document.version} repeats its output, where tf.keras and "
+                "Keras 3 give zeros. Only what reads those steps is affected"
+            )
             yield Note("caution", layer.path, message)
 
 
@@ -83,7 +118,21 @@ class _Operations:
         self._model, self._names = model, Names(layer.name for layer in model.layers)
         self._made: dict[tuple[Any, ...], Port] = {}
 
-    def mask(self, terms: tuple[Padding, ...]) -> Port:
+    def passed(self, layer: KerasLayer, masks: list[Mask | None]) -> Any:
+        """A call's `mask` argument; None if it has none, or this model's tensors do not give it."""
+        # Keras 3 would add operations of its own for the last two, and so reorder the layers.
+        if layer.kind in _READERS | {"TimeDistributed", "BatchNormalization"}:
+            return self._mask(masks[0].terms) if masks[0] and masks[0].terms else None
+        takes_list = layer.kind in ("Attention", "AdditiveAttention")
+        if takes_list and all(mask.terms for mask in masks if mask):
+            return [mask and self._mask(mask.terms or ()) for mask in masks]
+        return None
+
+    def bare(self, tensor: Port) -> Port:
+        """The tensor without its mask, which no operation passes on."""
+        return self._add(MASK_REMOVER, tensor)
+
+    def _mask(self, terms: tuple[Padding, ...]) -> Port:
         result = None
         for term in terms:
             port = self._add("NotEqual", term.tensor, term.value)
@@ -113,6 +162,11 @@ def imply_masks(document: Document) -> None:
             for index, call in enumerate(layer.calls or [Call([])]):
                 masks, given = flow.received.get((layer, index), []), call.kwargs.get("mask")
                 passed = _terms(given, by_name) if isinstance(given, Port) else None
+                if masks and layer.kind in SKIPPING_MERGES and document.release >= (3, 4):
+                    raise Refused(
+                        f"{layer.path} leaves out masked operands, which Keras 2 does not, and so "
+                        "would compute something else on padded input: write .keras"
+                    )
                 if masks and (not _reads_mask(layer) or set(masks[0].terms or [None]) == passed):
                     call.kwargs.pop("mask", None)
                 elif masks and not isinstance(given, Port) and _at_risk(layer, index, masks):

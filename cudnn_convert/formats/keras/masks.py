@@ -6,11 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
-from cudnn_convert.formats.keras.classes import ELEMENTWISE, MERGES, RECURRENT
+from cudnn_convert.formats.keras.classes import CODE_LAYERS, ELEMENTWISE, MERGES, RECURRENT
 from cudnn_convert.formats.keras.graph import Node, calls_in_order
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, ports_in
 
 ATTENTION = frozenset({"Attention", "AdditiveAttention", "MultiHeadAttention"})
+SKIPPING_MERGES = ("Multiply", "Maximum", "Minimum")
+"""From Keras 3.4 they leave an operand out where it is masked."""
 _PASSING = (
     ELEMENTWISE
     | ATTENTION
@@ -40,6 +42,8 @@ class Mask:
 class MaskFlow:
     received: dict[Node, list[Mask]] = field(default_factory=lambda: defaultdict(list))
     """By call. A Sequential's layers count as called once."""
+    by_input: dict[Node, list[Mask | None]] = field(default_factory=dict)
+    """The same, with a place for each of the call's inputs."""
     masked: set[KerasLayer] = field(default_factory=set)
     """The layers that get a mask, with those that they wrap."""
     _steps: int = 0
@@ -60,6 +64,7 @@ class MaskFlow:
             incoming = [known.get(port) for port in call.inputs]
             if any(incoming):
                 self.received[layer, index] += filter(None, incoming)
+                self.by_input[layer, index] = incoming
             if any(incoming) or ports_in(call.kwargs.get("mask")):
                 self.masked.update([layer] if layer.is_model else layer.walk())
             outgoing = self._through(layer, incoming, call.inputs[0]) if incoming else []
@@ -84,8 +89,9 @@ class MaskFlow:
             return [passed] * outputs
         if layer.kind in _PASSING_IN_KERAS_3 and masks[0]:
             return [Mask(None, fragile=True)]
-        custom = not layer.builtin and layer.class_name != "Lambda" and not layer.is_operation
-        if custom and masks[0]:
+        if layer.kind == "Softmax" and masks[0]:
+            return [Mask(masks[0].terms, fragile=True)]
+        if is_custom(layer) and masks[0]:
             return [Mask(None, masks[0].fragile)]
         return masks[:1] if layer.kind in _PASSING else []
 
@@ -119,6 +125,10 @@ def returns_sequences(layer: KerasLayer) -> bool:
     return bool(runner.config.get("return_sequences"))
 
 
+def is_custom(layer: KerasLayer) -> bool:
+    return not layer.builtin and layer.class_name not in CODE_LAYERS and not layer.is_operation
+
+
 def _makes_mask(layer: KerasLayer) -> bool:
     masks_zero = layer.kind == "Embedding" and bool(layer.config.get("mask_zero"))
     return masks_zero or layer.kind == "Masking"
@@ -134,5 +144,5 @@ def _merged(layer: KerasLayer, masks: list[Mask], inputs: int) -> Mask:
     if along_time or any(mask.terms is None for mask in masks):
         return Mask(None, fragile=True)
     terms = tuple(dict.fromkeys(term for mask in masks for term in mask.terms or ()))
-    alike = len(masks) == inputs and len(terms) == 1
+    alike = len(masks) == inputs and len(terms) == 1 and layer.kind not in SKIPPING_MERGES
     return Mask(terms, not alike or any(mask.fragile for mask in masks))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -139,6 +140,18 @@ class Document:
     """What a weights-only file of ours says about its recurrent layers, by path."""
     assets: dict[str, Callable[[], memoryview]] = field(default_factory=dict)
     """A .keras archive's vocabularies and the like, by member."""
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """Of the Keras that wrote the file. TensorFlow 1.13 to 2.1 count as 2.4 does.
+
+        A file that does not say gets x.15, whose masks are those of most releases of its series.
+        """
+        numbers = tuple(int(number) for number in re.findall(r"[0-9]{1,9}", self.version)[:3])
+        if self.version.endswith("tf") and numbers >= (2, 2):
+            return max(numbers, (2, 4))
+        stated = len(numbers) > 1 and numbers[0] == self.major
+        return numbers if stated else (self.major, 15)
 
 
 def ports_in(value: Any) -> list[Port]:

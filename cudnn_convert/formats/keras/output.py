@@ -13,6 +13,7 @@ from cudnn_convert.errors import UsageError
 from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, store
 from cudnn_convert.formats.keras.hdf5_write import new_file, put_text
 from cudnn_convert.formats.keras.model import Document
+from cudnn_convert.formats.keras.precision import avoid_orthogonal
 from cudnn_convert.formats.keras.reader import ARCHITECTURE, STATED
 from cudnn_convert.formats.keras.serialize import serialize
 from cudnn_convert.options import Options
@@ -44,6 +45,7 @@ def form_for(destination: Path, options: Options) -> Form:
 
 
 def save(document: Document, destination: Path, form: Form) -> None:
+    avoid_orthogonal(document.model)
     config = json.dumps(serialize(document.model, form.major)) if document.has_config else None
     weights = destination.with_name("weights") if form is Form.ARCHIVE else destination
     with new_file(weights) as file:

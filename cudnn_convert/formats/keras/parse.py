@@ -8,7 +8,7 @@ from typing import Any
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_limit
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.formats.keras.classes import CHILD_KEYS, RECURRENT, is_builtin
+from cudnn_convert.formats.keras.classes import CHILD_KEYS, MERGES, RECURRENT, is_builtin
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in, rewire
 
@@ -71,6 +71,9 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     if class_name == "Model" and "input_layers" in config:
         class_name = "Functional"
     name = config.pop("name", None)
+    if major == 3 and class_name in MERGES and "module" not in entry and "dtype" not in config:
+        # In .h5, only the lack of a layer's settings tells `x + y` from the layer Add.
+        entry = entry | {"module": "keras.src.ops.numpy", "registered_name": class_name}
     layer = KerasLayer(
         class_name,
         str(entry.get("name") or name or class_name.lower()),

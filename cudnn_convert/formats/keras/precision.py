@@ -45,5 +45,13 @@ def state_dtype(model: KerasLayer) -> None:
                 layer.config.setdefault("dtype", name)
 
 
+def avoid_orthogonal(model: KerasLayer) -> None:
+    """Keras initialises a layer before it loads it, and cannot orthogonalise in bfloat16."""
+    for layer in model.walk():
+        recurrent = layer.tensors.get("recurrent_kernel")
+        if layer.builtin and recurrent and is_bfloat16(recurrent.dtype):
+            layer.config["recurrent_initializer"] = "glorot_uniform"
+
+
 def _dtypes(model: KerasLayer) -> Iterator[DType]:
     return filter(is_float, (w.tensor.dtype for layer in model.walk() for w in layer.weights))

@@ -13,10 +13,17 @@ from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.dialects.keras import CUDNN_SETTINGS, KERAS_3, TF_2
 from cudnn_convert.errors import Refused, reading
 from cudnn_convert.export import Placed, Written
-from cudnn_convert.formats.keras import configs, mask_calls, naming, precision, relayout
+from cudnn_convert.formats.keras import (
+    code_layers,
+    configs,
+    mask_calls,
+    naming,
+    precision,
+    relayout,
+)
 from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
-from cudnn_convert.formats.keras.loadability import loading_notes
+from cudnn_convert.formats.keras.loadability import loading_notes, old_function_notes
 from cudnn_convert.formats.keras.masks import MaskFlow
 from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
@@ -144,7 +151,10 @@ def _adapt_model(document: Document, major: int, dtype: DType | None) -> Iterato
     """Makes the model load in one generation of Keras, and compute there what it did."""
     model = document.model
     yield from configs.supply_input(model)
+    yield from mask_calls.padded_output_notes(document)
+    yield from old_function_notes(document, major)
     if document.major < major:
+        yield from code_layers.translate(model)
         yield from mask_calls.spell_out_masks(document)
     elif document.major > major:
         mask_calls.imply_masks(document)

@@ -7,22 +7,26 @@ from itertools import pairwise
 from typing import Any
 
 from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.dialects.keras import activation_name
 from cudnn_convert.errors import CheckFailed
 from cudnn_convert.formats.keras.classes import CELL_OF, CUDNN
+from cudnn_convert.formats.keras.code_layers import TENSORFLOW_CALLS, lambda_for_keras_3
 from cudnn_convert.formats.keras.configs import is_needless
 from cudnn_convert.formats.keras.graph import layers_by_depth
+from cudnn_convert.formats.keras.mask_calls import MASK_REMOVER
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Port, ports_in
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.naming import new_names
 from cudnn_convert.formats.keras.relayout import CUDNN_KEYS
 from cudnn_convert.options import Options
 
-_SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape")
+_SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape", "rng_type")
 _SYNONYMS = {
     "alpha": "negative_slope",
     "theta": "threshold",
     "silu": "swish",
     "softmax_v2": "softmax",
+    "log_softmax_v2": "log_softmax",
 }
 
 
@@ -64,6 +68,10 @@ def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], maj
         kinds = [layer.kind for layer in new.layers if layer.kind != "Rescaling"]
         _demand(kinds == [old.kind], "the class", old)
         return
+    if old.class_name in TENSORFLOW_CALLS and new.is_operation:
+        return
+    if old.class_name == "Lambda" and major == 3:
+        old = replace(old, config=lambda_for_keras_3(old.config))
     swapped = not CUDNN.isdisjoint((old.kind, new.kind)) and new.kind in CELL_OF
     replaced = (old.kind, new.kind) in (("Sequential", "Functional"), ("ThresholdedReLU", "ReLU"))
     _demand(old.class_name == new.class_name or swapped or replaced, "the class", old)
@@ -113,6 +121,7 @@ def _is_layer(value: Any) -> bool:
 
 def _plain(value: Any) -> str:
     """The same for the forms in which the generations of Keras spell one value."""
+    value = activation_name(value) or value if isinstance(value, dict) else value
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return _SYNONYMS.get(str(value), str(value))
 
@@ -125,7 +134,14 @@ def _wiring(model: KerasLayer, renamed: dict[str, str]) -> dict[str, list[list[P
         wiring = {"": [chain[:1], chain[-1:]], **{port.layer: [] for port in chain}}
         return wiring | {port.layer: [[before]] for before, port in pairwise(chain)}
 
+    copies = {
+        layer.name: layer.calls[0].ports[0]
+        for layer in model.layers
+        if layer.is_operation and layer.class_name == MASK_REMOVER
+    }
+
     def moved(ports: list[Port]) -> list[Port]:
+        ports = [copies.get(port.layer, port) for port in ports]
         return [Port(renamed.get(p.layer, p.layer), p.call, p.output) for p in ports]
 
     for layer in model.layers:

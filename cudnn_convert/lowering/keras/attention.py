@@ -16,7 +16,6 @@ _ROLES = ("query", "value", "key")
 
 
 def _attention(at: Site) -> list[Flow]:
-    at.require_options("use_scale")
     at.ignore("dropout")
     query, value, *rest = (flow.value.cast(at.builder.dtype) for flow in at.flows)
     if query.rank != 3 or value.rank != 3:
@@ -58,7 +57,6 @@ def _causal(query: Value, value: Value) -> Value:
 
 
 def _multi_head(at: Site) -> list[Flow]:
-    at.require_options("key_dim", "attention_axes")
     at.ignore("num_heads", "value_dim", "dropout", "output_shape", "flash_attention")
     at.ignore("query_shape", "key_shape", "value_shape")
     passed = dict(zip(_ROLES, at.flows, strict=False))

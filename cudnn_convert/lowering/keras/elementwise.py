@@ -160,7 +160,6 @@ def _batch_norm(at: Site) -> Value:
 
 
 def _layer_norm(at: Site) -> Value:
-    at.require_options("axis", "epsilon")
     axes = _axes(at)
     return _scaled(at, layers.standardise(at.x, axes, _number(at, "epsilon", 1e-3)), axes)
 

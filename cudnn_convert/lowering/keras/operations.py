@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.arrays import is_float
+from cudnn_convert.formats.keras.code_layers import TENSORFLOW_CALLS
 from cudnn_convert.formats.keras.model import KerasLayer
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import BOOL, Unsupported, Value
@@ -24,7 +25,6 @@ from cudnn_convert.lowering.keras.masks import all_along, any_along
 from cudnn_convert.lowering.keras.merges import alike
 from cudnn_convert.lowering.keras.site import Flow, LayerFunction, Site
 
-_TENSORFLOW_CLASSES = ("TFOpLambda", "SlicingOpLambda")
 _SYNONYMS = {
     **dict.fromkeys(("x1", "a", "input", "input_tensor", "tensor", "values", "xs"), "x"),
     **dict.fromkeys(("features", "logits", "t"), "x"),
@@ -34,7 +34,7 @@ _SYNONYMS = {
 
 
 def function_for(layer: KerasLayer) -> LayerFunction | None:
-    if layer.class_name in _TENSORFLOW_CLASSES:
+    if layer.class_name in TENSORFLOW_CALLS:
         name = str(layer.config.get("function")).rpartition(".")[2].removeprefix("reduce_")
     elif layer.is_operation:
         name = layer.class_name
@@ -46,7 +46,7 @@ def function_for(layer: KerasLayer) -> LayerFunction | None:
 def _call(name: str, at: Site) -> Value:
     at.ignore("function")
     settings = {key: at.keyword(key) for key in at.kwargs if key != "name"}
-    if at.layer.class_name not in _TENSORFLOW_CLASSES:
+    if at.layer.class_name not in TENSORFLOW_CALLS:
         typed = name in ("Cast", "ConvertToTensor", "ZerosLike", "OnesLike")
         settings |= {key: at.option(key) for key in at.layer.config if typed or key != "dtype"}
     return apply_operation(at, name, at.args, settings)

@@ -43,19 +43,6 @@ class Context:
     calls: int = 0
 
     @cached_property
-    def release(self) -> tuple[int, ...]:
-        """Of the Keras that wrote the file. TensorFlow 1.13 to 2.1 count as 2.4 does.
-
-        A file that does not say gets x.15, whose masks are those of most releases of its series.
-        """
-        version = self.document.version
-        numbers = tuple(int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3])
-        if version.endswith("tf") and numbers >= (2, 2):
-            return max(numbers, (2, 4))
-        stated = len(numbers) > 1 and numbers[0] == self.document.major
-        return numbers if stated else (self.document.major, 15)
-
-    @cached_property
     def stacks(self) -> dict[str, Stack]:
         return {stack.name: stack for stack in self.builder.source.stacks}
 
@@ -67,7 +54,7 @@ class Site:
         self, context: Context, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self.context, self.layer, self.args = context, layer, args
-        self.builder, self.release = context.builder, context.release
+        self.builder, self.release = context.builder, context.document.release
         self.kwargs = kwargs
         self._unread_options = dict(layer.config)
         self._unread_keywords = dict(kwargs)
@@ -84,11 +71,6 @@ class Site:
     def keyword(self, key: str) -> Any:
         self._unread_keywords.pop(key, None)
         return self.kwargs.get(key)
-
-    def require_options(self, *keys: str) -> None:
-        """Users gave their own classes these names before Keras did, and .h5 has no module."""
-        if not all(key in self.layer.config for key in keys):
-            raise Unsupported("it is a custom layer with the name of one of Keras's")
 
     def refuse_constants(self) -> None:
         """Where tensors are due, `flat` would pass over anything else."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.containers.limits import check_limit
+from cudnn_convert.formats.keras.classes import is_namesake
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.model import KerasLayer, Port, map_ports, ports_in
 from cudnn_convert.formats.onnx import shaping
@@ -75,6 +76,8 @@ def call_layer(
 
     def run() -> list[Flow]:
         if function is None:
+            if is_namesake(layer.class_name, layer.config):
+                raise Unsupported("it is a custom layer with the name of one of Keras's")
             opaque = layer.class_name == "Lambda"
             raise Unsupported("it holds Python code, which is never opened" if opaque else "")
         at = Site(context, layer, args, kwargs)
