@@ -73,10 +73,10 @@ class _Decoder:
             self.fields += 1
             check_limit(self.fields, MAX_OBJECTS, "the number of fields")
             begin = cursor.position
-            number, wire_type = divmod(self._varint(cursor), 8)
+            number, wire_type = divmod(cursor.varint(), 8)
             if wire_type not in (0, 1, 2, 5):
                 raise self._damaged(f"there is no field at offset {begin:,}")
-            value = self._varint(cursor) if wire_type in (0, 2) else 0
+            value = cursor.varint() if wire_type in (0, 2) else 0
             length = len(cursor.take({0: 0, 1: 8, 2: value, 5: 4}[wire_type]))
             inner = cursor.position - length
             if length < _LARGE:
@@ -91,15 +91,6 @@ class _Decoder:
                 continue
             start = cursor.position
         return b"".join([*parts, self.data[start:stop]])
-
-    def _varint(self, cursor: Cursor) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = cursor.take(1)[0]
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise self._damaged(f"the number before offset {cursor.position:,} has no end")
 
     def _dictionary(self, message: Any) -> Record:
         return {entry.key: self._value(entry.value) for entry in message.entries}

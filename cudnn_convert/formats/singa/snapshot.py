@@ -40,12 +40,12 @@ def _array(message: Cursor) -> Array:
     numbers: dict[int, list[int]] = defaultdict(list)
     payloads = {}
     while message.remaining:
-        field, wire_type = divmod(_varint(message), 8)
+        field, wire_type = divmod(message.varint(), 8)
         if wire_type == _VARINT and field in (_SHAPE, _TYPE, _STRIDES):
-            numbers[field].append(_varint(message))
+            numbers[field].append(message.varint())
             check_limit(len(numbers[field]), MAX_RANK, f"the rank of {message.what}")
         elif wire_type == _BYTES and field not in payloads and _STRIDES < field < 8:
-            payloads[field] = message.take(_varint(message))
+            payloads[field] = message.take(message.varint())
         else:
             raise UnreadableSource(f"{message.what} is damaged: it has the unknown field {field}")
     kind, shape, strides = [0, *numbers[_TYPE]][-1], numbers[_SHAPE], numbers[_STRIDES]
@@ -67,15 +67,5 @@ def _integers(cursor: Cursor) -> memoryview:
     check_limit(cursor.remaining, MAX_OBJECTS, f"the size of {cursor.what}")
     values = bytearray()
     while cursor.remaining:
-        values += (_varint(cursor) & 0xFFFFFFFF).to_bytes(4, "little")
+        values += (cursor.varint() & 0xFFFFFFFF).to_bytes(4, "little")
     return memoryview(values)
-
-
-def _varint(cursor: Cursor) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = cursor.take(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise UnreadableSource(f"{cursor.what} is damaged: a number has no end")

@@ -125,8 +125,9 @@ def test_convolutions_along_time_load_into_torch(tmp_path):
 
 def test_a_transposed_convolution_with_a_given_output_shape_is_reported(tmp_path):
     def lengthen(document):
-        plain = next(f for f in functions(document, 33) if f["attributes"]["transpose"])
-        plain["attributes"]["outputShape"] = Dims((18, 20, 2))
+        for attributes in (function["attributes"] for function in functions(document, 33)):
+            if attributes["transpose"] and not any(attributes["autoPadding"]):
+                attributes["outputShape"] = Dims((18, 20, 2))
 
     sources = model("convolutions"), altered(model("convolutions"), tmp_path / "model", lengthen)
     before, after = (set(cudnn_convert.load(source).export_notes) for source in sources)
