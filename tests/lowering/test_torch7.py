@@ -13,6 +13,7 @@ from tests.formats.torch7.assembling import (
     chain,
     cudnn_rnn,
     forward,
+    graph,
     linear,
     module,
     onnx_session,
@@ -91,6 +92,22 @@ ON_SEQUENCES = [
     (sequencer(module("Normalize", p=2, eps=0)), lambda x: functional.normalize(x, dim=2)),
     (sequencer(module("Sum", dimension=1)), lambda x: x.sum(1)),
     (sequencer(module("View", size=(1, -1, 6))), lambda x: x[:, None]),
+    (module("Convert", inputShape="fbh", outputShape="bhf"), lambda x: x.permute(1, 2, 0)),
+    (module("Convert", inputShape="fbh", outputShape="bf"), lambda x: x.transpose(0, 1).flatten(1)),
+    (module("WhiteNoise", mean=0.5, std=1), lambda x: x + 0.5),
+    (
+        sequencer(each(module("Tanh"), module("Exp")), module("CosineDistance")),
+        lambda x: functional.cosine_similarity(x.tanh(), x.exp(), 2),
+    ),
+    (
+        sequencer(each(module("Tanh"), module("Exp")), module("PairwiseDistance", norm=3)),
+        lambda x: (x.tanh() - x.exp()).norm(3, 2),
+    ),
+    (module("Repeater", module("Tanh"), rho=2), lambda x: torch.stack([x, x]).tanh()),
+    (
+        chain(each(module("Tanh", inplace=True), module("Identity")), module("CAddTable")),
+        lambda x: x.tanh() + x,
+    ),
     (module("GatedLinearUnit"), functional.glu),
     (module("Dropout", p=0.25, v2=True), lambda x: x),
     (module("Dropout", p=0.25), lambda x: x * 0.75),
@@ -202,6 +219,20 @@ def test_initial_states_are_inputs_whose_ranks_the_layers_settle(lowered):
     assert_close(model(c, h, x), lstm(x, (h[None], c[None]))[0])
 
 
+def test_a_graph_that_takes_a_table_apart_has_an_input_for_each_entry(lowered):
+    first, second = nn.Linear(5, 2), nn.Linear(7, 2)
+    x, y, z = torch.randn(3, 5), torch.randn(3, 7), torch.randn(3, 2)
+    root = graph(
+        ({"nSplitOutputs": 2}, 0),
+        ({"selectindex": 1}, 1),
+        ({"selectindex": 2}, 1),
+        ({"module": chain(module("SelectTable", index=1), linear(first))}, 2),
+        ({"module": chain(module("SelectTable", index=2), linear(second))}, 2),
+        ({"module": module("CAddTable")}, 4, 5, 3),
+    )
+    assert_close(lowered(root)(x, y, z), first(x) + second(y) + z)
+
+
 def test_two_directions_over_a_table_of_steps(lowered):
     ahead, behind = nn.RNN(5, 7), nn.RNN(5, 7)
     turned = (
@@ -274,9 +305,110 @@ def test_every_unsupported_layer_is_named(lowered):
     assert all(name in str(caught.value) for name in ("my.Warp", "Bilinear", "Lua code", "random"))
 
 
+def test_a_cell_of_the_users_own_runs_in_a_scan(lowered):
+    table, dense = nn.Embedding(11, 7), nn.Linear(7, 7)
+    terms = module("ParallelTable", module("LookupTable", weight=table.weight), linear(dense))
+    step = chain(terms, module("CAddTable"), module("SoftSign"))
+    model = lowered(sequencer(module("Recurrence", step, outputSize=[7])))
+    ids, steps = torch.randint(11, (6, 3)), [torch.zeros(3, 7)]
+    for row in ids:
+        steps.append(functional.softsign(table(row) + dense(steps[-1])))
+    assert_close(model(ids + 1), torch.stack(steps[1:]))
+
+
+def test_recurrent_has_a_first_step_of_its_own(lowered):
+    rnn, start, x = nn.RNN(5, 7), torch.randn(7), torch.randn(6, 3, 5)
+    driven = module("Linear", weight=rnn.weight_ih_l0, bias=rnn.bias_ih_l0)
+    initial, step = (
+        chain(driven, module("Add", bias=start), module("Tanh")),
+        recurrence(rnn).child(),
+    )
+    model = lowered(sequencer(module("Recurrent", step, initialModule=initial)))
+    first = (functional.linear(x[:1], rnn.weight_ih_l0, rnn.bias_ih_l0) + start).tanh()
+    assert_close(model(x), torch.cat([first, rnn(x[1:], first)[0]]))
+    assert_close(model(x[:1]), first)
+
+
+def test_a_language_model_in_both_directions_does_not_see_the_step_itself(lowered):
+    ahead, behind, x = nn.RNN(5, 7), nn.RNN(5, 7), torch.randn(6, 3, 5)
+    turned = chain(module("ReverseTable"), sequencer(recurrence(behind)), module("ReverseTable"))
+    merge = chain(module("ZipTable"), sequencer(module("JoinTable", dimension=2)))
+    model = lowered(module("BiSequencerLM", sequencer(recurrence(ahead)), turned, merge))
+    zeros = torch.zeros(1, 3, 7)
+    before = torch.cat([zeros, ahead(x[:-1])[0]])
+    after = torch.cat([behind(x[1:].flip(0))[0].flip(0), zeros])
+    assert_close(model(x), torch.cat([before, after], 2))
+
+
+def test_a_loop_over_sequences_and_views_beside_its_cell(lowered):
+    words, sentences, x = nn.LSTM(5, 7), nn.RNN(7, 4), torch.randn(6, 2, 3, 5)
+    last, flat = module("Select", dimension=1, index=-1), module("View", size=(-1,))
+    model = lowered(sequencer(seq_lstm(words), last, recurrence(sentences), flat))
+    assert_close(model(x), sentences(torch.stack([words(s)[0][-1] for s in x]))[0].flatten(1))
+
+
+def test_a_state_that_outlives_a_step_of_an_outer_loop_is_refused(lowered):
+    with pytest.raises(Refused, match="outer loop"):
+        lowered(sequencer(seq_lstm(nn.LSTM(5, 7), _remember="both")))
+
+
+@pytest.mark.parametrize("name", ["DataParallelTable", "MapTable"])
+def test_copies_of_a_stack_are_no_layers(name, lowered):
+    gru, x = nn.GRU(5, 7), torch.randn(6, 3, 5)
+    root = module(name, cudnn_rnn(gru), cudnn_rnn(gru))
+    if name == "MapTable":
+        root = chain(each(module("Identity"), module("Identity")), root, module("CMaxTable"))
+    assert_close(lowered(root)(x), gru(x)[0])
+
+
+def test_a_view_whose_sizes_include_the_batch(lowered, tmp_path):
+    x, shapes = torch.randn(6, 4), [(None, 4)]
+    root = chain(module("View", size=(2, 3, 4)), module("Sum", dimension=1))
+    source = save(root, tmp_path / "a.t7")
+    with pytest.raises(Refused, match="a sample's shape"):
+        onnx_session(source, tmp_path, input_shapes=shapes, strict=True)
+    root = chain(module("View", size=(2, 3, 4), output=x.view(2, 3, 4)), root.children()[1])
+    assert_close(lowered(root, input_shapes=shapes)(x), x.view(2, 3, 4).sum(0))
+
+
+def test_parts_of_one_tensor_are_changed_in_place_one_by_one(lowered):
+    branches = (module("ReLU", inplace=True), module("ELU", inplace=True))
+    root = chain(module("SplitTable", dimension=2), module("ParallelTable", *branches))
+    x = torch.randn(3, 2, 4)
+    first, second = lowered(root, input_shapes=[(None, 2, 4)])(x)
+    assert_close(first, x[:, 0].relu())
+    assert_close(second, functional.elu(x[:, 1]))
+
+
+IN_PLACE, TWICE = module("ReLU", inplace=True), module("Tanh")
+
+
 @pytest.mark.parametrize(
-    "layer", [seq_lstm(nn.LSTM(5, 7)), module("SoftMax"), module("Padding", dim=1, pad=1)]
+    "root",
+    [
+        each(module("GradientReversal"), IN_PLACE),
+        each(module("SplitTable", dimension=2), IN_PLACE),
+        each(module("Identity"), sequencer(IN_PLACE)),
+        each(module("Identity"), module("Bottle", IN_PLACE, nInputDim=2, nOutputDim=2)),
+        each(TWICE, chain(module("Abs"), TWICE)),
+        sequencer(recurrence(nn.RNN(5, 5)), IN_PLACE),
+        sequencer(*[recurrence(nn.RNN(5, 5))] * 2),
+    ],
 )
+def test_what_reads_overwritten_memory_is_refused(root, lowered):
+    with pytest.raises(Refused, match="overwrit"):
+        lowered(root, input_shapes=[(None, None, 5)])
+
+
+def test_a_pooling_window_outside_the_input_is_refused(lowered):
+    pool, x = nn.MaxPool2d(1, 2, ceil_mode=True), torch.randn(1, 2, 5, 5)
+    root = module("SpatialMaxPooling", **window(pool))
+    assert_close(lowered(root, input_shapes=[x.shape])(x), pool(x))
+    with pytest.raises(Refused, match="can be empty"):
+        lowered(root, input_shapes=[(1, 2, 5, 6)])
+
+
+@pytest.mark.parametrize("layer", [module("SoftMax"), module("Padding", dim=1, pad=1)])
 def test_what_would_mix_the_steps_of_a_loop_is_refused(layer, lowered):
     with pytest.raises(Refused, match=r"inside nn\.Sequencer"):
         lowered(sequencer(layer), input_shapes=[(None, None, None, 5)])

@@ -1,7 +1,7 @@
 """Torch7: serialised Lua objects.
 
-`objects`, `decode` and `encode` are the codec. `document` holds what `survey`, `recurrent` and
-`weights` find in a file. `to_cpu` and `to_cudnn` plan the edits of a rewrite.
+`objects`, `decode` and `encode` are the codec. `document` holds what `survey`, `flow`, `recurrent`
+and `weights` find in a file. `to_cpu` and `to_cudnn` plan the edits of a rewrite.
 """
 
 from __future__ import annotations

@@ -53,9 +53,14 @@ def read_cpu_cell(module: Instance, name: str) -> Stack:
     return replace(stack, variant=Variant(reset_before=cell == "gru"), sites=site)
 
 
-def _assembled(module: Instance, name: str) -> Stack:
+def step_of(module: Instance) -> Instance:
+    """The module that maps a cell's input and states to its new states."""
     step = module.get("recurrentModule")
-    step = step if isinstance(step, Instance) else module.child()
+    return step if isinstance(step, Instance) else module.child()
+
+
+def _assembled(module: Instance, name: str) -> Stack:
+    step = step_of(module)
     masking = step if step.name in MASKING else None
     cell, variant, weights = recognise_step(
         step.child() if masking else step, _state_size(module), module.name.endswith("LSTM")
@@ -73,15 +78,21 @@ def _state_size(module: Instance) -> int:
     return int(sizes[0])
 
 
-def _site(module: Instance, masking: Instance | None) -> Site:
+def start_state(module: Instance) -> tuple[Tensor | None, Tensor | None]:
+    """The h and c that its user has set, in the way of either rnn package."""
     start = module.entries("startState") or [module.get("startState")]
     h, c, *_ = (view.tensor() if isinstance(view, View) else None for view in (*start, None))
+    return module.optional("userPrevOutput") or h, module.optional("userPrevCell") or c
+
+
+def _site(module: Instance, masking: Instance | None) -> Site:
+    h, c = start_state(module)
     return Site(
         module,
         mask=None if masking is None else "given" if masking.flag("v2") else "zeros",
         remembers=remembers(module),
-        initial_h=one_cell_state(module.optional("userPrevOutput") or h),
-        initial_c=one_cell_state(module.optional("userPrevCell") or c),
+        initial_h=one_cell_state(h),
+        initial_c=one_cell_state(c),
     )
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from cudnn_convert.containers.limits import MAX_DEPTH
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.torch7 import layers
+from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn
+from cudnn_convert.formats.torch7.flow import Flow
 from cudnn_convert.formats.torch7.layers import kind_of, paddings, per_axis
 from cudnn_convert.formats.torch7.objects import Instance, View
 from cudnn_convert.formats.torch7.replacement import (
@@ -19,7 +21,6 @@ from cudnn_convert.formats.torch7.replacement import (
     recast_batch_norm,
     window_fields,
 )
-from cudnn_convert.formats.torch7.survey import Survey
 from cudnn_convert.notes import Note, NoteKind
 from cudnn_convert.tensor import Tensor
 
@@ -37,11 +38,11 @@ _GIVING_ROWS = ("Linear", "LinearNoBias", "BatchNormalization")
 
 @dataclass(frozen=True)
 class Context:
-    survey: Survey
+    flow: Flow
     notes: list[Note]
 
     def note(self, kind: NoteKind, module: Instance, message: str) -> None:
-        self.notes.append(Note(kind, self.survey.label(module), message))
+        self.notes.append(Note(kind, self.flow.survey.label(module), message))
 
 
 def _nn_name(module: Instance) -> str:
@@ -148,20 +149,21 @@ def _clipped_relu(module: Instance, _: Context) -> Instance:
 
 
 def _same(module: Instance, context: Context) -> Instance:
-    if module.flag("inplace") and context.survey.feeder(module) is None:
-        message = "nn's class cannot work in place, so other users of its input see it unchanged"
-        context.note("caution", module, message)
-    return recast(module, _nn_name(module))
+    if module.flag("inplace"):
+        if context.flow.is_forked(module):
+            raise Refused("changes in place what another layer reads, which nn's class cannot")
+        if context.flow.maker(module) is None:
+            message = "assumed that nothing else reads its input: nn's class cannot work in place"
+            context.note("assumed", module, message)
+    return recast(module, _nn_name(module), inplace=None)
 
 
 def _softmax(module: Instance, context: Context) -> Instance:
     """Beyond two axes, cudnn normalises a whole sample and nn only its channels."""
     plain, make = _same(module, context), factory_for(module)
-    rank = _input_rank(module, context.survey)
-    if rank is None:
-        feeder = context.survey.feeder(module)
-        rank = 4 if feeder and kind_of(feeder).startswith("Spatial") else 2
-        axes = "4 axes" if rank == 4 else "1 or 2 axes"
+    rank, is_stated = _input_rank(module, context.flow)
+    if not is_stated:
+        axes = f"{rank} axes" if rank > 2 else "1 or 2 axes"
         message = f"assumed that its input has {axes}: the file does not say, and it matters"
         context.note("assumed", module, message)
     if rank <= 2:
@@ -172,25 +174,29 @@ def _softmax(module: Instance, context: Context) -> Instance:
     return make.sequential(make.split_steps(), make.map(whole), *make.join_steps())
 
 
-def _input_rank(module: Instance, survey: Survey) -> int | None:
+def _input_rank(module: Instance, flow: Flow) -> tuple[int, bool]:
+    """Also whether the file settles it. If not, it is that of a batch from the layer before."""
     if output := module.view("output"):
-        return len(output.size)
+        return len(output.size), True
     if last_input_size(module)[2:] == (1, 1):
-        return 2
+        return 2, True
     for _ in range(MAX_DEPTH):
-        feeder = survey.feeder(module)
+        feeder = flow.feeder(module)
         if feeder is None:
             break
-        flattens = kind_of(feeder) in ("View", "Reshape") and len(feeder.sizes("size")) == 1
-        if kind_of(feeder) in _GIVING_ROWS or flattens:
-            return 2
-        if kind_of(feeder) not in _KEEPING_SHAPE:
-            return None
+        kind = kind_of(feeder)
+        if kind in _GIVING_ROWS or (kind in ("View", "Reshape") and len(feeder.sizes("size")) == 1):
+            return 2, True
+        if kind not in _KEEPING_SHAPE:
+            is_sequence = kind.startswith(("Temporal", "Bottle", "Seq")) or is_cudnn_rnn(feeder)
+            return 4 if kind.startswith("Spatial") else 3 if is_sequence else 2, False
         module = feeder
-    outer = survey.owner(module)
+    outer = flow.survey.owner(module)
     while outer and outer.name == "nn.Sequential":
-        outer = survey.owner(outer)
-    return outer.integer("nInputDim") if outer and outer.name == "nn.Bottle" else None
+        outer = flow.survey.owner(outer)
+    if outer and outer.name == "nn.Bottle":
+        return outer.integer("nInputDim"), True
+    return 2, False
 
 
 def _response_norm(module: Instance, _: Context) -> Instance:

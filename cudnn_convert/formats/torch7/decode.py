@@ -216,6 +216,8 @@ class _Parser:
         instance = Instance(name, [], version)
         if name in lua.COUNTED_CLASSES:
             return instance, source.longs(1)[0] * lua.COUNTED_CLASSES[name]
+        if name == "torch.Timer":  # nn lets it be saved, as nothing
+            return instance, 0
         has_header = name == "nn.GPU" or (
             name == "nn.DataParallelTable" and instance.version_number >= 2
         )

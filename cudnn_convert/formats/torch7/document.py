@@ -6,6 +6,7 @@ from typing import Any
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.facts import Facts
+from cudnn_convert.formats.torch7.flow import Flow
 from cudnn_convert.formats.torch7.objects import Encoding, Instance
 from cudnn_convert.formats.torch7.recurrent import find_recurrent
 from cudnn_convert.formats.torch7.sites import Site
@@ -18,7 +19,8 @@ class Document:
     def __init__(self, root: Any, encoding: Encoding, facts: Facts) -> None:
         self.root, self.encoding = root, encoding
         self.survey = Survey(root)
-        self.recurrent = find_recurrent(self.survey, facts)
+        self.flow = Flow(self.survey)
+        self.recurrent = find_recurrent(self.flow, facts)
         self.weights = sort_tensors(self.survey, self.recurrent.parts)
 
     def is_visible(self, module: Instance) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from cudnn_convert.arrays import FLOAT64, Array, cast
 from cudnn_convert.checkpoint import Layer
 from cudnn_convert.dialects import torch_layers
-from cudnn_convert.formats.torch7.objects import Instance
+from cudnn_convert.formats.torch7.objects import Instance, View
 from cudnn_convert.tensor import Tensor
 
 CONVOLUTIONS = (
@@ -111,6 +111,12 @@ def variance_of(module: Instance) -> Tensor:
             return cast(values.astype(FLOAT64) ** -2 - epsilon, values.dtype)
 
     return inverse.derive(variance, inverse.shape)
+
+
+def root_offset(module: Instance) -> float:
+    """What nn.Sqrt adds first: its eps on a GPU, and nothing on a CPU."""
+    output = module.get("output")
+    return module.number("eps", 0) if isinstance(output, View) and output.element.on_gpu else 0
 
 
 def embeddings_of(module: Instance) -> Tensor:

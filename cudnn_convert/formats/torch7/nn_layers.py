@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cudnn_convert.formats.torch7 import layers
+from cudnn_convert.formats.torch7.flow import Flow
 from cudnn_convert.formats.torch7.layers import axes_of, kind_of, paddings
 from cudnn_convert.formats.torch7.modules import longs
 from cudnn_convert.formats.torch7.objects import Instance
@@ -16,7 +17,7 @@ from cudnn_convert.formats.torch7.replacement import (
     window_fields,
 )
 from cudnn_convert.formats.torch7.survey import Survey
-from cudnn_convert.formats.torch7.wiring import has_own_code
+from cudnn_convert.formats.torch7.wiring import has_own_code, overwrites_its_input
 
 _LEAST_EPSILON = 1e-5
 """cuDNN rejects a smaller one in batch normalisation."""
@@ -24,13 +25,13 @@ _POINTWISE = ("ReLU", "Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax")
 _GIVING_CONTIGUOUS = ("Linear", *layers.CONVOLUTIONS, *layers.BATCH_NORMS, *layers.POOLINGS)
 
 
-def on_cudnn(module: Instance, survey: Survey) -> Instance | None:
+def on_cudnn(module: Instance, flow: Flow) -> Instance | None:
     """None for a module that stays in nn, which runs on a GPU too."""
     if not module.name.startswith("nn.") or has_own_code(module):
         return None
     kind = kind_of(module)
     if kind == "Sequential":
-        return _padded_temporal_convolution(module, survey)
+        return _padded_temporal_convolution(module, flow.survey)
     if kind in layers.CONVOLUTIONS and module.view("weight") and "Dilated" not in kind:
         return _temporal_convolution(module, 0) if "Temporal" in kind else _convolution(module)
     if kind in layers.BATCH_NORMS:
@@ -38,13 +39,14 @@ def on_cudnn(module: Instance, survey: Survey) -> Instance | None:
     if kind in layers.POOLINGS:
         return _pooling(module)
     # cudnn's other layers reject an input that is not contiguous.
-    feeder = survey.feeder(module)
+    feeder = flow.feeder(module)
     if feeder is None or kind_of(feeder) not in _GIVING_CONTIGUOUS:
         return None
     if kind in _POINTWISE or (kind in ("SoftMax", "LogSoftMax") and feeder.name == "nn.Linear"):
         plain = module.number("threshold", 0) == module.number("val", 0) == 0
         algorithm = "CUDNN_SOFTMAX_LOG" if "Log" in kind else None
-        fields = {"threshold": None, "val": None, "algorithm": algorithm}
+        fields: dict[str, Any] = {"threshold": None, "val": None, "algorithm": algorithm}
+        fields["inplace"] = overwrites_its_input(module)
         return recast(module, f"cudnn.{kind}", **fields) if plain else None
     if kind in ("HardTanh", "Clamp") and module.number("min_val", -1) == 0:
         ceiling = module.number("max_val", 1)

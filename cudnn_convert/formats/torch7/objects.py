@@ -203,7 +203,8 @@ class Instance:
 
     def children(self) -> list[Instance]:
         modules = self.entries("modules")
-        if not all(isinstance(module, Instance) for module in modules):
+        is_list = isinstance(self.get("modules"), Table | None)
+        if not is_list or not all(isinstance(module, Instance) for module in modules):
             raise self.damaged("it contains something that is no module")
         return modules
 

@@ -10,11 +10,17 @@ from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.torch7.cpu_cells import is_cpu_cell, read_cpu_cell
 from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn, read_cudnn_rnn, skips_input
+from cudnn_convert.formats.torch7.flow import Flow
 from cudnn_convert.formats.torch7.grouping import grouped
 from cudnn_convert.formats.torch7.objects import Instance, Node
 from cudnn_convert.formats.torch7.sites import resited, site_of
 from cudnn_convert.formats.torch7.survey import Survey
-from cudnn_convert.formats.torch7.wiring import BIDIRECTIONAL_WRAPPERS, Misfit, has_own_code
+from cudnn_convert.formats.torch7.wiring import (
+    BIDIRECTIONAL_WRAPPERS,
+    Misfit,
+    has_own_code,
+    overwrites_its_input,
+)
 from cudnn_convert.rnn.stack import Layers, Stack
 
 _ROOT_NAME = "rnn"
@@ -31,9 +37,9 @@ class Recurrent:
     """The sites, and all that lies within them."""
 
 
-def find_recurrent(survey: Survey, facts: Facts) -> Recurrent:
-    found = Recurrent()
-    computed = _cells(survey, facts, found.faults)
+def find_recurrent(flow: Flow, facts: Facts) -> Recurrent:
+    found, survey = Recurrent(), flow.survey
+    computed = _cells(flow, facts, found.faults)
     # Children come after their containers, so going backwards groups from the inside out.
     for module in reversed(survey.instances):
         if module not in computed and not has_own_code(module):
@@ -59,9 +65,11 @@ def _only_wraps(module: Instance) -> bool:
     return module.name == "nn.Sequential" and len(module.children()) == 1
 
 
-def _cells(survey: Survey, facts: Facts, faults: dict[Instance, str]) -> dict[Instance, Stack]:
+def _cells(flow: Flow, facts: Facts, faults: dict[Instance, str]) -> dict[Instance, Stack]:
     cells: dict[Instance, Stack] = {}
     shared: dict[object, Layers] = {}
+    survey = flow.survey
+    overwritten = set(map(flow.maker, filter(overwrites_its_input, survey.instances)))
     for module in survey.instances:
         on_gpu = is_cudnn_rnn(module)
         if not on_gpu and (not is_cpu_cell(module) or survey.places[module].hidden):
@@ -72,6 +80,8 @@ def _cells(survey: Survey, facts: Facts, faults: dict[Instance, str]) -> dict[In
                 raise Misfit("it carries Lua code of its own")
             about = facts.about(name)
             stack = read_cudnn_rnn(module, about) if on_gpu else read_cpu_cell(module, name)
+            if site_of(stack).stepwise and module in overwritten:  # its output is its state
+                raise Misfit("the layer after it changes its state in place")
         except (Misfit, UnreadableSource) as cause:
             if on_gpu and isinstance(cause, UnreadableSource):
                 raise

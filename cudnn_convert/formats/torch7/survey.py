@@ -6,12 +6,10 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
 from cudnn_convert.formats.torch7.objects import NODES, Instance, Node, Table, references
-from cudnn_convert.formats.torch7.wiring import graph_nodes, graph_sources
 
 _FIRST_KEYS = {"modules": 0, "forwardnodes": 1, "model": 1, "net": 2}
 _ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwdSeq", "bwdSeq"}
@@ -19,12 +17,18 @@ _ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwd
 _REPLICATING = ("nn.DataParallelTable", "nn.MapTable")
 GRAPH_CLASSES = ("nngraph.Node", "graph.")
 _SCRATCH = re.compile(
-    r"_.*|grad.*|.*[gG]rad(In|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
+    r"_.*|grad.*|.*[gG]rad([iI]n|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
     r"f?input|noise|ones|zero[A-Z].*|save_(mean|std)|(in|out)Shape|flattenedParams|(in|out)putGpu"
 )
 _SCRATCH_OF_CLASSES = {
     "BatchNormalization": ("centered", "normalized", "std"),
-    "Normalize": ("norm", "normp"),
+    "Normalize": ("norm", "normp", "cross"),
+    "SoftSign": ("temp", "tempgrad"),
+    "CopyGrad": ("norm",),
+    "SoftMin": ("mininput",),
+    "Bilinear": ("buff1", "buff2"),
+    "CosineDistance": ("w", "w1", "w22", "w32"),
+    "PairwiseDistance": ("diff", "outExpand"),
     "CrossMapLRN": ("scale", "paddedRatio", "accumRatio"),
     "TrimZero": ("temp",),
     "CMaxTable": ("mask", "maskByteTensor", "maxIdx", "maxVals"),
@@ -116,35 +120,6 @@ class Survey:
         if place and isinstance(place.node, Table):
             place = place.parent
         return place.node if place and isinstance(place.node, Instance) else None
-
-    def feeder(self, module: Instance) -> Instance | None:
-        """The layer whose output is this module's input, where the file says so."""
-        before, inner = self._before.get(module), module
-        for _ in range(MAX_DEPTH):
-            if before is None:
-                outer = self.owner(inner)
-                if outer is None or outer.name != "nn.Sequential":
-                    return None
-                before, inner = self._before.get(outer), outer
-            elif before.name == "nn.Sequential" and before.children():
-                before = before.children()[-1]
-            else:
-                break
-        return before
-
-    @cached_property
-    def _before(self) -> dict[Instance, Instance]:
-        before: dict[Instance, Instance] = {}
-        for module in self.instances:
-            if module.name == "nn.Sequential":
-                layers = module.children()
-                before.update(zip(layers[1:], layers, strict=False))
-            elif module.name == "nn.gModule":
-                for data in graph_nodes(module):
-                    layer, *inputs = (d.get("module") for d in (data, *graph_sources(data)))
-                    if len(inputs) == 1 and isinstance(inputs[0], Instance) and layer:
-                        before[layer] = inputs[0]
-        return before
 
     def _descend(self, start: Place) -> None:
         pending = [start]

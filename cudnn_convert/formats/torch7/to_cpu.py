@@ -11,10 +11,15 @@ from cudnn_convert.formats.torch7 import cudnn_layers
 from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn
 from cudnn_convert.formats.torch7.document import Document
 from cudnn_convert.formats.torch7.edits import Edits
-from cudnn_convert.formats.torch7.layers import kind_of
+from cudnn_convert.formats.torch7.layers import kind_of, root_offset
 from cudnn_convert.formats.torch7.modules import LONG
 from cudnn_convert.formats.torch7.objects import TENSOR_CLASSES, Element, Instance, Node, View
-from cudnn_convert.formats.torch7.replacement import INDEX_BUFFERS, LOOKUP_TABLES
+from cudnn_convert.formats.torch7.replacement import (
+    INDEX_BUFFERS,
+    LOOKUP_TABLES,
+    factory_for,
+    recast,
+)
 from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.formats.torch7.stack_modules import StackModules
 from cudnn_convert.formats.torch7.wiring import DEVICE_WRAPPERS, has_own_code
@@ -41,6 +46,10 @@ def plan(document: Document, dtype: DType | None) -> Edits:
                 edits.replaced[module] = _replacement(module, document, edits)
             except Refused as cause:
                 obstacles.append(f"{document.survey.label(module)} {cause}")
+        elif module.name == "nn.Sqrt" and (offset := root_offset(module)):
+            make = factory_for(module)
+            shift = make.module("nn.AddConstant", constant_scalar=offset, inplace=False)
+            edits.replaced[module] = make.sequential(shift, recast(module, module.name, eps=0))
         else:
             _reset_indices(module, edits)
     if obstacles:
@@ -66,6 +75,9 @@ def _replace_stacks(document: Document, edits: Edits, choose: Callable[[DType], 
             if site.has_state:
                 message = "its stored initial state is built in; setting hiddenInput has no effect"
                 edits.notes.append(Note("caution", stack.name, message))
+            if module.flag("inputPacked"):
+                message = "its last input was a packed sequence; the CPU's modules take none"
+                edits.notes.append(Note("caution", stack.name, message))
             if site.remembers and module.view("hiddenOutput"):
                 message = "the state that its last call left is not kept: it starts from zeros"
                 edits.notes.append(Note("caution", stack.name, message))
@@ -79,7 +91,7 @@ def _replacement(module: Instance, document: Document, edits: Edits) -> Instance
     if has_own_code(module):
         raise Refused("carries Lua code of its own")
     notes = edits.notes if document.is_visible(module) else []
-    context = cudnn_layers.Context(document.survey, notes)
+    context = cudnn_layers.Context(document.flow, notes)
     cudnn_layers.check_settings(module, context)
     return convert(module, context)
 

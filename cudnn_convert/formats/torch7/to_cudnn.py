@@ -11,6 +11,7 @@ from cudnn_convert.formats.torch7 import nn_layers
 from cudnn_convert.formats.torch7.cpu_cells import remembers
 from cudnn_convert.formats.torch7.document import Document
 from cudnn_convert.formats.torch7.edits import Edits
+from cudnn_convert.formats.torch7.layers import root_offset
 from cudnn_convert.formats.torch7.modules import LONG
 from cudnn_convert.formats.torch7.objects import Element, Instance, Node, Table, View
 from cudnn_convert.formats.torch7.replacement import INDEX_BUFFERS, LOOKUP_TABLES
@@ -18,11 +19,11 @@ from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.formats.torch7.stack_modules import StackModules
 from cudnn_convert.formats.torch7.survey import Survey
 from cudnn_convert.formats.torch7.weights import is_module
-from cudnn_convert.formats.torch7.wiring import BIDIRECTIONAL_WRAPPERS
+from cudnn_convert.formats.torch7.wiring import BIDIRECTIONAL_WRAPPERS, unchained
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Stack
 
-_GIVING_TABLES = ("nn.SplitTable", "nn.ReverseTable", "nn.ZipTable", "nn.BiSequencer")
+_GIVING_TABLES = ("nn.SplitTable", "nn.ReverseTable", "nn.ZipTable", "nn.MapTable")
 
 
 def plan(document: Document) -> Edits:
@@ -71,15 +72,14 @@ class _Planner:
             replaced[module] = module.child()
         elif module.name == "nn.Sequencer":
             self._split_loop(module)
-        elif new := nn_layers.on_cudnn(module, self.survey):
+        elif new := nn_layers.on_cudnn(module, self.document.flow):
             replaced[module] = new
         else:
             self._reset_scratch(module)
 
     def _rnn(self, stack: Stack) -> Instance:
         site = site_of(stack)
-        feeder = self.survey.feeder(site.module)
-        from_table = feeder and feeder.name in ("nn.ConcatTable", "nn.ParallelTable")
+        from_table = self.document.flow.gets_table(site.module)
         if not site.has_state and (from_table or site.module.flag("_return_grad_h0")):
             raise Refused(f"{stack.name} takes its initial state as an input; cudnn.RNN cannot")
         return self.builder.build(replace(stack, dtype=FLOAT32), site, site.module.flag("train"))
@@ -101,16 +101,12 @@ class _Planner:
 
     def _split_loop(self, sequencer: Instance) -> None:
         """Takes the cells out of a loop over several layers; the others get loops of their own."""
-        layers, pending = list[Instance](), [sequencer.child()]
-        while pending and len(pending) + len(layers) < len(self.survey.instances):
-            module = pending.pop()
-            if module.name in ("nn.Recursor", "nn.Sequential") and module not in self.stacks:
-                pending += reversed(module.children())
-            else:
-                layers.append(module)
+        layers = unchained(sequencer.child(), self.stacks)
         cells = [self.stacks[layer] for layer in layers if layer in self.stacks]
-        if pending or not cells or not all(site_of(stack).stepwise for stack in cells):
+        if not cells or not all(site_of(stack).stepwise for stack in cells):
             return
+        if len(cells) > len({site_of(stack).module for stack in cells}):
+            return  # a cell that is called twice in a step has one state for both
         make, memory, modules = self.make, remembers(sequencer), list[Instance]()
         tabular = self._takes_table(sequencer)
         for layer in layers:
@@ -130,7 +126,9 @@ class _Planner:
         for _ in range(MAX_DEPTH):
             if isinstance(module.get("output"), View) or module.entries("output"):
                 return isinstance(module.get("output"), Table)
-            feeder = self.survey.feeder(module)
+            if self._is_zipped(module):
+                return True
+            feeder = self.document.flow.feeder(module)
             if feeder is None:
                 break
             if feeder.name != "nn.Sequencer":
@@ -140,11 +138,21 @@ class _Planner:
         self.edits.notes.append(Note("assumed", self.survey.label(sequencer), message))
         return False
 
+    def _is_zipped(self, module: Instance) -> bool:
+        """Whether it lies in a branch of the nn.BiSequencer that merges tables of steps."""
+        outer = (place.node for place in self.survey.places[module].ancestors())
+        return any(
+            isinstance(node, Instance) and node.name == "nn.BiSequencer" and "fwdSeq" in node.fields
+            for node in outer
+        )
+
     def _reset_scratch(self, module: Instance) -> None:
         fields = self.edits.fields
         for key in INDEX_BUFFERS.get(module.name, ()):
             if isinstance(view := module.get(key), View) and not view.element.on_gpu:
                 fields[module.fields][key] = None
+        if module.name == "nn.Sqrt":  # only a GPU heeds it
+            fields[module.fields]["eps"] = root_offset(module)
         if module.name in LOOKUP_TABLES:
             keys = ("_input", "_count", "_sorted", "_indices")
             fields[module.fields].update({key: View(replace(LONG, on_gpu=True)) for key in keys})

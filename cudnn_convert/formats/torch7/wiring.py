@@ -5,7 +5,7 @@ A Lua list of values is a Python list.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeAlias
 
 from cudnn_convert.formats.torch7.objects import Instance, Table
@@ -14,6 +14,12 @@ Apply: TypeAlias = Callable[[Instance, Any], Any]
 
 MAX_NESTING = 100
 """Of containers, where they are followed by recursion."""
+
+_SHARING = (
+    *("nn.View", "nn.Reshape", "nn.Collapse", "nn.Squeeze", "nn.Unsqueeze", "nn.Replicate"),
+    *("nn.Identity", "nn.Contiguous", "nn.Convert", "nn.GradientReversal", "nn.L1Penalty"),
+    *("nn.ZeroGrad", "nn.CopyGrad", "nn.NormStabilizer"),
+)
 
 
 class Misfit(Exception):
@@ -38,6 +44,22 @@ def is_inert_dropout(module: Instance) -> bool:
     return module.flag("v2") or module.number("p") == 0
 
 
+def _works_in_place(module: Instance) -> bool:
+    """cudnn.convert leaves the field in two classes that ignore it."""
+    return module.flag("inplace") and module.name not in ("nn.Tanh", "nn.Sigmoid")
+
+
+def overwrites_its_input(module: Instance) -> bool:
+    return _works_in_place(module) and not is_inert_dropout(module)
+
+
+def shares_its_input(module: Instance) -> bool:
+    """Whether its output lies in the memory of its input."""
+    # nn.Copy replaces its own code where there is no type to change.
+    skips_copying = module.name == "nn.Copy" and has_own_code(module)
+    return module.name in _SHARING or _works_in_place(module) or skips_copying
+
+
 def graph_nodes(graph: Instance) -> list[Table]:
     """The data of an nn.gModule's nodes, each after those that feed it."""
     return [_data(graph, node) for node in graph.entries("forwardnodes")]
@@ -49,10 +71,8 @@ def graph_sources(data: Table) -> list[Table]:
     return [source for source in found if isinstance(source, Table)]
 
 
-def graph_input_count(graph: Instance) -> int:
-    entry = graph.get("innode")
-    _data(graph, entry)
-    return graph.integer("nInputs", len(entry.entries("children")), least=1)
+def graph_entry(graph: Instance) -> Table:
+    return _data(graph, graph.get("innode"))
 
 
 def _data(graph: Instance, node: object) -> Table:
@@ -66,7 +86,7 @@ def run_graph(
     apply: Apply, graph: Instance, x: Any, table: Callable[[Any, int], Any] = as_list
 ) -> Any:
     """`table` turns what a node splits into a list of so many values."""
-    entry, values = _data(graph, graph.get("innode")), dict[Table, Any]()
+    entry, values = graph_entry(graph), dict[Table, Any]()
     nodes = graph_nodes(graph)
     for data in nodes:
         if not all(source in values for source in graph_sources(data)):
@@ -99,6 +119,20 @@ def sequential(apply: Apply, module: Instance, x: Any) -> Any:
     for layer in module.children():
         x = apply(layer, x)
     return x
+
+
+def unchained(module: Instance, whole: Container[Instance]) -> list[Instance]:
+    """The modules that it calls in a row. Those in `whole` are not taken apart."""
+    layers, pending, opened = [], [module], set()
+    while pending:
+        module = pending.pop()
+        is_chain = module.name in ("nn.Recursor", "nn.Sequential") and not has_own_code(module)
+        if is_chain and module not in whole and module not in opened:
+            opened.add(module)
+            pending += reversed(module.children())
+        else:
+            layers.append(module)
+    return layers
 
 
 def _parallel(apply: Apply, module: Instance, x: Any) -> Any:

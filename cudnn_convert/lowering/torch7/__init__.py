@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import shlex
+from typing import Any
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.formats.onnx.graph import INT64, Value
 from cudnn_convert.formats.torch7.document import Document, document_of
 from cudnn_convert.formats.torch7.objects import Instance, Table
 from cudnn_convert.formats.torch7.survey import key_text
@@ -13,9 +15,10 @@ from cudnn_convert.formats.torch7.weights import is_module
 from cudnn_convert.formats.torch7.wiring import flattened
 from cudnn_convert.lowering.builder import Builder
 from cudnn_convert.lowering.torch7.inputs import Ranks, input_nest, solve_ranks
+from cudnn_convert.lowering.torch7.recurrent import LOOPS, each_step, has_cells
 from cudnn_convert.lowering.torch7.table import LAYERS
-from cudnn_convert.lowering.torch7.walk import Walk
-from cudnn_convert.notes import listed
+from cudnn_convert.lowering.torch7.walk import Walk, mapped
+from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
 
 
@@ -30,13 +33,39 @@ def lower(source: Checkpoint, options: Options) -> Builder:
 
     def attempt(ranks: Ranks, strict: bool, ids: frozenset[int] = frozenset()) -> Walk:
         walk = Walk(source, options, LAYERS, strict)
-        walk.run(model, nest, (*given, *ranks), ids)
+        _run(walk, model, nest, (*given, *ranks), ids)
         return walk
 
     unknown = len(flattened(nest)) - len(given)
     ranks, walk = solve_ranks(unknown, attempt) if unknown > 0 else ((), attempt((), False))
     ids = walk.id_inputs()
     return (attempt(ranks, False, ids) if ids else walk).builder
+
+
+def _run(walk: Walk, model: Instance, nest: Any, ranks: Ranks, ids: frozenset[int]) -> None:
+    builder = walk.builder
+
+    def new_input(_: object) -> Value:
+        index = len(builder.inputs)
+        name = f"input{index + 1}" if isinstance(nest, list) else "input"
+        return builder.input(name, [None] * ranks[index], INT64 if index in ids else None)
+
+    def whole(x: Any) -> None:
+        y = each_step(walk, model, x) if _is_stepwise(walk, model) else walk.apply(model, x)
+        outputs = flattened(walk.current(y))
+        for index, value in enumerate(outputs, 1):
+            builder.output(f"output{index}" if len(outputs) > 1 else "output", value)
+
+    builder.layer(walk.name(model), model.name, whole, mapped(new_input, nest))
+
+
+def _is_stepwise(walk: Walk, model: Instance) -> bool:
+    """Whether the caller was to loop: a cell takes one step, and no nn.Sequencer is there."""
+    if not has_cells(walk, [model]) or any(m.name in LOOPS for m in walk.within(model)):
+        return False
+    message = "it took one step a call; the ONNX model takes all steps, with time first"
+    walk.builder.notes.append(Note("changed", walk.name(model), message))
+    return True
 
 
 def _chosen_model(document: Document, key: str | None) -> Instance:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudnn_convert.formats.onnx import shaping
@@ -97,6 +97,8 @@ def temporal_max_pooling(walk: Walk, module: Instance, x: Any) -> Value:
 def pooling(walk: Walk, module: Instance, x: Any) -> Value:
     window, on_gpu = per_axis(module, "k", None, 1), module.name.startswith("cudnn.")
     plain = module.name == "nn.VolumetricAveragePooling"
+    if module.flag("ceil_mode") and not plain and not any(paddings(module)):
+        _refuse_empty_windows(as_tensor(x), window, per_axis(module, "d", 1, 1))
     y = walk.batched(
         x,
         len(window) + 2,
@@ -112,6 +114,13 @@ def pooling(walk: Walk, module: Instance, x: Any) -> Value:
     )
     sums = module.name == "nn.SpatialAveragePooling" and not module.flag("divide")
     return y * math.prod(window) if sums else y
+
+
+def _refuse_empty_windows(x: Value, window: Sequence[int], strides: Sequence[int]) -> None:
+    """Without padding, ceil mode keeps a last window even if it starts past the input."""
+    for size, k, d in zip(reversed(x.shape), reversed(window), reversed(strides), strict=False):
+        if d > k and (size is None or -((k - size) // d) * d >= size):
+            raise Unsupported("in ceil mode, its last window can be empty; give --input-shape")
 
 
 def adaptive_pooling(walk: Walk, module: Instance, x: Any) -> Value:

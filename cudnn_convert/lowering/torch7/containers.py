@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import wiring
-from cudnn_convert.formats.torch7.cpu_cells import remembers
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.lowering import layers
-from cudnn_convert.lowering.torch7.walk import (
-    Lowering,
-    Walk,
-    Zipped,
-    as_tensor,
-    is_blank,
-    mapped,
-    steps_of,
-)
+from cudnn_convert.lowering.torch7.recurrent import each_step, has_cells
+from cudnn_convert.lowering.torch7.walk import Lowering, Walk, Zipped, as_tensor, is_blank, mapped
 
 _LONGEST_TABLE = 16
 """A longer one is held as one value, like a table of steps."""
@@ -53,11 +46,11 @@ def graph(walk: Walk, module: Instance, x: Any) -> Any:
 
 def _listed(walk: Walk, x: Any, count: int) -> Any:
     """A table of steps one by one, now that their number is known."""
-    return [_step(x, index) for index in range(count)] if _steps(walk, x) else x
+    return [_step(walk, x, index) for index in range(count)] if _steps(walk, x) else x
 
 
-def _step(steps: Any, index: int) -> Any:
-    step = mapped(lambda x: shaping.select(x, 0, index), steps)
+def _step(walk: Walk, steps: Any, index: int) -> Any:
+    step = mapped(lambda x: walk.memory.part(shaping.select(x, 0, index), x), steps)
     return list(step) if isinstance(step, list) else step
 
 
@@ -72,19 +65,20 @@ def select_table(walk: Walk, module: Instance, x: Any) -> Any:
     if not _steps(walk, x):
         return wired(walk, module, x)
     index = module.integer("index")
-    return _step(x, index - (index > 0))
+    return _step(walk, x, index - (index > 0))
 
 
 def narrow_table(walk: Walk, module: Instance, x: Any) -> Any:
     if not _steps(walk, x):
         return wired(walk, module, x)
     start = module.integer("offset", least=1) - 1
-    return mapped(lambda v: shaping.cut(v, 0, start, start + module.integer("length", 1, 1)), x)
+    stop = start + module.integer("length", 1, 1)
+    return mapped(lambda value: walk.memory.view(shaping.cut(value, 0, start, stop), value), x)
 
 
 def reverse_table(walk: Walk, module: Instance, x: Any) -> Any:
     if _steps(walk, x):
-        return mapped(lambda value: shaping.reverse(value, 0), x)
+        return mapped(lambda value: walk.memory.view(shaping.reverse(value, 0), value), x)
     return wiring.as_list(x)[::-1]
 
 
@@ -100,10 +94,10 @@ def split_table(walk: Walk, module: Instance, x: Any) -> Any:
         raise Misfit(f"its input {x} has only one axis")
     count = x.shape[axis]
     if count is not None and (walk.loop or count <= _LONGEST_TABLE):
-        return [shaping.select(x, axis, index) for index in range(count)]
+        return [walk.memory.part(shaping.select(x, axis, index), x) for index in range(count)]
     if walk.loop:
         raise Unsupported("inside nn.Sequencer, it splits an axis of unknown size")
-    return shaping.move(x, axis, 0)
+    return walk.memory.view(shaping.move(x, axis, 0), x)
 
 
 def join_table(walk: Walk, module: Instance, x: Any) -> Value:
@@ -127,8 +121,9 @@ def concat(walk: Walk, module: Instance, x: Any) -> Value:
 def parallel(walk: Walk, module: Instance, x: Any) -> Value:
     axis, branches = walk.axis(as_tensor(x), module.integer("inputDimension")), module.children()
     count = min(x.shape[axis] or len(branches), len(branches))
-    outputs = [walk.apply(branches[i], shaping.select(x, axis, i)) for i in range(count)]
-    return _joined(walk, outputs, module.integer("outputDimension"))
+    parts = (walk.memory.part(shaping.select(x, axis, index), x) for index in range(count))
+    outputs = list(map(walk.apply, branches, parts))
+    return _joined(walk, walk.current(outputs), module.integer("outputDimension"))
 
 
 def merge(operator: str, reduction: str | None) -> Lowering:
@@ -138,7 +133,7 @@ def merge(operator: str, reduction: str | None) -> Lowering:
         if _steps(walk, x):
             if reduction:
                 return layers.reduce(walk.real(x), reduction, [0])
-            x = [_step(x, 0), _step(x, 1)]
+            x = [_step(walk, x, 0), _step(walk, x, 1)]
         first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
         if walk.strict and any(other.rank != first.rank for other in others):
             raise Misfit("its inputs differ in their number of axes")
@@ -153,32 +148,37 @@ def merge(operator: str, reduction: str | None) -> Lowering:
     return lower
 
 
-def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
-    if remembers(module):
-        walk.note_memory(module)
-    return walk.each_step(module.child(), steps_of(x))
-
-
 def map_table(walk: Walk, module: Instance, x: Any) -> Any:
-    if not module.flag("shared", True) or any(m in walk.stacks for m in walk.within(module)):
-        raise Unsupported("each of its copies has weights or a state of its own")
-    return walk.each_step(module.child(), x) if _steps(walk, x) else wired(walk, module, x)
+    """Torch7 calls a copy for each entry, which shares no more than weights and biases."""
+    layer = module.child()
+    inner = list(walk.within(layer))
+    has_statistics = len(module.children()) > 1 and any(m.view("running_mean") for m in inner)
+    if not module.flag("shared", True) or has_statistics or has_cells(walk, [layer]):
+        raise Unsupported("each of its copies has weights, statistics or a state of its own")
+    if _steps(walk, x):
+        return each_step(walk, layer, x)
+    outputs = []
+    for entry in wiring.as_list(x):
+        outputs.append(walk.apply(layer, entry))
+        walk.memory.cloned(inner)
+    return outputs
 
 
 def bottle(walk: Walk, module: Instance, x: Any) -> Any:
     leading = as_tensor(x).rank - module.integer("nInputDim", least=1) + 1
     if leading <= 1:
         return walk.apply(module.child(), x)
-    y = as_tensor(walk.apply(module.child(), shaping.regroup(x, 0, leading)))
+    y = as_tensor(walk.apply(module.child(), walk.memory.view(shaping.regroup(x, 0, leading), x)))
     if y.rank != module.integer("nOutputDim"):
         raise Misfit(f"its module gives {y}, which has not the number of axes that it states")
-    return shaping.reshape(y, [*shaping.sizes(x)[:leading], *shaping.sizes(y)[1:]])
+    sizes = [*shaping.sizes(x)[:leading], *shaping.sizes(y)[1:]]
+    return walk.memory.view(shaping.reshape(y, sizes), y)
 
 
 def mask_zero(walk: Walk, module: Instance, x: Any) -> Any:
     if module.flag("v2"):
         raise Unsupported("it takes a mask through setZeroMask, which is no input")
-    if module.name == "nn.TrimZero" and any(m in walk.stacks for m in walk.within(module)):
+    if module.name == "nn.TrimZero" and has_cells(walk, [module]):
         raise Unsupported("it changes the batch of a recurrent layer from step to step")
     first = as_tensor(wiring.flattened(x)[0])
     batch_axes = first.rank - module.integer("nInputDim", least=0)
@@ -225,8 +225,23 @@ def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
     return a.op("MatMul", shaping.swap(b, -1, -2) if module.flag("transB") else b)
 
 
+def _summed(walk: Walk, x: Value) -> Value:
+    if x.rank > 2 or (x.rank == 1 and walk.strict):
+        raise Misfit(f"it takes batches of vectors, not {x}")
+    return layers.reduce(x, "Sum", [-1], keep=x.rank == 1)
+
+
 def dot_product(walk: Walk, module: Instance, x: Any) -> Value:
-    product = merge("Mul", None)(walk, module, x)
-    if product.rank > 2 or (product.rank == 1 and walk.strict):
-        raise Misfit(f"it takes batches of vectors, not {product}")
-    return layers.reduce(product, "Sum", [-1], keep=product.rank == 1)
+    return _summed(walk, merge("Mul", None)(walk, module, x))
+
+
+def cosine_distance(walk: Walk, module: Instance, x: Any) -> Value:
+    first, second = (dot_product(walk, module, [v, v]) + 1e-12 for v in wiring.as_list(x, 2))
+    return dot_product(walk, module, x) / first.op("Sqrt") / second.op("Sqrt")
+
+
+def pairwise_distance(walk: Walk, module: Instance, x: Any) -> Value:
+    distance, p = merge("Sub", None)(walk, module, x).op("Abs"), module.number("norm")
+    if not 0 < p < math.inf:
+        raise Unsupported(f"its norm is {p:g}")
+    return _summed(walk, distance.op("Pow", distance.like(p))).op("Pow", distance.like(1 / p))

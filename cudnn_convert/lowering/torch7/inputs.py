@@ -7,12 +7,15 @@ from typing import Any, TypeAlias
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.onnx.graph import Misfit
-from cudnn_convert.formats.torch7.objects import Instance
+from cudnn_convert.formats.torch7.cpu_cells import MASKING
+from cudnn_convert.formats.torch7.objects import Instance, Table
 from cudnn_convert.formats.torch7.wiring import (
     DEVICE_WRAPPERS,
     MAX_NESTING,
     TRANSPARENT,
-    graph_input_count,
+    graph_entry,
+    graph_nodes,
+    graph_sources,
 )
 from cudnn_convert.lowering.torch7.table import MERGES
 from cudnn_convert.lowering.torch7.walk import Walk, Zipped
@@ -22,7 +25,8 @@ Ranks: TypeAlias = tuple[int, ...]
 _RANKS = range(1, 6)
 _MOST_INPUTS = 64
 _HOW = "with --input-shape, once per input and with the batch axis, as in --input-shape '?,?,40'"
-_PASSING_ON = ("nn.Sequential", "nn.MaskZero", "nn.TrimZero", *TRANSPARENT, *DEVICE_WRAPPERS)
+_PASSING_ON = ("nn.Sequential", "nn.Repeater", *MASKING, *TRANSPARENT, *DEVICE_WRAPPERS)
+_DISTANCES = ("nn.CosineDistance", "nn.PairwiseDistance")
 
 
 def input_nest(model: Instance, given: int) -> Any:
@@ -41,25 +45,51 @@ def _nest(module: Instance, given: int, outer: list[Instance], seen: set[Instanc
         return [_nest(layer, given, [*outer, module], seen) for layer in layers]
 
     if name == "nn.gModule":
-        count = graph_input_count(module)
-        return [None] * min(count, len(module.entries("forwardnodes"))) if count > 1 else None
+        return _graph_nest(module, of)
     if name == "nn.Sequencer":
         step = of([module.child()])[0]
         return step and Zipped(step)
     if name == "nn.ParallelTable":
         return of(children) or None
     if name in ("nn.ConcatTable", "nn.Concat"):
-        return max(of(children), key=lambda nest: len(nest or ()), default=None)
+        return _widest(of(children))
     if name in _PASSING_ON:
         layers = [layer for layer in children if layer.name != "nn.Identity"]
         return of(layers[:1])[0] if layers else None
     if name == "nn.SelectTable":
         return [None] * max(given, min(abs(module.integer("index")), _MOST_INPUTS))
-    if name in ("nn.MM", "nn.MV", "nn.DotProduct", "nn.CSubTable", "nn.CDivTable"):
+    if name in ("nn.MM", "nn.MV", "nn.DotProduct", "nn.CSubTable", "nn.CDivTable", *_DISTANCES):
         return [None, None]
     if name in (*MERGES, "nn.JoinTable", "nn.NarrowTable") and not given:
         raise Refused(f"the model takes a table of any number of inputs; give them {_HOW}")
     return None
+
+
+def _graph_nest(graph: Instance, of: Callable[[list[Instance]], list[Any]]) -> Any:
+    """Follows the input through the nodes that split it or pass it on, to the first layers."""
+    entry, nodes = graph_entry(graph), graph_nodes(graph)
+    readers: dict[Table, list[Table]] = {entry: []}
+    nests: dict[Table, Any] = {}
+    for data in nodes:
+        sources, layer = graph_sources(data), data.get("module")
+        if len(sources) == 1 and sources[0] in readers and data not in readers:
+            readers[sources[0]].append(data)
+            if isinstance(layer, Instance) and layer.name != "nn.Identity":
+                nests[data] = of([layer])[0]
+            else:
+                readers[data] = []
+    for data, after in reversed(readers.items()):
+        parts = {reader.get("selectindex"): nests[reader] for reader in after}
+        count = data.get("nSplitOutputs")
+        if isinstance(count, float) and 0 < count <= len(nodes):
+            nests[data] = [parts.get(index + 1) for index in range(int(count))]
+        else:
+            nests[data] = _widest([nests[reader] for reader in after])
+    return nests[entry]
+
+
+def _widest(nests: list[Any]) -> Any:
+    return max(nests, key=lambda nest: len(nest or ()), default=None)
 
 
 def solve_ranks(count: int, attempt: Callable[[Ranks, bool], Walk]) -> tuple[Ranks, Walk]:
@@ -70,7 +100,7 @@ def solve_ranks(count: int, attempt: Callable[[Ranks, bool], Walk]) -> tuple[Ran
     if count > _MOST_INPUTS:
         raise Refused(f"the model has {count} inputs; give their shapes {_HOW}")
     ranks, walk = _search(count, lambda ranks: attempt(ranks, True))
-    if any(isinstance(cause, Misfit) for cause in walk.builder.failures.values()):
+    if not _fits(walk):
         return _search(count, lambda ranks: attempt(ranks, False))
     return ranks, walk
 
@@ -88,13 +118,18 @@ def _search(count: int, attempt: Callable[[Ranks], Walk]) -> tuple[Ranks, Walk]:
             if scores[ranks] > scores[best]:
                 best, best_walk = ranks, walk
         pending = [ranks for ranks in _nearby(best) if ranks not in scores]
-    if sum(works for works, _ in scores.values()) > 1:
+    if sum(works for works, *_ in scores.values()) > 1:
         raise Refused(f"the layers do not settle how many axes the input has; say so {_HOW}")
     return best, best_walk
 
 
-def _score(walk: Walk) -> tuple[bool, int]:
-    return not walk.builder.failures, walk.progress
+def _score(walk: Walk) -> tuple[bool, int, bool]:
+    return not walk.builder.failures, walk.progress, _fits(walk)
+
+
+def _fits(walk: Walk) -> bool:
+    """Whether it has no failure that another shape might mend."""
+    return not any(isinstance(cause, Misfit) for cause in walk.builder.failures.values())
 
 
 def _nearby(ranks: Ranks) -> list[Ranks]:

@@ -10,6 +10,7 @@ from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7.objects import Instance, Table
 from cudnn_convert.lowering.torch7.containers import sample_axes
 from cudnn_convert.lowering.torch7.walk import Lowering, Walk, as_tensor
+from cudnn_convert.notes import Note
 
 
 def _count(x: Value, start: int = 0) -> int | None:
@@ -40,7 +41,30 @@ def view(walk: Walk, module: Instance, x: Any) -> Value:
         return shaping.reshape(x, size)
     if _count(x, 1) == math.prod(size):
         return shaping.regroup(x, 1, x.rank, size)
+    if len(size) > 1 and axes is None and _count(x) is None:
+        # The sizes may be those of a sample, or include the batch that the model was built for.
+        last = module.view("output")
+        if last and len(last.size) == len(size):
+            return shaping.reshape(x, size)
+        if not last:
+            message = f"assumed that {size} is a sample's shape and not the whole batch's"
+            hint = "; if not, give every size with --input-shape"
+            walk.builder.notes.append(Note("assumed", walk.name(module), message + hint))
     return shaping.reshape(x, [-1, *size])
+
+
+def convert(walk: Walk, module: Instance, x: Any) -> Value:
+    """Between orders of axes that letters name, as from "bhwc" to "bchw" or to "bf"."""
+    old, new = str(module.get("inputShape")), str(module.get("outputShape"))
+    if old == new == "b*":
+        return walk.real(x)
+    if as_tensor(x).rank != len(old) or "b" not in old:
+        raise Misfit(f"it takes the axes {old}, not {x}")
+    if sorted(old) == sorted(new) and len({*old}) == len(old):
+        return shaping.transpose(walk.real(x), [old.index(letter) for letter in new])
+    if new != "bf":
+        raise Unsupported(f"it turns the axes {old} into {new}")
+    return shaping.regroup(shaping.swap(walk.real(x), 0, old.index("b")), 1, len(old))
 
 
 def reshape(walk: Walk, module: Instance, x: Any) -> Value:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from cudnn_convert.formats.torch7.cpu_cells import MASKING
-from cudnn_convert.formats.torch7.layers import BATCH_NORMS, CONVOLUTIONS, POOLINGS
+from cudnn_convert.formats.torch7.layers import BATCH_NORMS, CONVOLUTIONS, POOLINGS, root_offset
 from cudnn_convert.formats.torch7.wiring import WIRING
 from cudnn_convert.lowering.layers import clip
-from cudnn_convert.lowering.torch7 import computing, containers, rearranging
+from cudnn_convert.lowering.torch7 import computing, containers, rearranging, recurrent
 from cudnn_convert.lowering.torch7.computing import activation, learned, pointwise, reduction
-from cudnn_convert.lowering.torch7.walk import Lowering, as_tensor
+from cudnn_convert.lowering.torch7.walk import OWN_STEPS, STACK, Lowering, as_tensor
 
 
 def _nn(function: Lowering, *kinds: str) -> dict[str, Lowering]:
@@ -35,6 +35,12 @@ _SOFTMAXES = [
 ]
 
 LAYERS: dict[str, Lowering] = {
+    # Recurrence
+    STACK: recurrent.known_stack,
+    **dict.fromkeys(OWN_STEPS, recurrent.own_step),
+    "nn.Sequencer": recurrent.sequencer,
+    "nn.Repeater": recurrent.repeater,
+    "nn.BiSequencerLM": recurrent.bi_sequencer_lm,
     # Containers and tables
     **dict.fromkeys(WIRING, containers.wired),
     **_nn(containers.sequential, "LayerNormalization", "Maxout"),
@@ -43,7 +49,6 @@ LAYERS: dict[str, Lowering] = {
     "nn.Parallel": containers.parallel,
     "nn.ParallelTable": containers.parallel_table,
     "nn.MapTable": containers.map_table,
-    "nn.Sequencer": containers.sequencer,
     "nn.Bottle": containers.bottle,
     **dict.fromkeys(MASKING, containers.mask_zero),
     **dict.fromkeys(("cudnn.BatchBRNN", "cudnn.BatchBRNNReLU", "nn.TemporalAdapter"), _FOLDING),
@@ -59,6 +64,8 @@ LAYERS: dict[str, Lowering] = {
     **MERGES,
     **_nn(containers.matrix_product, "MM", "MV"),
     "nn.DotProduct": containers.dot_product,
+    "nn.CosineDistance": containers.cosine_distance,
+    "nn.PairwiseDistance": containers.pairwise_distance,
     # Shapes
     "nn.View": rearranging.view,
     "nn.Reshape": rearranging.reshape,
@@ -75,15 +82,13 @@ LAYERS: dict[str, Lowering] = {
     "nn.SpatialReflectionPadding": rearranging.spatial_padding("reflect"),
     "nn.SpatialReplicationPadding": rearranging.spatial_padding("edge"),
     "nn.SpatialUpSamplingNearest": rearranging.upsample,
-    **_nn(
-        lambda _, __, x: as_tensor(x),
-        *("Contiguous", "Copy", "GradientReversal", "L1Penalty", "WhiteNoise"),
-    ),
+    "nn.Convert": rearranging.convert,
+    **_nn(lambda _, __, x: as_tensor(x), "Contiguous", "Copy", "GradientReversal", "L1Penalty"),
     **_nn(lambda _, __, x: x, "ZeroGrad", "CopyGrad", "NormStabilizer"),
     # Weights
     **_nn(computing.linear, "Linear", "LinearNoBias"),
     **_nn(computing.lookup, "LookupTable", "LookupTableMaskZero"),
-    "nn.OneHot": computing.one_hot,
+    **dict.fromkeys(("nn.OneHot", "OneHot"), computing.one_hot),  # the second is char-rnn's
     **_both(computing.convolution, CONVOLUTIONS),
     **_both(computing.batch_norm, BATCH_NORMS),
     **_nn(learned("bias", "Add"), "Add", "CAdd"),
@@ -123,9 +128,10 @@ LAYERS: dict[str, Lowering] = {
     "nn.RReLU": pointwise(
         lambda m, x: x.op("LeakyRelu", alpha=(m.number("lower") + m.number("upper")) / 2)
     ),
+    "nn.WhiteNoise": pointwise(lambda m, x: x + m.number("mean", 0)),
     "nn.Abs": pointwise(lambda _, x: x.op("Abs")),
     "nn.Log": pointwise(lambda _, x: x.op("Log")),
-    "nn.Sqrt": pointwise(lambda _, x: x.op("Sqrt")),
+    "nn.Sqrt": pointwise(lambda m, x: (x + root_offset(m)).op("Sqrt")),
     "nn.Square": pointwise(lambda _, x: x * x),
     "nn.Power": pointwise(lambda m, x: x.op("Pow", x.like(m.number("pow")))),
     "nn.MulConstant": pointwise(lambda m, x: x * m.number("constant_scalar")),

@@ -3,12 +3,13 @@
 import numpy as np
 import onnxruntime
 import torch
+from torch import nn
 
 import cudnn_convert
 from cudnn_convert.formats.torch7.decode import decode
 from cudnn_convert.formats.torch7.encode import encode
 from cudnn_convert.formats.torch7.modules import Factory, longs
-from cudnn_convert.formats.torch7.objects import Encoding, Table
+from cudnn_convert.formats.torch7.objects import Encoding, Instance, Table
 from cudnn_convert.formats.torch7.survey import Survey
 from cudnn_convert.tensor import Tensor
 
@@ -40,15 +41,31 @@ def chain(*children):
     return module("Sequential", *children)
 
 
+def graph(*nodes):
+    """Each node is its data and the numbers of those that feed it; 0 is the input."""
+    datas = [Table()]
+    for data, *sources in nodes:
+        datas.append(Table(data, mapindex=Table.of(datas[source] for source in sources)))
+    made = [Instance("nngraph.Node", [Table(data=data)]) for data in datas]
+    layers = (data["module"] for data in datas if "module" in data)
+    return module("gModule", *layers, forwardnodes=made, innode=made[0], outnode=made[-1])
+
+
+def parameters(layer):
+    """With room for their gradients."""
+    own = dict(layer.named_parameters())
+    return own | {f"grad{key.title()}": torch.zeros_like(value) for key, value in own.items()}
+
+
 def linear(layer):
-    return module("Linear", weight=layer.weight, bias=layer.bias)
+    return module("Linear", **parameters(layer))
 
 
 def batch_norm(name, layer):
     for parameter in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
         parameter.data.uniform_(0.5, 1.5)
     state = {key: value for key, value in layer.eval().state_dict().items() if value.ndim}
-    made = module(name, eps=layer.eps, **state)
+    made = module(name, eps=layer.eps, momentum=layer.momentum, **state | parameters(layer))
     made.version = "V 2"
     return made
 
@@ -67,7 +84,24 @@ def window(layer, axes="HW"):
     if not hasattr(layer, "weight"):
         return {**fields, "ceil_mode": layer.ceil_mode}
     planes = {"nInputPlane": layer.in_channels, "nOutputPlane": layer.out_channels}
-    return {**fields, **planes, "groups": layer.groups, "weight": layer.weight, "bias": layer.bias}
+    return {**fields, **planes, "groups": layer.groups, **parameters(layer)}
+
+
+WINDOWS = {
+    "SpatialDilatedConvolution": lambda: nn.Conv2d(4, 6, (2, 3), (1, 2), (0, 1), (2, 3), 2),
+    "SpatialFullConvolution": lambda: nn.ConvTranspose2d(4, 6, (2, 3), (3, 2), 1, (2, 1), 2),
+    "VolumetricConvolution": lambda: nn.Conv3d(4, 3, (2, 1, 3), (1, 2, 1), (1, 0, 2)),
+    "VolumetricFullConvolution": lambda: nn.ConvTranspose3d(4, 3, (2, 1, 3), (1, 2, 2)),
+    "VolumetricMaxPooling": lambda: nn.MaxPool3d((3, 2, 3), 2, (1, 0, 1), ceil_mode=True),
+    "VolumetricAveragePooling": lambda: nn.AvgPool3d((2, 3, 3), (2, 1, 2), (1, 0, 1)),
+}
+
+
+def windowed(kind):
+    """One of `WINDOWS` in torch.nn and in cudnn's class, and an input."""
+    layer, axes = WINDOWS[kind](), "THW" if "Volumetric" in kind else "HW"
+    x = torch.randn(2, 4, *(7, 8, 9)[-len(axes) :])
+    return layer, module(f"cudnn.{kind}", **window(layer, axes)), x
 
 
 def cudnn_rnn(rnn, name="cudnn.RNN", leave_out=(), **fields):
@@ -128,7 +162,7 @@ def batch_brnn(dense, norm, rnn, leave_out=()):
         views["view_out"],
         inner,
         module("cudnn.ClippedReLU", ceiling=2, inplace=True),
-        module("View", size=(-1, 2, size), numInputDims=2),
+        module("View", size=(-1, 2, size), numInputDims=2, numElements=2 * size),
         module("Sum", dimension=3),
         rnn=inner,
         **views,

@@ -6,7 +6,8 @@ require 'rnn'
 local job = torch.load(arg[1])
 local model = torch.load(job.path, job.mode)
 model = model.model or model
-local x = job.input:typeAs(model:parameters()[1])
+local parameters = model:parameters()
+local x = parameters and parameters[1] and job.input:typeAs(parameters[1]) or job.input
 model:evaluate()
 local y = model:forward(x):clone()
 torch.save(arg[2], y:float())

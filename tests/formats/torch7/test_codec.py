@@ -95,6 +95,7 @@ def test_classes_without_a_version_or_with_bodies_of_their_own():
     assert parsed(instance(1, b"my.Old", b"") + ints(3, 2, 0))[0].name == "my.Old"
     two_tables = parsed(instance(1, b"nn.GPU") + ints(3, 2, 0, 3, 3, 1, 5, 1, 5, 0))[0]
     assert list(two_tables.fields.values()) == [False]
+    assert parsed(instance(1, b"torch.Timer"))[0].body == []
     words = instance(1, b"tds.Vec", b"V 0") + ints(2, code="q") + (ints(2) + text(b"ab")) * 2
     assert parsed(words)[0].body == ["ab", "ab"]
 
@@ -123,6 +124,10 @@ def test_depth_costs_no_recursion(tmp_path):
         (ints(3, 1, 1, 9, 0), "unknown tag 9"),
         (ints(3, 1, 1, 2, -5, 0), "cut off"),
         (instance(1, b"my.Thing") + ints(77, 0), "my.Thing saves itself in a way of its own"),
+        (
+            instance(1, b"nn.Sequential") + ints(3, 2, 1, 2) + text(b"modules") + ints(5, 1),
+            "no module",
+        ),
         (b"3\n1\n1\n1\nabc\n0\n", "a number is due"),
         (b"4\n1\n3\nV 1\n18\ntorch.FloatStorage\n99999\n1 2\n", "99,999 numbers are due"),
     ],

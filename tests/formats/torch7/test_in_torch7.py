@@ -5,24 +5,57 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import cudnn_convert
+from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close, cases
-from tests.formats.torch7.assembling import load, save
+from tests.formats.torch7.assembling import WINDOWS, batch_brnn, load, save, windowed
+from tests.modules import CELLS, torch_module
 
 pytestmark = pytest.mark.skipif("TORCH7" not in os.environ, reason="TORCH7 does not name a `th`")
 
 FROM_A_GPU = [recorded for recorded in cases("torch7") if b"Cuda" in recorded.entry.read_bytes()]
 
 
-@pytest.mark.parametrize("recorded", FROM_A_GPU, ids=str)
-def test_a_rewritten_model_runs_and_trains(recorded, tmp_path):
-    model, output = tmp_path / "model.t7", tmp_path / "y.t7"
-    cudnn_convert.convert(recorded.entry, model)
+def in_torch7(source, x, folder, **facts):
+    model, output = folder / "model.t7", folder / "y.t7"
+    cudnn_convert.convert(source, model, facts=facts)
     mode = "ascii" if "ASCII" in cudnn_convert.load(model).form else "binary"
-    job = {"path": str(model), "mode": mode, "input": recorded.probes["model.x"]}
-    script = Path(__file__).with_name("run_model.lua")
-    command = [os.environ["TORCH7"], script, save(job, tmp_path / "job.t7"), output]
+    job = save({"path": str(model), "mode": mode, "input": x}, folder / "job.t7")
+    command = [os.environ["TORCH7"], Path(__file__).with_name("run_model.lua"), job, output]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert_close(load(output).tensor().load(), recorded.probes["model.y"], recorded.tolerance)
+    return load(output).tensor().load()
+
+
+@pytest.mark.parametrize("recorded", FROM_A_GPU, ids=str)
+def test_a_rewritten_model_runs_and_trains(recorded, tmp_path):
+    y = in_torch7(recorded.entry, recorded.probes["model.x"], tmp_path)
+    assert_close(y, recorded.probes["model.y"], recorded.tolerance)
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_convolutions_and_pooling(kind, tmp_path):
+    layer, source, x = windowed(kind)
+    assert_close(in_torch7(save(source, tmp_path / "a.t7"), x, tmp_path), layer(x))
+
+
+def test_batch_brnn_which_skips_its_input(tmp_path):
+    dense, norm, x = nn.Linear(5, 7, bias=False), nn.BatchNorm1d(7), torch.randn(6, 3, 5)
+    rnn = nn.RNN(7, 7, nonlinearity="relu", bidirectional=True)
+    source = save(batch_brnn(dense, norm, rnn), tmp_path / "a.t7")
+    y = rnn(norm(dense(x).flatten(0, 1)).view(6, 3, 7))[0].clamp(0, 2)
+    assert_close(in_torch7(source, x, tmp_path), y[..., :7] + y[..., 7:])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [*(Shape(cell, 5, 7, 2, True) for cell in CELLS), Shape("lstm", 5, 7, 2, True, 3)],
+    ids=str,
+)
+def test_stacks_from_torch_nn(shape, tmp_path):
+    rnn, x = torch_module(shape), torch.randn(6, 3, 5)
+    torch.save(rnn.state_dict(), tmp_path / "a.pt")
+    assert_close(in_torch7(tmp_path / "a.pt", x, tmp_path, cell=shape.cell), rnn(x)[0])

@@ -99,6 +99,8 @@ def test_tensors_of_unknown_classes_and_of_the_user_are_kept(tmp_path):
     ones = np.ones((2, 3), np.float32)
     root = {"model": module("my.Scale", std=ones, output=ones, gradStd=ones), "mean": ones}
     assert set(cudnn_convert.load(save(root, tmp_path / "a.t7")).tensors) == {"model.std", "mean"}
+    trained = module("Sequencer", module("Normalize", cross=ones), tablegradinput=[ones])
+    assert not cudnn_convert.load(save(trained, tmp_path / "c.t7")).tensors
     alone = save({"optimState": {"m": ones}}, tmp_path / "b.t7")
     assert set(cudnn_convert.load(alone).tensors) == {"optimState.m"}
 
@@ -161,6 +163,12 @@ def altered_fast_lstm():
     [
         (altered_fast_lstm, "equations are not those of a known cell"),
         (lambda: recurrence(nn.RNN(5, 7), "SoftSign"), "holds a nn.SoftSign"),
+        (
+            lambda: module(
+                "Sequencer", chain(recurrence(nn.RNN(5, 7)), module("ELU", inplace=True))
+            ),
+            "changes its state in place",
+        ),
         (lambda: module("my.ConvLSTM", weight=torch.ones(2, 2)), "not known"),
         (lambda: module("GRU", input_dim=5, weight=torch.ones(12, 21)), "no known cell"),
         (lambda: seq_lstm(nn.LSTM(5, 7), updateOutput=Function(8, b"", [None])), "Lua code"),

@@ -10,6 +10,7 @@ from cudnn_convert.formats.torch7.rewriter import check_structure
 from cudnn_convert.options import Options
 from tests.cases import assert_close, assert_recorded_outputs, case, cases
 from tests.formats.torch7.assembling import (
+    WINDOWS,
     batch_brnn,
     chain,
     cudnn_rnn,
@@ -17,11 +18,13 @@ from tests.formats.torch7.assembling import (
     instances,
     linear,
     load,
+    lua,
     module,
     recurrence,
     save,
     seq_lstm,
     window,
+    windowed,
 )
 from tests.modules import output_of, sequence
 
@@ -162,22 +165,42 @@ def test_memory_dropout_and_a_users_name_survive(tmp_path):
     assert [back.get(key) for key in ("rememberStates", "dropout", "numLayers")] == [True, 0.25, 2]
 
 
-@pytest.mark.parametrize(
-    ("kind", "make"),
-    [
-        ("SpatialDilatedConvolution", lambda: nn.Conv2d(4, 6, (2, 3), (1, 2), (0, 1), (2, 3), 2)),
-        ("SpatialFullConvolution", lambda: nn.ConvTranspose2d(4, 6, (2, 3), (3, 2), 1, (2, 1), 2)),
-        ("VolumetricConvolution", lambda: nn.Conv3d(4, 3, (2, 1, 3), (1, 2, 1), (1, 0, 2))),
-        ("VolumetricFullConvolution", lambda: nn.ConvTranspose3d(4, 3, (2, 1, 3), (1, 2, 2))),
-        ("VolumetricMaxPooling", lambda: nn.MaxPool3d((3, 2, 3), 2, (1, 0, 1), ceil_mode=True)),
-        ("VolumetricAveragePooling", lambda: nn.AvgPool3d((2, 3, 3), (2, 1, 2), (1, 0, 1))),
-    ],
-)
-def test_windows(kind, make, tmp_path):
-    layer, axes = make(), "THW" if "Volumetric" in kind else "HW"
-    path, _ = rewritten(module(f"cudnn.{kind}", **window(layer, axes)), tmp_path)
-    x = torch.randn(2, 4, 7, 8, 9)[:, :, 0] if axes == "HW" else torch.randn(2, 4, 7, 8, 9)
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_windows(kind, tmp_path):
+    layer, source, x = windowed(kind)
+    path, _ = rewritten(source, tmp_path)
     assert_close(forward(path, tmp_path, x, input_shapes=[(None,) * x.ndim]), layer(x))
+
+
+def test_softmax_is_taken_to_get_the_axes_of_the_layer_before(tmp_path):
+    layer, source, x = windowed("SpatialDilatedConvolution")
+    root = chain(source, module("cudnn.Tanh"), module("ConcatTable", module("cudnn.SoftMax")))
+    path, report = rewritten(root, tmp_path)
+    y = layer(x).tanh()
+    assert_close(forward(path, tmp_path, x), y.flatten(1).softmax(1).view_as(y))
+    assert warnings(report) == ["assumed"]
+
+
+def test_tanh_in_place_is_refused_only_if_another_layer_sees_it(tmp_path):
+    dense, tanh = linear(nn.Linear(2, 2)), module("cudnn.Tanh", inplace=True)
+    assert warnings(rewritten(chain(dense, tanh), tmp_path)[1]) == []
+    assert warnings(rewritten(tanh, tmp_path)[1]) == ["assumed"]
+    branches = module("ConcatTable", chain(module("View", size=(2,)), tanh), module("Identity"))
+    with pytest.raises(Refused, match="what another layer reads"):
+        rewritten(chain(dense, branches), tmp_path)
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_sqrt_heeds_its_eps_only_on_a_gpu(on_gpu, tmp_path):
+    root, x = module("Sqrt", eps=0.5, output=lua(torch.ones(1), on_gpu)), torch.rand(3, 2)
+    moved, _ = rewritten(root, tmp_path, layout="gemm" if on_gpu else "cudnn")
+    for path in (tmp_path / "source.t7", moved):
+        assert_close(forward(path, tmp_path, x, input_shapes=[(3, 2)]), (x + on_gpu / 2).sqrt())
+
+
+def test_packed_input_is_warned_of(tmp_path):
+    _, report = rewritten(cudnn_rnn(nn.LSTM(5, 7), inputPacked=True), tmp_path)
+    assert warnings(report) == ["caution"]
 
 
 def test_softmax_of_more_than_two_axes_covers_the_whole_sample(tmp_path):
@@ -231,6 +254,14 @@ def test_a_table_of_steps_is_joined_for_cudnn(tmp_path):
         (lambda: seq_lstm(nn.LSTM(5, 7), maskzero=True), "masks"),
         (lambda: seq_lstm(nn.LSTM(5, 7), _return_grad_h0=True), "initial state"),
         (lambda: recurrence(nn.RNN(5, 7)), "step by step"),
+        (lambda: module("Sequencer", chain(*[recurrence(nn.RNN(5, 5))] * 2)), "step by step"),
+        (
+            lambda: chain(
+                module("ParallelTable", module("Identity"), module("Identity")),
+                module("ConcatTable", seq_lstm(nn.LSTM(5, 7))),
+            ),
+            "initial state",
+        ),
     ],
 )
 def test_what_cudnn_cannot_express_is_refused(make, cause, tmp_path):
