@@ -4,6 +4,8 @@ import pytest
 
 import cudnn_convert
 from cudnn_convert import Refused, UnreadableSource
+from cudnn_convert.formats.cntk.ops import UNKNOWN_AXES
+from cudnn_convert.formats.cntk.schema import Axis, Dims
 from tests.cases import assert_close, case, cases
 from tests.formats.cntk.recorded import (
     NAMES,
@@ -69,6 +71,15 @@ def test_a_huge_rank_is_refused_before_it_is_built(tmp_path):
     source = altered(model("tagger"), tmp_path / "model", widen)
     with pytest.raises(UnreadableSource, match=r"rank is .* past the limit"):
         cudnn_convert.convert(source, tmp_path / "out.onnx")
+
+
+def test_an_unbound_input_is_a_sequence_if_its_second_axis_is_given_as_free(tmp_path):
+    def unbind(document):
+        (x,) = (variable for variable in document["inputs"] if variable["kind"] == 0)
+        x |= {"kind": 4, "shape": Dims([-2]), "dynamic_axis": [Axis(UNKNOWN_AXES, "", False)]}
+
+    source = altered(model("shapes"), tmp_path / "model", unbind)
+    assert_computes(source, "shapes", tmp_path, input_shapes=[(None, None, 2, 3, 4)])
 
 
 def test_a_trainers_losses_are_dropped_with_a_note(tmp_path):

@@ -66,7 +66,11 @@ class Node:
 
 def drops_time(where: Node) -> bool:
     """Whether a Where picks one step of each sequence, and its result has only the batch axis."""
-    return len(where.attributes.get("newDynamicAxes", ())) == 1
+    if "newDynamicAxes" in where.attributes:
+        return len(where.attributes["newDynamicAxes"]) == 1
+    # Until a model's input is bound, the file gives only the new length as a function of the old.
+    factors = (f"newSequenceAxisLength{kind}Factor" for kind in ("Scaling", "Additive"))
+    return [where.attributes.get(key) for key in factors] == [0, 1]
 
 
 class Graph:

@@ -38,7 +38,7 @@ RECURRENT_OPS: dict[str, Cell] = {
 }
 INPUT, PARAMETER, CONSTANT, PLACEHOLDER = 0, 2, 3, 4
 # The numbers of the axes that are not static.
-DYNAMIC_AXIS, ALL_STATIC_AXES, UNKNOWN_AXES, ALL_AXES = (2**31 - n for n in (1, 2, 3, 5))
+DYNAMIC_AXIS, ALL_STATIC_AXES, UNKNOWN_AXES, NEW_AXIS, ALL_AXES = (2**31 - n for n in range(1, 6))
 SUM_OVER_TIME = -2
 """The `inferInputRankToMap` of a Times that also sums over the sequence."""
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
+from cudnn_convert.containers.limits import MAX_RANK
 from cudnn_convert.formats.cntk.graph import Graph, Node, op_of, operands
 from cudnn_convert.formats.cntk.ops import ALL_AXES, DELAYS, IDENTITIES, STACK_OP, UNKNOWN_AXES
+from cudnn_convert.formats.cntk.reader import Model
 from cudnn_convert.formats.cntk.stacks import sites_of
 from cudnn_convert.lowering.builder import Builder
 from cudnn_convert.lowering.cntk.arithmetic import reduced_axes
@@ -18,7 +20,11 @@ _CRITERIA = (
     *("ForwardBackward", "EditDistanceError", "LatticeSequenceWithSoftmax", "LambdaRank", "NDCG"),
     *("SquaredError", "CrossEntropyWithSoftmax", "ClassificationError", "Logistic", "SumAll"),
 )
-_SAME_SHAPE = (*IDENTITIES, "Tanh", "ReLU", "Sigmoid", "StableSigmoid", "BatchNormalization")
+_SAME_SHAPE = (
+    *IDENTITIES,
+    *("Tanh", "ReLU", "Sigmoid", "StableSigmoid", "BatchNormalization"),
+    *("Plus", "Minus", "ElementTimes"),
+)
 _UNKNOWN_RANK = (-2,)
 
 
@@ -80,8 +86,8 @@ def arguments(graph: Graph, needed: Container[str]) -> Iterator[str]:
 def add_input(builder: Builder, graph: Graph, uid: str) -> Item:
     variable = graph.variables[uid]
     name, shape, axes = variable.get("name") or uid, variable["shape"], variable["dynamic_axis"]
-    if shape in (_UNKNOWN_RANK, (-1,)) and (size := _size_taken(builder, graph, uid)):
-        shape = (size,)
+    if shape in (_UNKNOWN_RANK, (-1,)) and (taken := _shape_taken(builder, graph, uid)):
+        shape = taken if shape == _UNKNOWN_RANK or len(taken) == 1 else shape
     given, times = builder.given_shape(), [axis.name for axis in axes if axis.ordered]
     if not any(axis.number == UNKNOWN_AXES for axis in axes):
         dynamic = len(axes)
@@ -90,22 +96,32 @@ def add_input(builder: Builder, graph: Graph, uid: str) -> Item:
     else:  # a placeholder that was never bound
         is_start = all(n.op in DELAYS and n.inputs[0] != uid for n in graph.users[uid])
         recurrent = any(node.op in (*DELAYS, STACK_OP, "UnpackSequence") for node in graph.nodes)
-        dynamic = SEQUENCE if recurrent and not is_start else BATCH
+        given_time = given is not None and given[1:2] == (None,)
+        dynamic = SEQUENCE if given_time or (recurrent and not is_start) else BATCH
     time = "time" if times in ([], ["defaultDynamicAxis"]) else times[0]
     dims = [*["batch", time][:dynamic], *(size if size > 0 else None for size in shape[::-1])]
     return Item(builder.input(name, None if shape == _UNKNOWN_RANK else dims), min(dynamic, 2))
 
 
-def _size_taken(builder: Builder, graph: Graph, value: str) -> int | None:
-    """The size of the vectors that the first layer with weights takes."""
-    sizes = {sites_of(stack).x: stack.shape.input_size for stack in builder.source.stacks}
+def _shape_taken(builder: Builder, graph: Graph, value: str) -> tuple[int, ...] | None:
+    """That of the samples which the first layer with weights takes, in the file's order."""
+    model = builder.source.document
+    assert isinstance(model, Model)
+    shapes = {sites_of(stack).x: (stack.shape.input_size,) for stack in builder.source.stacks}
     for _ in graph.nodes:
-        if value in sizes or not graph.users[value]:
+        if value in shapes or not graph.users[value]:
             break
         user = graph.users[value][0]
-        if user.op == "Times" and (matrix := graph.weight(user.inputs[0])) and matrix.ndim == 2:
-            return matrix.shape[0]
-        if user.op not in _SAME_SHAPE:
+        weight, attributes = graph.weight(user.inputs[0]), user.attributes
+        if weight and user.op == "Times":
+            mapped = min(max(0, attributes.get("inferInputRankToMap", 0)), MAX_RANK)
+            return (*weight.shape[::-1][attributes["outputRank"] :], *[-1] * mapped)
+        if weight and user.op == "Convolution" and weight.ndim > 2:
+            channels = weight.shape[1] * attributes.get("groups", 1)
+            return None if attributes.get("transpose") else (*[-1] * (weight.ndim - 2), channels)
+        if user.op not in _SAME_SHAPE or not all(
+            other == value or model.statics.get(other) for other in user.inputs
+        ):
             break
         value = user.output
-    return sizes.get(value)
+    return shapes.get(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cudnn_convert.formats.cntk.graph import Node
+from cudnn_convert.formats.cntk.ops import NEW_AXIS
 from cudnn_convert.formats.cntk.statics import reshape_span
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.lowering.cntk.items import Item, aligned
@@ -45,8 +46,11 @@ def slice_(node: Node, x: Item) -> Item:
 
 
 def splice(node: Node, *items: Item) -> Item:
-    parts = aligned(items, node.attributes["axis"].number + 1)
-    axis = parts[0].axis(node.attributes["axis"])
+    along = node.attributes["axis"]
+    if along.number == NEW_AXIS:
+        along = along._replace(number=max(item.rank for item in items))
+    parts = aligned(items, along.number + 1)
+    axis = parts[0].axis(along)
     values = [part.value for part in parts]
     # Along every other axis, CNTK broadcasts the parts.
     columns = zip(*map(shaping.sizes, values), strict=True)

@@ -472,6 +472,21 @@ def unbound():
 
 
 @model
+def unapplied():
+    """Saved without its input, so CNTK has not yet worked out its shapes and axes."""
+    layers = L.Sequential(
+        [
+            lambda x: x - 0.5,
+            L.Convolution2D(2, 3, pad=True, strides=2),
+            L.Dense(3),
+            L.Fold(L.RNNStep(2)),
+            lambda x: C.splice(x, -x, axis=C.Axis.new_leading_axis()),
+        ]
+    )
+    return layers, layers(steps((2, 5, 4)))
+
+
+@model
 def ctc_checkpoint():
     """A trainer lists the model's output, then each criterion with its first operand."""
     labels, (y, twin) = steps(6, "labels"), optimized(steps(), 5, lambda v: C.parameter(init=v))
