@@ -22,9 +22,8 @@ def write_model(source: Checkpoint, destination: Path, options: Options) -> Writ
     table = importlib.import_module(f"{__name__}.{source.format.partition('-')[0]}")
     with reading(source.path):
         builder: Builder = table.lower(source, options)
-        # Some of these crash onnxruntime's optimizer as the session is made.
         if builder.dtype == FLOAT16 and any(node.op_type == "Scan" for node in builder.nodes):
             builder = table.lower(source, replace(options, dtype=FLOAT32))
-            message = "onnxruntime cannot be relied on to run a Scan in float16: widened to float32"
+            message = "a Scan in float16 would round its state at every step: widened to float32"
             builder.notes.append(Note("changed", "", message))
     return builder.save(destination)

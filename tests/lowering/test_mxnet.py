@@ -117,8 +117,8 @@ def test_a_rank_that_no_layer_settles_is_asked_for(tmp_path):
     assert session.get_outputs()[0].shape[2] == 5
 
 
-@pytest.mark.parametrize("name", ["encoder_decoder", "ocr", "sequences"])
-def test_half_precision_keeps_ids_and_lengths_wide(name, tmp_path):
+@pytest.mark.parametrize("name", ["encoder_decoder", "ocr", "sequences", "tagger"])
+def test_half_precision_runs_and_keeps_ids_and_lengths_wide(name, tmp_path):
     cudnn_convert.convert(params(name), tmp_path / "half-0000.params", dtype="float16")
     session = onnx_session(tmp_path / "half-0000.params", tmp_path, dtype="float16")
     feeds, expected = next(runs(name))

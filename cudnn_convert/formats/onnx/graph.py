@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cudnn_convert.arrays import Array, DType, is_float
+from cudnn_convert.arrays import FLOAT16, Array, DType, is_float
 from cudnn_convert.tensor import Tensor
 
 OPSET = 17
@@ -174,6 +174,8 @@ class Graph:
 
     def op(self, kind: str, *inputs: Operand, dims: Dims | None = None, **attributes: Any) -> Value:
         """A node with one output. Give `dims` where ONNX cannot infer as much as is known."""
+        if kind == "MatMul" and self.dtype == FLOAT16:
+            return self._half_product([self.value(x) for x in inputs if x is not None], dims)
         return self.multi(kind, 1, *inputs, dims=dims, **attributes)[0]
 
     def multi(
@@ -196,6 +198,16 @@ class Graph:
         types = self._infer(node, [value for value in values if value])
         self.nodes.append(node)
         return [self._described(output, types[output], dims) for output in outputs]
+
+    def _half_product(self, factors: list[Value], dims: Dims | None) -> Value:
+        """onnxruntime crashes as it loads a float16 MatMul of unequal ranks behind a Transpose that
+        moves the first axis. So there is a new first axis, which nothing moves.
+        """
+        low, high = sorted(x.rank for x in factors)
+        if low == high or high < 3:
+            return self.multi("MatMul", 1, *factors, dims=dims)[0]
+        raised = [x.op("Unsqueeze", [0]) if x.rank > 2 else x for x in factors]
+        return self.multi("MatMul", 1, *raised)[0].op("Squeeze", [0], dims=dims)
 
     def _infer(self, node: onnx.NodeProto, values: list[Value]) -> dict[str, onnx.TypeProto]:
         types = {value.name: value.info().type for value in values}

@@ -52,9 +52,9 @@ def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
 
 
 def _behind_reshapes(edge: Edge) -> Visit | None:
-    """TensorFlow's dense layers multiply rows, and restore the leading axes before the bias."""
+    """Exporters may restore the leading axes between a product and its bias."""
     visit = edge.producer
-    source = visit.input(0) if visit and visit.kind == "Reshape" else None
+    source = visit.input(0) if visit and visit.kind in ("Reshape", "Squeeze") else None
     return source.producer if source else visit
 
 

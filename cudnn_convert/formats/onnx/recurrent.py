@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, DType, cast, common_dtype
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, DType, common_dtype
 from cudnn_convert.export import Placed
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.cells import ACTIVATIONS, LAYOUT, PEEPHOLE_ORDER
@@ -150,7 +150,7 @@ class NativeStacks:
     ) -> tuple[tuple[CellWeights, ...], list[Value | None]]:
         """The cells as a node holds them, and its inputs W, R, B and P."""
         if source not in self._stored:
-            cells = _with_peepholes_settled([_folded(weights) for weights in source], stack)
+            cells = _with_peepholes_settled([weights.folded() for weights in source], stack)
             stored = [apply_layout(LAYOUT, stack, weights) for weights in cells]
             inputs: dict[str, list[Tensor | None]] = {
                 "W": [cell.kernel for cell in stored],
@@ -182,19 +182,6 @@ def _plain_form(stack: Stack, dtype: DType) -> Stack:
     )
     shape = replace(stack.shape, cell=cell, proj_size=0)
     return replace(stack, shape=shape, variant=variant, dtype=dtype)
-
-
-def _folded(weights: CellWeights) -> CellWeights:
-    """Without its projection Q: the state that is fed back is Q h, so R becomes R Q."""
-    r, q = weights.r, weights.projection
-    if q is None:
-        return weights
-    product = Tensor(
-        FLOAT64,
-        (r.shape[0], q.shape[1]),
-        lambda: cast(r.load(), FLOAT64) @ cast(q.load(), FLOAT64),
-    )
-    return replace(weights, r=product, projection=None)
 
 
 def _with_peepholes_settled(cells: list[CellWeights], stack: Stack) -> tuple[CellWeights, ...]:

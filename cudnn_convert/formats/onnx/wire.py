@@ -27,11 +27,11 @@ def fields(message: memoryview) -> Iterator[Field]:
     cursor = Cursor(message, "the ONNX model")
     while cursor.remaining:
         start, payload = cursor.position, None
-        number, kind = divmod(_varint(cursor), 8)
+        number, kind = divmod(cursor.varint(), 8)
         if kind == _VARINT:
-            _varint(cursor)
+            cursor.varint()
         elif kind == _DELIMITED:
-            payload = cursor.take(_varint(cursor))
+            payload = cursor.take(cursor.varint())
         elif kind in _FIXED_BYTES:
             cursor.take(_FIXED_BYTES[kind])
         else:
@@ -46,13 +46,3 @@ def header(number: int, length: int) -> bytes:
         encoded.append(length & 0x7F | 0x80)
         length >>= 7
     return bytes([*encoded, length])
-
-
-def _varint(cursor: Cursor) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = cursor.take(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise UnreadableSource("the ONNX model is damaged: a number has no end")

@@ -180,6 +180,16 @@ def ocr():
 
 
 @model
+def tagger():
+    """A dense layer straight behind a batch-first GRU."""
+    net = sequential(
+        rnn.GRU(3, layout="NTC", input_size=2, prefix="gru_"),
+        nn.Dense(4, flatten=False, prefix="head_"),
+    )
+    record("tagger", gluon_symbol(net, ("data", (2, 5, 2))), {"data": (2, 5, 2)})
+
+
+@model
 def speech():
     """A 1-D convolution, a GRU that runs backwards, and a CTC loss beside the softmax."""
     x = S.Convolution(S.var("data"), kernel=(3,), num_filter=4, stride=(2,), name="conv")
