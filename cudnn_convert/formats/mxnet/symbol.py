@@ -205,6 +205,8 @@ def _parse(document: Any, what: str) -> Symbol:
         for entry in entries:
             if any(type(n) is not int or n < 0 for n in entry) or entry[0] >= len(nodes):
                 raise ValueError(f"{entry} is no output of an earlier node")
+            if nodes[entry[0]].is_variable and any(entry[1:2]):
+                raise ValueError(f"{entry} is no output of a variable")
         return [Ref(nodes[entry[0]], *entry[1:]) for entry in entries]
 
     for fields in document["nodes"]:

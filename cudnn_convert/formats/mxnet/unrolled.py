@@ -12,7 +12,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.formats.mxnet.fused import note_states
 from cudnn_convert.formats.mxnet.named import group_cells
 from cudnn_convert.formats.mxnet.steps import Equations, find_steps
-from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, passed_on
+from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, ordered, passed_on
 from cudnn_convert.formats.mxnet.weights import PARTS, Site, Step, Weights, name_of
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
@@ -93,7 +93,7 @@ def read_unrolled(
         checkpoint.stacks.append(replace(_stack(name, layers), sites=site))
         starts = [ref for cell in members for run in cell.runs for ref in run[0].previous]
         note_states(checkpoint, name, starts)
-        if len(layers[-1]) == 2 and not _joins_halves(layers[-1], flow):
+        if len(layers[-1]) == 2 and not _joins_halves(symbol, layers[-1], flow):
             message = "the symbol does not simply join its two directions, forward half first"
             checkpoint.export_notes.append(Note("surroundings", name, message))
 
@@ -145,14 +145,19 @@ def _stack(name: str, layers: Sequence[_Layer]) -> Stack:
     )
 
 
-def _joins_halves(layer: _Layer, flow: _Flow) -> bool:
-    """Whether the two directions, if they meet at all, first meet as torch.nn's do."""
+def _joins_halves(symbol: Symbol, layer: _Layer, flow: _Flow) -> bool:
+    """Whether the two directions, if they meet at all, are concatenated as torch.nn's are."""
     ahead, back = (cell.bit for cell in layer)
-    both = ahead | back
-    meeting = next((node for node, bits in flow.cells.items() if bits & both == both), None)
-    return meeting is None or (
-        meeting.kind == "Concat"
-        and [flow.cells[ref.node] & both for ref in meeting.inputs] == [ahead, back]
+
+    def users_until_they_meet(node: Node) -> list[Ref]:
+        return [] if flow.cells[node] & back else [Ref(user) for user, _ in symbol.users[node]]
+
+    reached = ordered(layer[0].runs[0][0].states, users_until_they_meet)
+    meetings = [node for node in reached if flow.cells[node] & back]
+    return not meetings or any(
+        [flow.cells[ref.node] & (ahead | back) for ref in node.inputs] == [ahead, back]
+        for node in meetings
+        if node.kind == "Concat"
     )
 
 

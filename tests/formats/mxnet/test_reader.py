@@ -65,6 +65,7 @@ def test_a_symbol_alone_says_what_is_missing(tmp_path):
         ('{"nodes": [', "cut off"),
         ('{"nodes": [{"op": "relu", "name": "a", "inputs": [[0, 0]]}], "heads": []}', "earlier"),
         ('{"nodes": [{"op": "null", "name": 3, "inputs": []}], "heads": [[0, 0]]}', "damaged"),
+        ('{"nodes": [{"op": "null", "name": "a", "inputs": []}], "heads": [[0, 1]]}', "variable"),
         ("[" * 100_000, "damaged"),
     ],
 )
