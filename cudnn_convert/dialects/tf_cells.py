@@ -159,6 +159,24 @@ def find_cells(
     return list(cells.values())
 
 
+def cell_tail(name: str) -> str | None:
+    """The end of a standard cell's variable name, from the cell's own scope on."""
+    leaf = _LEAF.search(name)
+    own = name[: leaf.start()].rpartition("/")[2] if leaf else ""
+    return own + leaf[0] if leaf and _kind_named(own) else None
+
+
+def _kind_named(scope: str) -> Kind | None:
+    return next(
+        (k for k, name in _KINDS.items() if re.fullmatch(f"({name})(_[0-9]+)?", scope)), None
+    )
+
+
+def has_lstm_shape(kernel: Tensor) -> bool:
+    shape = kernel.shape
+    return len(shape) == 2 and shape[1] % 4 == 0 and shape[0] > shape[1] // 4
+
+
 def natural_order(name: str) -> list[tuple[str, int]]:
     return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d{0,9})", name)]
 
@@ -170,16 +188,14 @@ def _classify(
     uses: Mapping[str, Kind | None],
 ) -> NamedCell | None:
     parent, _, last = scope.rpartition("/")
-    for kind, pattern in _KINDS.items():
-        if re.fullmatch(f"({pattern})(_[0-9]+)?", last):
-            return NamedCell(scope, kind, roles)
+    if kind := _kind_named(last):
+        return NamedCell(scope, kind, roles)
     if "hidden_kernel" in roles or {"gates_kernel", "candidate_kernel"} <= roles.keys():
         return NamedCell(scope, "cudnn_gru" if "hidden_kernel" in roles else "gru", roles)
     kernel = roles.get("kernel", [""])[0]
     if used_as := uses.get(kernel):
         return NamedCell(scope, used_as, roles)
-    shape = tensors[kernel].shape if kernel else ()
-    fits = len(shape) == 2 and shape[1] % 4 == 0 and shape[0] > shape[1] // 4
+    fits = bool(kernel) and has_lstm_shape(tensors[kernel])
     if _CELL_CLASS.search(last):
         plain = fits and not _OTHER_CLASS.search(last)
         return NamedCell(scope, "lstm" if plain else "other", roles, by_name=False)

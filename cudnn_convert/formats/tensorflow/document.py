@@ -86,6 +86,7 @@ def open_document(path: Path, notes: list[Note]) -> Document:
     objects = None
     if bundle and object_graph.KEY in bundle.others:
         objects = Objects(bundle.load(object_graph.KEY).item(), stored, {*graph.objects.values()})
+        notes += objects.notes
     weights = Weights(graph, stored, objects.keys if objects else {})
     document = Document(files, proto, bundle, objects, graph, weights)
     _name_weights(document, stored, notes)

@@ -21,6 +21,7 @@ from cudnn_convert.notes import listed
 from cudnn_convert.rnn.stack import Stack
 
 METADATA_NAME = "keras_metadata.pb"
+CUDNN_CLASSES = ("CuDNNLSTM", "CuDNNGRU")
 
 _CELL = re.compile(r"(\A|/)(cell|(lstm|gru|simple_rnn)_cell(_[0-9]+)*)\Z")
 _DIRECTION = re.compile(r"(?:(.*)/)?(forward|backward)_[^/]*")
@@ -137,11 +138,8 @@ class KerasStacks:
             config = entry.get("config") or {}
             settings |= {key: config[key] for key in _SETTINGS if key in config}
         slope = self.defaults.hard_sigmoid_slope
-        if (
-            described[-1]
-            and described[-1].get("class_name") in _CLASSES
-            and "activation" in settings
-        ):
+        kind = (described[-1] or {}).get("class_name")
+        if kind in CUDNN_CLASSES or (kind in _CLASSES and "activation" in settings):
             return settings, slope, False
         cell, _ = keras.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
         steps = [s for s in self._steps(keys[1]) if cell.startswith(s.equations.cell)]

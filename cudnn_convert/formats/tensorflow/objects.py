@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
+from cudnn_convert.dialects.tf_cells import cell_tail, has_lstm_shape
 from cudnn_convert.formats.tensorflow.library import ObjectGraph
+from cudnn_convert.notes import Note
+from cudnn_convert.tensor import Tensor
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -21,7 +24,9 @@ _KERAS_3_PARTS = frozenset({"_operations", "_kernel", "_inbound_nodes", "_all_va
 
 
 class Objects:
-    def __init__(self, serialized: bytes, stored: Container[str], captured: Container[int]) -> None:
+    def __init__(
+        self, serialized: bytes, stored: Mapping[str, Tensor], captured: Container[int]
+    ) -> None:
         self.proto = ObjectGraph.FromString(serialized)
         nodes = self.proto.nodes
         self.keys: dict[int, str] = {}
@@ -36,6 +41,8 @@ class Objects:
                     )
         self.paths = self._walk(through_aliases=False)
         """Of each object that has a telling one."""
+        self.notes: list[Note] = []
+        self._name_cells(labels, stored)
         self.names: dict[str, str] = {}
         """The key of each of the model's own variables, by our name for it."""
         listed = self._walk(through_aliases=True)
@@ -50,6 +57,23 @@ class Objects:
         self.described = frozenset(described)
         children = {child.local_name for node in nodes for child in node.children}
         self.is_keras_3 = bool(children & _KERAS_3_PARTS)
+
+    def _name_cells(self, labels: Mapping[int, str], stored: Mapping[str, Tensor]) -> None:
+        """A path does not say that an object is a TensorFlow 1 cell; its variables' names do."""
+        for number, node in enumerate(self.proto.nodes):
+            own = {c.local_name: c.node_id for c in node.children if c.node_id in labels}
+            if number not in self.paths or "recurrent_kernel" in own:
+                continue
+            path = re.sub(r"(\A|/)cell-([0-9]+)\Z", r"\1multi_rnn_cell/cell_\2", self.paths[number])
+            tails = {variable: cell_tail(labels[variable]) for variable in own.values()}
+            nameless = own.keys() == {"kernel", "bias"} and not any(map(labels.get, tails))
+            if nameless and has_lstm_shape(stored[self.keys[own["kernel"]]]):
+                tails = {own[leaf]: f"cudnn_compatible_lstm_cell/{leaf}" for leaf in own}
+                message = "took unnamed variables of an LSTM's shapes for tf.contrib's CudnnLSTM"
+                self.notes = [Note("inferred", "", message)]
+            # Keras lists the variables of inner layers too, but under numbers.
+            if not any(name.isdecimal() for name in own):
+                self.paths |= {n: f"{path}/{t}".lstrip("/") for n, t in tails.items() if t}
 
     def _free(self, label: str) -> str:
         """Layers may have the same name. Their variables come in order, so number the scope."""

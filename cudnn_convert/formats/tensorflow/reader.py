@@ -13,7 +13,7 @@ from cudnn_convert.formats.tensorflow.cudnn_stacks import CudnnStacks
 from cudnn_convert.formats.tensorflow.document import Document, open_document, training_note
 from cudnn_convert.formats.tensorflow.finding import Finder, sites_of
 from cudnn_convert.formats.tensorflow.graph import Op
-from cudnn_convert.formats.tensorflow.keras_stacks import KerasStacks, layer_configs
+from cudnn_convert.formats.tensorflow.keras_stacks import CUDNN_CLASSES, KerasStacks, layer_configs
 from cudnn_convert.formats.tensorflow.layers import other_weights
 from cudnn_convert.formats.tensorflow.steps import Step
 from cudnn_convert.notes import Note, listed
@@ -36,8 +36,19 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     configs = layer_configs(finder)
     shapes = _find_stacks(finder, KerasStacks(finder, configs))
     _plan_lowering(document, shapes)
+    document.obstacles += [
+        f"no op of the graph runs {stack.name}, so there is none to replace; pass --stacks-only"
+        for stack in checkpoint.stacks
+        if stack.layout == "cudnn" and not any(map(sites.needs_gpu, sites_of(stack).ops))
+    ]
     checkpoint.stacks.sort(key=_place_in_flow)
     _find_gpu_only(checkpoint, document)
+    if any(entry.get("class_name") in CUDNN_CLASSES for entry in configs.values()):
+        message = (
+            "Keras's load_model rebuilds this model's CuDNN layers, even after a rewrite: "
+            "on a CPU, use tf.saved_model.load"
+        )
+        checkpoint.notes.append(Note("caution", "", message))
     checkpoint.tensors, checkpoint.layers = other_weights(finder, configs)
     checkpoint.export_notes += training_note(document.training)
     unread = [key for key in (document.bundle.others if document.bundle else ()) if key[0] != "_"]

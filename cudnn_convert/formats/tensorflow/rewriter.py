@@ -106,7 +106,9 @@ def _rewrite_checkpoint(
             raise Refused("; ".join(source.refusals))
         others = {name: tensor.astype(options.dtype) for name, tensor in source.tensors.items()}
         tensors, written = checkpoint_contents(Export(source, source.stacks, others, []), options)
-        message = "the graph, which would not fit these variables; build the layers as shown"
+        message = (
+            "the graph would not fit these variables and is left out; build the layers as shown"
+        )
         written.notes += [Note("left_out", "", message), *source.export_notes]
     else:
         tensors, written = variables.rewritten_variables(source, document, options)

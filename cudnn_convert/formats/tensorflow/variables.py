@@ -51,7 +51,9 @@ def rewritten_variables(
     written.notes += training_note([key for key in document.training if key not in tensors])
     strings = document.bundle.strings()
     if lost := [key for key in document.bundle.others if key not in strings]:
-        written.notes.append(Note("left_out", "", f"holds no numbers or text: {listed(lost, 3)}"))
+        written.notes.append(
+            Note("left_out", "", f"left out, as no numbers or text: {listed(lost, 3)}")
+        )
     graph = copy.deepcopy(document.objects.proto) if document.objects else None
     for stack in source.stacks:
         if not is_affected(stack, options):

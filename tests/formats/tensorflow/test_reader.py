@@ -10,11 +10,11 @@ from tests.formats.tensorflow.graphs import save, stored
 VARIANTS = DATA / "tensorflow/cell_variants"
 
 
-def variant(name):
+def variant(name, suffix=".pb"):
     """The checkpoint, its input and the output that TensorFlow 1.15 computed."""
     with np.load(VARIANTS / "outputs.npz") as recorded:
         x, y = recorded[f"{name}.x"], recorded[f"{name}.y"]
-    return cudnn_convert.load(VARIANTS / f"{name}.pb"), x, y
+    return cudnn_convert.load(VARIANTS / f"{name}{suffix}"), x, y
 
 
 @pytest.mark.parametrize("recorded", convertible("tensorflow", "tf2export"), ids=str)
@@ -66,6 +66,14 @@ def test_the_graph_says_what_a_cell_computes(name, layers):
     for stack in checkpoint.stacks:
         y = run_stack(stack, y)
     assert_close(y, due)
+
+
+@pytest.mark.parametrize(("name", "note"), [("multi", "assumed"), ("cudnn", "inferred")])
+def test_tensorflow_1_cells_as_objects(name, note):
+    checkpoint, x, due = variant(f"objects_{name}", ".index")
+    (stack,) = checkpoint.stacks
+    assert (stack.name, [found.kind for found in checkpoint.notes]) == ("enc", [note])
+    assert_close(run_stack(stack, x), due)
 
 
 def test_a_time_reversed_fused_cell_runs_backwards():

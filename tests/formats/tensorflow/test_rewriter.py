@@ -149,6 +149,14 @@ def test_a_text_graph_stays_text(tmp_path):
     assert found == read_graph(tmp_path / "cpu.pb")
 
 
+def test_a_buffer_that_no_op_runs_is_refused(tmp_path):
+    graph = read_graph(case("tensorflow/frozen_cudnn_lstm").entry)
+    next(node for node in graph.node if node.op == "CudnnRNN").op = "AddN"
+    (tmp_path / "gpu.pb").write_bytes(graph.SerializeToString())
+    with pytest.raises(Refused, match="none to replace"):
+        cudnn_convert.convert(tmp_path / "gpu.pb", tmp_path / "cpu.pb")
+
+
 def test_a_model_that_runs_is_copied(tmp_path):
     recorded = case("tf2export/keras2_both_paths")
     path, report = rewritten(recorded, tmp_path)
