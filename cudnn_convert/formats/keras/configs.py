@@ -103,7 +103,7 @@ def _adapt_layers(model: KerasLayer, source_major: int, major: int) -> Iterator[
 
 def _adapt_opaque(layer: KerasLayer, major: int) -> None:
     layer.config.pop("batch_input_shape", None)
-    if major == 3 and layer.class_name.startswith("Random") and "seed" in layer.config:
+    if layer.class_name.startswith("Random") and "seed" in layer.config:
         layer.config.pop("rng_type", None)
     if major == 3 and is_namesake(layer.class_name, layer.config):
         # Without a module, Keras 3 would put its own class in the place of a missing one.

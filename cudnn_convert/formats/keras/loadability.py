@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import CUDNN, is_namesake
 from cudnn_convert.formats.keras.hard_sigmoid import uses_hard_sigmoid
 from cudnn_convert.formats.keras.mask_calls import fragile_readers
-from cudnn_convert.formats.keras.model import Document, KerasLayer, ports_in
+from cudnn_convert.formats.keras.model import KerasLayer, ports_in
 from cudnn_convert.formats.keras.output import Form
 from cudnn_convert.notes import Note, listed
 
@@ -22,6 +21,8 @@ def loading_notes(model: KerasLayer, destination: Path, form: Form) -> Iterator[
             message = f"{layer.class_name} is passed through unopened; {_need(layer)}"
             removed = layer.class_name.startswith(_NOT_IN_KERAS_3) and form.major == 3
             yield Note("caution" if removed else "carried", layer.path or layer.name, message)
+        if layer.class_name == "Lambda" and form.major == 2 and "function_type" not in layer.config:
+            yield Note("caution", layer.path, "Keras 2 does not load a Lambda of Keras 3")
         if layer.same_as and layer.weights:
             message = f"was shared with {layer.same_as.path}; Keras loads that only as a copy"
             yield Note("changed", layer.path, message)
@@ -48,18 +49,6 @@ def loading_notes(model: KerasLayer, destination: Path, form: Form) -> Iterator[
         )
 
 
-def old_function_notes(document: Document, major: int) -> Iterator[Note]:
-    """About functions whose names mean something else to later releases."""
-    if document.release >= (2, 4):
-        return
-    for layer in document.model.walk():
-        if layer.kind == "UpSampling2D" and layer.config.get("interpolation") == "bilinear":
-            cause = f"Keras {document.version} interpolates between other points than"
-            if major == 3:
-                raise Refused(f"{layer.path}: {cause} Keras 3: write .h5, and load it there")
-            yield Note("caution", layer.path, f"{cause} tf.keras and Keras 3: load the file there")
-
-
 def _need(layer: KerasLayer) -> str:
     if layer.class_name.startswith(_NOT_IN_KERAS_3):
         return "only Keras 2 has that class, so load it from .h5"
@@ -77,8 +66,10 @@ def _keras_3_obstacles(model: KerasLayer) -> Iterator[str]:
             yield "CuDNN layers"
         if layer.class_name.startswith(_NOT_IN_KERAS_3):
             yield f"a {layer.class_name}"
-        if layer.class_name == "Lambda" and config.get("output_shape_type") == "lambda":
-            yield "a Lambda that computes its output shape"
+        if config.get("output_shape_type") == "lambda" or (
+            layer.kind == "TimeDistributed" and layer.layers[0].class_name == "Lambda"
+        ):
+            yield "a Lambda in a form that Keras 3 rejects"
         for child in layer.layers:
             if child.kind == "Functional" or (child.is_model and layer.kind == "Functional"):
                 yield "nested models"
@@ -95,6 +86,7 @@ def _keras_3_obstacles(model: KerasLayer) -> Iterator[str]:
             yield "time-major layers"
         if isinstance(config.get("axis"), list):
             yield "a layer over several axes"
+        causal = layer.builtin and config.get("causal")
         strong_noise = layer.kind == "GaussianNoise" and config.get("stddev", 0) > 1
-        if strong_noise or layer.kind in ("ThresholdedReLU", "MultiHeadAttention"):
-            yield f"a {layer.kind} that Keras 3 rejects"
+        if strong_noise or causal or layer.kind in ("ThresholdedReLU", "MultiHeadAttention"):
+            yield f"a {layer.class_name} that Keras 3 rejects"

@@ -16,7 +16,6 @@ from cudnn_convert.formats.keras.masks import (
     MaskFlow,
     Padding,
     is_custom,
-    returns_sequences,
 )
 from cudnn_convert.formats.keras.model import Call, Document, KerasLayer, Names, Port, map_ports
 from cudnn_convert.notes import Note
@@ -90,18 +89,6 @@ def spell_out_masks(document: Document) -> Iterator[Note]:
                         "the mask, it computes something else on padded input: write .h5"
                     )
                     yield Note("caution", layer.path, message)
-
-
-def padded_output_notes(document: Document) -> Iterator[Note]:
-    """Before TensorFlow took Keras over, Bidirectional repeated its output at padded steps."""
-    masked = MaskFlow.of(document.model).masked if document.release < (2, 4) else set()
-    for layer in filter(masked.__contains__, document.model.walk()):
-        if layer.kind == "Bidirectional" and returns_sequences(layer):
-            message = (
-                f"at padded steps Keras {document.version} repeats its output, where tf.keras and "
-                "Keras 3 give zeros. Only what reads those steps is affected"
-            )
-            yield Note("caution", layer.path, message)
 
 
 def _make_functional(model: KerasLayer) -> None:

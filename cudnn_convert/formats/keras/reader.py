@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.containers.archive import Archive
 from cudnn_convert.containers.binary import followed, inside, map_file
 from cudnn_convert.containers.probe import refuse_mistake
-from cudnn_convert.dialects.keras import KERAS_2_2, KERAS_2_3, KERAS_3, defaults_of
+from cudnn_convert.dialects.keras import KERAS_3, defaults_of
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, store
@@ -26,6 +25,7 @@ from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.keras.others import read_others
 from cudnn_convert.formats.keras.parse import load_json, parse_model
 from cudnn_convert.formats.keras.stacks import read_stacks
+from cudnn_convert.formats.keras.standalone import authors_activations
 from cudnn_convert.notes import Note, listed
 
 STATED = "cudnn_convert_layers"
@@ -43,7 +43,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if facts.architecture and checkpoint.form in ("archive", "whole model"):
         raise UsageError(f"--architecture is for weights alone, and {path} has its own config")
     _unflip_theano_kernels(checkpoint, document)
-    checkpoint.notes += _users_activations(document)
+    checkpoint.notes += authors_activations(document)
     discover(document)
     read_stacks(checkpoint, document, facts)
     read_others(checkpoint, document)
@@ -172,19 +172,6 @@ def _refuse_keras_1(file: Hdf5, stored: KerasLayer | None, version: str) -> None
             f"{file.what} was written by Keras 1 or earlier, which had other layers and no cuDNN. "
             "Keras 2.2 still loads such weights: save them there, and convert that file"
         )
-
-
-def _users_activations(document: Document) -> Iterator[Note]:
-    """A config holds only a function's name, and users' gelu is often not the one Keras adopted."""
-    if document.defaults not in (KERAS_2_2, KERAS_2_3):
-        return
-    for layer in document.model.walk():
-        if layer.builtin and (name := layer.config.get("activation")) in ("gelu", "swish", "mish"):
-            message = (
-                f"Keras {document.version} had no {name}, so it was the author's own function: "
-                "ONNX and later releases take the standard one"
-            )
-            yield Note("caution", layer.path, message)
 
 
 def _unflip_theano_kernels(checkpoint: Checkpoint, document: Document) -> None:

@@ -20,10 +20,11 @@ from cudnn_convert.formats.keras import (
     naming,
     precision,
     relayout,
+    standalone,
 )
 from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
-from cudnn_convert.formats.keras.loadability import loading_notes, old_function_notes
+from cudnn_convert.formats.keras.loadability import loading_notes
 from cudnn_convert.formats.keras.masks import MaskFlow
 from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
@@ -133,6 +134,9 @@ def _change_layout(
     }
     for stack, halves in sites.items():
         if stack.layout == layout:
+            # What an old config leaves out, such as reset_after, has another default today.
+            for half in halves:
+                half.holder.config = relayout.settings_of(stack, layout) | half.holder.config
             continue
         if any(half.runner in masked for half in halves):
             raise Refused(f"{stack.name} is masked, and CuDNN layers take no mask")
@@ -151,8 +155,7 @@ def _adapt_model(document: Document, major: int, dtype: DType | None) -> Iterato
     """Makes the model load in one generation of Keras, and compute there what it did."""
     model = document.model
     yield from configs.supply_input(model)
-    yield from mask_calls.padded_output_notes(document)
-    yield from old_function_notes(document, major)
+    yield from standalone.differences(document, major)
     if document.major < major:
         yield from code_layers.translate(model)
         yield from mask_calls.spell_out_masks(document)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 import h5py
@@ -41,6 +41,8 @@ def tidied(root: Group) -> tuple[Group, bool]:
         for part in parts:
             name = "layers" if part == _OLD_LAYER_LIST else part
             place = place.groups.setdefault(name, Group())
+            if name != part:
+                place.attributes[_OLD_LAYER_LIST] = []
         place.attributes |= group.attributes
         place.datasets |= group.datasets
     return tidy, trained
@@ -117,26 +119,22 @@ def _child_places(layer: KerasLayer, stored: Group | None = None) -> list[tuple[
     folder = "layers" if layer.is_model else "cells"
     present = (stored and stored.group(folder)) or Group()
     counts: Counter[str] = Counter()
-    steps: dict[str, int] = defaultdict(lambda: 1)
     places = []
     for child in layer.layers:
         stem = snake_case(child.class_name)
         if child.is_operation or (child.kind == "InputLayer" and layer.kind == "Sequential"):
             continue
-        if not counts[stem] and _counts_in_twos(stem, layer, present):
-            steps[stem] = 2
-        number = counts[stem] * steps[stem]
-        places.append((child, f"{folder}/{stem}_{number}" if number else f"{folder}/{stem}"))
-        counts[stem] += 1
+        name = f"{stem}_{counts[stem]}" if counts[stem] else stem
+        places.append((child, f"{folder}/{name}"))
+        counts[stem] += 1 + _counts_twice(present, name, f"{stem}_{counts[stem] + 1}")
     return places
 
 
-def _counts_in_twos(stem: str, model: KerasLayer, present: Group) -> bool:
-    """Keras 2.12 and 2.13 met every layer twice, and so wrote dense, dense_2, dense_4."""
-    if f"{stem}_1" in present.groups or f"{stem}_2" not in present.groups:
+def _counts_twice(stored: Group, name: str, following: str) -> bool:
+    """Keras 2.13 met each layer with weights twice, and so wrote dense, dense_2, dense_4."""
+    if _OLD_LAYER_LIST not in stored.attributes or following in stored.groups:
         return False
-    count = sum(snake_case(layer.class_name) == stem for layer in model.layers)
-    return f"{stem}_{2 * count - 2}" in present.groups
+    return any(group.datasets for _, group in stored.groups.get(name, Group()).walk())
 
 
 def write_tree(file: h5py.File, document: Document) -> None:

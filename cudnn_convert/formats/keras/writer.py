@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, Array, cast
+from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, Array
 from cudnn_convert.dialects import keras as dialect
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
@@ -75,18 +75,7 @@ def _without_projection(stack: Stack) -> Stack:
         raise Refused(f"{stack.name} has its directions in reverse order, which Keras cannot align")
     if not stack.shape.proj_size:
         return stack
-
-    def fold(weights: CellWeights) -> CellWeights:
-        r, projection = weights.r, weights.projection
-        assert projection
-
-        def product() -> Array:
-            return cast(r.load().astype(FLOAT64) @ projection.load().astype(FLOAT64), stack.dtype)
-
-        folded = Tensor(stack.dtype, (r.shape[0], projection.shape[1]), product)
-        return replace(weights, r=folded, projection=None)
-
-    layers = tuple(tuple(map(fold, layer)) for layer in stack.layers)
+    layers = tuple(tuple(weights.folded() for weights in layer) for layer in stack.layers)
     return replace(stack, shape=replace(stack.shape, proj_size=0), layers=layers)
 
 
