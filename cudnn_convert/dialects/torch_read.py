@@ -86,12 +86,16 @@ def read_state(
     _hint_at_wrappers(checkpoint)
 
 
+def is_stack_member(name: str) -> bool:
+    return bool(_MEMBER.fullmatch(name.removesuffix("_raw")))
+
+
 def _true_weights(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Without optimizer slots, and with weight drop's `_raw` matrices in their places."""
     kept = {name: tensor for name, tensor in tensors.items() if not _SLOT.search(name)}
     if dropped := len(tensors) - len(kept):
         checkpoint.notes.append(Note("dropped", "", f"{counted(dropped, 'optimizer slot')}"))
-    for raw in [name for name in kept if name.endswith("_raw") and _MEMBER.fullmatch(name[:-4])]:
+    for raw in [name for name in kept if name.endswith("_raw") and is_stack_member(name)]:
         prefix, dot, leaf = raw[:-4].rpartition(".")
         # fastai keeps the true matrix on the wrapper, one level above the stack.
         wrapped = any(f"{prefix}{dot}module.weight_ih_l0{end}" in kept for end in ("", "_raw"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.dialects import torch_metadata
-from cudnn_convert.dialects.torch_read import PARTS, ROOT_NAME
+from cudnn_convert.dialects.torch_read import PARTS, ROOT_NAME, is_stack_member
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.notes import Note
@@ -50,6 +50,11 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
     for name, tensor in (*named, *export.tensors.items()):
         if name in tensors:
             raise Refused(f"two tensors would be called {name}; separate them with --rename")
+        if is_stack_member(name):
+            raise Refused(
+                f"{name} is in no stack of the source, but torch.nn would take it for part of one; "
+                "--rename it, or pass --stacks-only"
+            )
         others[name] = tensors[name] = tensor
     written.tensors = others
     written.modules = {_dotted(layer.name): layer.constructor for layer in export.layers}

@@ -101,7 +101,7 @@ FORMATS = {entry.name: entry for entry in (
            carries=True, rewrites=True, usual_extension=".zip"),
     Format("torch7", "Torch7 objects, binary or ASCII", (".t7",), rewrites=True),
     Format("cntk", "CNTK v2 models, and the stacks of v1 models", (".cntk",), rewrites=True),
-    Format("onnx", "ONNX models", (".onnx",), ("gemm",)),
+    Format("onnx", "ONNX models", (".onnx",), ("gemm",), rewrites=True),
     Format("tensorflow", "TensorFlow checkpoints, frozen graphs and SavedModels", (".ckpt", ".pb"),
            carries=True, rewrites=True, extra="tensorflow"),
 )}

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
 from cudnn_convert.containers.binary import Cursor, inside, map_file
@@ -85,8 +85,23 @@ class Document:
             if (tensor_type := port.type.tensor_type).HasField("shape")
         }
 
+    def external_files(self) -> list[str]:
+        """Every file that a tensor names, wherever in the model and of whatever type."""
+        pending: list[Message] = [self.model, *(proto for proto, _ in self._initializers)]
+        names = set()
+        while pending:
+            message = pending.pop()
+            if isinstance(message, onnx.TensorProto):
+                if message.data_location == onnx.TensorProto.EXTERNAL:
+                    names.add(Path(_place_of(message).get("location", "")).as_posix())
+                continue
+            for field, value in message.ListFields():
+                if field.message_type:
+                    pending += [value] if isinstance(value, Message) else value
+        return sorted(names)
+
     def _external(self, proto: onnx.TensorProto, due: int) -> memoryview:
-        place = {entry.key: text(entry.value) for entry in proto.external_data}
+        place = _place_of(proto)
         location = place.get("location", "")
         if location not in self._files:
             self._files[location] = map_file(inside(self._folder, location))
@@ -115,6 +130,10 @@ class Document:
 def text(value: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")
+
+
+def _place_of(proto: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: text(entry.value) for entry in proto.external_data}
 
 
 def _without_data(message: memoryview) -> tuple[onnx.TensorProto, memoryview | None]:

@@ -23,8 +23,9 @@ _STATE_SLOTS = (5, 6)
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
-    walk = _walk(Document(path))
-    checkpoint = Checkpoint(path, has_graph=True)
+    document = Document(path)
+    walk = _walk(document)
+    checkpoint = Checkpoint(path, has_graph=True, document=document)
     shared: SharedCells = {}
     repeats: Counter[str] = Counter()
     names: set[str] = set()

@@ -92,7 +92,7 @@ def test_other_equations_are_refused(attributes, tmp_path):
     path = write(tmp_path, model_of(nodes, weights("LSTM", 2)))
     for name in ("out.safetensors", "out.onnx"):
         with pytest.raises(cudnn_convert.Refused, match="cannot express"):
-            cudnn_convert.convert(path, tmp_path / name)
+            cudnn_convert.convert(path, tmp_path / name, stacks_only=True)
 
 
 def test_weights_behind_constant_chains(tmp_path):

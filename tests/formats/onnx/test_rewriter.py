@@ -1,0 +1,35 @@
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import cudnn_convert
+from tests.cases import assert_close, case
+from tests.formats.onnx.running import run_onnx
+
+
+@pytest.mark.parametrize("name", ["gru_tagger", "external_data", "peepholes"])
+def test_the_whole_model_is_kept(tmp_path, name):
+    recorded = case(f"onnx/{name}")
+    report = cudnn_convert.convert(recorded.entry, tmp_path / "copy.onnx", strict=True)
+    assert (report.mode, report.checked) == ("rewrite", ["parameters", "structure"])
+    found = run_onnx(tmp_path / "copy.onnx", recorded.probes["model.x"])
+    assert_close(found[0], recorded.probes["model.y"])
+
+
+def test_the_output_cannot_take_the_name_of_the_external_data(tmp_path):
+    with pytest.raises(cudnn_convert.UsageError, match="external data"):
+        cudnn_convert.convert(case("onnx/external_data").entry, tmp_path / "model.onnx.data")
+
+
+def test_another_dtype_is_refused(tmp_path):
+    with pytest.raises(cudnn_convert.Refused, match="--stacks-only"):
+        cudnn_convert.convert(case("onnx/gru_tagger").entry, tmp_path / "m.onnx", dtype="float16")
+
+
+def test_a_stray_tensor_with_the_name_of_a_stacks_is_not_carried(tmp_path):
+    model = onnx.load(case("onnx/gru_tagger").entry)
+    stray = numpy_helper.from_array(case("onnx/gru_tagger").probes["model.y"], "old.weight_ih_l0")
+    model.graph.initializer.append(stray)
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(cudnn_convert.Refused, match="in no stack"):
+        cudnn_convert.convert(tmp_path / "m.onnx", tmp_path / "m.safetensors")
