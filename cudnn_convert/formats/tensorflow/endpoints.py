@@ -9,8 +9,9 @@ from pathlib import Path
 
 from cudnn_convert.formats.tensorflow.document import Document, metas_of
 from cudnn_convert.formats.tensorflow.finding import sites_of
-from cudnn_convert.formats.tensorflow.graph import Op
+from cudnn_convert.formats.tensorflow.graph import Op, Value
 from cudnn_convert.formats.tensorflow.sites import is_gpu_training
+from cudnn_convert.formats.tensorflow.values import static_shape
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Stack
 
@@ -41,9 +42,9 @@ def bare_endpoints(document: Document, stacks: Sequence[Stack]) -> tuple[list[Op
     inputs = _reach(starts, _producers)
     excluded = [op for op in ops if is_gpu_training(op.kind)]
     if document.bundle:  # a training graph's loss also takes labels
-        excluded += [op for op in ops if _TRAINING.search(op.name)]
+        excluded += [op for op in ops if _TRAINING.search(op.name) or _is_total(op)]
         excluded += [op for op in ops if op.kind == "Placeholder" and op not in inputs]
-    after = _reach(starts or ops, lambda op: op.consumers)
+    after = _reach(starts or ops, lambda op: [] if op.kind == "Shape" else op.consumers)
     after -= _reach(excluded, lambda op: op.consumers)
     results = [op for op in ops if op in after and not op.home[1] and _gives_result(op)]
     telling = [op for op in results if _TELLING.search(op.name)]
@@ -82,6 +83,11 @@ def tf2onnx_hint(
 
 def _tensor_list(ops: Iterable[Op]) -> str:
     return ",".join(f"{op.name}:0" for op in ops)
+
+
+def _is_total(op: Op) -> bool:
+    """One number for the whole batch, as a loss is."""
+    return op.kind in ("Sum", "Mean") and static_shape(Value(op)) == []
 
 
 def _gives_result(op: Op) -> bool:

@@ -32,8 +32,8 @@ def table_entries(path: Path) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _block(data: memoryview, handle: Cursor) -> memoryview:
-    cursor = Cursor(data, handle.what, _varint(handle))
-    block = cursor.take(_varint(handle))
+    cursor = Cursor(data, handle.what, handle.varint())
+    block = cursor.take(handle.varint())
     compression, _ = cursor.unpack("BI")
     if compression:
         raise UnreadableSource(f"{handle.what} is damaged: a block claims to be compressed")
@@ -45,18 +45,8 @@ def _entries(block: memoryview, what: str) -> Iterator[tuple[bytes, memoryview]]
     cursor = Cursor(Cursor(block, what).take(len(block) - 4 * (restarts + 1)), what)
     key, total = b"", 0
     while cursor.remaining:
-        shared, fresh, length = _varint(cursor), _varint(cursor), _varint(cursor)
+        shared, fresh, length = cursor.varint(), cursor.varint(), cursor.varint()
         key = key[:shared] + cursor.take(fresh)
         total += len(key)
         check_expansion(total, len(block), f"the names in {what}")
         yield key, cursor.take(length)
-
-
-def _varint(cursor: Cursor) -> int:
-    value = 0
-    for shift in range(0, 64, 7):
-        byte = cursor.take(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise UnreadableSource(f"{cursor.what} is damaged: a number does not end")
