@@ -11,6 +11,7 @@ from typing import Any
 
 import h5py
 
+from cudnn_convert.formats.keras.classes import is_namesake
 from cudnn_convert.notes import listed
 from cudnn_convert.runtime.library import NotRunnable
 
@@ -83,7 +84,9 @@ def _is_builtin(entry: dict[str, Any], keras: Any) -> bool:
         return own and _is_activation(entry.get("config"), keras)
     if _RUNS_CODE.search(name) or not (name.isidentifier() and name[0].isupper()):
         return False
-    if entry.get("registered_name") not in (None, name):
+    if entry.get("registered_name") not in (None, name) or is_namesake(
+        name, entry.get("config") or {}
+    ):
         return False
     if module is not None:
         return bool(_OWN_MODULE.fullmatch(str(module)))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from cudnn_convert.formats.keras.classes import snake_case
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.model import Call, KerasLayer, ports_in
 from cudnn_convert.notes import Note, listed
@@ -61,7 +63,7 @@ def lambda_for_keras_3(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def translate(model: KerasLayer) -> Iterator[Note]:
-    replaced = []
+    replaced: list[str] = []
     for layer in model.walk():
         if layer.class_name == "Lambda":
             layer.config = lambda_for_keras_3(layer.config)
@@ -79,6 +81,7 @@ def _replace_calls(model: KerasLayer) -> Iterator[str]:
         for layer in model.layers
         if layer.kind == "InputLayer" and "float" not in str(layer.config.get("dtype") or "float")
     }
+    stems = {re.sub(r"_[0-9]+$", "", layer.name) for layer in model.layers}
     for layer, _ in calls_in_order(model):
         if layer.class_name in TENSORFLOW_CALLS and len(layer.calls) == 1:
             table = _ARITHMETIC | _MOVES
@@ -87,6 +90,8 @@ def _replace_calls(model: KerasLayer) -> Iterator[str]:
                 table = _MOVES
             form = table.get(str(layer.config.get("function")).removeprefix("compat.v1."))
             if form and _replace(layer, *form):
+                # Without a name it loads in more releases, unless the one that it gets is taken.
+                layer.takes_name = not layer.config or snake_case(layer.class_name) in stems
                 yield layer.path
 
 

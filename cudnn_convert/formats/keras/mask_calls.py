@@ -133,9 +133,9 @@ class _Operations:
         if (class_name, *args) not in self._made:
             name = self._names.claim("padding_mask")
             envelope = {"module": _OPERATIONS, "registered_name": class_name}
-            self._model.layers.append(
-                KerasLayer(class_name, name, config, False, envelope, calls=[Call(list(args))])
-            )
+            operation = KerasLayer(class_name, name, config, False, envelope, takes_name=not config)
+            operation.calls = [Call(list(args))]
+            self._model.layers.append(operation)
             self._made[class_name, *args] = Port(name)
         return self._made[class_name, *args]
 

@@ -90,6 +90,8 @@ class KerasLayer:
     """Of an opaque layer in Keras 3's tree: the names of the layers in it, by their groups."""
     same_as: KerasLayer | None = None
     """The earlier layer, in another nested model, whose very weights it has."""
+    takes_name: bool = True
+    """In Keras 3.10 and before, an operation that has settings takes no name."""
     path: str = ""
     """The names of the models around it and its own; a wrapped layer has its wrapper's path."""
     stacks: list[Stack] = field(default_factory=list)

@@ -80,6 +80,7 @@ def _layer(entry: Any, major: int) -> KerasLayer:
         config,
         builtin=is_builtin(class_name, entry.get("module"), config),
         envelope={key: value for key, value in entry.items() if key not in _NOT_ENVELOPE},
+        takes_name=name is not None,
     )
     if "batch_input_shape" in config and layer.kind == "InputLayer":
         config["batch_shape"] = config.pop("batch_input_shape")

@@ -18,6 +18,8 @@ def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str,
         if k in ("module", "registered_name", "build_config")
     }
     config = {"name": layer.name, **layer.config}
+    if layer.is_operation and not layer.takes_name:
+        del config["name"]
     class_name = layer.class_name
     if class_name == "InputLayer" and major == 3 and not layer.envelope:
         pass  # an input without a module makes Keras 3 build a Sequential that has no build_config
@@ -26,8 +28,9 @@ def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str,
         entry.setdefault("registered_name", None)
     elif layer.builtin:
         # Keras 3 finds a wrapped class only by its module, and converts old configs only without.
-        entry = {"module": "keras" if layer.is_model else "keras.layers"} if wrapped else {}
-        class_name = "Model" if class_name == "Functional" and not wrapped else class_name
+        findable = wrapped and class_name != "Functional"  # which is for Keras 2 alone
+        entry = {"module": _MODULES.get(class_name, "keras.layers")} if findable else {}
+        class_name = "Model" if class_name == "Functional" else class_name
         if "batch_shape" in config and class_name == "InputLayer":
             config["batch_input_shape"] = config.pop("batch_shape")
     if layer.kind in CHILD_KEYS:

@@ -234,6 +234,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "cast": _cast,
     "converttotensor": _cast,
     "identity": lambda at, x: x,
+    "copy": lambda at, x: x,
     "zeroslike": _filled(0),
     "oneslike": _filled(1),
     "broadcastto": _broadcast,
