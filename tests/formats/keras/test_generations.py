@@ -89,3 +89,54 @@ def test_operations_with_settings_have_no_name_which_keras_3_10_rejects(tmp_path
         layers = json.loads(archive.read("config.json"))["config"]["layers"]
     configs = [layer["config"] for layer in layers if layer["class_name"] == "Any"]
     assert configs == [{"axis": -1, "keepdims": False}]
+
+
+def saved_by_keras_3(path, build):
+    """A model on sequences of three features, and its own input and output."""
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((None, 3))
+    model = keras.Model(inputs, build(inputs))
+    model.save(path)
+    x = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
+    x[0, 3:] = 0
+    return {"model.x": x, "model.y": np.asarray(model(x))}
+
+
+def gru(x):
+    return keras.layers.GRU(3, return_sequences=True, bias_initializer="uniform")(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        ("source.h5", lambda x: gru(x) + x),
+        (
+            "source.keras",
+            lambda x: keras.layers.Dense(4, keras.layers.PReLU("ones", shared_axes=1))(gru(x)),
+        ),
+    ],
+    ids=["an operator is not the layer of its name", "a layer as an activation"],
+)
+def test_odd_forms_of_keras_3_are_kept(name, build, tmp_path):
+    recorded = saved_by_keras_3(tmp_path / name, build)
+    cudnn_convert.convert(tmp_path / name, tmp_path / "model.keras")
+    assert_runs(tmp_path / "model.keras", recorded)
+
+
+def test_a_masked_product_is_not_written_for_keras_2(tmp_path):
+    def build(x):
+        return gru(keras.layers.Multiply()([keras.layers.Masking()(x), keras.layers.Masking(1)(x)]))
+
+    saved_by_keras_3(tmp_path / "source.keras", build)
+    with pytest.raises(Refused, match="mask"):
+        cudnn_convert.convert(tmp_path / "source.keras", tmp_path / "model.h5")
+
+
+def test_batch_normalization_over_two_axes_is_not_for_keras_3(tmp_path):
+    source = tmp_path / "source.h5"
+    saved_by_keras_3(source, lambda x: keras.layers.BatchNormalization()(gru(x)))
+    cudnn_convert.convert(source, source, force=True)
+    with edited_config(source) as config:
+        config["layers"][-1]["config"]["axis"] = [1, 2]
+    with pytest.raises(Refused, match="axes"):
+        cudnn_convert.convert(source, tmp_path / "model.keras")
