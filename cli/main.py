@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -45,6 +46,7 @@ def command() -> None:
 
 
 def main() -> NoReturn:
+    gc.freeze()  # spares a worker copying the modules' pages, and the exit walking them
     try:
         stop_on_signals()
         sys.exit(_run())
