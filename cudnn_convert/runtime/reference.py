@@ -85,7 +85,9 @@ class Reference:
 
     def hold(self, part: Part, library: str, whole: bool = False) -> bool:
         """Fails unless the part computes what some piece does; False if we cannot run its like."""
-        found = np.asarray(part.run(self.input(part.input_size))).astype(FLOAT64)
+        found = np.asarray(part.run(self.input(part.input_size)))
+        # Under mixed precision a library computes in a narrower type than that of the weights.
+        coarse, found = tolerance_for(found.dtype), found.astype(FLOAT64)
         pieces = self._pieces[part.input_size, found.shape[-1]]
         if whole:
             count = len(cells_of(self._stacks))
@@ -93,10 +95,10 @@ class Reference:
         errors = {}
         for piece in sorted(pieces, key=lambda piece: piece.rows[-1][-1] in self._ran):
             errors[piece] = output_error(found, piece.output)
-            if errors[piece] <= piece.tolerance:
+            if errors[piece] <= max(piece.tolerance, coarse):
                 break
         best = min(errors, key=errors.__getitem__, default=None)
-        if best and (errors[best] <= best.tolerance or errors[best] <= best.allowance):
+        if best and (errors[best] <= max(best.tolerance, coarse) or errors[best] <= best.allowance):
             self._ran.update(cell for row in best.rows for cell in row)
             return True
         if part.input_size in self._unknown:

@@ -46,6 +46,14 @@ def test_a_whole_model_runs_and_is_held_to_a_recording(tmp_path, source, name):
         whole_model(path, recorded, inputs=np.ones((1,) * 6))
 
 
+def test_mixed_precision_is_held_to_its_own_tolerance(tmp_path):
+    import keras
+
+    layer = keras.layers.LSTM(7, dtype="mixed_float16")
+    keras.Sequential([keras.Input((None, 5)), layer]).save(tmp_path / "m.keras")
+    assert cudnn_convert.verify(tmp_path / "m.keras", runtime=True).checked == ["runtime"]
+
+
 @pytest.mark.parametrize("name", ["m.onnx", "m.keras"])
 def test_it_catches_what_reading_back_cannot(tmp_path, monkeypatch, name):
     """A wrong gate order that the writer and the reader share."""
