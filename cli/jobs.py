@@ -25,8 +25,10 @@ def stop_on_signals() -> None:
     """Turns Ctrl-C and SIGTERM into `Stopped`."""
 
     def stop(number: int, _: object) -> None:
-        for other in STOP_SIGNALS:  # a second signal must not interrupt the cleaning up
-            signal.signal(other, signal.SIG_IGN)
+        # A second signal must not interrupt the cleaning up. One may be pending already, and
+        # under SIG_IGN Python would print a traceback for that.
+        for other in STOP_SIGNALS:
+            signal.signal(other, lambda *_: None)
         raise Stopped(number)
 
     for number in STOP_SIGNALS:

@@ -22,7 +22,7 @@ def _import_quietly() -> Any:
     try:
         with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        return require("tensorflow", "Reading or writing TensorFlow files")
+        return require("tensorflow", "reading or writing TensorFlow files")
     finally:
         os.dup2(kept, 2)
         os.close(kept)
