@@ -25,7 +25,7 @@ from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.keras.others import read_others
 from cudnn_convert.formats.keras.parse import load_json, parse_model
 from cudnn_convert.formats.keras.stacks import read_stacks
-from cudnn_convert.formats.keras.standalone import authors_activations
+from cudnn_convert.formats.keras.standalone import authors_activations, unsure_padding
 from cudnn_convert.notes import Note, listed
 
 STATED = "cudnn_convert_layers"
@@ -43,7 +43,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if facts.architecture and checkpoint.form in ("archive", "whole model"):
         raise UsageError(f"--architecture is for weights alone, and {path} has its own config")
     _unflip_theano_kernels(checkpoint, document)
-    checkpoint.notes += authors_activations(document)
+    checkpoint.notes += [*authors_activations(document), *unsure_padding(document)]
     discover(document)
     read_stacks(checkpoint, document, facts)
     read_others(checkpoint, document)

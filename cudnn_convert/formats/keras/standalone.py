@@ -1,4 +1,4 @@
-"""What standalone Keras, up to 2.3, computed otherwise than tf.keras and Keras 3."""
+"""What Keras up to 2.3 computed otherwise than later tf.keras and Keras 3."""
 
 from __future__ import annotations
 
@@ -20,6 +20,20 @@ def authors_activations(document: Document) -> Iterator[Note]:
             message = (
                 f"Keras {document.version} had no {name}, so it was the author's own function: "
                 "ONNX and later releases take the standard one"
+            )
+            yield Note("caution", layer.path, message)
+
+
+def unsure_padding(document: Document) -> Iterator[Note]:
+    """TensorFlow 1.13 to 2.1 all sign with this version, and do not agree."""
+    if document.version != "2.2.4-tf":
+        return
+    masked = MaskFlow.of(document.model).masked
+    for layer in document.model.walk():
+        if layer in masked and layer.kind == "Bidirectional" and returns_sequences(layer):
+            message = (
+                "at padded steps it is taken to give zeros. If TensorFlow 2.0 or 2.1 ran it on a "
+                "CPU, it repeated a state there; only what reads those steps is affected"
             )
             yield Note("caution", layer.path, message)
 

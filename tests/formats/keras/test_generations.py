@@ -91,6 +91,11 @@ def test_operations_with_settings_have_no_name_which_keras_3_10_rejects(tmp_path
     assert configs == [{"axis": -1, "keepdims": False}]
 
 
+def test_the_padding_of_a_bidirectional_from_tensorflow_2_0_is_doubted():
+    report = cudnn_convert.inspect(DATA / "onnx" / "from_keras" / "tf_1_15_masks.h5")
+    assert "TensorFlow 2.0 or 2.1" in messages(report, "caution")
+
+
 def saved_by_keras_3(path, build):
     """A model on sequences of three features, and its own input and output."""
     keras.utils.set_random_seed(0)
