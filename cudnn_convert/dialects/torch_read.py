@@ -7,6 +7,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Checkpoint, unique_name
@@ -42,6 +43,7 @@ _RECURRENT = re.compile(
     r"|(lstm|gru|rnn)_cell/(gates/)?(kernel|weights)"
 )
 _WRAPPERS = re.compile(r"((state_dict|model_state_dict|model_state|module|_orig_mod)\.)+")
+_SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.\w+$")
 
 _Cells = dict[tuple[int, int], dict[str, Tensor]]
 
@@ -84,6 +86,15 @@ def read_state(
             checkpoint.notes.append(Note("assumed", name, message))
     _read_buffers(checkpoint, facts, alone=len(tensors) == 1)
     _hint_at_wrappers(checkpoint)
+
+
+def note_lone_shard(checkpoint: Checkpoint, file: Path, remedy: str) -> None:
+    """Shards are cut by size, so a stack's upper layers or reverse half may lie in the next."""
+    if shard := _SHARD.search(file.name):
+        message = f"{file.name} is one of {shard[1]} shards, and others may hold more of this stack"
+        checkpoint.notes += [
+            Note("left_out", stack.name, f"{message}: {remedy}") for stack in checkpoint.stacks
+        ]
 
 
 def is_stack_member(name: str) -> bool:

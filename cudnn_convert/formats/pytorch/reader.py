@@ -11,7 +11,7 @@ from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
 from cudnn_convert.containers.unpickle import Instance, as_mapping
 from cudnn_convert.dialects import torch_metadata
 from cudnn_convert.dialects.torch_metadata import Described
-from cudnn_convert.dialects.torch_read import ROOT_NAME, read_state
+from cudnn_convert.dialects.torch_read import ROOT_NAME, note_lone_shard, read_state
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.pytorch.loader import TorchFile
@@ -34,6 +34,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         message = f"{counted(len(loose), 'tensor')} that no state dict would hold: {listed(loose)}"
         checkpoint.notes.append(Note("dropped", "", message))
     read_state(checkpoint, walk.tensors, facts, walk.described)
+    note_lone_shard(checkpoint, path, "merge the shards' state dicts into one first")
     for stack in checkpoint.stacks:
         if own := walk.own_classes.get(stack.name):
             message = f"assumed torch.nn's equations, although its class is {own}"

@@ -13,7 +13,7 @@ from cudnn_convert.containers.binary import Cursor, followed, inside, map_file
 from cudnn_convert.containers.limits import MAX_TEXT_BYTES, check_limit
 from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.dialects import torch_metadata
-from cudnn_convert.dialects.torch_read import read_state
+from cudnn_convert.dialects.torch_read import note_lone_shard, read_state
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.safetensors import entry_in
@@ -39,6 +39,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path, form="sharded" * sharded, metadata=metadata)
     described = torch_metadata.decode(metadata.pop(torch_metadata.KEY, None))
     read_state(checkpoint, tensors, facts, described)
+    note_lone_shard(checkpoint, entry, "pass the .safetensors.index.json instead")
     return checkpoint
 
 
@@ -72,7 +73,9 @@ def _read_shards(index: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     metadata: dict[str, str] = {}
     for shard in dict.fromkeys(weight_map.values()):
         if shard.endswith(".bin"):
-            raise UnreadableSource(f"{index} lists PyTorch files such as {shard}: convert each")
+            raise UnreadableSource(
+                f"{index} lists PyTorch files such as {shard}: merge their state dicts into one"
+            )
         found, text = _read_file(inside(index.parent, shard))
         tensors |= {name: t for name, t in found.items() if weight_map.get(name, shard) == shard}
         metadata |= text

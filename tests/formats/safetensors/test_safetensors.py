@@ -1,13 +1,16 @@
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from safetensors.torch import save_file as save_torch_file
 
 import cudnn_convert
-from cudnn_convert import UnreadableSource
+from cudnn_convert import Refused, UnreadableSource
 from tests.cases import assert_recorded_outputs, case
 
 SHARDED = case("pytorch/safetensors_sharded")
@@ -37,6 +40,22 @@ def test_a_bad_shard_is_named(index, content, message):
     shard.write_bytes(content) if content else shard.unlink()
     with pytest.raises(UnreadableSource, match=f"{shard.name}.*{message}"):
         cudnn_convert.load(index)
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("model-00001-of-00002.safetensors", True),
+        ("pytorch_model-00001-of-00010.bin", True),
+        ("model-00001-of-00001.safetensors", False),
+    ],
+)
+def test_a_lone_shard_does_not_pass_for_the_whole_stack(tmp_path, name, warns):
+    lower_layer = {k: v for k, v in torch.nn.LSTM(5, 7, 2).state_dict().items() if "_l0" in k}
+    (torch.save if name.endswith(".bin") else save_torch_file)(lower_layer, tmp_path / name)
+    with pytest.raises(Refused, match=r"is one of (2|10) shards") if warns else nullcontext():
+        cudnn_convert.convert(tmp_path / name, tmp_path / "out.npz", strict=True)
+    assert (tmp_path / "out.npz").exists() != warns
 
 
 def test_an_index_cannot_reach_outside_its_folder(index, tmp_path):
