@@ -24,7 +24,7 @@ _EXAMPLES = f"""\b
 Examples:
   cudnn-convert convert gpu.h5 cpu.keras
   cudnn-convert convert model.cntk model.safetensors --json
-  cudnn-convert convert weights.npy lstm.pt --set cell=lstm --set input_size=40
+  cudnn-convert convert weights.npy lstm.pt --inputs x.npy --expect y.npy
   cudnn-convert convert release/*.h5 --out-dir cpu --jobs 4 --strict
   curl -sL "$URL" | cudnn-convert convert - - --to onnx > model.onnx
 
@@ -55,6 +55,8 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
 @flags.from_flag
 @click.option("--layout", type=click.Choice(["gemm", "cudnn"]), help="Default: gemm, for a CPU.")
 @flags.set_flag
+@flags.assume_defaults_flag
+@flags.recording_flags
 @click.option("--stacks-only", is_flag=True, help="Write the recurrent stacks and nothing else.")
 @click.option("--stack", "stacks", multiple=True, metavar="NAME", help="Write only this stack.")
 @click.option("--dtype", type=click.Choice(FLOAT_NAMES), help="Convert all floating-point tensors.")

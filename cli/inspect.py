@@ -12,6 +12,7 @@ import click
 from cudnn_convert import inspection
 from cudnn_convert.inspection import InspectReport, TensorSummary
 from cudnn_convert.notes import counted, listed
+from cudnn_convert.open_facts import describe_open
 from cudnn_convert.report import Report, StackReport
 
 from . import flags
@@ -33,6 +34,7 @@ Examples:
 @click.argument("sources", nargs=-1, required=True, type=flags.PATH, metavar="SRC...")
 @flags.from_flag
 @flags.set_flag
+@flags.assume_defaults_flag
 @flags.architecture_flag
 @click.option("--check-values", is_flag=True, help="Load the weights; warn of NaN and infinity.")
 @click.option("--fail-on-cudnn", is_flag=True, help="Exit 1 if a source needs a GPU.")
@@ -80,6 +82,9 @@ def _lines(report: Report) -> Iterator[str]:
         first, *choices = buffer.problem.split("\n")
         yield f"undescribed buffer: {first}"
         yield from (f"  {choice.strip()}" for choice in choices)
+    if report.open_facts:
+        yield "open facts, which --set gives:"
+        yield from describe_open(report.open_facts)
     yield from (f"no stack: {refusal}" for refusal in report.refusals)
     yield f"other tensors: {_summary(report.other_tensors)}"
     yield from remark_lines(report)

@@ -7,10 +7,12 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from cudnn_convert.notes import Note, listed
+from cudnn_convert.open_facts import describe_open
 from cudnn_convert.report import FileReport, Report, StackReport
 
 _LOG_COMMAND = re.compile(r"(?<!\S):(?=:)|#(?=#(vso)?\[)")
 """How commands to GitHub Actions and Azure Pipelines start."""
+_DIRECTIONS = {False: "forward", True: "backward", None: "unknown"}
 _CHECKS = {
     "parameters": "parameters (read back, compared and run on seeded input)",
     "structure": "structure (all else is as it was)",
@@ -76,6 +78,9 @@ def report_lines(report: Report) -> Iterator[str]:
     for stack in report.stacks:
         if stack.shares_weights_with:
             yield f"shared: {stack.name} has the weights of {stack.shares_weights_with}"
+    if report.open_facts:
+        yield "unknown, but the output is the same for every value:"
+        yield from describe_open(report.open_facts)
     yield from remark_lines(report)
     if report.target.files != [report.target.path]:
         yield f"wrote: {', '.join(report.target.files)}"
@@ -84,7 +89,7 @@ def report_lines(report: Report) -> Iterator[str]:
 
 def _stack_row(stack: StackReport) -> list[str]:
     hidden = f"{stack.hidden_size}" + f" -> {stack.proj_size}" * bool(stack.proj_size)
-    direction = "both" if stack.bidirectional else "backward" if stack.go_backwards else "forward"
+    direction = "both" if stack.bidirectional else _DIRECTIONS[stack.go_backwards]
     sizes = [str(stack.input_size), hidden, str(stack.num_layers)]
     return [stack.name, stack.cell, *sizes, direction, stack.dtype, stack.layout]
 

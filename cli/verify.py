@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from cudnn_convert.facts import Setting
+from cudnn_convert.formats import parse_setting
 from cudnn_convert.report import Report
 from cudnn_convert.verification.report import Comparison, VerifyReport
 
@@ -29,27 +28,11 @@ Examples:
 _CHECKS = {"outputs": "outputs", "runtime": "runtime (ran in its real library)"}
 
 
-def _lengths(_: click.Context, __: click.Parameter, text: str | None) -> Path | list[int] | None:
-    if text and re.fullmatch(r"[0-9]{1,18}(, ?[0-9]{1,18})*", text):
-        return [int(length) for length in text.split(",")]
-    return None if text is None else Path(text)
-
-
 @click.command(epilog=_EXAMPLES, short_help="Compare checkpoints, and name what is wrong.")
 @click.argument("a", type=flags.PATH)
 @click.argument("b", type=flags.PATH, required=False)
-@click.option(
-    "--inputs",
-    multiple=True,
-    type=flags.PATH,
-    help="A recorded input: (time, batch, features) as .npy, or a pickled list of sequences.",
-)
-@click.option("--expect", multiple=True, type=flags.PATH, help="The output recorded for it.")
+@flags.recording_flags
 @click.option("--stack", "stacks", multiple=True, metavar="NAME", help="Only this stack of A.")
-@click.option("--batch-first", is_flag=True, help="The arrays are (batch, time, features).")
-@click.option(
-    "--lengths", metavar="FILE|N,N...", callback=_lengths, help="Each padded sequence's length."
-)
 @click.option("--tolerance", type=float, help="Default: by dtype, 5e-5 for float32.")
 @click.option(
     "--runtime", is_flag=True, help="Run in the real library; with --inputs, the whole model."
@@ -60,9 +43,10 @@ def _lengths(_: click.Context, __: click.Parameter, text: str | None) -> Path | 
     "settings_b",
     multiple=True,
     metavar="[STACK:]KEY=VALUE",
-    callback=flags.each(Setting.parse),
+    callback=flags.each(parse_setting),
     help="Like --set, for B.",
 )
+@flags.assume_defaults_flag
 @flags.from_flag
 @click.option("--from-b", type=flags.FORMAT, metavar="FORMAT", help="Like --from, for B.")
 @flags.architecture_flag
@@ -81,6 +65,9 @@ def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) 
     about_b = [options.pop(key) for key in ("from_b", "settings_b", "architecture_b")]
     if b is None and any(about_b):
         raise click.UsageError("--set-b, --from-b and --architecture-b need a second checkpoint")
+    assume_defaults = options.pop("assume_defaults")
+    about_a.append(assume_defaults)
+    about_b.append(assume_defaults)
     if DASH in (*options["inputs"], *options["expect"]) or a == b == DASH:
         raise click.UsageError("only one of A and B can be standard input")
 

@@ -12,13 +12,16 @@ import numpy as np
 from cudnn_convert import inspection, pipeline
 from cudnn_convert.arrays import FLOAT_NAMES, Array, dtype_named
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.errors import UsageError
-from cudnn_convert.facts import Setting
+from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats import parse_setting
 from cudnn_convert.inspection import InspectReport
 from cudnn_convert.loading import load_checkpoint
-from cudnn_convert.options import Options
+from cudnn_convert.open_facts import WEIGHT_NEUTRAL, describe_open, needed_facts
+from cudnn_convert.options import Options, Recorded
 from cudnn_convert.report import Report
 from cudnn_convert.rnn.stack import LayoutName
+from cudnn_convert.settings import Setting
 from cudnn_convert.verification.report import VerifyReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -33,10 +36,19 @@ def load(
     *,
     source_format: str | None = None,
     facts: FactsLike = (),
+    assume_defaults: bool = False,
     architecture: PathLike | None = None,
 ) -> Checkpoint:
-    """Describes a checkpoint. Weights are read only when a tensor's `load` is called."""
-    return load_checkpoint(Path(source), source_format, _settings(facts), _path(architecture))
+    """Describes a checkpoint. Weights are read only when a tensor's `load` is called.
+
+    Raises `Refused` if the weights or equations depend on a fact that the file does not show.
+    """
+    given = Facts(_settings(facts), _path(architecture), assume_defaults)
+    checkpoint = load_checkpoint(Path(source), source_format, given)
+    if needed := needed_facts(checkpoint, WEIGHT_NEUTRAL):
+        head = f"{source} does not show these facts; pass them as `facts`:"
+        raise Refused("\n".join([head, *describe_open(needed)]))
+    return checkpoint
 
 
 def convert(
@@ -47,6 +59,11 @@ def convert(
     source_format: str | None = None,
     layout: LayoutName | None = None,
     facts: FactsLike = (),
+    assume_defaults: bool = False,
+    inputs: RecordedLike | tuple[RecordedLike, ...] = (),
+    expect: RecordedLike | tuple[RecordedLike, ...] = (),
+    batch_first: bool = False,
+    lengths: PathLike | Sequence[int] | Array | None = None,
     stacks_only: bool = False,
     stacks: Sequence[str] = (),
     dtype: str | None = None,
@@ -68,6 +85,11 @@ def convert(
         source_format=source_format,
         layout=layout,
         settings=_settings(facts),
+        assume_defaults=assume_defaults,
+        inputs=_recorded(inputs),
+        expect=_recorded(expect),
+        batch_first=batch_first,
+        lengths=_lengths(lengths),
         stacks_only=stacks_only,
         stacks=stacks,
         dtype=dtype_named(dtype) if dtype else None,
@@ -89,6 +111,7 @@ def inspect(
     *,
     source_format: str | None = None,
     facts: FactsLike = (),
+    assume_defaults: bool = False,
     architecture: PathLike | None = None,
     check_values: bool = False,
     fail_on_cudnn: bool = False,
@@ -99,6 +122,7 @@ def inspect(
         source_format=source_format,
         settings=_settings(facts),
         architecture=_path(architecture),
+        assume_defaults=assume_defaults,
         check_values=check_values,
         fail_on_cudnn=fail_on_cudnn,
     )
@@ -116,6 +140,7 @@ def verify(
     tolerance: float | None = None,
     runtime: bool = False,
     facts: FactsLike = (),
+    assume_defaults: bool = False,
     facts_b: FactsLike = (),
     source_format: str | None = None,
     source_format_b: str | None = None,
@@ -129,30 +154,36 @@ def verify(
     from cudnn_convert.verification import job
     from cudnn_convert.verification.request import Request, Side
 
-    side_b = Side(Path(b or ""), source_format_b, _settings(facts_b), _path(architecture_b))
-    ends = lengths.tolist() if isinstance(lengths, np.ndarray) else lengths
+    side_b = Side(
+        Path(b or ""), source_format_b, _settings(facts_b), _path(architecture_b), assume_defaults
+    )
     request = Request(
-        Side(Path(a), source_format, _settings(facts), _path(architecture)),
+        Side(Path(a), source_format, _settings(facts), _path(architecture), assume_defaults),
         None if b is None else side_b,
         inputs=_recorded(inputs),
         expect=_recorded(expect),
         stacks=stacks,
         batch_first=batch_first,
-        lengths=Path(ends) if isinstance(ends, str | os.PathLike) else ends,
+        lengths=_lengths(lengths),
         tolerance=tolerance,
         runtime=runtime,
     )
     return job.verify(request)
 
 
-def _recorded(given: RecordedLike | tuple[RecordedLike, ...]) -> list[Path | Array | list[Array]]:
+def _recorded(given: RecordedLike | tuple[RecordedLike, ...]) -> list[Recorded]:
     each = given if isinstance(given, tuple) else (given,)
     return [Path(one) if isinstance(one, str | os.PathLike) else one for one in each]
 
 
+def _lengths(given: PathLike | Sequence[int] | Array | None) -> Path | Sequence[int] | None:
+    lengths = given.tolist() if isinstance(given, np.ndarray) else given
+    return Path(lengths) if isinstance(lengths, str | os.PathLike) else lengths
+
+
 def _settings(facts: FactsLike) -> list[Setting]:
     texts = [f"{k}={v}" for k, v in facts.items()] if isinstance(facts, Mapping) else facts
-    return [Setting.parse(text) for text in texts]
+    return [parse_setting(text) for text in texts]
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -6,8 +6,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cudnn_convert.facts import Facts
 from cudnn_convert.notes import Note
-from cudnn_convert.rnn.stack import Shape, Stack
+from cudnn_convert.rnn.stack import BufferShape, Stack
 from cudnn_convert.tensor import Tensor
 
 
@@ -30,10 +31,12 @@ class Buffer:
 
     name: str
     tensor: Tensor
-    candidates: tuple[Shape, ...]
+    candidates: tuple[BufferShape, ...]
     """The shapes that fit all that is known, likeliest first."""
     problem: str
     """Why it cannot be converted, with the flags to paste."""
+    flags: tuple[str, ...]
+    """Those flags: a line for each of the likeliest shapes."""
 
 
 @dataclass
@@ -65,6 +68,8 @@ class Checkpoint:
     """Whether the file says how its layers are wired."""
     model_route: str = ""
     """How to get the whole model as ONNX, where we do not write that ourselves."""
+    facts: Facts = field(default_factory=Facts)
+    """What the user said about the file, and what is still open. Writers ask it too."""
     document: object = None
     """The format's parsed file, which only that format and its ONNX lowering look inside."""
 

@@ -1,133 +1,92 @@
-"""What the user says about the source with --set, and the origin of every fact."""
+"""Where each fact about a source comes from, and which facts are open.
+
+A fact is open if the file cannot show it and --set does not give it. A reader or writer asks for
+it here and goes on with a placeholder. `open_facts.py` then decides whether the job may succeed.
+"""
 
 from __future__ import annotations
 
-import difflib
-import math
-import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from cudnn_convert.errors import UsageError
 from cudnn_convert.notes import Note, listed
-from cudnn_convert.rnn.stack import GATES, Cell, Origin, Stack
+from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, Origin, Stack
+from cudnn_convert.settings import KEYS, Setting, value_text
 
 T = TypeVar("T")
 
-
-def _cell(text: str) -> str:
-    cell = {"tanh": "rnn_tanh", "vanilla": "rnn_tanh", "relu": "rnn_relu"}.get(text, text)
-    if cell not in GATES:
-        raise ValueError
-    return cell
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if int(text) < least:
-            raise ValueError
-        return int(text)
-
-    return parse
-
-
-def _boolean(text: str) -> bool:
-    return bool(["false", "true", "0", "1", "no", "yes"].index(text) % 2)
-
-
-def _number(text: str) -> float:
-    if not math.isfinite(float(text)):
-        raise ValueError
-    return float(text)
-
-
-def _word(text: str) -> str:
-    if not text.isidentifier():
-        raise ValueError
-    return text
-
-
-KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "cell": (_cell, "one of " + ", ".join(GATES)),
-    "input_size": (_at_least(1), "a positive integer"),
-    "hidden_size": (_at_least(1), "a positive integer"),
-    "num_layers": (_at_least(1), "a positive integer"),
-    "bidirectional": (_boolean, "true or false"),
-    "proj_size": (_at_least(0), "0 or a positive integer"),
-    "forget_bias": (_number, "a number"),
-    "activation": (_word, "a name such as tanh or relu"),
-    "recurrent_activation": (_word, "a name such as sigmoid or hard_sigmoid"),
-    "go_backwards": (_boolean, "true or false"),
-    "skip_input_bias": (_boolean, "true or false"),
-}
+ACTIVATIONS = ("tanh", "relu", "sigmoid", "linear", "elu", "selu", "softsign", "softplus")
+"""The usual values of `activation`, which a recording is tried with."""
 
 
 @dataclass(frozen=True)
-class Setting:
-    """One `[STACK:]KEY=VALUE`."""
-
-    stack: str | None
+class OpenFact:
+    where: str
+    """The stack or layer; empty for the whole file."""
     key: str
-    value: Any
+    choices: tuple[Any, ...]
+    """The usual values. The first is the placeholder."""
+    found_in: str
+    """Where the user finds the value."""
+    has_default: bool
+    """Whether the first choice is the framework's default, which --assume-defaults takes."""
 
-    @staticmethod
-    def parse(text: str) -> Setting:
-        # A stack's name may itself hold ":" and "=", so cut from the right.
-        left, equals, value = text.rpartition("=")
-        stack, colon, key = left.rpartition(":")
-        if not equals:
-            raise UsageError(f"--set takes [STACK:]KEY=VALUE, not {text!r}")
-        key = key.strip()
-        if key not in KEYS:
-            near = "".join(f"; did you mean {k}?" for k in difflib.get_close_matches(key, KEYS, 1))
-            raise UsageError(f"--set knows the keys {', '.join(KEYS)}, not {key!r}{near}")
-        parse, expected = KEYS[key]
-        try:
-            return Setting(stack if colon else None, key, parse(value.strip().lower()))
-        except ValueError:
-            raise UsageError(f"--set {key} must be {expected}, not {value!r}") from None
-
-    def __str__(self) -> str:
-        """The flag, quoted so that it can be pasted into a shell."""
-        prefix = "" if self.stack is None else f"{self.stack}:"
-        return "--set " + shlex.quote(f"{prefix}{self.key}={str(self.value).lower()}")
-
-
-def set_flags(stack: str | None, values: Mapping[str, Any]) -> str:
-    return " ".join(str(Setting(stack, key, value)) for key, value in values.items())
+    def setting(self, value: object) -> Setting:
+        return Setting(self.where or None, self.key, value)
 
 
 def facts_of(stack: Stack) -> dict[str, Any]:
     """The stack's own answer to each --set key that it has one for."""
     own_activation = "relu" if stack.cell == "rnn_relu" else "tanh"
+    gru_facts = {"reset_after": not stack.variant.reset_before} if stack.cell == "gru" else {}
     return {
         **asdict(stack.shape),
         "activation": stack.variant.activation or own_activation,
         "recurrent_activation": stack.variant.recurrent_activation,
         "go_backwards": stack.go_backwards,
+        **gru_facts,
     }
 
 
 class Facts:
-    """The user's settings for one source, and the record of which of them a reader asked for."""
+    """The user's settings for one source, and the record of what was asked about it."""
 
-    def __init__(self, settings: Iterable[Setting] = (), architecture: Path | None = None) -> None:
+    def __init__(
+        self,
+        settings: Iterable[Setting] = (),
+        architecture: Path | None = None,
+        assume_defaults: bool = False,
+        evidence: Mapping[Setting, str] | None = None,
+    ) -> None:
+        """`evidence` holds further settings that were worked out, each with what shows it."""
         self.architecture = architecture
         """A Keras `to_json` file that describes a weights-only source."""
-        self.notes: list[Note] = []
+        self.assume_defaults = assume_defaults
+        self.evidence = evidence or {}
         self._settings: dict[tuple[str | None, str], Setting] = {}
-        self._used: set[Setting] = set()
-        self._stacks: dict[str, StackFacts] = {}
+        self._used: set[Setting] = set(self.evidence)
+        self._places: dict[str, StackFacts] = {}
         for setting in settings:
             earlier = self._settings.setdefault((setting.stack, setting.key), setting)
             if earlier != setting:
                 raise UsageError(f"{earlier} and {setting} contradict each other")
+        self._settings |= {(setting.stack, setting.key): setting for setting in self.evidence}
 
-    def about(self, stack: str) -> StackFacts:
-        """The facts of the stack that will be reported under this name."""
-        return self._stacks.setdefault(stack, StackFacts(stack, self))
+    def about(self, name: str) -> StackFacts:
+        """The facts of the stack or layer that is reported under this name; "" is the file."""
+        return self._places.setdefault(name, StackFacts(name, self))
+
+    @property
+    def open(self) -> list[OpenFact]:
+        return [fact for place in self._places.values() for fact in place.open.values()]
+
+    @property
+    def notes(self) -> list[Note]:
+        """What was assumed or inferred so far."""
+        return [note for place in self._places.values() for note in place.notes()]
 
     def find(self, stack: str, key: str) -> Setting | None:
         """The setting that speaks of this fact, without counting it as used."""
@@ -140,12 +99,21 @@ class Facts:
     def mark_used(self, setting: Setting) -> None:
         self._used.add(setting)
 
-    def review(self, stacks: Iterable[Stack], other_names: Iterable[str] = ()) -> list[Note]:
-        """After a read: refuses settings that contradict the file, and notes idle ones."""
-        known = {s.name: facts_of(s) | self.about(s.name).values for s in stacks}
+    def review(
+        self, stacks: Iterable[Stack], other_names: Iterable[str] = (), *, final: bool = False
+    ) -> list[Note]:
+        """Refuses settings that contradict the file, and notes those that had no effect.
+
+        A writer may still ask for a format's own keys, so only the `final` review covers them.
+        """
+        known = {stack.name: facts_of(stack) for stack in stacks}
         names = [*known, *other_names]
-        idle = (setting for setting in self._settings.values() if setting not in self._used)
-        return [self._review(setting, known, names) for setting in idle]
+        for name, place in self._places.items():
+            if place.values:
+                known[name] = known.get(name, {}) | place.values
+        idle = [s for s in self._settings.values() if s not in self._used]
+        names = list(filter(None, dict.fromkeys([*names, *known])))
+        return [self._review(s, known, names) for s in idle if final or s.key in KEYS]
 
     def _review(
         self, setting: Setting, known: Mapping[str, Mapping[str, Any]], names: list[str]
@@ -154,30 +122,44 @@ class Facts:
         if setting.stack is not None and setting.stack not in names:
             message = f"{setting} names no stack; the source has {listed(names) or 'none'}"
             # A mistyped name must not let a default stand in for what the user meant to say.
-            if any(facts.origins.get(key) == "assumed" for facts in self._stacks.values()):
+            if any(p.origins.get(key) in ("assumed", "unknown") for p in self._places.values()):
                 raise UsageError(message)
             return Note("unused", "", message)
         meant = [facts for name, facts in known.items() if setting.stack in (None, name)]
         stated = [facts[key] for facts in meant if key in facts]
-        if setting.value in stated:
+        if any(_agrees(setting, value) for value in stated):
             return Note("caution", "", f"{setting} had no effect: the file says so itself")
         if stated and setting.stack is not None:
-            raise UsageError(f"{setting} contradicts the file: {key} is {str(stated[0]).lower()}")
+            raise UsageError(f"{setting} contradicts the file: {key} is {value_text(stated[0])}")
         return Note("unused", "", f"{setting} had no effect: no stack lacks that fact")
+
+
+def _agrees(setting: Setting, value: object) -> bool:
+    either_plain_cell = setting.value == PLAIN_CELL and value in ("rnn_tanh", "rnn_relu")
+    return either_plain_cell or bool(setting.value == value)
 
 
 @dataclass
 class StackFacts:
-    """How a reader settles one stack's facts. Ask only for what the file does not state."""
+    """The facts of one stack or layer. Ask only for what the file does not state."""
 
     name: str
     source: Facts
     origins: dict[str, Origin] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
+    open: dict[str, OpenFact] = field(default_factory=dict)
+    """Those that the output may depend on."""
+    _warnings: dict[str, Note] = field(default_factory=dict)
+    _evidence: dict[str, str] = field(default_factory=dict)
 
     def stated(self, key: str, value: T) -> T:
         """Records a fact that `Stack` has no field for, so that --set can contradict it."""
-        return self._settle(key, value, "stated")
+        return self._record(key, value, "stated")
+
+    def shown(self, key: str, value: T, evidence: str) -> T:
+        """Records a fact that the weights lack, but that a file with them shows for certain."""
+        self._evidence[key] = evidence
+        return self._record(key, value, "inferred")
 
     def given(self, key: str, accept: Callable[[Any], bool] = lambda _: True) -> Any:
         """The user's value, or None. One that `accept` rejects is left to `Facts.review`."""
@@ -185,33 +167,74 @@ class StackFacts:
         if setting is None or not accept(setting.value):
             return None
         self.source.mark_used(setting)
-        return self._settle(key, setting.value, "given")
+        if evidence := self.source.evidence.get(setting):
+            return self.shown(key, setting.value, evidence)
+        return self._record(key, setting.value, "given")
 
-    def assume(self, key: str, default: T, why: str) -> T:
-        """The user's value, or else the framework's default with a warning."""
+    def ask(self, key: str, choices: Sequence[T], found_in: str, *, has_default: bool = True) -> T:
+        """The user's value. Without one the fact is open, and the first choice stands in for it.
+
+        `found_in` completes "Look for ...", as in "the forget_bias argument of the cell".
+        """
         value: T | None = self.given(key)
-        return self._warn("assumed", key, default, why) if value is None else value
+        if value is not None:
+            return value
+        return self._leave_open(key, choices, found_in, has_default)
 
-    def infer(self, key: str, value: T, evidence: str) -> T:
-        """The user's value, or else what the evidence suggests with a warning."""
-        given: T | None = self.given(key)
-        return self._warn("inferred", key, value, evidence) if given is None else given
-
-    def plain_cell(self, default: str, why: str) -> Cell:
-        """rnn_tanh or rnn_relu for a cell of one gate, which no shape can tell apart."""
-        cell = self.given("cell", lambda cell: cell.startswith("rnn"))
+    def plain_cell(self, default: Cell, found_in: str, *, has_default: bool = True) -> Cell:
+        """For a cell of one gate that can only be tanh or ReLU. Its weights are the same."""
+        self.given("cell", lambda cell: cell == PLAIN_CELL)
+        cell: Cell | None = self.given("cell", lambda cell: cell in ("rnn_tanh", "rnn_relu"))
         if not cell and (name := self.given("activation", lambda name: name in ("tanh", "relu"))):
-            cell = self._settle("cell", f"rnn_{name}", "given")
-        other = Setting(self.name, "cell", "rnn_relu" if default == "rnn_tanh" else "rnn_tanh")
-        cell = cell or self._warn("assumed", "cell", default, f"{why}; otherwise pass {other}")
-        return "rnn_relu" if cell == "rnn_relu" else "rnn_tanh"
+            cell = "rnn_relu" if name == "relu" else "rnn_tanh"
+            self._record("cell", cell, self.origins["activation"])
+        other: Cell = "rnn_relu" if default == "rnn_tanh" else "rnn_tanh"
+        return cell or self._leave_open("cell", (default, other), found_in, has_default)
 
-    def _warn(self, origin: Any, key: str, value: T, why: str) -> T:
-        if self.origins.get(key) != origin:
-            message = f"{origin} {key}={str(value).lower()}: {why}"
-            self.source.notes.append(Note(origin, self.name, message))
-        return self._settle(key, value, origin)
+    def plain_activation(self, default: str, found_in: str) -> str:
+        """For a cell of one gate that takes any activation. `--set cell=` answers too."""
+        if cell := self.given("cell", lambda cell: cell in ("rnn_tanh", "rnn_relu")):
+            name = "relu" if cell == "rnn_relu" else "tanh"
+            return self._record("activation", name, self.origins["cell"])
+        return self.ask("activation", list(dict.fromkeys([default, *ACTIVATIONS])), found_in)
 
-    def _settle(self, key: str, value: T, origin: Origin) -> T:
+    def dismiss(self, *keys: str) -> None:
+        """Says that the output is the same for every value of these facts, or of all if none."""
+        for key in keys or list(self.open):
+            self.open.pop(key, None)
+
+    def unknown(self, key: str) -> None:
+        """Records a fact that nothing shows, and that no output depends on."""
+        self.origins[key] = "unknown"
+
+    def assumed(self, key: str, default: T, found_in: str) -> T:
+        """Records what --assume-defaults decided. This is the only source of `assumed` notes."""
+        message = f"assumed {key}={value_text(default)}, the default. To be sure, check {found_in}"
+        self._warnings[key] = Note("assumed", self.name, message)
+        return self._record(key, default, "assumed")
+
+    def solved(self, values: Mapping[str, Any], message: str) -> None:
+        """Records facts that were worked out from sizes, with one warning for all of them."""
+        self._warnings[" ".join(values)] = Note("inferred", self.name, message)
+        for key, value in values.items():
+            self._record(key, value, "inferred")
+
+    def notes(self) -> list[Note]:
+        by_evidence: dict[str, list[str]] = {}
+        for key, evidence in self._evidence.items():
+            by_evidence.setdefault(evidence, []).append(f"{key}={value_text(self.values[key])}")
+        certain = [
+            Note("inferred", self.name, f"{' '.join(values)}, from {evidence}", certain=True)
+            for evidence, values in by_evidence.items()
+        ]
+        return [*self._warnings.values(), *certain]
+
+    def _leave_open(self, key: str, choices: Sequence[T], found_in: str, has_default: bool) -> T:
+        if has_default and self.source.assume_defaults:
+            return self.assumed(key, choices[0], found_in)
+        self.open[key] = OpenFact(self.name, key, tuple(choices), found_in, has_default)
+        return self._record(key, choices[0], "unknown")
+
+    def _record(self, key: str, value: T, origin: Origin) -> T:
         self.origins[key], self.values[key] = origin, value
         return value

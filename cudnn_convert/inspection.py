@@ -11,13 +11,14 @@ import numpy as np
 
 from cudnn_convert.arrays import chunks, is_float
 from cudnn_convert.checkpoint import Buffer, Checkpoint
-from cudnn_convert.dialects.flat import LIKELIEST, shape_flags
+from cudnn_convert.command_line import shell_word
 from cudnn_convert.errors import CheckFailed, ConvertError
-from cudnn_convert.facts import Setting
+from cudnn_convert.facts import Facts
 from cudnn_convert.loading import load_checkpoint
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.report import FileReport, Report
-from cudnn_convert.suggestion import next_command, shell_word
+from cudnn_convert.settings import Setting
+from cudnn_convert.suggestion import next_command
 from cudnn_convert.tensor import Tensor
 
 _LARGEST = 5
@@ -83,6 +84,7 @@ def inspect(
     source_format: str | None = None,
     settings: Sequence[Setting] = (),
     architecture: Path | None = None,
+    assume_defaults: bool = False,
     check_values: bool = False,
     fail_on_cudnn: bool = False,
     shown_as: Path | None = None,
@@ -90,14 +92,17 @@ def inspect(
     """`shown_as` is the source in the next command, where `path` is only a copy of it."""
     report = InspectReport(FileReport(str(path)))
     try:
-        checkpoint = load_checkpoint(path, source_format, settings, architecture)
-        report.buffers = [_buffer(checkpoint, buffer) for buffer in checkpoint.buffers]
+        checkpoint = load_checkpoint(
+            path, source_format, Facts(settings, architecture, assume_defaults)
+        )
+        report.buffers = [_buffer(buffer) for buffer in checkpoint.buffers]
         report.refusals = list(checkpoint.refusals)
         report.other_tensors = _summary(checkpoint)
         report.needs_cudnn = checkpoint.needs_cudnn
         flags = [
             *(["--from", source_format] if source_format else []),
             *(["--architecture", shell_word(architecture)] if architecture else []),
+            *(["--assume-defaults"] if assume_defaults else []),
             *map(str, settings),
         ]
         report.next_command = next_command(checkpoint, shown_as or path, flags)
@@ -118,9 +123,8 @@ def cudnn_parts(report: InspectReport) -> list[str]:
     return list(dict.fromkeys([*report.gpu_only, *packed, *(b.name for b in report.buffers)]))
 
 
-def _buffer(checkpoint: Checkpoint, buffer: Buffer) -> BufferReport:
-    flags = [shape_flags(checkpoint, buffer.name, s) for s in buffer.candidates[:LIKELIEST]]
-    tensor, fits = buffer.tensor, len(buffer.candidates)
+def _buffer(buffer: Buffer) -> BufferReport:
+    tensor, fits, flags = buffer.tensor, len(buffer.candidates), list(buffer.flags)
     return BufferReport(buffer.name, tensor.dtype.name, tensor.size, fits, flags, buffer.problem)
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 NoteKind: TypeAlias = Literal[
-    "assumed",  # a fact that nothing states: the framework's default was taken
+    "assumed",  # a fact that nothing states, and --assume-defaults took the default for
     "inferred",  # a fact that was worked out from evidence
     "left_out",  # weights that the output lacks, although nobody asked for that
     "unadapted",  # a tensor carried as it is into another framework
     "unused",  # an option that had no effect, and may be a mistake
-    "caution",  # worth a warning, but no doubt about the numbers
+    "caution",  # worth a warning, but harmless to the numbers, or a reported rounding
     "merged",  # biases summed, copies united, constants folded in
     "carried",  # passed through unopened
     "dropped",  # optimizer state, scratch and stale copies
@@ -30,10 +30,12 @@ class Note:
     where: str
     """The stack, layer or tensor; empty for the whole file."""
     message: str
+    certain: bool = False
+    """An inference that a graph or a recording proves. It is no warning."""
 
     @property
     def fails_strict(self) -> bool:
-        return self.kind in _STRICT_KINDS
+        return self.kind in _STRICT_KINDS and not self.certain
 
     @property
     def is_warning(self) -> bool:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
-from cudnn_convert.arrays import DType
-from cudnn_convert.facts import Setting
+from cudnn_convert.arrays import Array, DType
 from cudnn_convert.rnn.stack import LayoutName
+from cudnn_convert.settings import Setting
+
+Recorded: TypeAlias = Path | Array | Sequence[Array]
+"""A file, an array, or one (time, features) array per sequence."""
 
 
 def _silent(stage: str) -> None:
@@ -24,6 +28,12 @@ class Options:
     layout: LayoutName | None = None
     """None is the target's default; writers always get a layout that their format has."""
     settings: Sequence[Setting] = ()
+    assume_defaults: bool = False
+    inputs: Sequence[Recorded] = ()
+    expect: Sequence[Recorded] = ()
+    """The output that was recorded for each of `inputs`."""
+    batch_first: bool = False
+    lengths: Path | Sequence[int] | None = None
     stacks_only: bool = False
     stacks: Sequence[str] = ()
     """Export only the stacks of these names; implies `stacks_only`."""

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.command_line import convert_command
 from cudnn_convert.errors import CheckFailed, ConvertError, Refused, UsageError
 from cudnn_convert.export import Written
+from cudnn_convert.facts import Facts
 from cudnn_convert.formats import FORMATS, Format
 from cudnn_convert.formats.detect import source_format, target_format
-from cudnn_convert.loading import load_checkpoint
+from cudnn_convert.loading import fact_notes, load_checkpoint
 from cudnn_convert.notes import listed
+from cudnn_convert.open_facts import needed_facts, refuse_open
 from cudnn_convert.options import Options
 from cudnn_convert.publish import refuse_existing, staged
 from cudnn_convert.readback import check_parameters, read_back
@@ -40,28 +44,42 @@ def convert(source: Path, destination: Path, options: Options) -> Report:
     return report
 
 
-def _convert(path: Path, destination: Path, options: Options, report: Report) -> None:
+def _convert(path: Path, destination: Path, given: Options, report: Report) -> None:
     if destination.name in ("", ".."):
         raise UsageError(f"{destination} is a folder; name the output, or use --out-dir")
-    origin = source_format(path, options.source_format)
-    target = target_format(destination, options.to, origin)
+    origin = source_format(path, given.source_format)
+    target = target_format(destination, given.to, origin)
     report.source.format = origin.name
     report.target = FileReport(str(destination), target.name)
-    options = replace(_settled(options, origin, target), destination=destination)
+    options = replace(_settled(given, origin, target), destination=destination)
     refuse_existing(destination, options.force)
 
     options.progress("reading")
-    source = load_checkpoint(path, origin.name, options.settings, options.architecture)
+    source = _read(path, origin, options)
     report.describe(source)
-    if source.buffers:
-        raise Refused("\n".join(buffer.problem for buffer in source.buffers))
     report.mode = mode = _mode(source, target, options)
-    _refuse_warnings(report, options)
+
+    def refuse_open_facts() -> None:
+        can_stay_open = target.can_stay_open if mode == "export" else ()
+        needed = needed_facts(source, can_stay_open, options.stacks)
+        report.open_facts = list(dict.fromkeys([*report.open_facts, *needed]))
+        refuse_open(source, needed, partial(convert_command, path, destination, given))
+
+    # Only the writer of a whole model knows which facts it needs, so that one goes first.
+    if source.buffers or (mode == "export" and not source.refusals):
+        refuse_open_facts()
+        _refuse_warnings(report, options)
 
     with staged(destination) as staging:
         options.progress("writing")
-        stacks, written = _write(mode, source, target, staging.path, options)
+        try:
+            stacks, written = _write(mode, source, target, staging.path, options)
+        except Refused:
+            if not source.refusals:
+                refuse_open_facts()  # a placeholder may be all that the writer refused
+            raise
         _record(report, source, written, options)
+        refuse_open_facts()
         _refuse_warnings(report, options)
         staging.check(written.obsolete, options.force)
 
@@ -73,6 +91,11 @@ def _convert(path: Path, destination: Path, options: Options, report: Report) ->
         files = staging.files()
         staging.publish(written.obsolete, options.force)
         report.target.files = [str(file) for file in files]
+
+
+def _read(path: Path, origin: Format, options: Options) -> Checkpoint:
+    facts = Facts(options.settings, options.architecture, options.assume_defaults)
+    return load_checkpoint(path, origin.name, facts)
 
 
 def _settled(options: Options, origin: Format, target: Format) -> Options:
@@ -142,7 +165,9 @@ def _record(report: Report, source: Checkpoint, written: Written, options: Optio
         entries[stack.name].target_name = placed.target_name
         entries[stack.name].usage = placed.usage or None
     report.modules = written.modules
-    report.notes = list(dict.fromkeys([*report.notes, *written.notes]))
+    report.notes = list(
+        dict.fromkeys([*fact_notes(source, final=True), *report.notes, *written.notes])
+    )
 
 
 def _refuse_warnings(report: Report, options: Options) -> None:
@@ -161,7 +186,8 @@ def _check(
     report: Report,
 ) -> None:
     target = FORMATS[options.to or source.format]
-    output = read_back(target, path, stacks, written, options.settings if mode == "rewrite" else ())
+    told = [*options.settings, *source.facts.evidence] if mode == "rewrite" else []
+    output = read_back(target, path, stacks, written, told)
     if options.verify:
         check_parameters(stacks, written, output)
         report.checked.append("parameters")

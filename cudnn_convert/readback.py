@@ -9,12 +9,13 @@ from cudnn_convert.arrays import identical
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import CheckFailed, Refused, UnreadableSource
 from cudnn_convert.export import Placed, Written
-from cudnn_convert.facts import Facts, Setting, facts_of
+from cudnn_convert.facts import Facts, facts_of
 from cudnn_convert.formats import Format
 from cudnn_convert.loading import read_as
 from cudnn_convert.notes import listed
 from cudnn_convert.rnn.compare import cell_difference, cells_of
 from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.settings import Setting
 from cudnn_convert.tensor import Tensor
 
 _SIZES = ("input_size", "hidden_size", "num_layers", "bidirectional", "proj_size")

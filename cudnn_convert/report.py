@@ -7,6 +7,7 @@ from typing import Any
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import ConvertError
+from cudnn_convert.facts import OpenFact
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Origin, Stack
 
@@ -33,7 +34,8 @@ class StackReport:
     proj_size: int
     layout: str
     dtype: str
-    go_backwards: bool
+    go_backwards: bool | None
+    """None where it is unknown."""
     batch_first: bool | None
     departures: list[str]
     """How the cell differs from cuDNN's."""
@@ -46,15 +48,16 @@ class StackReport:
     @staticmethod
     def of(stack: Stack, shares_weights_with: str | None) -> StackReport:
         shape = asdict(stack.shape)
+        shape["cell"] = stack.known_cell
         stated: dict[str, Origin] = dict.fromkeys(shape, "stated")
         return StackReport(
             name=stack.name,
             **shape,
             layout=stack.layout,
             dtype=stack.dtype.name,
-            go_backwards=stack.go_backwards,
+            go_backwards=None if stack.is_unknown("go_backwards") else stack.go_backwards,
             batch_first=stack.batch_first,
-            departures=stack.departures(),
+            departures=stack.known_departures(),
             origins=stated | dict(stack.origins),
             shares_weights_with=shares_weights_with,
         )
@@ -79,6 +82,8 @@ class Report:
     modules: dict[str, str] = field(default_factory=dict)
     gpu_only: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
+    open_facts: list[OpenFact] = field(default_factory=list)
+    """What neither the file nor the user says. A job that succeeded does not depend on it."""
     notes: list[Note] = field(default_factory=list)
     error: ErrorReport | None = None
 
@@ -102,6 +107,7 @@ class Report:
             self.stacks.append(StackReport.of(stack, owners.get(stack.layers)))
             owners.setdefault(stack.layers, stack.name)
         self.gpu_only = list(checkpoint.gpu_only)
+        self.open_facts = checkpoint.facts.open
         self.notes += checkpoint.notes
 
     def fail(self, fault: ConvertError) -> None:
@@ -111,5 +117,8 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)
-        fields["notes"] = [asdict(note) | {"warning": note.is_warning} for note in self.notes]
+        fields["notes"] = [
+            {"kind": n.kind, "where": n.where, "message": n.message, "warning": n.is_warning}
+            for n in self.notes
+        ]
         return {"schema": SCHEMA, "ok": self.ok, **fields}

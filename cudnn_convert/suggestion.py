@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.command_line import shell_word
 from cudnn_convert.errors import ConvertError, reading
 from cudnn_convert.formats import FORMATS
 from cudnn_convert.notes import Note
@@ -85,12 +85,3 @@ def _has_cpu_classes(checkpoint: Checkpoint) -> bool:
         checkpoint.notes.append(Note("caution", "", f"it cannot be rewritten for a CPU: {fault}"))
         return False
     return True
-
-
-def shell_word(path: Path) -> str:
-    """A path as one word of a shell command, which stays text in a terminal too."""
-    text = f"./{path}" if re.match("-.", str(path)) else str(path)
-    if text.isprintable():
-        return shlex.quote(text)
-    plain = re.compile(rb"[^A-Za-z0-9./_ -]")
-    return "$'" + plain.sub(lambda m: b"\\x%02x" % m[0][0], os.fsencode(text)).decode() + "'"

@@ -108,7 +108,7 @@ def run_in_torch(state, stack, x):
     return y.numpy()
 
 
-def assert_recorded_outputs(recorded, source, scratch, facts=None):
+def assert_recorded_outputs(recorded, source, scratch, facts=None, **options):
     """Exports `source` to safetensors; torch.nn must give each of the case's recorded outputs.
 
     A recorded stack may have become a run of stacks, and a bidirectional layer two halves.
@@ -119,7 +119,7 @@ def assert_recorded_outputs(recorded, source, scratch, facts=None):
 
     path = scratch / "judged.safetensors"
     facts = recorded.facts if facts is None else facts
-    report = cudnn_convert.convert(source, path, facts=facts, force=True)
+    report = cudnn_convert.convert(source, path, facts=facts, force=True, **options)
     state = load_file(path)
     for index, due in enumerate(recorded.stacks):
         x, y = recorded.probe(index)

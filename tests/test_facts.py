@@ -5,8 +5,8 @@ import pytest
 
 import cudnn_convert
 from cudnn_convert import Refused, UsageError
-from cudnn_convert.facts import Setting
 from cudnn_convert.rnn.stack import Shape
+from cudnn_convert.settings import Setting
 from tests.modules import arrays_of, torch_module
 
 

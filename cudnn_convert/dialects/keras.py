@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import Setting, StackFacts
+from cudnn_convert.facts import ACTIVATIONS, StackFacts
 from cudnn_convert.rnn.layout import Layout, Stored, apply_layout, undo_layout
 from cudnn_convert.rnn.stack import Cell, CellWeights, LayoutName, Stack, Variant
 from cudnn_convert.tensor import Tensor
@@ -125,11 +125,9 @@ def _equations(
 ) -> tuple[Cell, Variant]:
     opaque = []
 
-    def activation(key: str, default: str, other: str) -> str:
+    def activation(key: str, choices: Sequence[str]) -> str:
         if key not in config:
-            why = f"the file does not state it, and that is the default of {defaults.library}"
-            flag = Setting(facts.name, key, other)
-            return facts.assume(key, default, f"{why}; otherwise pass, for example, {flag}")
+            return facts.ask(key, list(dict.fromkeys(choices)), f"the layer's {key} argument")
         name = activation_name(config[key])
         if name is None:
             opaque.append(f"a custom {key}")
@@ -137,20 +135,18 @@ def _equations(
 
     gates, reset_before = "sigmoid", False
     if cell != "rnn_tanh":
-        candidate = activation("activation", "tanh", "relu")
-        other = "hard_sigmoid" if defaults.recurrent_activation == "sigmoid" else "sigmoid"
-        gates = activation("recurrent_activation", defaults.recurrent_activation, other)
+        candidate = activation("activation", ACTIVATIONS)
+        usual_gates = defaults.recurrent_activation, "sigmoid", "hard_sigmoid"
+        gates = activation("recurrent_activation", usual_gates)
     elif "activation" in config:
-        candidate = activation("activation", "tanh", "relu")
+        candidate = activation("activation", ACTIVATIONS)
     else:
-        candidate = facts.given("activation", lambda name: name not in ("tanh", "relu"))
-        why = "the file does not state it, and tanh is SimpleRNN's default"
-        candidate = candidate or facts.plain_cell("rnn_tanh", why).removeprefix("rnn_")
+        candidate = facts.plain_activation("tanh", "the layer's activation argument")
     if cell == "gru" and "reset_after" in config:
         reset_before = not config["reset_after"]
     elif cell == "gru":
-        why = f"a GRU without a bias does not show it, and it is the default of {defaults.library}"
-        reset_before = not facts.assume("reset_after", defaults.reset_after, why)
+        choices = defaults.reset_after, not defaults.reset_after
+        reset_before = not facts.ask("reset_after", choices, "the layer's reset_after argument")
     if cell == "rnn_tanh" and candidate == "relu":
         cell, candidate = "rnn_relu", "tanh"
     return cell, Variant(

@@ -14,9 +14,10 @@ from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.dialects.flat import read_buffer
 from cudnn_convert.dialects.torch_metadata import Described
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import KEYS, Facts, StackFacts
+from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.notes import Note, counted, listed
-from cudnn_convert.rnn.stack import Cell, CellWeights, Stack
+from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, CellWeights, Stack
+from cudnn_convert.settings import KEYS
 from cudnn_convert.tensor import Tensor
 
 PARTS = {
@@ -158,7 +159,9 @@ def _stack(name: str, cells: _Cells, facts: StackFacts, described: Described | N
             layers[layer].append(CellWeights(**parts))
     stack = Stack.build(name, _cell(name, layers[0][0], facts, described), layers)
     backwards = described.go_backwards if described else None
-    if backwards is None and not stack.shape.bidirectional:
+    if described and described.direction_unknown:
+        backwards = facts.ask("go_backwards", (False, True), "go_backwards in the original layer")
+    elif backwards is None and not stack.shape.bidirectional:
         backwards = facts.given("go_backwards")
     return replace(
         stack,
@@ -175,13 +178,13 @@ def _cell(name: str, first: CellWeights, facts: StackFacts, described: Described
         return "lstm" if gates == 4 else "gru"
     if gates != 1:
         raise Refused(f"{name}: a recurrent matrix of shape {first.r.shape} fits no torch.nn cell")
-    if described and described.cell_assumed:
-        return facts.plain_cell(described.cell, "it was assumed when this file was written")
-    if described:
-        return "rnn_relu" if described.cell == "rnn_relu" else "rnn_tanh"
-    return facts.plain_cell(
-        "rnn_tanh", "tensor names do not state it, and tanh is torch.nn's default"
-    )
+    if not described:
+        return facts.plain_cell("rnn_tanh", "the nonlinearity argument of nn.RNN or nn.RNNCell")
+    cell: Cell = "rnn_relu" if described.cell == "rnn_relu" else "rnn_tanh"
+    if described.cell_assumed or described.cell == PLAIN_CELL:
+        found_in = "the activation of the original layer"
+        return facts.plain_cell(cell, found_in, has_default=described.cell_assumed)
+    return cell
 
 
 def _read_buffers(checkpoint: Checkpoint, facts: Facts, *, alone: bool) -> None:

@@ -11,8 +11,11 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.layout import Layout, apply_layout
-from cudnn_convert.rnn.stack import Layers, Stack
+from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
 from cudnn_convert.tensor import Tensor
+
+# torch.nn rejects the dots, so whoever pastes them has to fill in the value.
+_NONLINEARITY = {"rnn_relu": "nonlinearity='relu'", PLAIN_CELL: "nonlinearity=..."}
 
 
 @dataclass
@@ -67,7 +70,7 @@ def constructor(stack: Stack) -> str:
     arguments = [
         f"{shape.input_size}, {shape.hidden_size}",
         shape.num_layers > 1 and f"num_layers={shape.num_layers}",
-        stack.cell == "rnn_relu" and "nonlinearity='relu'",
+        _NONLINEARITY.get(stack.known_cell),
         shape.bidirectional and "bidirectional=True",
         shape.proj_size > 0 and f"proj_size={shape.proj_size}",
         stack.batch_first and "batch_first=True",

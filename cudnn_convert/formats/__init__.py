@@ -1,7 +1,8 @@
 """The table of formats.
 
 Each format is a package. Its `__init__` imports nothing heavy and offers
-`recognise(probe) -> str | None`; its `reader`, `writer` and `rewriter` are imported on demand.
+`recognise(probe) -> str | None` and, if it has --set keys of its own, `FACT_KEYS`. Its `reader`,
+`writer` and `rewriter` are imported on demand.
 """
 
 from __future__ import annotations
@@ -16,8 +17,10 @@ from cudnn_convert.containers.probe import Probe
 from cudnn_convert.errors import UsageError
 from cudnn_convert.export import Export, Written
 from cudnn_convert.facts import Facts
+from cudnn_convert.open_facts import WEIGHT_NEUTRAL
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.stack import LayoutName
+from cudnn_convert.settings import KEYS, Key, Setting
 
 
 class Reader(Protocol):
@@ -54,6 +57,8 @@ class Format:
     """The extra that it needs installed."""
     usual_extension: str = ""
     """For an output that we name, where no extension chooses this format."""
+    can_stay_open: frozenset[str] = frozenset()
+    """The facts that an export to it is right without, because it need not state them."""
 
     @property
     def package(self) -> str:
@@ -85,12 +90,13 @@ TORCH_FAMILY = "torch.nn"
 # fmt: off
 FORMATS = {entry.name: entry for entry in (
     Format("pytorch", "PyTorch state dicts, checkpoints and whole modules", (".pt", ".pth"),
-           ("gemm",), TORCH_FAMILY, carries=True, extra="torch"),
+           ("gemm",), TORCH_FAMILY, carries=True, extra="torch", can_stay_open=WEIGHT_NEUTRAL),
     Format("safetensors", "safetensors with torch.nn's names, also sharded", (".safetensors",),
-           ("gemm",), TORCH_FAMILY, carries=True),
+           ("gemm",), TORCH_FAMILY, carries=True, can_stay_open=WEIGHT_NEUTRAL),
     Format("npz", "NumPy archive with torch.nn's names", (".npz",),
-           ("gemm",), TORCH_FAMILY, carries=True),
-    Format("raw", "one packed cuDNN buffer as .npy", (".npy",), ("cudnn",)),
+           ("gemm",), TORCH_FAMILY, carries=True, can_stay_open=WEIGHT_NEUTRAL),
+    Format("raw", "one packed cuDNN buffer as .npy", (".npy",), ("cudnn",),
+           can_stay_open=WEIGHT_NEUTRAL),
     Format("keras", "Keras 3 archive", (".keras",), ("gemm",), "keras", rewrites=True),
     Format("keras-h5", "Keras HDF5: whole model, weights only or .weights.h5", (".h5", ".hdf5"),
            family="keras", rewrites=True),
@@ -112,3 +118,14 @@ def format_named(name: str) -> Format:
     if name not in FORMATS:
         raise UsageError(f"{name!r} is not a format; choose from {', '.join(FORMATS)}")
     return FORMATS[name]
+
+
+def parse_setting(text: str) -> Setting:
+    """One --set value, with the keys of every format."""
+    return Setting.parse(text, fact_keys())
+
+
+def fact_keys() -> dict[str, Key]:
+    packages = (importlib.import_module(entry.package) for entry in FORMATS.values())
+    own = (getattr(package, "FACT_KEYS", {}) for package in packages)
+    return KEYS | {name: key for keys in own for name, key in keys.items()}

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from cudnn_convert.rnn.stack import Shape
+from cudnn_convert.rnn.stack import BufferShape, Shape
 
 _TABLE_NAME = re.compile(r"emb|lookup|vocab", re.IGNORECASE)
 _SMALLEST_BUFFER = 8
@@ -49,7 +49,9 @@ class Neighbours:
         """How many of the stack's two ends have the width of some neighbour."""
         return (shape.input_size in self._given) + (shape.output_size in self._taken)
 
-    def narrow(self, shapes: Sequence[Shape], known: Collection[str]) -> tuple[list[Shape], str]:
+    def narrow(
+        self, shapes: Sequence[BufferShape], known: Collection[str]
+    ) -> tuple[list[BufferShape], str]:
         """The shapes that have a place among the neighbours, and the evidence for the first.
 
         All of them, and no evidence, unless one fits its place exactly.
@@ -98,19 +100,20 @@ class Neighbours:
         return reached
 
 
-def ranked(shapes: Sequence[Shape], name: str, neighbours: Neighbours) -> list[Shape]:
+def ranked(shapes: Sequence[BufferShape], name: str, neighbours: Neighbours) -> list[BufferShape]:
     """Likeliest first."""
     lowered = name.lower()
     named = [word for word in ("lstm", "gru", "relu", "tanh") if word in lowered]
     both = bool(re.search(r"bidir|(^|[^a-z])bi?_?(lstm|gru|rnn)", lowered))
 
-    def oddness(shape: Shape) -> float:
+    def oddness(shape: BufferShape) -> float:
         hidden = shape.hidden_size
         return (
             {"lstm": 0.0, "gru": 0.5, "rnn_tanh": 3.0, "rnn_relu": 3.1}[shape.cell]
             + 0.5 * shape.num_layers
             + abs(math.log2(shape.input_size / hidden))
             + 2.0 * (hidden > 16 and bool(hidden % 16 and hidden % 25))
+            + 4.0 * ((shape.biases != "both") + shape.skip_input + bool(shape.proj_size))
             - 4.0 * neighbours.touches(shape)
             - 6.0 * any(word in shape.cell for word in named)
             - 4.0 * (both and shape.bidirectional)

@@ -12,15 +12,19 @@ from cudnn_convert.tensor import Tensor
 
 Cell: TypeAlias = Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
 LayoutName: TypeAlias = Literal["gemm", "cudnn"]
-Origin: TypeAlias = Literal["stated", "inferred", "given", "assumed"]
+Origin: TypeAlias = Literal["stated", "inferred", "given", "assumed", "unknown"]
 
 GATES: dict[Cell, str] = {"lstm": "ifgo", "gru": "rzn", "rnn_tanh": "h", "rnn_relu": "h"}
 """cuDNN's gate order: input, forget, candidate, output; reset, update, candidate."""
+PLAIN_CELL = "rnn"
+"""Stands for rnn_tanh or rnn_relu in --set, reports and metadata, where it is not known which."""
+BIAS_MODES = {"both": ("bw", "br"), "input": ("bw",), "recurrent": ("br",), "none": ()}
+"""The biases that a packed buffer holds in each of cuDNN's modes."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A stack's cell and sizes: all that the length of its packed buffer depends on."""
+    """A stack's cell and sizes."""
 
     cell: Cell
     input_size: int
@@ -48,6 +52,26 @@ class Shape:
 
     def layer_input_size(self, layer: int) -> int:
         return self.output_size if layer else self.input_size
+
+
+@dataclass(frozen=True)
+class BufferShape(Shape):
+    """All that the length of a packed buffer depends on."""
+
+    biases: str = "both"
+    """A key of `BIAS_MODES`."""
+    skip_input: bool = False
+    """The first layer passes its input to every gate unchanged, so it has no input matrices."""
+    keeps_unused_matrices: bool = False
+    """cuDNN 5 kept room for them all the same."""
+
+    @staticmethod
+    def of(shape: Shape) -> BufferShape:
+        return shape if isinstance(shape, BufferShape) else BufferShape(**vars(shape))
+
+    @property
+    def has_first_matrices(self) -> bool:
+        return self.keeps_unused_matrices or not self.skip_input
 
 
 @dataclass(frozen=True)
@@ -118,7 +142,10 @@ class Stack:
     """Whether the source feeds it (batch, time, input); None where the file does not say."""
     variant: Variant = Variant()
     origins: Mapping[str, Origin] = field(default_factory=dict)
-    """Where each fact came from, by its --set key. A fact that is not listed is stated."""
+    """Where each fact came from, by its --set key. A fact that is not listed is stated.
+    The field of an "unknown" fact holds a placeholder."""
+    buffer_shape: BufferShape | None = None
+    """Of the packed buffer that it was read from."""
     sites: object = None
     """Where the stack sits in its format's document; only that format looks inside."""
 
@@ -147,6 +174,15 @@ class Stack:
     @property
     def cell(self) -> Cell:
         return self.shape.cell
+
+    def is_unknown(self, key: str) -> bool:
+        return self.origins.get(key) == "unknown"
+
+    @property
+    def known_cell(self) -> str:
+        """The cell, or "rnn" for one of one gate whose activation is unknown."""
+        unknown = self.is_unknown("cell") or self.is_unknown("activation")
+        return PLAIN_CELL if unknown and self.cell.startswith("rnn") else self.cell
 
     @property
     def has_bias(self) -> bool:
@@ -177,6 +213,13 @@ class Stack:
             *variant.opaque,
         ]
         return [phrase for phrase in found if isinstance(phrase, str)]
+
+    def known_departures(self) -> list[str]:
+        """Without those that only a placeholder has."""
+        fields = {key: key for key in ("activation", "recurrent_activation", "cell_clip")}
+        fields["reset_after"] = "reset_before"
+        usual = {name: getattr(Variant(), name) for k, name in fields.items() if self.is_unknown(k)}
+        return replace(self, variant=replace(self.variant, **usual)).departures()
 
     def require_standard(self, target: str, *, projection: bool = True) -> None:
         """Refuses a stack that a target with only cuDNN's cells would compute differently."""

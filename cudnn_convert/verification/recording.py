@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,7 @@ from cudnn_convert.containers.npy import MAGIC, read_npy, read_npz
 from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.containers.unpickle import as_array, load_pickle
 from cudnn_convert.errors import UnreadableSource, UsageError, reading
-
-Recorded: TypeAlias = Path | Array | Sequence[Array]
-"""A file, an array, or one (time, features) array per sequence."""
+from cudnn_convert.options import Recorded
 
 
 @dataclass(frozen=True)

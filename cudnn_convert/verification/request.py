@@ -9,11 +9,12 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import UsageError
-from cudnn_convert.facts import Setting
+from cudnn_convert.facts import Facts
 from cudnn_convert.loading import load_checkpoint
 from cudnn_convert.notes import listed
+from cudnn_convert.options import Recorded
 from cudnn_convert.rnn.stack import Stack
-from cudnn_convert.verification.recording import Recorded
+from cudnn_convert.settings import Setting
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,11 @@ class Side:
     format: str | None = None
     settings: Sequence[Setting] = ()
     architecture: Path | None = None
+    assume_defaults: bool = False
 
     def load(self) -> Checkpoint:
-        return load_checkpoint(self.path, self.format, self.settings, self.architecture)
+        facts = Facts(self.settings, self.architecture, self.assume_defaults)
+        return load_checkpoint(self.path, self.format, facts)
 
 
 @dataclass(frozen=True)

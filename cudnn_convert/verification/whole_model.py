@@ -9,9 +9,10 @@ import numpy as np
 from cudnn_convert.arrays import FLOAT64, Array, is_float
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import UsageError
+from cudnn_convert.options import Recorded
 from cudnn_convert.runtime import run_model
 from cudnn_convert.verification.network import coarsest_tolerance, error_of
-from cudnn_convert.verification.recording import Recorded, load_arrays, precision_of
+from cudnn_convert.verification.recording import load_arrays, precision_of
 from cudnn_convert.verification.report import Comparison
 
 

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Checkpoint, unique_name
-from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.formats.mxnet.weights import PARTS, VECTOR, Site, Weights, name_of
@@ -98,7 +98,15 @@ def read_vectors(
     for key, prefix in vectors.items():
         taken.add(name := unique_name(name_of(prefix), taken))
         site, vector = Site(prefix, (key,)), neighbours.pop(key)
-        read_buffer(checkpoint, name, tensors.pop(key), facts, neighbours=neighbours, sites=site)
+        read_buffer(
+            checkpoint,
+            name,
+            tensors.pop(key),
+            facts,
+            stated=USUAL_PACKING,
+            neighbours=neighbours,
+            sites=site,
+        )
         neighbours[key] = vector
 
 
@@ -189,10 +197,12 @@ def _cell_by_shape(name: str, first: CellWeights) -> Cell:
     return cells[gates]
 
 
-def _default_activation(prefix: str, form: str, marked: bool) -> tuple[str, str]:
+def _default_activation(prefix: str, form: str, marked: bool) -> tuple[Cell, str]:
     unstated = "only a symbol states it, and"
     if match := re.search("rnn_(tanh|relu)", prefix):
-        return match[0], f"{unstated} FusedRNNCell's default prefix is its mode"
+        return "rnn_relu" if match[
+            1
+        ] == "relu" else "rnn_tanh", f"{unstated} FusedRNNCell's default prefix is its mode"
     # Exports have marks as the symbol API's files do, but Gluon numbers its blocks.
     if form == "gluon" or (form == "numbered" and (not marked or re.search(r"rnn\d+_$", prefix))):
         return "rnn_relu", f"{unstated} ReLU is gluon.rnn.RNN's default"

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64
 from cudnn_convert.containers.npy import write_npy
+from cudnn_convert.dialects.flat import shape_facts
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
-from cudnn_convert.facts import set_flags
 from cudnn_convert.notes import listed
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.packed import pack
+from cudnn_convert.rnn.stack import BufferShape, Stack
+from cudnn_convert.settings import set_flags
 
 
 def write(export: Export, destination: Path, options: Options) -> Written:
@@ -23,9 +25,19 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         raise Refused(
             f"raw holds one stack, but the source has {names}; pick one with --stack NAME"
         )
+    shape = _buffer_shape(stack)
     with destination.open("wb") as file:
-        write_npy(file, pack(stack))
+        write_npy(file, pack(stack, shape))
     # The file states nothing, so its equivalent is the description that reads it back.
-    facts = asdict(stack.shape) | {"go_backwards": stack.go_backwards}
-    flags = set_flags(None, {k: v for k, v in facts.items() if v or k == "bidirectional"})
-    return Written([Placed(destination.stem, flags, (destination.stem,))])
+    facts = shape_facts(shape) | {"cell": stack.known_cell}
+    if stack.go_backwards:
+        facts["go_backwards"] = True
+    packing = {"biases": shape.biases, "skip_input": shape.skip_input}
+    name = destination.stem
+    return Written([Placed(name, set_flags(None, facts), (name,), facts=packing)])
+
+
+def _buffer_shape(stack: Stack) -> BufferShape:
+    """A stack that came from a buffer keeps that buffer's bias mode and skip input."""
+    shape, source = BufferShape.of(stack.shape), stack.buffer_shape
+    return replace(shape, biases=source.biases, skip_input=source.skip_input) if source else shape

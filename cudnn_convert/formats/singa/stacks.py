@@ -12,14 +12,15 @@ import numpy as np
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Checkpoint, unique_name
-from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.facts import Facts, Setting, StackFacts
+from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.formats.singa.cpu_layers import MEMBER, read_layer
 from cudnn_convert.formats.singa.pickles import CHAR_RNN_BUFFER
 from cudnn_convert.formats.singa.states import State
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.stack import GATES, Shape, Stack
+from cudnn_convert.settings import Setting
 from cudnn_convert.tensor import Tensor
 
 FLAT = re.compile(r"(?:(.*)\.)?W", re.DOTALL)
@@ -63,7 +64,7 @@ def read_flat(
             name,
             tensors.pop(key),
             facts,
-            stated=known,
+            stated=USUAL_PACKING | known,
             neighbours=neighbours,
             sites=(key,),
             # SINGA 1 and 2 miscalculate the length of such a stack, and stop.

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from cudnn_convert.dialects.tf_cells import Group, NamedCell, read_cell
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import Setting, StackFacts
+from cudnn_convert.facts import StackFacts
 from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites
 from cudnn_convert.formats.tensorflow.graph import Value
 from cudnn_convert.formats.tensorflow.steps import Equations, Step
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack, Variant
+from cudnn_convert.settings import Setting
 
 _ORDERS = {"lstm": "igfo", "gru": "rz", "rnn": ""}
 _UNKNOWN = "equations in the graph that are not those of a standard cell"
@@ -140,9 +141,8 @@ class _GroupReader:
         if cell.is_canonical or self.stated_cell or weights.w.shape != weights.r.shape:
             return 1
         if not use.equations:
-            flag = Setting(name, "num_layers", 2)
-            why = f"a MultiRNNCell saves a repeated cell once; for two layers pass {flag}"
-            return min(self.finder.facts.about(name).assume("num_layers", 1, why), 10_000)
+            found_in = "`MultiRNNCell([cell] * n)`, which saves its one cell once"
+            return min(self.finder.facts.about(name).ask("num_layers", (1, 2, 3), found_in), 10_000)
         depths: dict[Value, int] = {}
         for step, output in zip(use.steps, use.outputs, strict=True):
             inputs, states = map(wiring.sources, step.operands)
@@ -183,7 +183,9 @@ class _GroupReader:
         weights = {cell: self._weights(cell, self._forget_bias(cell, about)) for cell in cells}
         if not first.by_name and not use.equations:
             why = f"{first.scope} has the shapes of an LSTMCell, under a name of the user's"
-            if about.infer("cell", "lstm", why) != "lstm":
+            if about.given("cell") is None:
+                about.solved({"cell": "lstm"}, f"inferred cell=lstm: {why}")
+            elif about.values["cell"] != "lstm":
                 raise Refused(f"{first.scope} has the shapes of an LSTMCell, and of no other cell")
         cell, variant = self._equations(first, about)
         stack = Stack.build(name, cell, [[weights[cell] for cell in row] for row in layers])
@@ -210,9 +212,7 @@ class _GroupReader:
             return 0.0
         if equations or cell.is_canonical or self.stated_cell:
             return about.stated("forget_bias", equations.forget_bias if equations else 0.0)
-        flag = Setting(about.name, "forget_bias", 0)
-        why = f"only a graph states it, and 1 is the default; otherwise pass, for example, {flag}"
-        return about.assume("forget_bias", 1.0, why)
+        return about.ask("forget_bias", (1.0, 0.0), "the cell's forget_bias argument")
 
     def _equations(self, cell: NamedCell, about: StackFacts) -> tuple[Cell, Variant]:
         use = self.uses[cell]
@@ -221,9 +221,7 @@ class _GroupReader:
         if self.stated_cell:
             activation = "relu" if self.stated_cell == "rnn_relu" else "tanh"
         elif not use.equations and cell.kind == "rnn":
-            why = "the names are the same for every activation, and tanh is BasicRNNCell's default"
-            activation = about.given("activation", lambda name: name not in ("tanh", "relu"))
-            activation = activation or about.plain_cell("rnn_tanh", why).removeprefix("rnn_")
+            activation = about.plain_activation("tanh", "the cell's activation argument")
         elif not use.equations and not cell.is_canonical:
             activation = about.given("activation") or activation
         kind: Cell = "lstm" if cell.kind == "lstm" else "gru"

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from cudnn_convert.arrays import is_float
-from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
 from cudnn_convert.dialects.tf_cells import OPAQUE, Group, natural_order, read_cell
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.tensorflow import sites, wiring
@@ -177,7 +177,7 @@ class CudnnStacks:
         if shape and is_float(buffer.dtype):
             return unpack(name, buffer, shape)
         others = {key: tensor for key, tensor in finder.named.items() if tensor is not buffer}
-        stated = {"proj_size": 0, **stated}
+        stated = {"proj_size": 0, **USUAL_PACKING, **stated}
         found = read_buffer(
             finder.checkpoint, name, buffer, finder.facts, stated=stated, neighbours=others
         )

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from cudnn_convert.dialects.flat import unpack_with_facts
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import StackFacts
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.sites import Site
 from cudnn_convert.rnn.packed import packed_size, unpack
-from cudnn_convert.rnn.stack import GATES, Cell, Shape, Stack
-from cudnn_convert.tensor import Tensor, concatenate
+from cudnn_convert.rnn.stack import BufferShape, Cell, Shape, Stack
+from cudnn_convert.tensor import Tensor
 
 MODES: dict[str, Cell] = {
     "CUDNN_RNN_RELU": "rnn_relu",
@@ -98,28 +97,8 @@ def _state(module: Instance, key: str, shape: Shape) -> Tensor | None:
 
 def _with_skipped_input(shape: Shape, buffer: Tensor, about: StackFacts) -> Stack:
     """The first layer passes its input to every gate, which is what stacked identities do."""
-    hidden, dtype = shape.hidden_size, buffer.dtype
-    if shape.input_size != hidden:
+    if shape.input_size != shape.hidden_size:
         raise Refused(f"{about.name} has CUDNN_SKIP_INPUT, but not as many inputs as units")
-    block = shape.gate_rows * hidden
-    if buffer.size == packed_size(shape) - shape.directions * block:
-        # From cuDNN 6 on, the unused matrices take no space.
-        flat, gap = buffer.reshape(buffer.size), Tensor.full((block,), 0.0, dtype)
-        second = [gap] if shape.bidirectional else []
-        buffer = concatenate([gap, flat.slice(0, block), *second, flat.slice(block, flat.size)])
-    stack = unpack(about.name, buffer, shape)
-    biased = about.assume(
-        "skip_input_bias",
-        True,
-        "with CUDNN_SKIP_INPUT, cuDNN 7 still adds the first layer's input bias; whether cuDNN 5 "
-        "did is unknown. If the outputs are off, pass --set skip_input_bias=false",
-    )
-    identities = Tensor(
-        dtype,
-        (shape.gate_rows, hidden),
-        lambda: np.tile(np.eye(hidden, dtype=dtype), (len(GATES[shape.cell]), 1)),
-    )
-    first = tuple(
-        replace(cell, w=identities, bw=cell.bw if biased else None) for cell in stack.layers[0]
-    )
-    return replace(stack, layers=(first, *stack.layers[1:]))
+    skipping = replace(BufferShape.of(shape), skip_input=True)
+    padded = buffer.size != packed_size(skipping)
+    return unpack_with_facts(buffer, replace(skipping, keeps_unused_matrices=padded), about)
