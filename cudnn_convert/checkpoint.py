@@ -66,6 +66,9 @@ class Checkpoint:
     """The file's own free-form text, which an export to the same format keeps."""
     has_graph: bool = False
     """Whether the file says how its layers are wired."""
+    other_computation: list[str] = field(default_factory=list)
+    """What the graph computes besides its stacks: other layers, masks, lengths, initial states.
+    A model of the bare stacks would lack it."""
     model_route: str = ""
     """How to get the whole model as ONNX, where we do not write that ourselves."""
     facts: Facts = field(default_factory=Facts)

@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from cudnn_convert.report import Report
+
+_PARSERS = frozenset(
+    {
+        "ast",
+        "google",
+        "h5py",
+        "json",
+        "onnx",
+        "pickle",
+        "safetensors",
+        "tensorflow",
+        "torch",
+        "zipfile",
+    }
+)
 
 
 class ConvertError(Exception):
@@ -56,7 +72,10 @@ class EnvironmentFault(ConvertError):
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
-    """Blames the file for whatever a parser raises: libraries fail on damage in every way."""
+    """Blames the file for whatever a library's parser raises: they fail on damage in every way.
+
+    An error in our own code does not show that the file is damaged, so it is a refusal.
+    """
     try:
         yield
     except ConvertError:
@@ -67,4 +86,20 @@ def reading(what: object) -> Iterator[None]:
         raise UnreadableSource(f"{what} needs more memory than this process may use") from fault
     except Exception as fault:
         cause = f"{type(fault).__name__}: {str(fault)[:300]}"
+        if module := _own_origin(fault):
+            raise Refused(
+                f"cudnn-convert does not understand something in {what} ({cause}, in {module}). "
+                "If its own framework loads the file, this is a bug: please report it"
+            ) from fault
         raise UnreadableSource(f"{what} is damaged or of an unknown kind ({cause})") from fault
+
+
+def _own_origin(fault: Exception) -> str | None:
+    """Our module that raised the error, unless a library did so as it parsed the file."""
+    if type(fault).__module__ != "builtins" or isinstance(fault, UnicodeError | EOFError):
+        return None
+    frames = [frame for frame, _ in traceback.walk_tb(fault.__traceback__)]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    ours = [index for index, name in enumerate(modules) if name.startswith(f"{__package__}.")]
+    called = {name.partition(".")[0] for name in modules[ours[-1] + 1 :]}
+    return None if called & _PARSERS else modules[ours[-1]]
