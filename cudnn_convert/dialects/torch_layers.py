@@ -2,10 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 
 from cudnn_convert.checkpoint import Layer
 from cudnn_convert.tensor import Tensor
+
+
+class Unknown:
+    """A setting that the source does not state. torch.nn cannot compute with its `...`.
+
+    Not for a yes-or-no setting, where torch.nn would take the dots for yes.
+    """
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+UNKNOWN = Unknown()
+
+
+def unknown_settings(layer: Layer) -> list[str]:
+    """The keywords of the constructor that were given as `UNKNOWN`."""
+    return re.findall(r"(\w+)=\.\.\.[,)]", layer.constructor)
 
 
 def torch_layer(
@@ -42,7 +61,7 @@ def convolution(
     weight: Tensor,
     bias: Tensor | None,
     *,
-    groups: int = 1,
+    groups: int | Unknown = 1,
     transposed: bool = False,
     **settings: object,
 ) -> Layer:
@@ -51,7 +70,8 @@ def convolution(
     `settings` are torch.nn's: stride, padding, dilation.
     """
     first, second, *kernel = weight.shape
-    channels = (first, second * groups) if transposed else (second * groups, first)
+    grouped = second * groups if isinstance(groups, int) else UNKNOWN
+    channels = (first, grouped) if transposed else (grouped, first)
     return torch_layer(
         name,
         sources,
@@ -60,7 +80,7 @@ def convolution(
         *channels,
         kernel[0] if len(kernel) == 1 else tuple(kernel),
         **settings,
-        groups=groups if groups > 1 else None,
+        groups=None if groups == 1 else groups,
         bias=None if bias else False,
     )
 
@@ -73,7 +93,7 @@ def batch_norm(
     mean: Tensor,
     variance: Tensor,
     *,
-    eps: float | None,
+    eps: float | Unknown | None,
     dimensions: int = 1,
 ) -> Layer:
     """A missing scale or offset becomes ones or zeros: torch.nn has both or neither."""

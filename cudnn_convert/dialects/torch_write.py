@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.dialects import torch_metadata
+from cudnn_convert.dialects.torch_layers import unknown_settings
 from cudnn_convert.dialects.torch_read import PARTS, ROOT_NAME, is_stack_member
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
@@ -61,6 +62,13 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
         others[name] = tensors[name] = tensor
     written.tensors = others
     written.modules = {_dotted(layer.name): layer.constructor for layer in export.layers}
+    for layer in export.layers:
+        if settings := unknown_settings(layer):
+            message = (
+                f"the source does not state its {', '.join(settings)}; "
+                "fill in the dots from the code that built the model"
+            )
+            written.notes.append(Note("surroundings", layer.name, message))
     return TorchState(tensors, torch_metadata.encode(stacks), written)
 
 
