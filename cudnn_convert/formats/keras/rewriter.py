@@ -8,28 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cudnn_convert.arrays import DType
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.dialects.keras import CUDNN_SETTINGS, KERAS_3, TF_2
+from cudnn_convert.dialects.keras import CUDNN_SETTINGS
 from cudnn_convert.errors import Refused, reading
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.keras import (
-    code_layers,
-    configs,
-    mask_calls,
-    naming,
     precision,
     relayout,
-    standalone,
 )
-from cudnn_convert.formats.keras.graph import layers_by_depth
-from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
+from cudnn_convert.formats.keras.generations import adapt_model
 from cudnn_convert.formats.keras.loadability import loading_notes
 from cudnn_convert.formats.keras.masks import MaskFlow
-from cudnn_convert.formats.keras.model import Document, KerasLayer
+from cudnn_convert.formats.keras.model import Document
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.others import named_layers
-from cudnn_convert.formats.keras.output import VERSIONS, Form, form_for, save
+from cudnn_convert.formats.keras.output import Form, form_for, save
 from cudnn_convert.formats.keras.stacks import Half, halves_of, idle_half, sites_in
 from cudnn_convert.formats.keras.structure import check_structure
 from cudnn_convert.notes import Note, listed
@@ -49,7 +42,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         notes += _unwrap(document)
         notes += _change_layout(document, sites, layout)
         if document.model.is_model:
-            notes += _adapt_model(document, form.major, dtype)
+            notes += adapt_model(document, form.major, dtype)
         if dtype is not None:
             precision.set_dtype(document.model, dtype)
         notes += loading_notes(document.model, destination, form)
@@ -149,42 +142,6 @@ def _change_layout(
             yield Note("caution", stack.name, message)
         if not document.model.is_model or owner:
             document.stated[stack.name] = CUDNN_SETTINGS
-
-
-def _adapt_model(document: Document, major: int, dtype: DType | None) -> Iterator[Note]:
-    """Makes the model load in one generation of Keras, and compute there what it did."""
-    model = document.model
-    yield from configs.supply_input(model)
-    yield from standalone.differences(document, major)
-    if document.major < major:
-        yield from code_layers.translate(model)
-        yield from mask_calls.spell_out_masks(document)
-    elif document.major > major:
-        mask_calls.imply_masks(document)
-    slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
-    yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
-    yield from configs.adapt_configs(model, document.major, major)
-    precision.state_dtype(model)
-    yield from naming.rename(model)
-    if document.major != major:
-        document.version = VERSIONS[major]
-        for layer in model.walk():
-            if layer.kind == "Functional":
-                yield from _reorder(layer)
-    if document.backend == "theano":
-        document.backend = "tensorflow"  # the reader has flipped the kernels
-
-
-def _reorder(model: KerasLayer) -> Iterator[Note]:
-    """Keras 2 also lists the layers that only `add_loss` or `add_metric` use."""
-    needed = layers_by_depth(model)
-    kept = set(needed)
-    for layer in model.layers:
-        if layer not in kept:
-            if any(inner.weights or inner.found for inner in layer.walk()):
-                raise Refused(f"{layer.path} has weights, but no output of the model depends on it")
-            yield Note("dropped", layer.path, "no output depends on it")
-    model.layers = needed
 
 
 def _about_bare_weights(document: Document, stacks: list[Stack]) -> Iterator[Note]:
