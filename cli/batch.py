@@ -35,6 +35,7 @@ def convert_all(
     if DASH in (*sources, folder):
         raise UsageError("- cannot be combined with --out-dir")
     planned = plan_destinations(sources, folder, options.to, options.source_format)
+    options = replace(options, makes_folder=True)
     jobs = [_job(p.source, p.destination, replace(options, to=p.format)) for p in planned]
     progress = Progress([job.source for job in jobs], terminal.quiet)
     reports: dict[int, Report] = {}

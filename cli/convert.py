@@ -53,7 +53,11 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
     "--to", type=flags.FORMAT, metavar="FORMAT", help="Default: by DST's extension, else SRC's."
 )
 @flags.from_flag
-@click.option("--layout", type=click.Choice(["gemm", "cudnn"]), help="Default: gemm, for a CPU.")
+@click.option(
+    "--layout",
+    type=click.Choice(["gemm", "cudnn"], case_sensitive=False),
+    help="Default: gemm, for a CPU.",
+)
 @flags.set_flag
 @flags.assume_defaults_flag
 @flags.recording_flags
@@ -83,7 +87,7 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
     help="ONNX: an input's shape where the source does not state it, such as batch,time,40.",
 )
 @click.option("--model", "model_key", metavar="KEY", help="Torch7: the model's key in a table.")
-@click.option("--strict", is_flag=True, help="Exit 4 rather than assume, infer or carry blindly.")
+@click.option("--strict", is_flag=True, help="Exit 4 on any assumption or doubtful inference.")
 @click.option("--no-verify", is_flag=True, help="Do not read the output back and compare it.")
 @click.option("--runtime", is_flag=True, help="Also run the output in its real library.")
 @click.option("--force", "-f", is_flag=True, help="Replace existing files.")

@@ -97,6 +97,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"next: {report.next_command}"
     elif report.buffers:
         yield "next: cudnn-convert convert SRC DST, with the flags of the right shape"
+    elif report.open_facts and not report.refusals:
+        yield "next: cudnn-convert convert SRC DST, with --set for each open fact"
 
 
 def _origins(stack: StackReport) -> str:

@@ -48,6 +48,8 @@ def failure(source: str, fault: Exception) -> Report:
         traceback.print_exception(fault)
     if isinstance(fault, MemoryError):
         fault = EnvironmentFault("out of memory")
+    if isinstance(fault, OSError) and fault.strerror:
+        fault = EnvironmentFault(f"cannot use {fault.filename or source}: {fault.strerror}")
     if isinstance(fault, ConvertError):
         report = fault.report or Report(FileReport(source))
         report.fail(fault)

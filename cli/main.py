@@ -17,7 +17,7 @@ from .convert import convert
 from .formats import formats
 from .inspect import inspect
 from .jobs import Stopped, failure, stop_on_signals
-from .terminal import Terminal, reserve_standard_output
+from .terminal import Terminal, reserve_standard_output, tolerate_closed_standard_error
 from .verify import verify
 
 _EXAMPLES = """\b
@@ -49,6 +49,7 @@ def main() -> NoReturn:
     gc.freeze()  # spares a worker copying the modules' pages, and the exit walking them
     try:
         stop_on_signals()
+        tolerate_closed_standard_error()
         sys.exit(_run())
     except Stopped as stop:
         # Temporary files are gone by now. Dying of the signal tells a calling shell to stop too.

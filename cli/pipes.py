@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cudnn_convert.command_line import shell_word
 from cudnn_convert.errors import EnvironmentFault, UsageError
 from cudnn_convert.report import Report
 
@@ -39,7 +40,8 @@ def with_source(source: Path, job: Callable[[Path], Report]) -> Report:
             report = attempt("-", lambda: job(copy))
         report.source.path = "-"
         if report.error:
-            report.error.message = report.error.message.replace(str(copy), "standard input")
+            message = report.error.message.replace(f"convert {shell_word(copy)}", "convert -")
+            report.error.message = message.replace(str(copy), "standard input")
         return report
 
     return attempt(str(source), piped if source == DASH else lambda: job(source))
@@ -52,6 +54,8 @@ def to_standard_output(name: str, job: Callable[[Path], Report]) -> Report:
     with scratch_folder() as folder:
         path = folder / name
         report = job(path)
+        if report.error:
+            report.error.message = report.error.message.replace(f" {shell_word(path)} ", " - ")
         if not report.ok or not report.target:
             return report
         if report.target.files != [str(path)] or not path.is_file():

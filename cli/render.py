@@ -14,10 +14,12 @@ _LOG_COMMAND = re.compile(r"(?<!\S):(?=:)|#(?=#(vso)?\[)")
 """How commands to GitHub Actions and Azure Pipelines start."""
 _DIRECTIONS = {False: "forward", True: "backward", None: "unknown"}
 _CHECKS = {
+    "outputs": "outputs (the source reproduces the recording)",
     "parameters": "parameters (read back, compared and run on seeded input)",
     "structure": "structure (all else is as it was)",
     "runtime": "runtime (ran in its real library)",
 }
+_NOTHING_RUN = "parameters (read back and compared; there is no stack to run)"
 
 
 def plain(text: str) -> str:
@@ -84,7 +86,8 @@ def report_lines(report: Report) -> Iterator[str]:
     yield from remark_lines(report)
     if report.target.files != [report.target.path]:
         yield f"wrote: {', '.join(report.target.files)}"
-    yield "checked: " + (", ".join(_CHECKS[check] for check in report.checked) or "nothing")
+    checks = _CHECKS if report.stacks else _CHECKS | {"parameters": _NOTHING_RUN}
+    yield "checked: " + (", ".join(checks[check] for check in report.checked) or "nothing")
 
 
 def _stack_row(stack: StackReport) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -15,6 +16,26 @@ from cudnn_convert.errors import EnvironmentFault
 from cudnn_convert.report import Report
 
 from .render import note_lines, plain, report_lines
+
+
+class _Messages(io.FileIO):
+    """Standard error. If nobody reads it any more, the work goes on without the messages."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def tolerate_closed_standard_error() -> None:
+    if sys.stderr is None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    elif sys.stderr is not sys.__stderr__:
+        return
+    encoding = getattr(sys.stderr, "encoding", None)
+    stream = io.BufferedWriter(_Messages(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(stream, encoding, "backslashreplace", line_buffering=True)
 
 
 def reserve_standard_output() -> None:

@@ -17,7 +17,10 @@ def convert_command(
 ) -> str:
     """With the flags that `options` stands for, and further settings."""
     flags = [*_flags(options), *map(str, (*options.settings, *settings))]
-    return " ".join(["cudnn-convert convert", shell_word(source), shell_word(destination), *flags])
+    place = shell_word(destination)
+    if options.makes_folder:
+        place = f"--out-dir {shell_word(destination.parent)}"
+    return " ".join(["cudnn-convert convert", shell_word(source), place, *flags])
 
 
 def shell_word(path: Path) -> str:

@@ -5,16 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.errors import reading
 from cudnn_convert.facts import Facts
-from cudnn_convert.formats import Format
+from cudnn_convert.folders import refuse_other_checkpoints
 from cudnn_convert.formats.detect import source_format
 from cudnn_convert.notes import Note
 
 
 def load_checkpoint(path: Path, format_name: str | None, facts: Facts) -> Checkpoint:
     """Reads what the user named, and checks the user's settings against it."""
-    checkpoint = read_as(source_format(path, format_name), path, facts)
+    checkpoint = source_format(path, format_name).read(path, facts)
+    if path.is_dir():
+        refuse_other_checkpoints(checkpoint)
     checkpoint.notes[:0] = fact_notes(checkpoint)
     return checkpoint
 
@@ -23,11 +24,3 @@ def fact_notes(checkpoint: Checkpoint, *, final: bool = False) -> list[Note]:
     """What was assumed or inferred, and the settings that had no effect."""
     facts, buffers = checkpoint.facts, [buffer.name for buffer in checkpoint.buffers]
     return [*facts.notes, *facts.review(checkpoint.stacks, buffers, final=final)]
-
-
-def read_as(format: Format, path: Path, facts: Facts) -> Checkpoint:
-    reader = format.reader()
-    with reading(path):
-        checkpoint = reader.read(path, facts)
-    checkpoint.format, checkpoint.facts = format.name, facts
-    return checkpoint

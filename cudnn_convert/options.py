@@ -51,5 +51,7 @@ class Options:
     force: bool = False
     destination: Path = Path()
     """Where the output will be in the end, for messages. Writers write to a staging folder."""
+    makes_folder: bool = False
+    """Whether --out-dir named the destination, whose folder may then not exist afterwards."""
     progress: Callable[[str], None] = _silent
     """Called with the name of each stage as it starts."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.command_line import convert_command
-from cudnn_convert.errors import CheckFailed, ConvertError, Refused, UsageError
+from cudnn_convert.errors import CheckFailed, ConvertError, EnvironmentFault, Refused, UsageError
 from cudnn_convert.export import Written
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats import FORMATS, Format
@@ -26,6 +26,7 @@ from cudnn_convert.readback import check_parameters, read_back
 from cudnn_convert.remap import chosen_stacks, prepare_export
 from cudnn_convert.report import FileReport, Report
 from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.settings import Setting
 
 Mode = Literal["rewrite", "export", "model"]
 
@@ -41,6 +42,10 @@ def convert(source: Path, destination: Path, options: Options) -> Report:
     except ConvertError as fault:
         report.fail(fault)
         raise
+    except OSError as error:  # reading and writing report their own; this is a look at DST
+        failure = EnvironmentFault(f"cannot write {destination}: {error.strerror}")
+        report.fail(failure)
+        raise failure from error
     return report
 
 
@@ -48,7 +53,7 @@ def _convert(path: Path, destination: Path, given: Options, report: Report) -> N
     if destination.name in ("", ".."):
         raise UsageError(f"{destination} is a folder; name the output, or use --out-dir")
     origin = source_format(path, given.source_format)
-    target = target_format(destination, given.to, origin)
+    target = target_format(destination, given.to, origin, path)
     report.source.format = origin.name
     report.target = FileReport(str(destination), target.name)
     options = replace(_settled(given, origin, target), destination=destination)
@@ -57,6 +62,8 @@ def _convert(path: Path, destination: Path, given: Options, report: Report) -> N
     options.progress("reading")
     source = _read(path, origin, options)
     report.describe(source)
+    if options.inputs:
+        report.checked.append("outputs")
     report.mode = mode = _mode(source, target, options)
 
     def refuse_open_facts() -> None:
@@ -94,12 +101,23 @@ def _convert(path: Path, destination: Path, given: Options, report: Report) -> N
 
 
 def _read(path: Path, origin: Format, options: Options) -> Checkpoint:
-    facts = Facts(options.settings, options.architecture, options.assume_defaults)
-    return load_checkpoint(path, origin.name, facts)
+    """The source, with the open facts that its recordings decide."""
+
+    def read(evidence: Mapping[Setting, str], assume_defaults: bool = False) -> Checkpoint:
+        facts = Facts(options.settings, options.architecture, assume_defaults, evidence)
+        return load_checkpoint(path, origin.name, facts)
+
+    if not (options.inputs or options.expect):
+        return read({}, options.assume_defaults)
+    from cudnn_convert.verification.identify import identify
+
+    return read(identify(read, options), options.assume_defaults)
 
 
 def _settled(options: Options, origin: Format, target: Format) -> Options:
     """The options with their defaults filled in; those that cannot apply are refused."""
+    if not options.inputs and (options.batch_first or options.lengths is not None):
+        raise UsageError("--batch-first and --lengths describe --inputs and --expect")
     if options.layout and options.layout not in target.layouts:
         raise UsageError(f"{target.name} has no {options.layout} layout, only {target.layouts[0]}")
     for flag, given, applies, scope in (

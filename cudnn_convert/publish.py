@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import filecmp
 import os
 import shutil
@@ -10,7 +11,7 @@ import stat
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cudnn_convert.errors import EnvironmentFault, UsageError
@@ -21,6 +22,8 @@ STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if h
 def refuse_existing(path: Path, force: bool) -> None:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UsageError(f"{path} is not a regular file; for standard output, pass -")
+    if path.is_symlink() and not path.exists():
+        raise UsageError(f"{path} is a link to a missing file; remove the link, or name its target")
     if os.path.lexists(path) and not force:
         raise UsageError(f"{path} exists; pass --force to replace it")
 
@@ -50,26 +53,57 @@ class Staging:
                 raise UsageError(f"{path} is a folder; name a file, or use --out-dir")
 
     def publish(self, obsolete: Sequence[str], force: bool) -> None:
-        self._settle()
         self.check(obsolete, force)
-        folder = self._destination.parent
+        self._settle()
+        folder = Path(os.path.realpath(self._destination.parent))
         names: list[Path] = []
         for entry in sorted(self._new.iterdir()):
             # An existing folder may hold more than the model, so only our entries are replaced.
             merge = (folder / entry.name).is_dir()
             names += [p.relative_to(self._new) for p in (entry.iterdir() if merge else [entry])]
-        old = [
-            n for n in dict.fromkeys([*names, *map(Path, obsolete)]) if os.path.lexists(folder / n)
-        ]
-        if old == names and len(names) == 1 and (self._new / names[0]).is_file():
-            old = []  # one rename replaces one file atomically
-        # All that is old leaves before anything new arrives, so the two never mix.
-        moves = [(folder / name, self._old / name) for name in old]
-        moves += [(self._new / name, folder / name) for name in names]
+        with ExitStack() as cleanup:
+            stale = [
+                n for n in map(Path, obsolete) if n not in names and os.path.lexists(folder / n)
+            ]
+            departures = [(folder / name, self._old / name) for name in stale]
+            arrivals = []
+            for name in names:
+                new, old, goal = self._route(folder, name, cleanup)
+                arrivals.append((new, goal))
+                # One rename replaces one file atomically.
+                if goal.exists() and (stale or len(names) > 1 or not new.is_file()):
+                    departures.append((goal, old))
+            with _signals_deferred():
+                # All that is old leaves before anything new arrives, so the two never mix.
+                self._move(departures + arrivals)
+                for parent in {goal.parent for _, goal in arrivals}:
+                    with suppress(OSError):  # not every file system can sync a folder
+                        _sync(parent)
+
+    def _remove(self, root: Path) -> None:
+        """Deletes a hidden folder of ours, unless it may hold the only copy of old data."""
+        if not self.holds_old_data:
+            shutil.rmtree(root, ignore_errors=True)
+
+    def _route(self, folder: Path, name: Path, cleanup: ExitStack) -> tuple[Path, Path, Path]:
+        """Where a new entry waits, where the old one goes, and where the new one ends up.
+
+        We write through a link as `cp` does. Its target may be on another disk, which no rename
+        reaches, so the entry first moves to a hidden folder there.
+        """
+        goal = Path(os.path.realpath(folder / name))
+        if goal == folder / name:
+            return self._new / name, self._old / name, goal
         with _signals_deferred():
-            self._move(moves)
-            with suppress(OSError):  # not every file system can sync a folder
-                _sync(folder)
+            root = Path(tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=goal.parent))
+            cleanup.callback(self._remove, root)
+        new = root / "new" / goal.name
+        new.parent.mkdir()
+        shutil.move(self._new / name, new)
+        for path in filter(Path.is_file, (new, *new.glob("**/*"))):
+            with suppress(PermissionError):  # it has kept a read-only mode
+                _sync(path)
+        return new, root / "old" / goal.name, goal
 
     def _is_same_companion(self, path: Path) -> bool:
         """Two epochs of one MXNet model write the same symbol file, and that is no conflict."""
@@ -78,13 +112,22 @@ class Staging:
         return both and filecmp.cmp(new, path, shallow=False)
 
     def _settle(self) -> None:
-        """Puts the data on the disk, with the permissions that a new file would get."""
-        mode = stat.S_IMODE(self._new.stat().st_mode) & 0o666
-        for path in self._new.rglob("*"):
+        """Puts the data on the disk. What replaces a file gets that file's owner and mode."""
+        folder, paths = self._destination.parent, sorted(self._new.rglob("*"))
+        counterparts = {path: folder / path.relative_to(self._new) for path in paths}
+        replaced = {path: old.stat() for path, old in counterparts.items() if old.exists()}
+        # A new companion of a private file must not be more public than that.
+        new_mode = stat.S_IMODE(self._new.stat().st_mode) & 0o666
+        for old in replaced.values():
+            new_mode &= old.st_mode | stat.S_IRUSR | stat.S_IWUSR
+        for path in paths:
             if path.is_file():
-                with suppress(PermissionError):  # FAT and some shares have no modes
-                    path.chmod(mode)
                 _sync(path)
+            if path in replaced and path.is_dir() == stat.S_ISDIR(replaced[path].st_mode):
+                _copy_permissions(replaced[path], path)
+            elif path.is_file():
+                with suppress(PermissionError):  # FAT and some shares have no modes
+                    path.chmod(new_mode)
 
     def _move(self, moves: Sequence[tuple[Path, Path]]) -> None:
         done: list[tuple[Path, Path]] = []
@@ -113,7 +156,7 @@ def staged(destination: Path) -> Iterator[Staging]:
         yield staging
     except OSError as fault:
         cause = os.strerror(fault.errno) if fault.errno else str(fault)
-        if not destination.parent.is_dir():
+        if fault.errno == errno.ENOENT and not destination.parent.is_dir():
             cause = f"the folder {destination.parent} does not exist"
         if root and staging and staging.holds_old_data:
             cause += f"; what it held before is in {root / 'old'}"
@@ -133,6 +176,21 @@ def remove_leftovers(destination: Path, process: int) -> Path | None:
             return root / "old"
         shutil.rmtree(root, ignore_errors=True)
     return None
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(old.st_mode) & 0o777
+    if path.is_dir():
+        mode |= stat.S_IRWXU  # or its entries could not be moved
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # only root gives a file away
+            os.chown(path, old.st_uid, -1)
+        try:
+            os.chown(path, -1, old.st_gid)
+        except OSError:  # then the group's rights would go to another group
+            mode &= ~stat.S_IRWXG
+    with suppress(PermissionError):
+        path.chmod(mode)
 
 
 def _prefix(process: int) -> str:

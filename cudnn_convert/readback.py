@@ -11,7 +11,6 @@ from cudnn_convert.errors import CheckFailed, Refused, UnreadableSource
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.facts import Facts, facts_of
 from cudnn_convert.formats import Format
-from cudnn_convert.loading import read_as
 from cudnn_convert.notes import listed
 from cudnn_convert.rnn.compare import cell_difference, cells_of
 from cudnn_convert.rnn.stack import Stack
@@ -33,7 +32,7 @@ def read_back(
     for stack, placed in zip(stacks, written.stacks, strict=True):
         told |= {(s.stack, s.key): s for s in _settings_for(placed.expected or stack, placed)}
     try:
-        return read_as(target, path, Facts(told.values()))
+        return target.read(path, Facts(told.values()))
     except (UnreadableSource, Refused) as fault:
         raise CheckFailed(f"the output cannot be read back: {fault}") from fault
 

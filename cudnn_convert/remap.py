@@ -37,14 +37,23 @@ def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
     stacks = chosen_stacks(source, options.stacks)
     # A hint about a prefix is stale once the user renames.
     notes = [note for note in source.export_notes if not (options.renames and note.kind == "hint")]
+    route = f". {source.model_route}" if source.model_route and target.name == "onnx" else ""
+    lost = _lost_computation(source) if target.runnable and stacks and not source.tensors else []
+    if lost and not options.stacks_only:
+        raise Refused(
+            f"{target.name} would run the bare recurrent stacks, without the rest of the model: "
+            f"{'; '.join(lost)}. Pass --stacks-only to accept that{route}"
+        )
     if target.carries and not options.stacks_only:
         if not stacks and not source.tensors:
             raise Refused(f"{source.path} holds no weights")
+        if not stacks:
+            message = "no recurrent layer was found, so nothing recurrent was converted"
+            notes.append(Note("caution", "", message))
         layers = source.layers if target.family == TORCH_FAMILY else []
         adapted = {name for layer in layers for name in layer.sources}
         tensors = {name: t for name, t in source.tensors.items() if name not in adapted}
         return Export(source, stacks, tensors, layers, notes)
-    route = f". {source.model_route}" if source.model_route and target.name == "onnx" else ""
     if not stacks:
         raise Refused(f"{source.path} holds no recurrent stack, so nothing would be written{route}")
     if source.tensors:
@@ -57,6 +66,16 @@ def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
             )
         notes.append(Note("dropped", "", f"{others}, as asked"))
     return Export(source, stacks, {}, [], notes)
+
+
+def _lost_computation(source: Checkpoint) -> list[str]:
+    """What a model of the bare stacks, side by side, would not compute."""
+    names = [stack.name for stack in source.stacks]
+    around = [n for n in source.export_notes if n.kind == "surroundings" and n.where in names]
+    lost = [listed(source.other_computation), listed(list(map(str, around)))]
+    if source.has_graph and len(names) > 1:
+        lost.append(f"how {listed(names)} are connected")
+    return list(filter(None, lost))
 
 
 def _renamed(export: Export, target: Format, renames: Sequence[tuple[str, str]]) -> Export:

@@ -90,7 +90,7 @@ class Setting:
         stack, colon, key = left.rpartition(":")
         if not equals:
             raise UsageError(f"--set takes [STACK:]KEY=VALUE, not {text!r}")
-        key = key.strip()
+        key = key.strip().lower()
         if key not in keys:
             near = "".join(f"; did you mean {k}?" for k in difflib.get_close_matches(key, keys, 1))
             raise UsageError(f"--set knows the keys {', '.join(keys)}, not {key!r}{near}")

@@ -11,6 +11,7 @@ from cudnn_convert.command_line import shell_word
 from cudnn_convert.errors import ConvertError, reading
 from cudnn_convert.formats import FORMATS
 from cudnn_convert.notes import Note
+from cudnn_convert.open_facts import WEIGHT_NEUTRAL, needed_facts
 from cudnn_convert.rnn.forward import can_run
 
 
@@ -44,9 +45,12 @@ def _best_target(checkpoint: Checkpoint) -> tuple[str, ...] | None:
         return (ending,)
     if checkpoint.refusals or not stacks:
         return None
+    if needed_facts(checkpoint, WEIGHT_NEUTRAL):
+        return None
     if format.name != "safetensors" and not any(stack.departures() for stack in stacks):
         return (".safetensors",)
     exact = all(can_run(s.variant) and s.variant.cell_clip is None for s in stacks)
+    exact = exact and not needed_facts(checkpoint)
     return (".onnx", "--stacks-only") if exact and format.name != "onnx" else None
 
 

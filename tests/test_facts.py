@@ -21,11 +21,11 @@ def warnings_of(checkpoint):
     return [note.kind for note in checkpoint.notes if note.is_warning]
 
 
-def test_a_default_is_a_warning_and_fails_strict(source, tmp_path):
-    checkpoint = cudnn_convert.load(source)
+def test_an_assumed_default_is_a_warning_and_fails_strict(source, tmp_path):
+    checkpoint = cudnn_convert.load(source, assume_defaults=True)
     assert (checkpoint.stacks[1].cell, warnings_of(checkpoint)) == ("rnn_tanh", ["assumed"])
-    with pytest.raises(Refused, match="--set rnn:cell=rnn_relu"):
-        cudnn_convert.convert(source, tmp_path / "out.npz", strict=True)
+    with pytest.raises(Refused, match=r"--strict.*assumed cell=rnn_tanh"):
+        cudnn_convert.convert(source, tmp_path / "out.npz", strict=True, assume_defaults=True)
 
 
 @pytest.mark.parametrize("setting", ["cell=rnn_relu", "rnn:cell=rnn_relu", "activation=relu"])
@@ -53,12 +53,22 @@ def test_a_mistyped_name_does_not_leave_the_default_standing(source):
 
 
 def test_an_assumption_stays_one_in_the_output(source, tmp_path):
-    cudnn_convert.convert(source, tmp_path / "out.safetensors")
-    assert cudnn_convert.load(tmp_path / "out.safetensors").stacks[1].origins["cell"] == "assumed"
+    cudnn_convert.convert(source, tmp_path / "out.safetensors", assume_defaults=True)
+    assert cudnn_convert.load(tmp_path / "out.safetensors").stacks[1].origins["cell"] == "unknown"
 
 
 @pytest.mark.parametrize(
-    "text", ["cell", "cel=gru", "cell=lstmm", "hidden_size=0", "bidirectional=2", "forget_bias=nan"]
+    "text",
+    [
+        "recurrent_activation=sigmod",
+        "biases=one",
+        "cell",
+        "cel=gru",
+        "cell=lstmm",
+        "hidden_size=0",
+        "bidirectional=2",
+        "forget_bias=nan",
+    ],
 )
 def test_bad_settings_are_usage_errors(text):
     with pytest.raises(UsageError, match="--set"):

@@ -26,10 +26,15 @@ def one_of_each_form():
 @pytest.mark.parametrize("recorded", one_of_each_form(), ids=str)
 def test_the_next_command_works(recorded, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command = cudnn_convert.inspect(recorded.entry, facts=recorded.facts).next_command
+    command = cudnn_convert.inspect(
+        recorded.entry, facts=recorded.facts, assume_defaults=True
+    ).next_command
     _, _, source, destination, *flags = shlex.split(command)
     facts = [flag for flag in flags if "=" in flag]
-    cudnn_convert.convert(source, destination, facts=facts, stacks_only="--stacks-only" in flags)
+    switches = {
+        name: f"--{name.replace('_', '-')}" in flags for name in ("stacks_only", "assume_defaults")
+    }
+    cudnn_convert.convert(source, destination, facts=facts, **switches)
     assert not cudnn_convert.inspect(destination, facts=facts).needs_cudnn
 
 

@@ -113,3 +113,37 @@ def test_the_output_gets_ordinary_permissions(tmp_path):
         staging.publish((), False)
     (tmp_path / "ordinary").touch()
     assert (tmp_path / "model").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
+def test_what_is_replaced_keeps_its_mode_and_new_companions_are_as_private(tmp_path):
+    fill(tmp_path, OLD)
+    (tmp_path / "model").chmod(0o600)
+    publish(tmp_path, NEW)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in NEW] == [0o600, 0o600]
+
+
+def test_a_replaced_folder_keeps_its_modes(tmp_path):
+    fill(tmp_path, {"model/variables/data": "old"})
+    (tmp_path / "model/variables").chmod(0o700)
+    (tmp_path / "model/variables/data").chmod(0o640)
+    publish(tmp_path, {"model/variables/data": "new"})
+    assert (tmp_path / "model/variables").stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / "model/variables/data").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("new", [{"model": "new"}, NEW])
+def test_a_link_is_written_through(tmp_path, new):
+    fill(tmp_path, {"store/v1": "old", "links/notes": "mine"})
+    (tmp_path / "store/v1").chmod(0o640)
+    (tmp_path / "links/model").symlink_to("../store/v1")
+    publish(tmp_path / "links", new)
+    assert (tmp_path / "links/model").is_symlink()
+    assert contents(tmp_path / "links") == new | {"notes": "mine"}
+    assert os.listdir(tmp_path / "store") == ["v1"]
+    assert (tmp_path / "store/v1").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_link_to_nothing_is_refused(tmp_path):
+    (tmp_path / "model").symlink_to("gone")
+    with pytest.raises(UsageError, match="link to a missing file"):
+        publish(tmp_path, NEW)

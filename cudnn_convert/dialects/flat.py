@@ -76,14 +76,18 @@ def read_buffer(
         shapes, likely = ranked(shapes, name, around), ranked(likely, name, around)
         if not checkpoint.stacks and not checkpoint.buffers:  # else the neighbours may be theirs
             likely, evidence = around.narrow(likely, known)
-    if len(likely) != 1:
-        if shapes:
+    if len(likely) != 1 or _is_far_fetched(likely[0], known):
+        candidates = tuple(dict.fromkeys([*likely, *shapes]))
+        if len(likely) > 1:
             problem = _several(name, tensor.size, known, len(_distinct(shapes)), likely, evidence)
         else:
-            problem, likely = _none(name, tensor.size, known, [k for k in known if k not in stated])
+            movable = [key for key in known if key not in stated]
+            problem, nearest = _none(
+                name, tensor.size, DEFAULTS | known if likely else known, movable
+            )
+            likely = nearest[: LIKELIEST - 1] + likely
         flags = tuple(shape_flags(checkpoint, name, s, known) for s in likely[:LIKELIEST])
         problem += "".join(f"\n  {line}" for line in flags)
-        candidates = tuple(dict.fromkeys([*likely, *shapes])) if shapes else ()
         checkpoint.buffers.append(Buffer(name, tensor, candidates, problem, flags))
         return None
     (shape,) = likely
@@ -151,6 +155,11 @@ def _assumed_defaults(
         if any(getattr(shape, key) != default for shape in shapes):
             about.assumed(key, default, _FOUND_IN[key])
     return defaults
+
+
+def _is_far_fetched(shape: BufferShape, known: Mapping[str, Any]) -> bool:
+    """A mistyped size is likelier than two unusual options that the user did not mention."""
+    return sum(getattr(shape, k) != usual for k, usual in DEFAULTS.items() if k not in known) > 1
 
 
 def _is_either_plain_cell(shape: Shape, known: Mapping[str, Any]) -> bool:

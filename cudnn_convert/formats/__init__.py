@@ -14,7 +14,7 @@ from typing import Protocol, cast
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.errors import UsageError
+from cudnn_convert.errors import UsageError, reading
 from cudnn_convert.export import Export, Written
 from cudnn_convert.facts import Facts
 from cudnn_convert.open_facts import WEIGHT_NEUTRAL
@@ -40,6 +40,12 @@ class Rewriter(Protocol):
         """Raises `CheckFailed` unless all that the rewrite had to leave alone is as it was."""
 
 
+class Folder(Protocol):
+    def own_files(self, checkpoint: Checkpoint) -> tuple[Path, set[Path]]:
+        """Of a checkpoint that was named by its folder: the file that names it too, and all of its
+        files and folders."""
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
@@ -57,8 +63,14 @@ class Format:
     """The extra that it needs installed."""
     usual_extension: str = ""
     """For an output that we name, where no extension chooses this format."""
+    other_extensions: tuple[str, ...] = ()
+    """Further ones that its own files have. They do not choose it as the target."""
     can_stay_open: frozenset[str] = frozenset()
     """The facts that an export to it is right without, because it need not state them."""
+    runnable: bool = False
+    """Whether an export is a model that its framework runs as it is."""
+    holds_any_array: bool = False
+    """Whether its files are more often data than weights."""
 
     @property
     def package(self) -> str:
@@ -74,8 +86,15 @@ class Format:
     def recognises(self, probe: Probe) -> bool:
         return bool(importlib.import_module(self.package).recognise(probe) == self.name)
 
-    def reader(self) -> Reader:
-        return cast(Reader, importlib.import_module(f"{self.package}.reader"))
+    def read(self, path: Path, facts: Facts) -> Checkpoint:
+        reader = cast(Reader, importlib.import_module(f"{self.package}.reader"))
+        with reading(path):
+            checkpoint = reader.read(path, facts)
+        checkpoint.format, checkpoint.facts = self.name, facts
+        return checkpoint
+
+    def folder(self) -> Folder:
+        return cast(Folder, importlib.import_module(f"{self.package}.folder"))
 
     def writer(self) -> Writer:
         return cast(Writer, importlib.import_module(f"{self.package}.writer"))
@@ -90,26 +109,32 @@ TORCH_FAMILY = "torch.nn"
 # fmt: off
 FORMATS = {entry.name: entry for entry in (
     Format("pytorch", "PyTorch state dicts, checkpoints and whole modules", (".pt", ".pth"),
-           ("gemm",), TORCH_FAMILY, carries=True, extra="torch", can_stay_open=WEIGHT_NEUTRAL),
+           ("gemm",), TORCH_FAMILY, carries=True, extra="torch", can_stay_open=WEIGHT_NEUTRAL,
+           other_extensions=(".th", ".tar", ".pkl", ".pickle")),
     Format("safetensors", "safetensors with torch.nn's names, also sharded", (".safetensors",),
            ("gemm",), TORCH_FAMILY, carries=True, can_stay_open=WEIGHT_NEUTRAL),
-    Format("npz", "NumPy archive with torch.nn's names", (".npz",),
-           ("gemm",), TORCH_FAMILY, carries=True, can_stay_open=WEIGHT_NEUTRAL),
+    Format("npz", "NumPy archive with torch.nn's names", (".npz",), ("gemm",), TORCH_FAMILY,
+           carries=True, can_stay_open=WEIGHT_NEUTRAL, holds_any_array=True),
     Format("raw", "one packed cuDNN buffer as .npy", (".npy",), ("cudnn",),
-           can_stay_open=WEIGHT_NEUTRAL),
-    Format("keras", "Keras 3 archive", (".keras",), ("gemm",), "keras", rewrites=True),
+           can_stay_open=WEIGHT_NEUTRAL, holds_any_array=True),
+    Format("keras", "Keras 3 archive", (".keras",), ("gemm",), "keras",
+           rewrites=True, runnable=True),
     Format("keras-h5", "Keras HDF5: whole model, weights only or .weights.h5", (".h5", ".hdf5"),
-           family="keras", rewrites=True),
+           family="keras", rewrites=True, runnable=True, other_extensions=(".hd5", ".hdf")),
     Format("mxnet", "MXNet .params, with or without its symbol", (".params",),
-           carries=True, rewrites=True),
-    Format("crosstalk", "CNTK crosstalk RnnArgs pickle", (), ("gemm",), usual_extension=".pkl"),
+           carries=True, rewrites=True, runnable=True, other_extensions=(".json",)),
+    Format("crosstalk", "CNTK crosstalk RnnArgs pickle", (), ("gemm",), usual_extension=".pkl",
+           other_extensions=(".pkl", ".pickle")),
     Format("singa", "Apache SINGA zip, snapshot or pickle", (),
-           carries=True, rewrites=True, usual_extension=".zip"),
-    Format("torch7", "Torch7 objects, binary or ASCII", (".t7",), rewrites=True),
-    Format("cntk", "CNTK v2 models, and the stacks of v1 models", (".cntk",), rewrites=True),
-    Format("onnx", "ONNX models", (".onnx",), ("gemm",), rewrites=True),
+           carries=True, rewrites=True, usual_extension=".zip",
+           other_extensions=(".zip", ".pkl", ".pickle")),
+    Format("torch7", "Torch7 objects, binary or ASCII", (".t7",), rewrites=True, runnable=True,
+           other_extensions=(".th", ".t7b")),
+    Format("cntk", "CNTK v2 models, and the stacks of v1 models", (".cntk",),
+           rewrites=True, runnable=True),
+    Format("onnx", "ONNX models", (".onnx",), ("gemm",), rewrites=True, runnable=True),
     Format("tensorflow", "TensorFlow checkpoints, frozen graphs and SavedModels", (".ckpt", ".pb"),
-           carries=True, rewrites=True, extra="tensorflow"),
+           carries=True, rewrites=True, extra="tensorflow", other_extensions=(".pbtxt",)),
 )}
 # fmt: on
 

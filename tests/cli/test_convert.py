@@ -65,7 +65,7 @@ def test_failures_have_their_exit_code_and_a_json_report(command, tmp_path, argu
 
 def test_quiet_keeps_the_warnings(command, tmp_path):
     source = case("pytorch/zip_no_bias_relu_bf16").entry
-    done = command("convert", source, tmp_path / "out.safetensors", "--quiet")
+    done = command("convert", source, tmp_path / "out.safetensors", "--quiet", "--assume-defaults")
     assert done.stdout == ""
     assert done.stderr.startswith("warning: rnn: assumed cell=rnn_tanh")
 
@@ -89,7 +89,7 @@ def test_names_from_a_file_cannot_steer_the_terminal(command, tmp_path):
     name = "\x1b[2J\u202e[red]\n::error::x"
     weights = {f"{name}.weight_{side}_l0": np.ones((2, 2)) for side in ("ih", "hh")}
     save_file(weights, tmp_path / "in")
-    for flags, code in (([], 0), (["--strict"], 4)):
+    for flags, code in (([], 0), (["--to=onnx"], 4)):
         done = command("convert", tmp_path / "in", tmp_path / f"{code}.npz", *flags, expect=code)
         text = done.stdout + done.stderr
         assert r"\x1b[2J\u202e[red]" in text

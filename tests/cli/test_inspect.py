@@ -29,7 +29,7 @@ def test_a_buffer_shows_its_candidates_and_quiet_keeps_warnings(command):
     assert (
         "--set cell=lstm --set input_size=5 --set hidden_size=7" in command("inspect", raw).stdout
     )
-    done = command("inspect", raw, "--set", "input_size=5", "--quiet")
+    done = command("inspect", raw, "--set", "input_size=5", "--assume-defaults", "--quiet")
     assert (done.stdout, "inferred cell=lstm" in done.stderr) == ("", True)
 
 

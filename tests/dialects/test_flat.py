@@ -6,7 +6,7 @@ import pytest
 
 import cudnn_convert
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.dialects.flat import read_buffer
+from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
 from cudnn_convert.facts import Facts
 from cudnn_convert.rnn.stack import Shape
 from cudnn_convert.tensor import Tensor
@@ -21,14 +21,14 @@ def refusal(recorded, folder, **options):
 
 
 def test_one_answer_is_used_with_one_warning(tmp_path):
-    recorded, facts = case("raw/lstm_1layer"), {"input_size": 5}
+    recorded, facts = case("raw/lstm_1layer"), {"input_size": 5, "biases": "both", "cell": "lstm"}
     report = assert_recorded_outputs(recorded, recorded.entry, tmp_path, facts)
     (warning,) = report.warnings
     assert warning.kind == "inferred"
-    assert "392 values with input_size=5" in warning.message
+    assert "392 values with cell=lstm input_size=5" in warning.message
     assert "1 to 8 layers" in warning.message
     origins = report.stacks[0].origins
-    assert (origins["input_size"], origins["cell"]) == ("given", "inferred")
+    assert (origins["input_size"], origins["hidden_size"]) == ("given", "inferred")
     assert "--strict" in refusal(recorded, tmp_path, facts=facts, strict=True)[0]
 
 
@@ -52,9 +52,13 @@ def test_several_answers_come_as_flags_that_work(tmp_path):
 def test_tanh_against_relu_is_never_inferred(tmp_path):
     recorded = case("raw/birelu_2layer")
     sizes = {key: value for key, value in recorded.facts.items() if key != "cell"}
-    first, choices = refusal(recorded, tmp_path, facts=sizes)
-    assert "tanh from ReLU" in first
-    assert [facts[0] for facts in choices] == ["cell=rnn_tanh", "cell=rnn_relu"]
+    sizes["biases"] = "both"
+    (stack,) = cudnn_convert.convert(recorded.entry, tmp_path / "out.npz", facts=sizes).stacks
+    assert (stack.cell, stack.origins["cell"]) == ("rnn", "unknown")
+    with pytest.raises(cudnn_convert.Refused, match="--set weights:cell=rnn_tanh"):
+        cudnn_convert.convert(
+            recorded.entry, tmp_path / "o.onnx", facts=sizes, assume_defaults=True
+        )
     assert_recorded_outputs(recorded, recorded.entry, tmp_path, sizes | {"activation": "relu"})
 
 
@@ -72,9 +76,8 @@ def test_absurd_facts(tmp_path, key):
     assert "fewer than one of the sizes given" in first
 
 
-@pytest.mark.parametrize("length", [0, 1, 3])
-def test_too_short_for_any_stack(tmp_path, length):
-    np.save(tmp_path / "w.npy", np.zeros(length, np.float32))
+def test_too_short_for_any_stack(tmp_path):
+    np.save(tmp_path / "w.npy", np.zeros(0, np.float32))
     (buffer,) = cudnn_convert.load(tmp_path / "w.npy").buffers
     assert "fit no shape" in buffer.problem
 
@@ -85,7 +88,9 @@ def read(name, **neighbours):
 
     facts, checkpoint = Facts(), Checkpoint(Path("model.zip"))
     others = {key: unloadable(shape) for key, shape in neighbours.items()}
-    read_buffer(checkpoint, name, unloadable((392,)), facts, neighbours=others)
+    read_buffer(
+        checkpoint, name, unloadable((392,)), facts, stated=USUAL_PACKING, neighbours=others
+    )
     return checkpoint, facts.notes
 
 

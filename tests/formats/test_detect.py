@@ -53,3 +53,31 @@ def test_a_missing_path_and_a_plain_folder(tmp_path):
         cudnn_convert.load(tmp_path / "model.h5")
     with pytest.raises(UnreadableSource, match="is a folder"):
         cudnn_convert.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("model.tflite", "TFLiteConverter"),
+        ("model.mlmodel", "coremltools"),
+        ("model.GGUF", "GGUF"),
+        ("model.onx", "did you mean .onnx"),
+        ("model.onnx2", "did you mean .onnx"),
+        ("model.kears", "did you mean .keras"),
+        ("model.safetensor", "did you mean .safetensors"),
+        ("model.h5.gz", "archives"),
+    ],
+)
+def test_an_extension_must_not_promise_another_format(tmp_path, name, advice):
+    source = case("keras/cudnn_lstm_model").entry
+    with pytest.raises(cudnn_convert.UsageError, match=f"{advice}.*--to keras-h5"):
+        cudnn_convert.convert(source, tmp_path / name)
+    assert cudnn_convert.convert(source, tmp_path / name, to="keras-h5").mode == "rewrite"
+
+
+@pytest.mark.parametrize(
+    "name", ["model", "model.cpu", "model.bin", "loss-0.31", "a.model", "a.hd5"]
+)
+def test_any_other_name_keeps_the_format(tmp_path, name):
+    report = cudnn_convert.convert(case("keras/cudnn_lstm_model").entry, tmp_path / name)
+    assert report.target.format == "keras-h5"

@@ -1,0 +1,50 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import cudnn_convert
+from tests.cases import case
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    folder = tmp_path / "release"
+    (folder / "gpu").mkdir(parents=True)
+    save_file(torch.nn.GRU(3, 4).state_dict(), folder / "model.safetensors")
+    (folder / "README.md").write_text("A model.\n")
+    return folder
+
+
+def test_data_and_settings_are_no_checkpoints(snapshot):
+    np.save(snapshot / "sample.npy", np.ones((3, 6, 5), np.float32))
+    np.savez(snapshot / "statistics.npz", mean=np.ones(3))
+    torch.save({"epochs": 3}, snapshot / "training_args.bin")
+    assert [stack.cell for stack in cudnn_convert.load(snapshot).stacks] == ["gru"]
+
+
+@pytest.mark.parametrize("place", [".", "gpu"])
+def test_a_second_checkpoint_is_never_passed_over(snapshot, place, command, tmp_path):
+    shutil.copy(case("keras/cudnn_lstm_model").entry, snapshot / place)
+    assert "model.h5" in command("inspect", snapshot, "--fail-on-cudnn", expect=2).stderr
+    command("convert", snapshot, "--out-dir", tmp_path / "out", expect=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_training_run_is_one_checkpoint_but_two_runs_are_not(tmp_path):
+    folder = shutil.copytree(case("tensorflow/cudnn_lstm_training_folder").entry, tmp_path / "run")
+    assert cudnn_convert.inspect(folder).needs_cudnn
+    for part in case("tensorflow/tf115_bilstm").folder.glob("model.ckpt.*"):
+        shutil.copy(part, folder / part.name.replace("model", "encoder"))
+    with pytest.raises(cudnn_convert.UsageError, match=r"encoder.ckpt"):
+        cudnn_convert.inspect(folder)
+
+
+@pytest.mark.parametrize("array", [np.ones((3, 6, 5), np.float32), np.arange(392)])
+def test_an_array_of_data_does_not_need_cudnn(tmp_path, array):
+    np.save(tmp_path / "x.npy", array)
+    assert not cudnn_convert.inspect(tmp_path / "x.npy", fail_on_cudnn=True).needs_cudnn
+    with pytest.raises(cudnn_convert.Refused, match="describe it with --set"):
+        cudnn_convert.convert(tmp_path / "x.npy", tmp_path / "out.npz")
