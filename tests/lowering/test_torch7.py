@@ -365,8 +365,10 @@ def test_a_view_whose_sizes_include_the_batch(lowered, tmp_path):
     x, shapes = torch.randn(6, 4), [(None, 4)]
     root = chain(module("View", size=(2, 3, 4)), module("Sum", dimension=1))
     source = save(root, tmp_path / "a.t7")
-    with pytest.raises(Refused, match="a sample's shape"):
-        onnx_session(source, tmp_path, input_shapes=shapes, strict=True)
+    with pytest.raises(Refused, match="adds_batch_axis"):
+        onnx_session(source, tmp_path, input_shapes=shapes)
+    model = lowered(root, input_shapes=shapes, facts={"adds_batch_axis": False})
+    assert_close(model(x), x.view(2, 3, 4).sum(0))
     root = chain(module("View", size=(2, 3, 4), output=x.view(2, 3, 4)), root.children()[1])
     assert_close(lowered(root, input_shapes=shapes)(x), x.view(2, 3, 4).sum(0))
 

@@ -34,6 +34,11 @@ def write(export: Export, destination: Path, options: Options) -> Written:
             "a .cntk file can hold it"
         )
     stack.require_standard("crosstalk", projection=False)
+    if stack.go_backwards:
+        raise Refused(
+            f"{stack.name} has its backward direction first, which crosstalk cannot express; "
+            "a .cntk file can hold it"
+        )
     with destination.open("wb") as file:
         file.write(pickle.PROTO + bytes([_PROTOCOL]) + _global(MODULE, CLASS) + pickle.MARK)
         for _, _, weights in stack.cells():

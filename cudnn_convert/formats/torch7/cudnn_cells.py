@@ -12,6 +12,7 @@ from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.sites import Site
 from cudnn_convert.rnn.packed import packed_size, unpack
 from cudnn_convert.rnn.stack import BufferShape, Cell, Shape, Stack
+from cudnn_convert.settings import set_flags
 from cudnn_convert.tensor import Tensor
 
 MODES: dict[str, Cell] = {
@@ -46,8 +47,22 @@ def skips_input(module: Instance) -> bool:
     return _choice(module, "inputMode", _INPUT_MODES) == _INPUT_MODES[1]
 
 
+def refuse_packed(module: Instance, about: StackFacts) -> None:
+    """For a form of the model that takes no lengths."""
+    if module.flag("inputPacked") and about.given("packed_input") is not False:
+        raise Refused(
+            f"{about.name} takes packed sequences, which only cudnn and torch.nn can: write "
+            f".safetensors, or pass {set_flags(about.name, {'packed_input': False})} "
+            "if it will get a tensor of equally long sequences"
+        )
+
+
 def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
     shape, buffer = _shape(module, about.name), module.tensor("weight")
+    if not has_stock_class(module):
+        found_in = "an updateOutput in the Lua code of its class, which is not in the file"
+        if not about.ask("standard_cell", (True, False), found_in, has_default=False):
+            raise Refused(f"{about.name} computes a cell of its own, whose code the file lacks")
     if skips_input(module):
         stack = _with_skipped_input(shape, buffer, about)
     else:

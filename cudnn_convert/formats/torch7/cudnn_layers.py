@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cudnn_convert.containers.limits import MAX_DEPTH
 from cudnn_convert.errors import Refused
-from cudnn_convert.formats.torch7 import layers
-from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn
+from cudnn_convert.formats.torch7 import cudnn_pooling, layers
+from cudnn_convert.formats.torch7.document import Document
 from cudnn_convert.formats.torch7.flow import Flow
-from cudnn_convert.formats.torch7.layers import kind_of, paddings, per_axis
+from cudnn_convert.formats.torch7.layers import kind_of
+from cudnn_convert.formats.torch7.modules import longs
 from cudnn_convert.formats.torch7.objects import Instance, View
 from cudnn_convert.formats.torch7.replacement import (
     factory_for,
-    last_input_size,
-    may_overhang,
-    may_start_in_padding,
     recast,
     recast_batch_norm,
     window_fields,
 )
-from cudnn_convert.notes import Note, NoteKind
+from cudnn_convert.formats.torch7.wiring import has_own_code
 from cudnn_convert.tensor import Tensor
 
 _KEEPING_SHAPE = ("ReLU", "ClippedReLU", "Tanh", "Sigmoid", "Dropout", "Identity", "MulConstant")
@@ -36,20 +34,11 @@ _MODES = {
 _GIVING_ROWS = ("Linear", "LinearNoBias", "BatchNormalization")
 
 
-@dataclass(frozen=True)
-class Context:
-    flow: Flow
-    notes: list[Note]
-
-    def note(self, kind: NoteKind, module: Instance, message: str) -> None:
-        self.notes.append(Note(kind, self.flow.survey.label(module), message))
-
-
 def _nn_name(module: Instance) -> str:
     return f"nn.{kind_of(module)}"
 
 
-def _temporal_convolution(module: Instance, __: Context) -> Instance:
+def _temporal_convolution(module: Instance, __: Document) -> Instance:
     found, make = layers.convolution_of(module), factory_for(module)
     spatial = dict.fromkeys(("kH", "dH", "padW", "padH", "nInputPlane", "nOutputPlane"))
     outputs, _, width = found.weight.shape
@@ -60,7 +49,7 @@ def _temporal_convolution(module: Instance, __: Context) -> Instance:
     return make.chain(*make.padding(1, found.padding[0], 2), convolution)
 
 
-def _convolution(module: Instance, _: Context) -> Instance:
+def _convolution(module: Instance, _: Document) -> Instance:
     found, make = layers.convolution_of(module), factory_for(module)
     fields = window_fields(module)
     scratch = ("finput", "fgradInput", "ones") if found.transposed else ()
@@ -91,121 +80,87 @@ def _part(module: Instance, view: View, group: int, groups: int) -> View:
     return replace(view, size=(rows, *view.size[1:]), offset=offset)
 
 
-def _batch_norm(module: Instance, _: Context) -> Instance:
+def _batch_norm(module: Instance, _: Document) -> Instance:
     return recast_batch_norm(module, _nn_name(module))
 
 
-def check_settings(module: Instance, context: Context) -> None:
-    """Refuses a cudnn layer that may not compute what its class's name says."""
+def check_settings(module: Instance) -> None:
+    """Refuses a cudnn layer that does not compute what its class's name says."""
     kind = kind_of(module)
-    if kind in layers.POOLINGS:
-        _check_pooling(module, context)
     if kind in _MODES and module.get("mode") not in (None, _MODES[kind]):
         raise Refused(f"has a mode other than {_MODES[kind]}")
-    if kind.startswith("Spatial") and kind.endswith("SoftMax"):
-        algorithm = module.get("algorithm")
-        if algorithm is None and "Log" in kind:
-            message = "assumed to take the logarithm, which cudnn skips without the field algorithm"
-            context.note("assumed", module, message)
-        elif (algorithm == "CUDNN_SOFTMAX_LOG") != ("Log" in kind):
-            raise Refused("has the algorithm of another class")
+    takes_logarithm = module.get("algorithm") == "CUDNN_SOFTMAX_LOG"
+    if kind.endswith("SoftMax") and kind != "LogSoftMax" and takes_logarithm != ("Log" in kind):
+        raise Refused("has the algorithm of another class")
 
 
-def _check_pooling(module: Instance, context: Context) -> None:
-    """In ceil mode, cudnn and nn agree only for some sizes of input."""
-    average = "Average" in module.name
-    if not (may_overhang(module) if average else may_start_in_padding(module)):
-        return
-    geometry = per_axis(module, "k", None, 1), per_axis(module, "d", 1, 1), paddings(module)
-    sizes = last_input_size(module)[2:]
-    for size, k, d, pad in zip(sizes, *geometry, strict=False):
-        steps, overhang = divmod(size + 2 * pad - k, d)
-        if overhang and (average or (steps + 1) * d >= size + pad):
-            raise Refused(f"has a last window that overhangs its input of size {list(sizes)}")
-    case = "overhangs the input" if average else "starts in the padding"
-    message = f"exact only for sizes of input at which no window {case} (ceil mode)"
-    context.note("caution" if sizes else "assumed", module, message)
-
-
-def _pooling(module: Instance, _: Context) -> Instance:
-    fields = window_fields(module)
-    if module.name == "cudnn.VolumetricAveragePooling":
-        if may_overhang(module):
-            raise Refused("is in ceil mode, which nn's class lacks")
-        make, pads = factory_for(module), enumerate(paddings(module), 2)
-        zeros = [padding for axis, pad in pads for padding in make.padding(axis, pad, 4)]
-        return make.chain(*zeros, recast(module, _nn_name(module), **dict.fromkeys(fields)))
-    if "Average" in module.name:  # cudnn counts the padding, whatever its field says
-        return recast(module, _nn_name(module), **fields, divide=True, count_include_pad=True)
-    return recast(module, _nn_name(module), **fields)
-
-
-def _relu(module: Instance, _: Context) -> Instance:
+def _relu(module: Instance, _: Document) -> Instance:
     return recast(module, "nn.ReLU", threshold=0, val=0, inplace=module.flag("inplace"))
 
 
-def _clipped_relu(module: Instance, _: Context) -> Instance:
+def _clipped_relu(module: Instance, _: Document) -> Instance:
     return recast(module, "nn.HardTanh", min_val=0, max_val=module.number("ceiling"))
 
 
-def _same(module: Instance, context: Context) -> Instance:
-    if module.flag("inplace"):
-        if context.flow.is_forked(module):
-            raise Refused("changes in place what another layer reads, which nn's class cannot")
-        if context.flow.maker(module) is None:
-            message = "assumed that nothing else reads its input: nn's class cannot work in place"
-            context.note("assumed", module, message)
+def _same(module: Instance, _: Document) -> Instance:
     return recast(module, _nn_name(module), inplace=None)
 
 
-def _softmax(module: Instance, context: Context) -> Instance:
-    """Beyond two axes, cudnn normalises a whole sample and nn only its channels."""
-    plain, make = _same(module, context), factory_for(module)
-    rank, is_stated = _input_rank(module, context.flow)
-    if not is_stated:
-        axes = f"{rank} axes" if rank > 2 else "1 or 2 axes"
-        message = f"assumed that its input has {axes}: the file does not say, and it matters"
-        context.note("assumed", module, message)
-    if rank <= 2:
+def _squashing(module: Instance, document: Document) -> Instance:
+    """nn.Tanh and nn.Sigmoid cannot work in place, which matters if the input is read again."""
+    if module.flag("inplace") and document.is_visible(module):
+        reused = document.flow.is_input_reused(module)
+        if reused is None:
+            found_in = "another layer that reads the tensor which this one changes in place"
+            about = document.about(module)
+            reused = about.ask("input_reused", (False, True), found_in, has_default=False)
+        if reused:
+            raise Refused("changes in place what another layer reads, which nn's class cannot")
+    return _same(module, document)
+
+
+def _softmax(module: Instance, document: Document) -> Instance:
+    """cudnn normalises a whole sample and nn only its channels, so the sample becomes one row."""
+    plain, make = _same(module, document), factory_for(module)
+    if _gets_rows(module, document.flow):
         return plain
-    whole = make.bottle(plain, 1)
-    if rank == 3:
-        return whole
-    return make.sequential(make.split_steps(), make.map(whole), *make.join_steps())
+    # One or three axes are a lone sample. An nn.Squeeze that takes its input for a batch leaves
+    # the first axis alone, so each pair adds a batch axis at exactly that rank.
+    batching = [
+        layer
+        for rank in (3, 1)
+        for layer in (
+            make.module("nn.Unsqueeze", pos=1),
+            make.module("nn.Squeeze", dim=1, numInputDims=rank),
+        )
+    ]
+    sizes = {"size": longs(-1), "batchsize": longs(1, -1), "nelement": -1}
+    rows = make.module("nn.Reshape", batchMode=True, **sizes)
+    # A sum has the shape of its first term.
+    return make.merge("nn.CAddTable", make.zeros(), make.sequential(*batching, rows, plain))
 
 
-def _input_rank(module: Instance, flow: Flow) -> tuple[int, bool]:
-    """Also whether the file settles it. If not, it is that of a batch from the layer before."""
-    if output := module.view("output"):
-        return len(output.size), True
-    if last_input_size(module)[2:] == (1, 1):
-        return 2, True
+def _gets_rows(module: Instance, flow: Flow) -> bool:
+    """Whether the layers before it can give nothing but a vector or a matrix."""
     for _ in range(MAX_DEPTH):
         feeder = flow.feeder(module)
-        if feeder is None:
-            break
+        if feeder is None or has_own_code(feeder) or flow.survey.uses[module] > 1:
+            return False
         kind = kind_of(feeder)
-        if kind in _GIVING_ROWS or (kind in ("View", "Reshape") and len(feeder.sizes("size")) == 1):
-            return 2, True
         if kind not in _KEEPING_SHAPE:
-            is_sequence = kind.startswith(("Temporal", "Bottle", "Seq")) or is_cudnn_rnn(feeder)
-            return 4 if kind.startswith("Spatial") else 3 if is_sequence else 2, False
+            is_flat = kind in ("View", "Reshape") and len(feeder.sizes("size")) == 1
+            return is_flat or kind in _GIVING_ROWS
         module = feeder
-    outer = flow.survey.owner(module)
-    while outer and outer.name == "nn.Sequential":
-        outer = flow.survey.owner(outer)
-    if outer and outer.name == "nn.Bottle":
-        return outer.integer("nInputDim"), True
-    return 2, False
+    return False
 
 
-def _response_norm(module: Instance, _: Context) -> Instance:
+def _response_norm(module: Instance, _: Document) -> Instance:
     if module.integer("size") % 2 == 0:
         raise Refused("has a window of even size, which nn cannot centre")
     return recast(module, _nn_name(module), k=module.number("K", module.get("k")), K=None)
 
 
-def _batch_brnn(module: Instance, _: Context) -> Instance:
+def _batch_brnn(module: Instance, _: Document) -> Instance:
     """Its class resizes two views at each call to fold time into the batch, as nn.Bottle does."""
     modules, make = module.children(), factory_for(module)
     if modules[:1] != [module.get("view_in")] or module.get("view_out") not in modules[1:]:
@@ -215,14 +170,15 @@ def _batch_brnn(module: Instance, _: Context) -> Instance:
 
 
 BATCH_BRNNS = ("BatchBRNN", "BatchBRNNReLU")
-REPLACEMENTS: dict[str, Callable[[Instance, Context], Instance]] = {
+REPLACEMENTS: dict[str, Callable[[Instance, Document], Instance]] = {
     **dict.fromkeys(set(layers.CONVOLUTIONS) - {"SpatialConvolutionMM"}, _convolution),
     "TemporalConvolution": _temporal_convolution,
     **dict.fromkeys(layers.BATCH_NORMS, _batch_norm),
-    **dict.fromkeys(layers.POOLINGS, _pooling),
+    **dict.fromkeys(layers.POOLINGS, lambda module, _: cudnn_pooling.on_cpu(module)),
     "ReLU": _relu,
     "ClippedReLU": _clipped_relu,
-    **dict.fromkeys(("Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax"), _same),
+    **dict.fromkeys(("Tanh", "Sigmoid"), _squashing),
+    **dict.fromkeys(("SpatialSoftMax", "SpatialLogSoftMax"), _same),
     **dict.fromkeys(("SoftMax", "LogSoftMax"), _softmax),
     "SpatialCrossMapLRN": _response_norm,
     **dict.fromkeys(BATCH_BRNNS, _batch_brnn),

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.facts import Facts
+from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.formats.torch7.flow import Flow
 from cudnn_convert.formats.torch7.objects import Encoding, Instance
 from cudnn_convert.formats.torch7.recurrent import find_recurrent
 from cudnn_convert.formats.torch7.sites import Site
-from cudnn_convert.formats.torch7.survey import Survey
-from cudnn_convert.formats.torch7.weights import is_module, sort_tensors
+from cudnn_convert.formats.torch7.survey import Survey, is_module
+from cudnn_convert.formats.torch7.weights import sort_tensors
 from cudnn_convert.rnn.stack import Stack
 
 
 class Document:
     def __init__(self, root: Any, encoding: Encoding, facts: Facts) -> None:
-        self.root, self.encoding = root, encoding
+        self.root, self.encoding, self.facts = root, encoding, facts
         self.survey = Survey(root)
         self.flow = Flow(self.survey)
         self.recurrent = find_recurrent(self.flow, facts)
@@ -25,6 +25,10 @@ class Document:
 
     def is_visible(self, module: Instance) -> bool:
         return not self.survey.places[module].hidden
+
+    def about(self, module: Instance) -> StackFacts:
+        """The facts of a module that is no stack."""
+        return self.facts.about(self.survey.name(module) or "model")
 
     def modules(self) -> list[Instance]:
         """Without the copies that are kept for each step or GPU."""

@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cudnn_convert.containers.limits import MAX_DEPTH
+from cudnn_convert.formats.torch7.cpu_cells import is_cpu_cell
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.survey import Survey
 from cudnn_convert.formats.torch7.wiring import (
+    DEVICE_WRAPPERS,
     TRANSPARENT,
+    gives_tensor,
     graph_nodes,
     graph_sources,
     shares_its_input,
 )
 
 _BRANCHING = ("nn.ConcatTable", "nn.Concat", "nn.DepthConcat")
-_CHAINS = ("nn.Sequential", *TRANSPARENT)
+_CHAINS = ("nn.Sequential", *TRANSPARENT, *DEVICE_WRAPPERS)
 _GIVING_TABLES = ("nn.ConcatTable", "nn.ParallelTable")
 
 
@@ -63,10 +66,18 @@ class Flow:
         feeder = self.feeder(module)
         return outer in self._joining or bool(feeder and feeder.name in _GIVING_TABLES)
 
-    def is_forked(self, module: Instance) -> bool:
-        """Whether another layer is seen to read the memory of this one's input."""
+    def is_input_reused(self, module: Instance) -> bool | None:
+        """Whether another layer reads the memory of this one's input; None if nothing shows it."""
         passers = (module, *filter(shares_its_input, self._upstream(module)))
-        return any(m in self._forked for passer in passers for m in self._with_same_input(passer))
+        if any(m in self._forked for passer in passers for m in self._with_same_input(passer)):
+            return True
+        if maker := self.maker(module):
+            if is_cpu_cell(maker) and maker.children():  # its output is its state
+                return True
+            return False if gives_tensor(maker) else None
+        outermost = self._with_same_input(passers[-1])[-1]
+        is_models_input = outermost not in self._before and not self.survey.owner(outermost)
+        return False if is_models_input else None
 
     def maker(self, module: Instance) -> Instance | None:
         """The layer that owns the memory of this module's first input."""

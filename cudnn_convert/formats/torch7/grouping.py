@@ -8,7 +8,7 @@ from dataclasses import replace
 from cudnn_convert.formats.torch7.cpu_cells import one_cell_state, remembers
 from cudnn_convert.formats.torch7.objects import Instance, Table
 from cudnn_convert.formats.torch7.sites import resited, site_of
-from cudnn_convert.formats.torch7.wiring import TRANSPARENT, is_inert_dropout
+from cudnn_convert.formats.torch7.wiring import TRANSPARENT, has_own_code, is_inert_dropout
 from cudnn_convert.rnn.stack import Stack
 
 Lookup = Callable[[Instance], Stack | None]
@@ -21,6 +21,8 @@ def grouped(container: Instance, stack_of: Lookup) -> Stack | None:
     if name not in (*TRANSPARENT, "nn.Sequencer", "nn.ConcatTable", "nn.Concat", "nn.Sequential"):
         return None
     modules = container.children()
+    if any(map(has_own_code, modules)):
+        return None
     stacks = [stack_of(module) for module in modules]
     if name == "nn.Sequential":
         return _sequence(modules, stacks)
@@ -103,7 +105,7 @@ def _alike(first: Stack, second: Stack) -> bool:
 def _started(stack: Stack, parts: list[Instance]) -> Stack | None:
     """nn.SeqLSTM behind the table {c0, h0, x} of two constants and the input."""
     names = [part.name for part in parts]
-    if names != ["nn.Constant", "nn.Constant", "nn.Identity"]:
+    if names != ["nn.Constant", "nn.Constant", "nn.Identity"] or any(map(has_own_code, parts)):
         return None
     if site_of(stack).module.name != "nn.SeqLSTM" or any(p.get("nInputDim") for p in parts):
         return None

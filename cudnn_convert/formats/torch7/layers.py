@@ -76,7 +76,7 @@ def convolution_of(module: Instance) -> Convolution:
     if kind == "TemporalConvolution":
         # cudnn runs it as a spatial one over (time, frame), so its H is nn's W.
         axis = "H" if on_gpu else "W"
-        width, stride = module.integer(f"k{axis}", least=1), module.integer(f"d{axis}", 1, 1)
+        width, stride = module.integer(f"k{axis}", least=1), module.integer(f"d{axis}", least=1)
         frames = weight.reshape(weight.shape[0], width, module.integer("inputFrameSize", least=1))
         padding = module.integer("padH", 0, 0) if on_gpu else 0
         return Convolution(frames.transpose(0, 2, 1), bias, (stride,), (padding,))
@@ -90,9 +90,9 @@ def convolution_of(module: Instance) -> Convolution:
     return Convolution(
         weight.reshape(planes, weight.size // (planes * math.prod(kernel)), *kernel),
         bias,
-        per_axis(module, "d", 1, 1),
+        per_axis(module, "d", None, 1),
         paddings(module),
-        per_axis(module, "dilation", 1, 1) if "Dilated" in kind else (),
+        per_axis(module, "dilation", None, 1) if "Dilated" in kind else (),
         groups,
         transposed,
         per_axis(module, "adj", 0, 0) if transposed else (),

@@ -126,6 +126,10 @@ class Factory:
     def relu(self) -> Instance:
         return self.module("nn.ReLU", threshold=0, val=0, inplace=False)
 
+    def zeros(self) -> Instance:
+        """In the shape of its input. A product with 0 would turn an infinity into NaN."""
+        return self.module("nn.HardTanh", min_val=0, max_val=0, inplace=False)
+
     def dropout(self, p: float) -> Instance:
         return self.module("nn.Dropout", "noise", p=p, v2=True)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from cudnn_convert.arrays import is_float
@@ -12,15 +11,16 @@ from cudnn_convert.containers.binary import map_file
 from cudnn_convert.dialects.flat import read_buffer
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.facts import Facts
-from cudnn_convert.formats.torch7.cudnn_cells import has_stock_class, is_cudnn_rnn
+from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn
 from cudnn_convert.formats.torch7.decode import decode
 from cudnn_convert.formats.torch7.document import Document
 from cudnn_convert.formats.torch7.layers import ADAPTERS, PARAMETERS, kind_of
 from cudnn_convert.formats.torch7.objects import Instance, Storage, Table, View
 from cudnn_convert.formats.torch7.sites import site_of
+from cudnn_convert.formats.torch7.surroundings import around, other_computation
 from cudnn_convert.formats.torch7.survey import key_text
+from cudnn_convert.formats.torch7.wiring import has_own_code
 from cudnn_convert.notes import Note, counted, listed
-from cudnn_convert.rnn.stack import Stack
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -35,15 +35,15 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         refusals=[why for m, why in document.recurrent.faults.items() if document.is_visible(m)],
         gpu_only=_gpu_only(document),
         has_graph=bool(modules),
+        other_computation=other_computation(document),
         document=document,
     )
     _add_layers(checkpoint, document, modules)
     for stack in checkpoint.stacks:
-        checkpoint.export_notes += (Note("surroundings", stack.name, m) for m in _around(stack))
-    for module in modules:
-        if is_cudnn_rnn(module) and not has_stock_class(module):
-            message = "assumed to compute what cudnn.RNN does: the file lacks its class's code"
-            checkpoint.notes.append(Note("assumed", document.survey.label(module), message))
+        messages = list(around(stack, document))
+        if dropout := site_of(stack).dropout:
+            messages.append(f"dropout of {dropout:g} between its layers, in training")
+        checkpoint.export_notes += (Note("surroundings", stack.name, m) for m in messages)
     if stale := [slot.name for slot in (*document.weights.flat, *document.weights.optimizer)]:
         message = f"optimizer state and flat copies of the parameters: {listed(stale)}"
         checkpoint.export_notes.append(Note("dropped", "", message))
@@ -61,7 +61,7 @@ def _is_described_buffer(view: View, facts: Facts) -> bool:
 def _add_layers(checkpoint: Checkpoint, document: Document, modules: list[Instance]) -> None:
     for module in modules:
         adapt, place = ADAPTERS.get(kind_of(module)), document.survey.places[module]
-        if adapt is None or module in document.recurrent.parts:
+        if adapt is None or module in document.recurrent.parts or has_own_code(module):
             continue
         sources = [place.below(key) for key in PARAMETERS if module.view(key)]
         try:
@@ -74,20 +74,6 @@ def _add_layers(checkpoint: Checkpoint, document: Document, modules: list[Instan
         if kind_of(module) == "TemporalConvolution":
             message = "Torch7 fed it (batch, time, features); Conv1d takes (batch, features, time)"
             checkpoint.export_notes.append(Note("surroundings", place.path, message))
-
-
-def _around(stack: Stack) -> Iterator[str]:
-    site = site_of(stack)
-    if site.halves:
-        yield "another module merges its directions (nn.SeqBRNN sums them); an export joins them"
-    if site.mask:
-        yield "masking: its output and state are cleared at padded steps"
-    if site.remembers:
-        yield "it carries its state from one call to the next"
-    if site.has_state:
-        yield "it starts from a stored state, which an export lacks"
-    if site.dropout:
-        yield f"dropout of {site.dropout:g} between its layers, in training"
 
 
 def _gpu_only(document: Document) -> list[str]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.facts import Facts
+from cudnn_convert.facts import Facts, StackFacts
+from cudnn_convert.formats.torch7.additions import added_fields, extra_parts
 from cudnn_convert.formats.torch7.cpu_cells import is_cpu_cell, read_cpu_cell
 from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn, read_cudnn_rnn, skips_input
 from cudnn_convert.formats.torch7.flow import Flow
@@ -21,6 +22,7 @@ from cudnn_convert.formats.torch7.wiring import (
     has_own_code,
     overwrites_its_input,
 )
+from cudnn_convert.notes import listed
 from cudnn_convert.rnn.stack import Layers, Stack
 
 _ROOT_NAME = "rnn"
@@ -48,7 +50,8 @@ def find_recurrent(flow: Flow, facts: Facts) -> Recurrent:
                 computed[module] = resited(stack, module=module)
     names: set[str] = set()
     for node, place in survey.places.items():
-        if place.parent and place.parent.node in found.parts:
+        holder = place.parent and place.parent.node
+        if holder in found.parts and place.key not in added_fields(holder):
             found.parts.add(node)
         elif isinstance(node, Instance) and node in computed and not _only_wraps(node):
             found.parts.add(node)
@@ -68,6 +71,7 @@ def _only_wraps(module: Instance) -> bool:
 def _cells(flow: Flow, facts: Facts, faults: dict[Instance, str]) -> dict[Instance, Stack]:
     cells: dict[Instance, Stack] = {}
     shared: dict[object, Layers] = {}
+    originals: dict[object, StackFacts] = {}
     survey = flow.survey
     overwritten = set(map(flow.maker, filter(overwrites_its_input, survey.instances)))
     for module in survey.instances:
@@ -78,7 +82,13 @@ def _cells(flow: Flow, facts: Facts, faults: dict[Instance, str]) -> dict[Instan
         try:
             if has_own_code(module):
                 raise Misfit("it carries Lua code of its own")
+            if parts := extra_parts(module):
+                raise Misfit(f"it has further parts ({listed(parts)})")
             about = facts.about(name)
+            if on_gpu:  # the copies for other steps and GPUs share the facts of their original
+                kind = module.name, module.get("inputMode"), module.tensor("weight").size
+                original = originals.setdefault(kind, about)
+                about = original if survey.places[module].hidden else about
             stack = read_cudnn_rnn(module, about) if on_gpu else read_cpu_cell(module, name)
             if site_of(stack).stepwise and module in overwritten:  # its output is its state
                 raise Misfit("the layer after it changes its state in place")

@@ -7,7 +7,7 @@ from typing import Any
 from cudnn_convert.arrays import FLOAT32, is_float
 from cudnn_convert.formats.torch7.layers import axes_of, paddings, per_axis, variance_of
 from cudnn_convert.formats.torch7.modules import Factory
-from cudnn_convert.formats.torch7.objects import Instance, Table, View
+from cudnn_convert.formats.torch7.objects import NODES, Instance, Table, View
 from cudnn_convert.formats.torch7.survey import is_scratch
 
 _MASKS = ("zeroMask", "_zeroMask", "_maskbyte", "_maskindices")
@@ -49,7 +49,7 @@ def recast(module: Instance, name: str, /, *empty: str, **fields: Any) -> Instan
         key: value
         for key, value in module.fields.items()
         if key in ("gradWeight", "gradBias")
-        or not (key in _CUDNN_SETTINGS or is_scratch(module, key))
+        or not (key in _CUDNN_SETTINGS or (isinstance(value, NODES) and is_scratch(module, key)))
     }
     made = factory_for(module).module(name, *empty).fields
     if "gradInput" not in module.fields:  # how users switch off the first layer's gradient

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from cudnn_convert.arrays import FLOAT32, FLOAT64, holds
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.errors import Refused, UsageError, reading
+from cudnn_convert.errors import CheckFailed, Refused, UsageError, reading
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.torch7 import to_cpu, to_cudnn
+from cudnn_convert.formats.torch7.additions import fields_to_keep, keep_added_fields
 from cudnn_convert.formats.torch7.document import Document, document_of
 from cudnn_convert.formats.torch7.edits import Copy, Edits
 from cudnn_convert.formats.torch7.encode import encode
-from cudnn_convert.formats.torch7.objects import Storage, View
+from cudnn_convert.formats.torch7.objects import Instance, Storage, View
 from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.formats.torch7.stack_modules import usage
 from cudnn_convert.formats.torch7.structure import Comparison
@@ -28,6 +29,9 @@ _FAMILIAR_PACKAGES = ("nn.", "cudnn.", "nngraph.", "graph.")
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     document = document_of(source)
     edits = _plan(source, options)
+    for stack in source.stacks:
+        if stack.layout == options.layout:  # it is copied as it is
+            source.facts.about(stack.name).dismiss()
     with reading(source.path):
         copy = Copy(document.root, edits)
         origins = {new: old for old, new in copy.copies.items() if isinstance(old, View)}
@@ -54,7 +58,15 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
     old, new = document_of(source), document_of(output)
-    Comparison(old.survey, new.survey, _plan(source, options)).run(old.root, new.root)
+    edits = _plan(source, options)
+    comparison = Comparison(old.survey, new.survey, edits)
+    comparison.run(old.root, new.root)
+    # The comparison trusts the edits, so it cannot see what a replacement lacks.
+    for module in edits.replaced:
+        partner = comparison.partners.get(edits.resolve(module))
+        for key in fields_to_keep(module, old.survey, old.recurrent.parts):
+            if isinstance(partner, Instance) and key not in partner.fields:
+                raise CheckFailed(f"{old.survey.label(module)} lost its field {key_text(key)}")
 
 
 def _plan(source: Checkpoint, options: Options) -> Edits:
@@ -66,7 +78,11 @@ def _plan(source: Checkpoint, options: Options) -> Edits:
         raise Refused("a bare buffer is no model to rewrite; --stacks-only makes one of it")
     with reading(source.path):
         edits = to_cudnn.plan(document) if on_gpu else to_cpu.plan(document, options.dtype)
-    stale = [*document.weights.flat, *document.weights.optimizer]
+        keep_added_fields(edits, document.survey, document.recurrent.parts)
+    # An optimizer's table also holds tensors that follow no weight, such as a schedule.
+    sizes = {view.count for m in document.modules() if (view := m.view("weight"))}
+    moments = (slot for slot in document.weights.optimizer if slot.view.count in sizes)
+    stale = [*document.weights.flat, *moments]
     if stale and _remaps(source, options):
         for slot in stale:
             edits.fields[slot.table][slot.key] = None

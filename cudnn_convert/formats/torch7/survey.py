@@ -16,6 +16,8 @@ _ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwd
 """Fields in which a container repeats what it holds under `modules`."""
 _REPLICATING = ("nn.DataParallelTable", "nn.MapTable")
 GRAPH_CLASSES = ("nngraph.Node", "graph.")
+_STOCK_PACKAGES = ("nn.", "cudnn.", "nngraph.")
+_SCRATCH_OF_ANY_MODULE = re.compile(r"output|grad[A-Z_].*")
 _SCRATCH = re.compile(
     r"_.*|grad.*|.*[gG]rad([iI]n|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
     r"f?input|noise|ones|zero[A-Z].*|save_(mean|std)|(in|out)Shape|flattenedParams|(in|out)putGpu"
@@ -37,9 +39,17 @@ _SCRATCH_OF_CLASSES = {
 """By the end of the class's name: elsewhere, such a field may be a weight."""
 
 
+def is_module(node: object) -> bool:
+    if not isinstance(node, Instance) or node.name.startswith(GRAPH_CLASSES):
+        return False
+    return node.name.startswith(_STOCK_PACKAGES) or "output" in node.fields
+
+
 def is_scratch(holder: Node, key: object) -> bool:
     """Whether a module's field of this name only holds what the last call left behind."""
     name = holder.name if isinstance(holder, Instance) else ""
+    if name and not name.startswith(_STOCK_PACKAGES):  # its `noise` or `_scale` may be a weight
+        return isinstance(key, str) and bool(_SCRATCH_OF_ANY_MODULE.fullmatch(key))
     own = any(key in keys for end, keys in _SCRATCH_OF_CLASSES.items() if name.endswith(end))
     return own or (isinstance(key, str) and bool(_SCRATCH.fullmatch(key)))
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 from cudnn_convert.arrays import FLOAT16, FLOAT32, DType, is_float
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.torch7 import cudnn_layers
-from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn
+from cudnn_convert.formats.torch7.cudnn_cells import is_cudnn_rnn, refuse_packed
+from cudnn_convert.formats.torch7.cudnn_pooling import depends_on_size
 from cudnn_convert.formats.torch7.document import Document
 from cudnn_convert.formats.torch7.edits import Edits
-from cudnn_convert.formats.torch7.layers import kind_of, root_offset
+from cudnn_convert.formats.torch7.layers import POOLINGS, kind_of, root_offset
 from cudnn_convert.formats.torch7.modules import LONG
 from cudnn_convert.formats.torch7.objects import TENSOR_CLASSES, Element, Instance, Node, View
 from cudnn_convert.formats.torch7.replacement import (
@@ -68,16 +69,12 @@ def _replace_stacks(document: Document, edits: Edits, choose: Callable[[DType], 
             make = builder.factory(stack.dtype)
             new = make.sequential(new, make.module("nn.Copy"))
         edits.replaced[module] = new
-        if "name" in module.fields:
-            new.fields["name"] = module.get("name")
         if document.is_visible(module):
             edits.notes += builder.notes
+            refuse_packed(module, document.facts.about(stack.name))
             if site.has_state:
                 message = "its stored initial state is built in; setting hiddenInput has no effect"
-                edits.notes.append(Note("caution", stack.name, message))
-            if module.flag("inputPacked"):
-                message = "its last input was a packed sequence; the CPU's modules take none"
-                edits.notes.append(Note("caution", stack.name, message))
+                edits.notes.append(Note("changed", stack.name, message))
             if site.remembers and module.view("hiddenOutput"):
                 message = "the state that its last call left is not kept: it starts from zeros"
                 edits.notes.append(Note("caution", stack.name, message))
@@ -90,10 +87,11 @@ def _replacement(module: Instance, document: Document, edits: Edits) -> Instance
         raise Refused("has no counterpart in nn")
     if has_own_code(module):
         raise Refused("carries Lua code of its own")
-    notes = edits.notes if document.is_visible(module) else []
-    context = cudnn_layers.Context(document.flow, notes)
-    cudnn_layers.check_settings(module, context)
-    return convert(module, context)
+    cudnn_layers.check_settings(module)
+    if kind_of(module) in POOLINGS and depends_on_size(module) and document.is_visible(module):
+        message = "it raises an error for a size at which cuDNN's last window is undefined"
+        edits.notes.append(Note("changed", document.survey.label(module), f"ceil mode: {message}"))
+    return convert(module, document)
 
 
 def _reset_indices(module: Instance, edits: Edits) -> None:

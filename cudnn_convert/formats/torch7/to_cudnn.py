@@ -17,13 +17,25 @@ from cudnn_convert.formats.torch7.objects import Element, Instance, Node, Table,
 from cudnn_convert.formats.torch7.replacement import INDEX_BUFFERS, LOOKUP_TABLES
 from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.formats.torch7.stack_modules import StackModules
-from cudnn_convert.formats.torch7.survey import Survey
-from cudnn_convert.formats.torch7.weights import is_module
-from cudnn_convert.formats.torch7.wiring import BIDIRECTIONAL_WRAPPERS, unchained
-from cudnn_convert.notes import Note
+from cudnn_convert.formats.torch7.survey import Survey, is_module
+from cudnn_convert.formats.torch7.wiring import (
+    BIDIRECTIONAL_WRAPPERS,
+    gives_tensor,
+    has_own_code,
+    unchained,
+)
 from cudnn_convert.rnn.stack import Stack
 
-_GIVING_TABLES = ("nn.SplitTable", "nn.ReverseTable", "nn.ZipTable", "nn.MapTable")
+_GIVING_TABLES = (
+    "nn.SplitTable",
+    "nn.ReverseTable",
+    "nn.ZipTable",
+    "nn.MapTable",
+    "nn.NarrowTable",
+    "nn.FlattenTable",
+    "nn.ConcatTable",
+    "nn.ParallelTable",
+)
 
 
 def plan(document: Document) -> Edits:
@@ -66,7 +78,7 @@ class _Planner:
         stack, replaced = self.stacks.get(module), self.edits.replaced
         if stack and stack.layout == "gemm" and not site_of(stack).stepwise:
             replaced[module] = self._sequence_form(stack)
-        elif module in self.document.recurrent.parts:
+        elif module in self.document.recurrent.parts or has_own_code(module):
             return
         elif module.name in BIDIRECTIONAL_WRAPPERS:  # their other fields repeat the old cells
             replaced[module] = module.child()
@@ -131,12 +143,14 @@ class _Planner:
             feeder = self.document.flow.feeder(module)
             if feeder is None:
                 break
-            if feeder.name != "nn.Sequencer":
+            if feeder.name in _GIVING_TABLES or gives_tensor(feeder):
                 return feeder.name in _GIVING_TABLES
+            if feeder.name != "nn.Sequencer":
+                break
             module = feeder
-        message = "assumed that it is given a tensor (time, batch, features), not a table of steps"
-        self.edits.notes.append(Note("assumed", self.survey.label(sequencer), message))
-        return False
+        found_in = "what the model's forward gives it: a table of steps, or one tensor"
+        about = self.document.about(sequencer)
+        return about.ask("takes_table", (False, True), found_in, has_default=False)
 
     def _is_zipped(self, module: Instance) -> bool:
         """Whether it lies in a branch of the nn.BiSequencer that merges tables of steps."""

@@ -7,24 +7,20 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from cudnn_convert.checkpoint import unique_name
+from cudnn_convert.formats.torch7.additions import added_fields
 from cudnn_convert.formats.torch7.objects import Instance, Node, Table, View
 from cudnn_convert.formats.torch7.survey import (
     GRAPH_CLASSES,
     Place,
     Survey,
     entries_in_order,
+    is_module,
     is_scratch,
 )
 
 _OPTIMIZER_KEY = re.compile(r"(?i)optim(izer)?(_?(state|config)s?)?|(sgd|adam|rmsprop)_?state")
 _OPTIMIZER_FIELDS = ("evalCounter", "denom", "dfdx", "paramVariance")
 _TRAINED = ("weight", "bias", "weightO")
-
-
-def is_module(node: Node) -> bool:
-    if not isinstance(node, Instance) or node.name.startswith(GRAPH_CLASSES):
-        return False
-    return node.name.startswith(("nn.", "cudnn.", "nngraph.")) or "output" in node.fields
 
 
 @dataclass(frozen=True)
@@ -54,10 +50,12 @@ def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
         table = node.fields if isinstance(node, Instance) else node
         if isinstance(node, View) and node.count and not place.parent:
             found.kept["tensor"] = node
-        if place.hidden or role == "scratch" or node in in_stacks or not isinstance(table, Table):
+        if place.hidden or role == "scratch" or not isinstance(table, Table):
             continue
         for key, view in entries_in_order(table):
             if not isinstance(view, View) or not view.count:
+                continue
+            if node in in_stacks and key not in added_fields(node):
                 continue
             if role == "module" and is_scratch(node, key):
                 continue

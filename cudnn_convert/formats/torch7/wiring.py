@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import Any, TypeAlias
 
-from cudnn_convert.formats.torch7.objects import Instance, Table
+from cudnn_convert.formats.torch7.objects import Instance, Table, View
 
 Apply: TypeAlias = Callable[[Instance, Any], Any]
 
@@ -19,6 +19,15 @@ _SHARING = (
     *("nn.View", "nn.Reshape", "nn.Collapse", "nn.Squeeze", "nn.Unsqueeze", "nn.Replicate"),
     *("nn.Identity", "nn.Contiguous", "nn.Convert", "nn.GradientReversal", "nn.L1Penalty"),
     *("nn.ZeroGrad", "nn.CopyGrad", "nn.NormStabilizer"),
+)
+_PASSING_TABLES = ("nn.Identity", "nn.ZeroGrad", "nn.CopyGrad", "nn.ReverseSequence")
+_TENSOR_FROM_PARTS = (
+    *("nn.Concat", "nn.DepthConcat", "nn.Parallel", "nn.LookupTable", "nn.JoinTable"),
+    *(f"nn.C{merge}Table" for merge in ("Add", "Sub", "Mul", "Div", "Max", "Min")),
+)
+_FORWARD_METHODS = (
+    *("updateOutput", "forward", "_updateOutput"),
+    *("getHiddenState", "getStepModule", "createIODescriptors"),
 )
 
 
@@ -34,14 +43,15 @@ def as_list(value: Any, count: int | None = None) -> list[Any]:
 
 def has_own_code(module: Instance) -> bool:
     """Whether a function stored in the module stands in for its class's."""
-    return any(key in module.fields for key in ("updateOutput", "forward"))
+    keeps_training = "evaluate" in module.fields and module.flag("train")
+    return keeps_training or any(key in module.fields for key in _FORWARD_METHODS)
 
 
 def is_inert_dropout(module: Instance) -> bool:
     """The first version of dropout scales at inference, not in training."""
     if module.name != "nn.Dropout" or module.flag("stochastic_inference"):
         return False
-    return module.flag("v2") or module.number("p") == 0
+    return module.flag("v2") or module.get("p") == 0
 
 
 def _works_in_place(module: Instance) -> bool:
@@ -58,6 +68,17 @@ def shares_its_input(module: Instance) -> bool:
     # nn.Copy replaces its own code where there is no type to change.
     skips_copying = module.name == "nn.Copy" and has_own_code(module)
     return module.name in _SHARING or _works_in_place(module) or skips_copying
+
+
+def gives_tensor(module: Instance) -> bool:
+    """Whether its output is known to be one tensor, and not a table."""
+    name = module.name
+    if not name.startswith(("nn.", "cudnn.")) or has_own_code(module) or name in _PASSING_TABLES:
+        return False
+    if name in _TENSOR_FROM_PARTS:
+        return True
+    is_leaf = "modules" not in module.fields and "module" not in module.fields
+    return is_leaf and isinstance(module.get("output"), View) and not name.endswith("Table")
 
 
 def graph_nodes(graph: Instance) -> list[Table]:

@@ -10,8 +10,7 @@ from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.formats.onnx.graph import INT64, Value
 from cudnn_convert.formats.torch7.document import Document, document_of
 from cudnn_convert.formats.torch7.objects import Instance, Table
-from cudnn_convert.formats.torch7.survey import key_text
-from cudnn_convert.formats.torch7.weights import is_module
+from cudnn_convert.formats.torch7.survey import is_module, key_text
 from cudnn_convert.formats.torch7.wiring import flattened
 from cudnn_convert.lowering.builder import Builder
 from cudnn_convert.lowering.torch7.inputs import Ranks, input_nest, solve_ranks
@@ -26,6 +25,10 @@ def lower(source: Checkpoint, options: Options) -> Builder:
     model = _chosen_model(document_of(source), options.model_key)
     first_look = Walk(source, options, LAYERS)
     first_look.list_unsupported(model)
+    called = set(first_look.within(model))
+    for module, stack in first_look.stacks.items():
+        if module not in called:
+            source.facts.about(stack.name).dismiss()
     if first_look.builder.failures:
         return first_look.builder
     given = tuple(len(shape) for shape in options.input_shapes)
@@ -39,7 +42,9 @@ def lower(source: Checkpoint, options: Options) -> Builder:
     unknown = len(flattened(nest)) - len(given)
     ranks, walk = solve_ranks(unknown, attempt) if unknown > 0 else ((), attempt((), False))
     ids = walk.id_inputs()
-    return (attempt(ranks, False, ids) if ids else walk).builder
+    walk = attempt(ranks, False, ids) if ids else walk
+    walk.axes.leave_open()
+    return walk.builder
 
 
 def _run(walk: Walk, model: Instance, nest: Any, ranks: Ranks, ids: frozenset[int]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import layers as described
+from cudnn_convert.formats.torch7.cudnn_pooling import is_undefined_at
 from cudnn_convert.formats.torch7.layers import kind_of, paddings, per_axis
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.wiring import flattened, is_inert_dropout
@@ -97,8 +98,11 @@ def temporal_max_pooling(walk: Walk, module: Instance, x: Any) -> Value:
 def pooling(walk: Walk, module: Instance, x: Any) -> Value:
     window, on_gpu = per_axis(module, "k", None, 1), module.name.startswith("cudnn.")
     plain = module.name == "nn.VolumetricAveragePooling"
+    if on_gpu and is_undefined_at(module, as_tensor(x).shape):
+        hint = "; give --input-shape" if None in x.shape[-len(window) :] else ""
+        raise Unsupported(f"in ceil mode, its last window can overhang the input {x}{hint}")
     if module.flag("ceil_mode") and not plain and not any(paddings(module)):
-        _refuse_empty_windows(as_tensor(x), window, per_axis(module, "d", 1, 1))
+        _refuse_empty_windows(as_tensor(x), window, per_axis(module, "d", None, 1))
     y = walk.batched(
         x,
         len(window) + 2,
@@ -106,7 +110,7 @@ def pooling(walk: Walk, module: Instance, x: Any) -> Value:
             x,
             "max" if "Max" in module.name else "average",
             window,
-            strides=per_axis(module, "d", 1, 1),
+            strides=per_axis(module, "d", None, 1),
             pads=() if plain else paddings(module),
             ceil=module.flag("ceil_mode") and not plain,
             count_pads=on_gpu or module.flag("count_include_pad", True),
@@ -169,7 +173,9 @@ def softmax(walk: Walk, module: Instance, x: Any) -> Value:
     if x.rank not in ((4, 5) if volume else (1, 2, 3, 4)):
         raise Misfit(f"it cannot take {x}")
     channels = (x.rank + 1 + volume) % 2
-    walk.axis(x, channels + 1, x.rank)
+    walk.axis(x, 1, x.rank - channels)
+    if walk.strict and not channels:
+        raise Misfit(f"it would normalise {x} across the batch")
     x = -x if module.name == "nn.SoftMin" else x
     if module.name not in ("cudnn.SoftMax", "cudnn.LogSoftMax") or x.rank <= 2:
         return layers.softmax(x, channels, log)

@@ -114,8 +114,41 @@ def _joined(walk: Walk, parts: list[Any], dimension: int, axes: int | None = Non
 
 
 def concat(walk: Walk, module: Instance, x: Any) -> Value:
-    outputs = [walk.apply(branch, x) for branch in module.children()]
-    return _joined(walk, walk.current(outputs), module.integer("dimension"))
+    outputs = walk.current([walk.apply(branch, x) for branch in module.children()])
+    dimension = module.integer("dimension")
+    if module.name == "nn.DepthConcat":
+        parts = [walk.real(output) for output in wiring.as_list(outputs)]
+        outputs = _centred(parts, walk.axis(parts[0], dimension))
+    return _joined(walk, outputs, dimension)
+
+
+def _centred(parts: list[Value], joined_axis: int) -> list[Value]:
+    """With zeros around them, up to the largest size along every other axis."""
+    first = parts[0]
+    if any(part.rank != first.rank for part in parts):
+        raise Misfit("its branches differ in their number of axes")
+    columns = [set(column) for column in zip(*(part.dims for part in parts), strict=True)]
+    uneven = [
+        axis != joined_axis and (len(sizes) > 1 or None in sizes)
+        for axis, sizes in enumerate(columns)
+    ]
+    if not any(uneven):
+        return parts
+    shapes = [part.op("Shape") for part in parts]
+    largest, padded = shapes[0].op("Max", *shapes[1:]), []
+    for part, shape in zip(parts, shapes, strict=True):
+        missing = (largest - shape) * first.graph.literal([int(flag) for flag in uneven])
+        pads = shaping.concat([missing / 2, missing - missing / 2], 0)
+        dims = [
+            _largest([other.shape[axis] for other in parts]) if uneven[axis] else size
+            for axis, size in enumerate(part.dims)
+        ]
+        padded.append(part.op("Pad", pads, part.like(0), dims=dims))
+    return padded
+
+
+def _largest(sizes: list[int | None]) -> int | None:
+    return None if None in sizes else max(size or 0 for size in sizes)
 
 
 def parallel(walk: Walk, module: Instance, x: Any) -> Value:
@@ -135,7 +168,9 @@ def merge(operator: str, reduction: str | None) -> Lowering:
                 return layers.reduce(walk.real(x), reduction, [0])
             x = [_step(walk, x, 0), _step(walk, x, 1)]
         first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
-        if walk.strict and any(other.rank != first.rank for other in others):
+        # That settles the rank of one input by that of another.
+        has_several = len(walk.builder.inputs) > 1
+        if walk.strict and has_several and any(other.rank != first.rank for other in others):
             raise Misfit("its inputs differ in their number of axes")
         alike = (
             other

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from cudnn_convert.arrays import is_float
 from cudnn_convert.formats.onnx import shaping
-from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
-from cudnn_convert.formats.torch7.objects import Instance, Table
+from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
+from cudnn_convert.formats.torch7.objects import Instance, Table, View
 from cudnn_convert.lowering.torch7.containers import sample_axes
+from cudnn_convert.lowering.torch7.uncertain_axes import Question
 from cudnn_convert.lowering.torch7.walk import Lowering, Walk, as_tensor
-from cudnn_convert.notes import Note
+
+_BATCH_FOUND_IN = "whether this nn.View gets several samples at once, or give all of --input-shape"
+_SIZE_FOUND_IN = "whether this nn.Squeeze finds a free axis of size 1, or give all of --input-shape"
 
 
 def _count(x: Value, start: int = 0) -> int | None:
@@ -39,18 +43,19 @@ def view(walk: Walk, module: Instance, x: Any) -> Value:
         return shaping.regroup(y, 0, leading) if leading > 1 else y
     if leading == 0 and axes is not None and _count(x) is None:
         return shaping.reshape(x, size)
-    if _count(x, 1) == math.prod(size):
-        return shaping.regroup(x, 1, x.rank, size)
-    if len(size) > 1 and axes is None and _count(x) is None:
-        # The sizes may be those of a sample, or include the batch that the model was built for.
-        last = module.view("output")
-        if last and len(last.size) == len(size):
+    is_one_sample = _count(x, 1) == math.prod(size)
+    if leading == 0 and _count(x) is None:
+        # Torch7 adds no batch axis where it would have the size 1.
+        question = Question(module, "adds_batch_axis", True, _BATCH_FOUND_IN)
+        adds, last = walk.axes.answer(question), module.view("output")
+        may_include_batch = len(size) > 1 and not is_one_sample
+        if adds is None and last and (may_include_batch or len(last.size) > len(size)):
+            adds = len(last.size) > len(size)
+        if adds is False:
             return shaping.reshape(x, size)
-        if not last:
-            message = f"assumed that {size} is a sample's shape and not the whole batch's"
-            hint = "; if not, give every size with --input-shape"
-            walk.builder.notes.append(Note("assumed", walk.name(module), message + hint))
-    return shaping.reshape(x, [-1, *size])
+        if adds is None:
+            (walk.axes.ask if may_include_batch else walk.axes.ask_if_it_matters)(question)
+    return shaping.regroup(x, 1, x.rank, size) if is_one_sample else shaping.reshape(x, [-1, *size])
 
 
 def convert(walk: Walk, module: Instance, x: Any) -> Value:
@@ -67,9 +72,22 @@ def convert(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.regroup(shaping.swap(walk.real(x), 0, old.index("b")), 1, len(old))
 
 
+def copy(walk: Walk, module: Instance, x: Any) -> Value:
+    """Its output has the type that it converts to."""
+    output = module.get("output")
+    if not isinstance(output, View) or is_float(output.element.dtype):
+        return as_tensor(x)
+    if output.element.dtype.itemsize < 4:
+        raise Unsupported(f"it converts to {output.element.dtype.name}")
+    return as_tensor(x).cast(INT64)
+
+
 def reshape(walk: Walk, module: Instance, x: Any) -> Value:
     size = _target(module)
     whole = _count(as_tensor(x)) == math.prod(size) and x.shape[0] != 1
+    last = module.view("output")
+    if last and _count(x) is None and _count(x, 1) != math.prod(size):
+        whole = len(last.size) == len(size)
     return shaping.regroup(x, int(module.flag("batchMode", not whole)), x.rank, size)
 
 
@@ -107,16 +125,36 @@ def narrow(walk: Walk, module: Instance, x: Any) -> Value:
 
 
 def squeeze(walk: Walk, module: Instance, x: Any) -> Value:
-    """A free axis that is named is taken to have one element; the model fails if it has more."""
-    axes = sample_axes(module, "numInputDims")
+    """Torch7 removes an axis only if it has one element, but an ONNX value has one rank."""
+    x, axes = as_tensor(x), sample_axes(module, "numInputDims")
     if module.flag("dim"):
-        axis = walk.axis(as_tensor(x), module.integer("dim"), axes)
-        return shaping.squeeze(x, axis) if x.shape[axis] in (1, None) and x.rank > 1 else x
-    if None in as_tensor(x).shape[1:]:
+        axis = walk.axis(x, module.integer("dim"), axes)
+        size = x.shape[axis]
+        removes = x.rank > 1 and (size == 1 if size else _removes(walk, module, x, axis))
+        return shaping.squeeze(x, axis) if removes else x
+    if None in x.shape[1:]:
         raise Unsupported("which axes it removes depends on their sizes; give --input-shape")
     first = int(axes is not None and x.rank == axes + 1)
     ones = [axis for axis in range(first, x.rank) if x.shape[axis] == 1]
+    if not first and x.shape[0] is None:
+        question = Question(module, "removes_axis", False, _SIZE_FOUND_IN)
+        if (removes_batch := walk.axes.answer(question)) is None:
+            walk.axes.ask_if_it_matters(question)
+        ones = [0, *ones] if removes_batch else ones
     return shaping.squeeze(x, *(ones[1:] if len(ones) == x.rank else ones))
+
+
+def _removes(walk: Walk, module: Instance, x: Value, axis: int) -> bool:
+    """Whether a free axis has one element. The layer before may still hold its last output."""
+    question = Question(module, "removes_axis", True, _SIZE_FOUND_IN)
+    if (answer := walk.axes.answer(question)) is not None:
+        return answer
+    feeder = walk.document.flow.feeder(module)
+    last = feeder and feeder.view("output")
+    if last and len(last.size) == x.rank:
+        return last.size[axis] == 1
+    walk.axes.ask(question)
+    return True
 
 
 def unsqueeze(walk: Walk, module: Instance, x: Any) -> Value:

@@ -13,6 +13,7 @@ from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import wiring
 from cudnn_convert.formats.torch7.cpu_cells import remembers, start_state, step_of
+from cudnn_convert.formats.torch7.cudnn_cells import refuse_packed
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.lowering import layers, loops
@@ -205,6 +206,7 @@ def _with_first_step(walk: Walk, module: Instance, x: Any, _: Loop) -> Value:
 def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
     stack = walk.stacks[module]
     site, loop = site_of(stack), walk.loop
+    refuse_packed(module, walk.document.facts.about(stack.name))
     x, h, c = _with_states(walk, stack, x)
     if site.stepwise and loop is None:
         raise Unsupported("it is called step by step, but not by an nn.Sequencer")
@@ -227,7 +229,7 @@ def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
         walk.note_memory(module)
     if site.has_state:
         message = "its stored initial state is built in, and fixes the size of the batch"
-        walk.builder.notes.append(Note("caution", stack.name, message))
+        walk.builder.notes.append(Note("changed", stack.name, message))
     if site.halves:
         size = stack.shape.state_size
         return [shaping.cut(y, -1, None, size), shaping.cut(y, -1, size)]

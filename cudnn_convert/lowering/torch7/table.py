@@ -82,8 +82,9 @@ LAYERS: dict[str, Lowering] = {
     "nn.SpatialReflectionPadding": rearranging.spatial_padding("reflect"),
     "nn.SpatialReplicationPadding": rearranging.spatial_padding("edge"),
     "nn.SpatialUpSamplingNearest": rearranging.upsample,
+    "nn.Copy": rearranging.copy,
     "nn.Convert": rearranging.convert,
-    **_nn(lambda _, __, x: as_tensor(x), "Contiguous", "Copy", "GradientReversal", "L1Penalty"),
+    **_nn(lambda _, __, x: as_tensor(x), "Contiguous", "GradientReversal", "L1Penalty"),
     **_nn(lambda _, __, x: x, "ZeroGrad", "CopyGrad", "NormStabilizer"),
     # Weights
     **_nn(computing.linear, "Linear", "LinearNoBias"),

@@ -14,13 +14,14 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.formats.torch7 import wiring
-from cudnn_convert.formats.torch7.cudnn_layers import Context, check_settings
+from cudnn_convert.formats.torch7.cudnn_layers import check_settings
 from cudnn_convert.formats.torch7.document import document_of, stacks_by_module
 from cudnn_convert.formats.torch7.objects import Instance
 from cudnn_convert.formats.torch7.sites import site_of
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.builder import MISSING, Builder
 from cudnn_convert.lowering.torch7.memory import Memory
+from cudnn_convert.lowering.torch7.uncertain_axes import UncertainAxes
 from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
 
@@ -93,6 +94,7 @@ class Walk:
         self.repeating = 0
         """How many loops are around the current module, whether as one batch or as a Scan."""
         self.memory = Memory()
+        self.axes = UncertainAxes(self.document)
         self.resized: dict[Instance, Callable[[Value], Value]] = {}
         """What the nn.View modules do whose container resizes them at each call."""
         self.ids: list[Value] = []
@@ -148,6 +150,8 @@ class Walk:
         axis = dimension + x.rank + extra if dimension < 0 else dimension - 1
         if dimension > 0 and sample_axes is not None and x.rank == sample_axes + 1:
             axis += 1
+        elif 0 < dimension < x.rank + extra:  # without its first axis, the input has one too
+            self.axes.counted_from_front(x)
         if not 0 <= axis < x.rank + extra:
             raise Misfit(f"its input {x} has no dimension {dimension}")
         if self.loop and (axis == 0 or (len(self.loop.sizes) == 1 and sample_axes is None)):
@@ -195,7 +199,7 @@ class Walk:
             raise Unsupported
         if module.name.startswith("cudnn."):
             try:
-                check_settings(module, Context(self.document.flow, self.builder.notes))
+                check_settings(module)
             except Refused as cause:
                 raise Unsupported(f"it {cause}") from None
         return self.table[module.name]
@@ -206,7 +210,9 @@ class Walk:
             raise Unsupported("its containers are nested too deeply, or contain themselves")
         x = self.current(x)
         try:
-            y = self._function(module)(self, module, x)
+            with self.axes.inside(module, x) as outputs:
+                y = self._function(module)(self, module, x)
+                outputs.append(y)
         except wiring.Misfit as cause:
             raise Misfit(str(cause)) from None
         if module.name in wiring.WIRING and module not in self.stacks:

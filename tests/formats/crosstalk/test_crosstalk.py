@@ -6,10 +6,12 @@ import types
 
 import numpy as np
 import pytest
+from torch import nn
 
 import cudnn_convert
 from cudnn_convert import Refused, UnreadableSource
 from tests.cases import assert_recorded_outputs, case, convertible
+from tests.formats.torch7.assembling import chain, module, save, seq_lstm
 
 RECORDED = case("crosstalk/birnn_from_cudnn")
 
@@ -79,3 +81,11 @@ def test_missing_arrays_and_watched_outputs_are_named(rnn_args, tmp_path):
         cudnn_convert.load(tmp_path / "0_none.pkl")
     with pytest.raises(UnreadableSource, match="watched output"):
         cudnn_convert.load(next(RECORDED.folder.glob("*_out.pkl")), source_format="crosstalk")
+
+
+def test_directions_in_the_other_order_are_refused(tmp_path):
+    ahead, behind = (seq_lstm(nn.LSTM(5, 7)) for _ in "ab")
+    turned = chain(module("SeqReverseSequence", dim=1), behind, module("SeqReverseSequence", dim=1))
+    source = save(module("Concat", turned, ahead, dimension=3), tmp_path / "a.t7")
+    with pytest.raises(Refused, match="backward direction first"):
+        cudnn_convert.convert(source, tmp_path / "0_birnn.pkl", to="crosstalk")

@@ -95,13 +95,25 @@ WINDOWS = {
     "VolumetricMaxPooling": lambda: nn.MaxPool3d((3, 2, 3), 2, (1, 0, 1), ceil_mode=True),
     "VolumetricAveragePooling": lambda: nn.AvgPool3d((2, 3, 3), (2, 1, 2), (1, 0, 1)),
 }
+IN_CEIL_MODE = {
+    "SpatialMaxPooling in ceil mode": lambda: nn.MaxPool2d(2, 2, 1, ceil_mode=True),
+    "SpatialAveragePooling in ceil mode": lambda: nn.AvgPool2d(4, 2, 1, ceil_mode=True),
+    "VolumetricAveragePooling in ceil mode": lambda: nn.AvgPool3d(2, 2, ceil_mode=True),
+}
+"""Their last window overhangs an input of odd size."""
+SOFTMAX_SHAPES = [(5,), (1,), (3, 4), (1, 4), (2, 3, 4), (1, 3, 4), (2, 3, 4, 5), (1, 1, 2, 3)]
 
 
 def windowed(kind):
-    """One of `WINDOWS` in torch.nn and in cudnn's class, and an input."""
-    layer, axes = WINDOWS[kind](), "THW" if "Volumetric" in kind else "HW"
-    x = torch.randn(2, 4, *(7, 8, 9)[-len(axes) :])
-    return layer, module(f"cudnn.{kind}", **window(layer, axes)), x
+    """One of `WINDOWS` or `IN_CEIL_MODE` in torch.nn and in cudnn's class, and an input."""
+    layer, axes = (WINDOWS | IN_CEIL_MODE)[kind](), "THW" if "Volumetric" in kind else "HW"
+    x = torch.randn(2, 4, *((7, 8, 9) if kind in WINDOWS else (4, 6, 8))[-len(axes) :])
+    return layer, module(f"cudnn.{kind.split()[0]}", **window(layer, axes)), x
+
+
+def log_softmax_of_samples(x):
+    """For cudnn.torch, one or three axes are a lone sample, and two or four a batch."""
+    return x.reshape(1 if x.ndim % 2 else len(x), -1).log_softmax(1).view_as(x)
 
 
 def cudnn_rnn(rnn, name="cudnn.RNN", leave_out=(), **fields):

@@ -11,7 +11,17 @@ from torch import nn
 import cudnn_convert
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close, cases
-from tests.formats.torch7.assembling import WINDOWS, batch_brnn, load, save, windowed
+from tests.formats.torch7.assembling import (
+    IN_CEIL_MODE,
+    SOFTMAX_SHAPES,
+    WINDOWS,
+    batch_brnn,
+    load,
+    log_softmax_of_samples,
+    module,
+    save,
+    windowed,
+)
 from tests.modules import CELLS, torch_module
 
 pytestmark = pytest.mark.skipif("TORCH7" not in os.environ, reason="TORCH7 does not name a `th`")
@@ -36,10 +46,23 @@ def test_a_rewritten_model_runs_and_trains(recorded, tmp_path):
     assert_close(y, recorded.probes["model.y"], recorded.tolerance)
 
 
-@pytest.mark.parametrize("kind", WINDOWS)
+@pytest.mark.parametrize("kind", WINDOWS | IN_CEIL_MODE)
 def test_convolutions_and_pooling(kind, tmp_path):
     layer, source, x = windowed(kind)
     assert_close(in_torch7(save(source, tmp_path / "a.t7"), x, tmp_path), layer(x))
+
+
+@pytest.mark.parametrize("kind", IN_CEIL_MODE)
+def test_ceil_mode_fails_where_cudnn_does_not_define_it(kind, tmp_path):
+    _, source, x = windowed(kind)
+    with pytest.raises(AssertionError, match="inconsistent tensor size"):
+        in_torch7(save(source, tmp_path / "a.t7"), x[..., :7].contiguous(), tmp_path)
+
+
+@pytest.mark.parametrize("shape", SOFTMAX_SHAPES, ids=str)
+def test_softmax_at_every_rank(shape, tmp_path):
+    source, x = save(module("cudnn.LogSoftMax"), tmp_path / "a.t7"), torch.randn(shape)
+    assert_close(in_torch7(source, x, tmp_path), log_softmax_of_samples(x))
 
 
 def test_batch_brnn_which_skips_its_input(tmp_path):
@@ -47,7 +70,7 @@ def test_batch_brnn_which_skips_its_input(tmp_path):
     rnn = nn.RNN(7, 7, nonlinearity="relu", bidirectional=True)
     source = save(batch_brnn(dense, norm, rnn), tmp_path / "a.t7")
     y = rnn(norm(dense(x).flatten(0, 1)).view(6, 3, 7))[0].clamp(0, 2)
-    assert_close(in_torch7(source, x, tmp_path), y[..., :7] + y[..., 7:])
+    assert_close(in_torch7(source, x, tmp_path, skip_input_bias=True), y[..., :7] + y[..., 7:])
 
 
 @pytest.mark.parametrize(

@@ -118,19 +118,22 @@ def test_all_that_needs_a_gpu_is_named():
 
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("short", [False, True], ids=["cudnn5", "cudnn6"])
-@pytest.mark.parametrize("biased", [None, False], ids=["assumed", "without_bias"])
+@pytest.mark.parametrize("biased", [True, False], ids=["with_bias", "without_bias"])
 def test_skip_input_is_an_identity_matrix(cell, short, biased, tmp_path):
     rnn = torch_module(Shape(cell, 4, 4, 2, True))
     unused = ("weight_ih_l0", "weight_ih_l0_reverse")
     root = chain(cudnn_rnn(rnn, leave_out=unused * short, inputMode="CUDNN_SKIP_INPUT"))
-    facts = {} if biased is None else {"modules.1:skip_input_bias": biased}
-    found = cudnn_convert.load(save(root, tmp_path / "skip.t7"), facts=facts)
+    path = save(root, tmp_path / "skip.t7")
+    if not short:  # only for cuDNN 5 is it unknown
+        with pytest.raises(Refused, match="skip_input_bias"):
+            cudnn_convert.load(path)
+    facts = {} if short and biased else {"modules.1:skip_input_bias": biased}
+    found = cudnn_convert.load(path, facts=facts)
     for name in unused:
         matrix = getattr(rnn, name)
         matrix.copy_(torch.eye(4).repeat(len(matrix) // 4, 1))
-        getattr(rnn, name.replace("weight", "bias")).mul_(biased is None)
+        getattr(rnn, name.replace("weight", "bias")).mul_(biased)
     assert_close(run_stack(found.stacks[0], sequence(4)), output_of(rnn, sequence(4)))
-    assert [note.kind for note in found.notes] == ["assumed"] * (biased is None)
 
 
 def test_fields_count_more_than_the_class_and_may_be_numbers(tmp_path):
@@ -138,8 +141,52 @@ def test_fields_count_more_than_the_class_and_may_be_numbers(tmp_path):
     root = cudnn_rnn(gru, "cudnn.LSTM", mode=3, bidirectional=1, inputMode=0)
     (stack,) = cudnn_convert.load(save(root, tmp_path / "a.t7")).stacks
     assert_close(run_stack(stack, sequence(5)), output_of(gru, sequence(5)))
-    subclass = cudnn_convert.load(save(cudnn_rnn(gru, "my.Encoder"), tmp_path / "b.t7"))
-    assert (len(subclass.stacks), [note.kind for note in subclass.notes]) == (1, ["assumed"])
+
+
+def test_only_the_user_can_vouch_for_a_subclass(tmp_path):
+    gru = nn.GRU(5, 7)
+    path = save(cudnn_rnn(gru, "my.Encoder"), tmp_path / "a.t7")
+    for output in ("a.safetensors", "cpu.t7", "a.onnx"):
+        with pytest.raises(Refused, match="standard_cell"):
+            cudnn_convert.convert(path, tmp_path / output, assume_defaults=True)
+    cudnn_convert.convert(path, tmp_path / "unchanged.t7", layout="cudnn")
+    (stack,) = cudnn_convert.load(path, facts={"standard_cell": True}).stacks
+    assert_close(run_stack(stack, sequence(5)), output_of(gru, sequence(5)))
+
+
+def test_tensors_that_a_user_added_are_exported(tmp_path):
+    labels, scale = torch.arange(3), torch.rand(2)
+    root = chain(cudnn_rnn(nn.GRU(5, 7), labels=labels), module("my.Gain", _scale=scale))
+    found = cudnn_convert.load(save(root, tmp_path / "a.t7")).tensors
+    assert list(found) == ["modules.1.labels", "modules.2._scale"]
+    assert_close(found["modules.2._scale"].load(), scale)
+
+
+@pytest.mark.parametrize(
+    ("make", "other"),
+    [
+        (lambda: chain(cudnn_rnn(nn.GRU(5, 7)), module("SoftMax")), "nn.SoftMax"),
+        (lambda: chain(cudnn_rnn(nn.GRU(5, 7)), cudnn_rnn(nn.LSTM(7, 3))), "nn.Sequential"),
+        (lambda: chain(module("Dropout", p=0.5), cudnn_rnn(nn.GRU(5, 7))), "nn.Dropout"),
+        (lambda: seq_lstm(nn.LSTM(5, 7), maskzero=True), "masking"),
+        (lambda: seq_lstm(nn.LSTM(5, 7), _return_grad_h0=True), "initial state"),
+        (lambda: cudnn_rnn(nn.GRU(5, 7), hiddenInput=torch.ones(1, 3, 7)), "stored state"),
+        (lambda: cudnn_rnn(nn.GRU(5, 7), inputPacked=True), "packed"),
+        (lambda: chain(module("Dropout", p=0.5, v2=True), cudnn_rnn(nn.GRU(5, 7))), None),
+        (lambda: module("DataParallelTable", cudnn_rnn(nn.GRU(5, 7, 2), dropout=0.5)), None),
+    ],
+)
+def test_what_the_model_computes_besides_its_stacks_is_listed(make, other, tmp_path):
+    found = cudnn_convert.load(save(make(), tmp_path / "a.t7")).other_computation
+    assert other in found[0] if other else found == []
+
+
+@pytest.mark.parametrize("layout", ["gemm", "cudnn"])
+def test_our_own_stacks_compute_nothing_else(layout, tmp_path):
+    net = nn.ModuleList([nn.LSTM(5, 7, 2, bidirectional=True), nn.GRU(3, 4, 2)])
+    torch.save(net.state_dict(), tmp_path / "a.pt")
+    cudnn_convert.convert(tmp_path / "a.pt", tmp_path / "a.t7", layout=layout)
+    assert cudnn_convert.load(tmp_path / "a.t7").other_computation == []
 
 
 def test_a_step_is_known_by_its_equations(tmp_path):
@@ -172,6 +219,11 @@ def altered_fast_lstm():
         (lambda: module("my.ConvLSTM", weight=torch.ones(2, 2)), "not known"),
         (lambda: module("GRU", input_dim=5, weight=torch.ones(12, 21)), "no known cell"),
         (lambda: seq_lstm(nn.LSTM(5, 7), updateOutput=Function(8, b"", [None])), "Lua code"),
+        (
+            lambda: seq_lstm(nn.LSTM(5, 7), gain=torch.ones(7), gradGain=torch.ones(7)),
+            "parts .gain",
+        ),
+        (lambda: cudnn_rnn(nn.LSTM(5, 7), "my.LSTM", norm=module("Normalize")), "parts .norm"),
         (lambda: cudnn_rnn(nn.LSTM(5, 7), numLayers=2), "holds 392 values"),
         (lambda: cudnn_rnn(nn.LSTM(5, 7), numDirections=2), "contradict"),
         (lambda: cudnn_rnn(nn.LSTM(5, 7), inputMode="CUDNN_SKIP_INPUT"), "as many inputs"),
@@ -195,4 +247,5 @@ def test_a_weight_saved_by_itself_is_a_buffer_once_it_is_described(tmp_path):
     path = save(instances(recorded.entry)[0].get("weight"), tmp_path / "weight.t7")
     assert not cudnn_convert.load(path).stacks
     facts = {"cell": "lstm", "input_size": 5, "hidden_size": 7}
+    facts |= {"num_layers": 1, "bidirectional": False, "biases": "both", "skip_input": False}
     assert_recorded_outputs(recorded, path, tmp_path, facts)

@@ -5,11 +5,14 @@ from torch import nn
 
 import cudnn_convert
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
+from cudnn_convert.formats.torch7 import rewriter
 from cudnn_convert.formats.torch7.objects import Encoding, View
 from cudnn_convert.formats.torch7.rewriter import check_structure
 from cudnn_convert.options import Options
 from tests.cases import assert_close, assert_recorded_outputs, case, cases
 from tests.formats.torch7.assembling import (
+    IN_CEIL_MODE,
+    SOFTMAX_SHAPES,
     WINDOWS,
     batch_brnn,
     chain,
@@ -18,6 +21,7 @@ from tests.formats.torch7.assembling import (
     instances,
     linear,
     load,
+    log_softmax_of_samples,
     lua,
     module,
     recurrence,
@@ -139,12 +143,13 @@ def test_all_floats_get_one_type(dtype, due, tmp_path):
 def test_batch_brnn_takes_any_time_and_batch(leave_out, tmp_path):
     dense, norm = nn.Linear(5, 7, bias=False), nn.BatchNorm1d(7)
     rnn = nn.RNN(7, 7, nonlinearity="relu", bidirectional=True)
-    path, report = rewritten(batch_brnn(dense, norm, rnn, leave_out), tmp_path)
-    assert warnings(report) == ["assumed"]
+    facts = {} if leave_out else {"skip_input_bias": True}
+    path, report = rewritten(batch_brnn(dense, norm, rnn, leave_out), tmp_path, facts=facts)
+    assert warnings(report) == []
     for x in (torch.randn(6, 3, 5), torch.randn(9, 1, 5)):
         y = rnn(norm(dense(x).flatten(0, 1)).view(*x.shape[:2], 7))[0].clamp(0, 2)
         for model in (path, tmp_path / "source.t7"):
-            assert_close(forward(model, tmp_path, x), y[..., :7] + y[..., 7:])
+            assert_close(forward(model, tmp_path, x, facts=facts), y[..., :7] + y[..., 7:])
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -153,7 +158,7 @@ def test_a_stored_initial_state_is_built_in(kind, tmp_path):
     path, report = rewritten(cudnn_rnn(rnn, hiddenInput=h, cellInput=c), tmp_path)
     x = torch.randn(6, 3, 5)
     assert_close(forward(path, tmp_path, x), rnn(x, (h, c) if kind is nn.LSTM else h)[0])
-    assert warnings(report) == ["caution"]
+    assert warnings(report) == []
 
 
 def test_memory_dropout_and_a_users_name_survive(tmp_path):
@@ -172,22 +177,21 @@ def test_windows(kind, tmp_path):
     assert_close(forward(path, tmp_path, x, input_shapes=[(None,) * x.ndim]), layer(x))
 
 
-def test_softmax_is_taken_to_get_the_axes_of_the_layer_before(tmp_path):
-    layer, source, x = windowed("SpatialDilatedConvolution")
-    root = chain(source, module("cudnn.Tanh"), module("ConcatTable", module("cudnn.SoftMax")))
-    path, report = rewritten(root, tmp_path)
-    y = layer(x).tanh()
-    assert_close(forward(path, tmp_path, x), y.flatten(1).softmax(1).view_as(y))
-    assert warnings(report) == ["assumed"]
-
-
 def test_tanh_in_place_is_refused_only_if_another_layer_sees_it(tmp_path):
     dense, tanh = linear(nn.Linear(2, 2)), module("cudnn.Tanh", inplace=True)
-    assert warnings(rewritten(chain(dense, tanh), tmp_path)[1]) == []
-    assert warnings(rewritten(tanh, tmp_path)[1]) == ["assumed"]
+    for root in (chain(dense, tanh), tanh):
+        assert warnings(rewritten(root, tmp_path)[1]) == []
     branches = module("ConcatTable", chain(module("View", size=(2,)), tanh), module("Identity"))
-    with pytest.raises(Refused, match="what another layer reads"):
-        rewritten(chain(dense, branches), tmp_path)
+    for root in (
+        chain(dense, branches),
+        module("Sequencer", chain(recurrence(nn.RNN(2, 2)), tanh)),
+    ):
+        with pytest.raises(Refused, match="what another layer reads"):
+            rewritten(root, tmp_path)
+    for root in (chain(module("SelectTable", index=1), tanh), module("my.Residual", tanh)):
+        with pytest.raises(Refused, match="input_reused"):
+            rewritten(root, tmp_path)
+        rewritten(root, tmp_path, facts={"input_reused": False})
 
 
 @pytest.mark.parametrize("on_gpu", [True, False])
@@ -198,20 +202,76 @@ def test_sqrt_heeds_its_eps_only_on_a_gpu(on_gpu, tmp_path):
         assert_close(forward(path, tmp_path, x, input_shapes=[(3, 2)]), (x + on_gpu / 2).sqrt())
 
 
-def test_packed_input_is_warned_of(tmp_path):
-    _, report = rewritten(cudnn_rnn(nn.LSTM(5, 7), inputPacked=True), tmp_path)
-    assert warnings(report) == ["caution"]
+@pytest.mark.parametrize("name", ["out.t7", "out.onnx"])
+def test_packed_input_is_refused_unless_the_user_gives_it_up(name, tmp_path):
+    source = save(cudnn_rnn(nn.LSTM(5, 7), inputPacked=True), tmp_path / "source.t7")
+    with pytest.raises(Refused, match="--set rnn:packed_input=false"):
+        cudnn_convert.convert(source, tmp_path / name)
+    cudnn_convert.convert(source, tmp_path / name, facts={"packed_input": False}, strict=True)
 
 
-def test_softmax_of_more_than_two_axes_covers_the_whole_sample(tmp_path):
-    x = torch.randn(2, 3, 4)
-    path, report = rewritten(module("cudnn.SoftMax", output=x), tmp_path)
-    y = forward(path, tmp_path, x, input_shapes=[(None,) * 3])
-    assert_close(y, x.flatten().softmax(0).view_as(x))
+@pytest.mark.parametrize("shape", SOFTMAX_SHAPES, ids=str)
+def test_softmax_covers_the_whole_sample_at_every_rank(shape, tmp_path):
+    x, last = torch.randn(shape), torch.ones(2, 2)
+    path, report = rewritten(module("cudnn.LogSoftMax", output=last), tmp_path)
+    assert_close(forward(path, tmp_path, x, input_shapes=[shape]), log_softmax_of_samples(x))
     assert warnings(report) == []
-    assert warnings(rewritten(module("cudnn.SoftMax"), tmp_path)[1]) == ["assumed"]
-    after_dense = chain(linear(nn.Linear(2, 3)), module("Dropout"), module("cudnn.LogSoftMax"))
-    assert warnings(rewritten(after_dense, tmp_path)[1]) == []
+
+
+def test_softmax_after_a_dense_layer_is_nns_own(tmp_path):
+    root = chain(linear(nn.Linear(2, 3)), module("Dropout"), module("cudnn.LogSoftMax"))
+    assert load(rewritten(root, tmp_path)[0]).children()[-1].name == "nn.LogSoftMax"
+
+
+@pytest.mark.parametrize("kind", IN_CEIL_MODE)
+def test_ceil_mode_is_exact_where_cudnn_defines_it(kind, tmp_path):
+    layer, source, x = windowed(kind)
+    path, report = rewritten(source, tmp_path)
+    assert warnings(report) == []
+    for model in (path, tmp_path / "source.t7"):
+        assert_close(forward(model, tmp_path, x, input_shapes=[x.shape]), layer(x))
+    for size in (None, 7):
+        with pytest.raises(Refused, match="can overhang"):
+            forward(model, tmp_path, x, input_shapes=[(*x.shape[:-1], size)])
+
+
+@pytest.mark.parametrize(
+    ("make", "layout"),
+    [
+        (lambda **added: cudnn_rnn(nn.LSTM(5, 7), **added), "gemm"),
+        (lambda **added: module("DataParallelTable", linear(nn.Linear(2, 3)), **added), "gemm"),
+        (lambda **added: module("cudnn.ReLU", **added), "gemm"),
+        (lambda **added: seq_lstm(nn.LSTM(5, 7), **added), "cudnn"),
+        (lambda **added: module("Sequencer", recurrence(nn.RNN(5, 7)), **added), "cudnn"),
+    ],
+)
+def test_what_a_user_stored_on_a_replaced_module_stays(make, layout, tmp_path):
+    root = make(classes=["cat", "dog"], mean=torch.arange(3.0), _id=7)
+    found = load(rewritten(root, tmp_path, layout=layout)[0])
+    assert (found.entries("classes"), found.get("_id")) == (["cat", "dog"], 7)
+    assert found.tensor("mean").load().tolist() == [0, 1, 2]
+
+
+def test_the_structure_check_notices_a_field_that_a_replacement_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(rewriter, "keep_added_fields", lambda *_: None)
+    with pytest.raises(CheckFailed, match="lost its field classes"):
+        rewritten(cudnn_rnn(nn.LSTM(5, 7), classes=["cat"]), tmp_path)
+
+
+def test_an_optimizers_schedule_stays(tmp_path):
+    optim = {"rates": torch.ones(3), "m": torch.ones(392)}
+    path, _ = rewritten({"model": cudnn_rnn(nn.LSTM(5, 7)), "optim": optim}, tmp_path)
+    assert list(load(path)["optim"]) == ["rates"]
+
+
+def test_whether_a_sequencer_gets_a_table_can_be_open(tmp_path):
+    root = module("Sequencer", recurrence(nn.RNN(5, 7)), output=[])
+    with pytest.raises(Refused, match="takes_table"):
+        rewritten(root, tmp_path, layout="cudnn")
+    path, _ = rewritten(root, tmp_path, layout="cudnn", facts={"takes_table": True})
+    assert load(path).children()[-1].name == "nn.SplitTable"
+    after_relu = chain(module("ReLU", inplace=True), root)
+    assert load(rewritten(after_relu, tmp_path, layout="cudnn")[0]).children()[-1].view("weight")
 
 
 def test_every_class_without_an_exact_replacement_is_named(tmp_path):
