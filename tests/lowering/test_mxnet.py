@@ -99,10 +99,14 @@ def test_the_first_pooling_operator_pads_in_two_ways(tmp_path):
         onnx_session(altered(params("windows"), tmp_path, age), tmp_path)
 
 
-def test_a_squeeze_that_may_take_a_free_axis_is_a_warning(tmp_path):
+def test_a_squeeze_that_may_take_a_free_axis_needs_the_sizes(tmp_path):
     source = with_attributes(params("shapes"), tmp_path, "squeeze", axis="None")
-    (warning,) = cudnn_convert.convert(source, tmp_path / "out.onnx").warnings
-    assert "names no axis" in warning.message
+    with pytest.raises(Refused, match=r"names no axis.*--input-shape"):
+        onnx_session(source, tmp_path)
+    feeds, expected = next(runs("shapes"))
+    session = onnx_session(source, tmp_path, input_shapes=[feeds["data"].shape])
+    (index,) = (n for n, port in enumerate(session.get_outputs()) if "squeeze" in port.name)
+    assert_close(session.run(None, feeds)[index], expected[index])
 
 
 def test_a_rank_that_no_layer_settles_is_asked_for(tmp_path):

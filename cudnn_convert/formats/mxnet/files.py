@@ -39,7 +39,7 @@ def symbol_of(params: Path) -> Path | None:
 
 
 def params_of(symbol_or_prefix: Path) -> list[Path]:
-    """The latest epoch comes last."""
+    """A file without an epoch comes first, and the latest epoch last."""
     prefix = prefix_of_symbol(symbol_or_prefix.name)
     found = _siblings(symbol_or_prefix, prefix, r"(-[0-9]{4,})?\.params")
     return sorted(found, key=lambda path: int(prefix_and_epoch(path.name)[1] or -1))

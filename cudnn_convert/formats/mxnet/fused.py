@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
+from cudnn_convert.arrays import FLOAT_NAMES
 from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, passed_on
+from cudnn_convert.facts import Facts, StackFacts
+from cudnn_convert.formats.mxnet.attributes import unknown_attributes
+from cudnn_convert.formats.mxnet.symbol import EVIDENCE, Node, Ref, Symbol, passed_on
+from cudnn_convert.formats.mxnet.time_axis import route_back, route_on
 from cudnn_convert.formats.mxnet.weights import PARTS, VECTOR, Site, Weights, name_of
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.packed import input_size_for, unpack
-from cudnn_convert.rnn.stack import GATES, CellWeights, Shape, Stack, Variant
+from cudnn_convert.rnn.stack import GATES, CellWeights, Origin, Shape, Stack, Variant
 from cudnn_convert.tensor import concatenate
 
-RNN_ATTRIBUTES = {
-    *("mode", "state_size", "num_layers", "bidirectional", "projection_size", "state_outputs"),
-    *("use_sequence_length", "lstm_state_clip_min", "lstm_state_clip_max", "lstm_state_clip_nan"),
-    *("p", "lstm_q", "lstm_q_", "pkeep", "pkeep_"),
-}
 
-
-def read_fused(checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: set[str]) -> None:
+def read_fused(
+    checkpoint: Checkpoint, symbol: Symbol, weights: Weights, facts: Facts, taken: set[str]
+) -> None:
     """Nodes of one name that run the same weights in the same way are one stack."""
     loaded: dict[object, Stack] = {}
-    stacks: dict[object, tuple[Stack, list[Node]]] = {}
+    stacks: dict[object, Stack] = {}
     used = set()
+    restoring: set[Node] = set()
     for node in (node for node in symbol.nodes if node.op == "RNN"):
         try:
             shape = _shape(node)
@@ -36,17 +38,27 @@ def read_fused(checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: 
         except Refused as fault:
             checkpoint.refusals.append(str(fault))
             continue
-        stack = _as_run(loaded[names, shape], node, symbol)
-        key = names, shape, _label(node), stack.variant, stack.go_backwards
+        stack, reversals = loaded[names, shape], _reversals(node, symbol, restoring)
+        restoring.update(reversals[1:])
+        variant, backwards = _variant(node), bool(reversals)
+        key = names, shape, _label(node), variant, backwards
         if key not in stacks:
             taken.add(name := unique_name(_label(node) if names in used else stack.name, taken))
             used.add(names)
-            stacks[key] = replace(stack, name=name), []
-        stacks[key][1].append(node)
-    for stack, nodes in stacks.values():
-        site = replace(site_of(stack), nodes=tuple(nodes))
-        checkpoint.stacks.append(replace(stack, sites=site))
-        _note_surroundings(checkpoint, stack, nodes)
+            stacks[key] = replace(
+                stack,
+                name=name,
+                variant=variant,
+                go_backwards=backwards,
+                batch_first=route_back(node.inputs[0]).first_move == (1, 0, 2),
+                origins=_shown(stack, facts.about(name)),
+            )
+        site = site_of(stacks[key])
+        site = replace(site, nodes=(*site.nodes, node), reversals=(*site.reversals, *reversals))
+        stacks[key] = replace(stacks[key], sites=site)
+    for stack in stacks.values():
+        checkpoint.stacks.append(stack)
+        _note_gpu_options(checkpoint, stack)
 
 
 def site_of(stack: Stack) -> Site:
@@ -56,7 +68,10 @@ def site_of(stack: Stack) -> Site:
 
 def vector_of(rnn: Node) -> Ref:
     """The variable that holds the node's packed vector, or the Concat that puts it together."""
-    return passed_on(rnn.inputs[1], ("Reshape", "Cast"))
+    vector = passed_on(rnn.inputs[1], ("Reshape",))
+    while vector.node.kind == "Cast" and vector.node.text("dtype") in FLOAT_NAMES:
+        vector = passed_on(vector.node.inputs[0], ("Reshape",))
+    return vector
 
 
 def states_of(rnn: Node) -> list[Ref]:
@@ -65,15 +80,10 @@ def states_of(rnn: Node) -> list[Ref]:
 
 def ignored_on_cpu(rnn: Node) -> list[str]:
     """The options that only cuDNN honours. MXNet's CPU kernel drops them without an error."""
-    clips = rnn.text("mode") == "lstm" and rnn.number("lstm_state_clip_max", None) is not None
+    limits = (rnn.text(f"lstm_state_clip_{end}") for end in ("min", "max"))
+    clips = rnn.text("mode") == "lstm" and any(limits)
     options = {"use_sequence_length": rnn.flag("use_sequence_length"), "lstm_state_clip": clips}
     return [name for name, used in options.items() if used]
-
-
-def reverses_time(node: Node) -> bool:
-    if node.op == "SequenceReverse":
-        return node.integer("axis", 0) == 0
-    return node.kind == "reverse" and node.integers("axis") == (0,)
 
 
 def _label(node: Node) -> str:
@@ -170,44 +180,45 @@ def _packed(name: str, shape: Shape, names: Sequence[str], weights: Weights) -> 
     return replace(stack, layout="cudnn" if len(parts) == 1 else "gemm")
 
 
-def _as_run(stack: Stack, node: Node, symbol: Symbol) -> Stack:
-    data = passed_on(node.inputs[0]).node
-    users = [user for user, ref in symbol.users[node] if not ref.output]
-    around = [data, *users] if users and Ref(node) not in symbol.heads else []
-    backwards = not stack.shape.bidirectional and bool(around) and all(map(reverses_time, around))
-    if backwards and data.inputs:
-        data = passed_on(data.inputs[0]).node
-    swapped = {data.integer("dim1", 0), data.integer("dim2", 0)} == {0, 1} or (
-        data.op == "transpose" and data.integers("axes") == (1, 0, 2)
-    )
-    return replace(stack, go_backwards=backwards, batch_first=swapped, variant=_variant(node))
+def _reversals(rnn: Node, symbol: Symbol, restoring: Container[Node]) -> tuple[Node, ...]:
+    """The nodes that reverse its input and restore its output, if it runs backwards.
+
+    A node that restores an earlier stack's output is part of that stack.
+    """
+    before, after = route_back(rnn.inputs[0]), route_on(Ref(rnn), symbol)
+    if rnn.flag("bidirectional") or not before.reversal or before.reversal in restoring:
+        return ()
+    if after.reversal and before.lengths == after.lengths:
+        return before.reversal, after.reversal
+    only_states_are_used = Ref(rnn) not in symbol.heads and not symbol.users_of(Ref(rnn))
+    return (before.reversal,) if only_states_are_used else ()
+
+
+def _shown(stack: Stack, about: StackFacts) -> Mapping[str, Origin]:
+    """Records what would be open without the symbol."""
+    if stack.layout == "cudnn":
+        for key in ("cell", "hidden_size", "num_layers", "bidirectional"):
+            about.shown(key, getattr(stack.shape, key), EVIDENCE)
+    elif stack.cell.startswith("rnn"):
+        about.shown("cell", stack.cell, EVIDENCE)
+    return about.origins
 
 
 def _variant(node: Node) -> Variant:
-    opaque = [f"the attribute {key}" for key in node.unknown_attributes(RNN_ATTRIBUTES)]
+    opaque = [f"the attribute {key}" for key in unknown_attributes(node)]
     clip = None
     if "lstm_state_clip" in ignored_on_cpu(node):
-        low, clip = node.number("lstm_state_clip_min", 0.0), node.number("lstm_state_clip_max", 0.0)
+        low = node.number("lstm_state_clip_min", -math.inf)
+        clip = node.number("lstm_state_clip_max", math.inf)
         if low != -clip:
             opaque.append(f"a cell state clipped between {low:g} and {clip:g}")
             clip = None
     return Variant(cell_clip=clip, opaque=tuple(opaque))
 
 
-def _note_surroundings(checkpoint: Checkpoint, stack: Stack, nodes: Sequence[Node]) -> None:
+def _note_gpu_options(checkpoint: Checkpoint, stack: Stack) -> None:
+    nodes = site_of(stack).nodes
     if options := list(dict.fromkeys(name for node in nodes for name in ignored_on_cpu(node))):
         checkpoint.gpu_only.append(stack.name)
         message = f"MXNet on a CPU ignores {' and '.join(options)} without an error"
         checkpoint.notes.append(Note("caution", stack.name, message))
-    feeders = (passed_on(node.inputs[0]).node for node in nodes if stack.go_backwards)
-    if any(node.flag("use_sequence_length") for node in (*nodes, *feeders)):
-        message = "takes each row's length as an input: pass it packed sequences"
-        checkpoint.export_notes.append(Note("surroundings", stack.name, message))
-    note_states(checkpoint, stack.name, [ref for node in nodes for ref in states_of(node)])
-
-
-def note_states(checkpoint: Checkpoint, name: str, states: Sequence[Ref]) -> None:
-    sources = (passed_on(ref).node for ref in states)
-    if names := list(dict.fromkeys(node.name for node in sources if node.op != "_zeros")):
-        message = f"takes its initial state from {listed(names)}"
-        checkpoint.export_notes.append(Note("surroundings", name, message))

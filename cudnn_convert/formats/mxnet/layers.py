@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cudnn_convert.checkpoint import Checkpoint, Layer, unique_name
 from cudnn_convert.dialects import torch_layers
+from cudnn_convert.formats.mxnet.attributes import unknown_attributes
 from cudnn_convert.formats.mxnet.symbol import Node, Symbol
+from cudnn_convert.formats.mxnet.time_axis import route_back
 from cudnn_convert.notes import Note
 from cudnn_convert.tensor import Tensor
 
@@ -17,16 +19,18 @@ _Parts = Sequence[Tensor]
 
 
 def read_layers(checkpoint: Checkpoint, symbol: Symbol, taken: set[str]) -> None:
-    """One module for each set of weights, however many nodes apply it."""
+    """One module for each set of weights and settings, however many nodes apply it."""
     seen = set()
     dimensions: dict[Node, int] = {}
     for node in symbol.nodes:
         dimensions[node] = _dimensions(node, dimensions)
         names = tuple(ref.node.name for ref in node.inputs[1:] if ref.node.is_variable)
         stored = len(names) == len(node.inputs) - 1 > 0 and checkpoint.tensors.keys() >= set(names)
-        if node.kind not in _MODULES or not stored or (node.kind, names) in seen:
+        settings = {(key, text) for key, text in node.attrs.items() if not key.startswith("__")}
+        use = node.kind, names, frozenset(settings)
+        if node.kind not in _MODULES or not stored or use in seen or unknown_attributes(node):
             continue
-        seen.add((node.kind, names))
+        seen.add(use)
         # Tied layers share their matrix's name, but not their bias's.
         labels = [*(_ROLE.sub("", name) for name in names[1::-1]), node.name.removesuffix("_fwd")]
         name = next((label for label in labels if label and label not in taken), "")
@@ -47,10 +51,11 @@ def _dimensions(node: Node, known: Mapping[Node, int]) -> int:
 
 
 def _notes(name: str, node: Node) -> Iterator[Note]:
-    usual = {"BatchNorm": 1, "LayerNorm": -1}.get(node.kind)
-    if usual and node.integer("axis", usual) != usual:
-        message = f"normalises axis {node.text('axis')}, where torch.nn's module takes axis {usual}"
+    if node.kind == "BatchNorm" and node.integer("axis", 1) != 1:
+        message = f"has its channels on axis {node.text('axis')}; torch.nn takes them on axis 1"
         yield Note("surroundings", name, message)
+    if node.text("layout").endswith("C"):
+        yield Note("surroundings", name, "has its channels last; torch.nn takes them on axis 1")
     if node.kind == "BatchNorm" and node.flag("fix_gamma", True):
         yield Note("changed", name, "fix_gamma ignores the stored scale, so torch.nn gets ones")
 
@@ -114,6 +119,9 @@ def _normalisation(
         return None
     state, size = {"weight": parts[0], "bias": parts[1]}, parts[0].size
     if node.kind == "LayerNorm":
+        behind_rnn = route_back(node.inputs[0]).end.node.op == "RNN"
+        if node.integer("axis", -1) not in ((-1, 2) if behind_rnn else (-1,)):
+            return None  # nn.LayerNorm takes the last axis
         eps = node.number("eps", 1e-5)
         return torch_layers.torch_layer(name, names, "LayerNorm", state, size, eps=eps)
     module, eps = f"InstanceNorm{max(dimensions, 1)}d", node.number("eps", 1e-3)

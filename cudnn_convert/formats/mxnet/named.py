@@ -12,10 +12,18 @@ from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts, StackFacts
+from cudnn_convert.formats.mxnet.cell_facts import (
+    Named,
+    ask_activations,
+    ask_gate_order,
+    ask_one_stack,
+    ask_standard_cell,
+)
 from cudnn_convert.formats.mxnet.weights import PARTS, VECTOR, Site, Weights, name_of
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.infer import shapes_that_fit
-from cudnn_convert.rnn.stack import Cell, CellWeights, Shape, Stack, Variant
+from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
+from cudnn_convert.rnn.stack import Cell, CellWeights, Shape, Stack
 
 _NUMBER = "(?P<layer>0|[1-9][0-9]{0,5})"
 _PLACES = {
@@ -28,7 +36,7 @@ _PLACES = {
 _WHOLE_WORDS = re.compile(r"|.*([_./0-9]|lstm|gru|rnn)", re.DOTALL | re.IGNORECASE)
 """What may stand before l0_ or r0_, which are also how cell0_ and layer0_ end."""
 _MEMBER = re.compile(rf"(.*)(?:{'|'.join(PARTS.values())})", re.DOTALL)
-_STRAY = re.compile(r"(h2h|h2r)(_[a-z])?[_.]weight\Z|i2h_[ifcorz]_weight\Z")
+_STRAY = re.compile(r"(h2h|h2r)(_[a-z]+)?[_.]weight\Z|i2h_[ifcorz]_weight\Z")
 _VECTOR = re.compile(rf"(.*?)(?:{VECTOR}|rnn_param)", re.DOTALL)
 _RECURRENT_WORD = re.compile("lstm|gru|rnn", re.IGNORECASE)
 _OTHER_ROLE = re.compile(r"(bias|_b|gamma|beta|mean|var|alpha|scale)\Z|state|init|[hc]0")
@@ -63,11 +71,15 @@ def read_cells(
     """Appends the stacks among these arrays, and a refusal for each that is not whole."""
     for (prefix, form), grid in group_cells(dict.fromkeys(cell_prefixes(names))).items():
         try:
-            for own_prefix, layers in _stacks_in(checkpoint, weights, prefix, form, grid):
-                name = unique_name(name_of(own_prefix), taken)
-                stack = _stack(name, weights, own_prefix, form, layers, facts.about(name))
-                checkpoint.notes += _doubts_on_gate_order(stack, weights, layers[0][0])
-                checkpoint.stacks.append(stack)
+            layers = _layers(grid)
+            whole = Named(prefix, [cell for layer in layers for cell in layer], form, weights)
+            about = facts.about(unique_name(name_of(prefix), taken))
+            parts = [(whole, layers)]
+            if not _is_one_stack(checkpoint, whole, grid, about):
+                parts = [(Named(layer[0], layer, "cell", weights), [layer]) for layer in layers]
+            for named, own in parts:
+                name = unique_name(name_of(named.prefix), taken)
+                checkpoint.stacks.append(_stack(checkpoint, named, own, facts.about(name)))
                 taken.add(name)
         except Refused as fault:
             checkpoint.refusals.append(str(fault))
@@ -125,67 +137,53 @@ def _fits_given_sizes(name: str, length: int, facts: Facts) -> bool:
     return "hidden_size" in known and bool(shapes_that_fit(length, known))
 
 
-def _stacks_in(
-    checkpoint: Checkpoint, weights: Weights, prefix: str, form: str, grid: _Grid
-) -> list[tuple[str, list[list[str]]]]:
-    """One stack; or one a layer, where cells that a user numbered make no uniform stack."""
-    depths = sorted({layer for layer, _ in grid})
-    layers = [[grid[n, way] for way in (0, 1) if (n, way) in grid] for n in depths]
+def _layers(grid: _Grid) -> list[list[str]]:
     if lone := [cell for (n, way), cell in grid.items() if way and (n, 0) not in grid]:
         raise Refused(f"{name_of(lone[0])} is the backward half of a layer without a forward one")
-    cells = [[weights.cell(cell) for cell in layer] for layer in layers]
+    depths = sorted({layer for layer, _ in grid})
+    return [[grid[n, way] for way in (0, 1) if (n, way) in grid] for n in depths]
+
+
+def _is_one_stack(checkpoint: Checkpoint, named: Named, grid: _Grid, about: StackFacts) -> bool:
+    """Cells that a user numbered need not make one."""
+    cells = [[named.weights.cell(cell) for cell in layer] for layer in _layers(grid)]
+    depths = sorted({layer for layer, _ in grid})
     try:
         if depths != list(range(len(depths))):
-            raise Refused(f"{name_of(prefix)} is not complete: it has the layers {depths}")
-        Stack.build(name_of(prefix), _cell_by_shape(name_of(prefix), cells[0][0]), cells)
+            raise Refused(f"{about.name} is not complete: it has the layers {depths}")
+        shape = Stack.build(about.name, _cell_by_shape(about.name, cells[0][0]), cells).shape
     except Refused as fault:
-        if form != "numbered":
+        if named.form != "numbered":
             raise
         message = f"read as one stack for each layer, because they make no single one ({fault})"
-        checkpoint.notes.append(Note("caution", name_of(prefix), message))
-        return [(layer[0], [layer]) for layer in layers]
-    return [(prefix, layers)]
+        checkpoint.notes.append(Note("changed", about.name, message))
+        return False
+    return named.form != "numbered" or ask_one_stack(named, shape, about)
 
 
 def _stack(
-    name: str,
-    weights: Weights,
-    prefix: str,
-    form: str,
-    layers: Sequence[Sequence[str]],
-    facts: StackFacts,
+    checkpoint: Checkpoint, named: Named, layers: Sequence[Sequence[str]], about: StackFacts
 ) -> Stack:
-    cells = [[weights.cell(cell) for cell in layer] for layer in layers]
-    arrays = weights.names_in(cell for layer in layers for cell in layer)
-    marked = bool(weights.entries[arrays[0]][0].mark)
-    cell = _cell_by_shape(name, cells[0][0])
-    if cell == "rnn_tanh":
-        cell = facts.plain_cell(*_default_activation(prefix, form, marked))
-    stack = Stack.build(name, cell, cells)
-    own_cell = form in ("cell", "pair") and cell == "lstm"
-    return replace(
-        stack,
-        variant=_given_activations(facts) if own_cell else Variant(),
-        go_backwards=not stack.shape.bidirectional and bool(facts.given("go_backwards")),
-        origins=facts.origins,
-        sites=Site(prefix, arrays),
-    )
-
-
-def _doubts_on_gate_order(stack: Stack, weights: Weights, first_cell: str) -> list[Note]:
-    """MXNet's examples write their own LSTM with the symbol API, and put the candidate second."""
-    name = first_cell + PARTS["w"]
-    first, *other_gates = weights.entries[name]
-    if stack.cell != "lstm" or not first.mark or other_gates or "lstm" in first_cell.lower():
-        return []
-    advice = "Only the symbol tells: put PREFIX-symbol.json beside the file"
-    if re.fullmatch(r"l\d+_", first_cell):
-        raise Refused(
-            f"{name} is named as in MXNet's hand-written LSTM examples, whose gates have another "
-            f"order than its library's. {advice}"
+    name = about.name
+    cells = [[named.weights.cell(cell) for cell in layer] for layer in layers]
+    shape = Stack.build(name, _cell_by_shape(name, cells[0][0]), cells).shape
+    cell, variant = ask_activations(named, shape, about)
+    layout = Layout(lstm_gates=ask_gate_order(named, shape, about))
+    if not ask_standard_cell(named, shape, about):
+        checkpoint.refusals.append(
+            f"{name} is not one of MXNet's own cells. With its symbol, the whole model may still "
+            "convert to .onnx"
         )
-    message = f"assumed the gate order of MXNet's library, not that of its examples. {advice}"
-    return [Note("assumed", stack.name, message)]
+    if layout != Layout():
+        stored = [[Stored(c.w, c.r, c.bw, c.br, c.projection) for c in row] for row in cells]
+        cells = [[undo_layout(layout, cell, own) for own in row] for row in stored]
+    return replace(
+        Stack.build(name, cell, cells),
+        variant=variant,
+        go_backwards=not shape.bidirectional and bool(about.given("go_backwards")),
+        origins=about.origins,
+        sites=Site(named.prefix, named.weights.names_in(named.cells)),
+    )
 
 
 def _cell_by_shape(name: str, first: CellWeights) -> Cell:
@@ -195,22 +193,3 @@ def _cell_by_shape(name: str, first: CellWeights) -> Cell:
     if gates not in cells:
         raise Refused(f"{name}: a recurrent matrix of shape {first.r.shape} fits no cuDNN cell")
     return cells[gates]
-
-
-def _default_activation(prefix: str, form: str, marked: bool) -> tuple[Cell, str]:
-    unstated = "only a symbol states it, and"
-    if match := re.search("rnn_(tanh|relu)", prefix):
-        return "rnn_relu" if match[
-            1
-        ] == "relu" else "rnn_tanh", f"{unstated} FusedRNNCell's default prefix is its mode"
-    # Exports have marks as the symbol API's files do, but Gluon numbers its blocks.
-    if form == "gluon" or (form == "numbered" and (not marked or re.search(r"rnn\d+_$", prefix))):
-        return "rnn_relu", f"{unstated} ReLU is gluon.rnn.RNN's default"
-    return "rnn_tanh", f"{unstated} tanh is RNNCell's default"
-
-
-def _given_activations(facts: StackFacts) -> Variant:
-    """Gluon's LSTMCell, unlike its LSTM layer, takes other activations."""
-    activation = facts.given("activation", lambda name: name != "tanh")
-    gates = facts.given("recurrent_activation", lambda name: name != "sigmoid")
-    return Variant(activation, gates or "sigmoid")

@@ -55,7 +55,8 @@ def type_flag(dtype: DType) -> int:
     return TYPE_NAMES.index(dtype.name)
 
 
-def read_params(data: memoryview, what: str) -> list[Entry]:
+def read_params(data: memoryview, what: str) -> tuple[list[Entry], memoryview]:
+    """The arrays, and whatever an application appended to the file, which MXNet does not read."""
     cursor = Cursor(data, what)
     if data[: len(MAGIC)] != MAGIC:
         raise UnreadableSource(f"{what} is no MXNet .params file: it does not start with 0x112")
@@ -66,10 +67,11 @@ def read_params(data: memoryview, what: str) -> list[Entry]:
         raise UnreadableSource(f"{what} is damaged: {len(keys)} names for {len(arrays)} arrays")
     if len(set(keys)) < len(keys):
         raise UnreadableSource(f"{what} is damaged: two arrays have the same name")
-    return [Entry(key, *array) for key, array in zip(keys or [""] * len(arrays), arrays)]  # noqa: B905
+    named = zip(keys or [""] * len(arrays), arrays, strict=True)
+    return [Entry(key, *array) for key, array in named], data[cursor.position :]
 
 
-def write_params(path: Path, entries: Sequence[Entry]) -> None:
+def write_params(path: Path, entries: Sequence[Entry], appended: memoryview | bytes = b"") -> None:
     """Loads one array at a time, and marks each as lying on the CPU."""
     keys = [entry.key.encode() for entry in entries] if any(e.key for e in entries) else []
     with path.open("wb") as file:
@@ -81,6 +83,7 @@ def write_params(path: Path, entries: Sequence[Entry]) -> None:
                 _write_array(file, entry.tensor, entry.form)
         file.write(struct.pack("<Q", len(keys)))
         file.writelines(struct.pack("<Q", len(key)) + key for key in keys)
+        file.write(appended)
 
 
 def _count(cursor: Cursor) -> int:

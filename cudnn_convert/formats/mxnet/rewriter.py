@@ -19,12 +19,14 @@ from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol
 from cudnn_convert.formats.mxnet.weights import VECTOR
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
-from cudnn_convert.rnn.stack import LayoutName, Stack
+from cudnn_convert.rnn.stack import GATES, LayoutName, Stack
 from cudnn_convert.tensor import Tensor
 
 _MAKERS = ("_zeros", "_ones", "_full", "_arange", "one_hot", "Embedding")
 """Operators whose output is float32 unless they say otherwise."""
 _TYPE_KEYS = ("dtype", "__dtype__")
+_OF_ONE_ARRAY = ("__shape__", "__dtype__", "__init__", "__storage_type__")
+"""The attributes of a variable that do not hold for its parts or for a whole that it joins."""
 
 _NewArrays = dict[tuple[str, ...], dict[str, Tensor]]
 """What takes the place of a stack's arrays, by their names."""
@@ -40,10 +42,11 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         paths = site.prefix.endswith(".") and not document.symbol
         new.setdefault(site.arrays, stack_arrays(site.prefix, stack, layout, paths))
     dtypes = _array_dtypes(document, options.dtype)
-    written = Written([], {name: t.astype(dtypes.get(name)) for name, t in source.tensors.items()})
+    others = _other_tensors(source)
+    written = Written([], {name: t.astype(dtypes.get(name)) for name, t in others.items()})
     for stack in source.stacks:
-        usage = writer.constructor(stack, site_of(stack).prefix, layout)
-        written.stacks.append(Placed(stack.name, usage * (stack.layout != layout), (stack.name,)))
+        written.stacks.append(_placed(stack, layout))
+        _dismiss_idle_facts(source, stack, layout)
 
     epoch = files.prefix_and_epoch(document.params_path.name)[1] or "0000"
     is_prefix = not source.path.exists()
@@ -54,15 +57,15 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             _retype(symbol, options.dtype, dtypes, document.weights.tensors)
         symbol_path.write_bytes(symbol.encode())
         final = options.destination.parent / symbol_path.name
-        others = [p.name for p in files.params_of(final) if p.name != params_path.name]
-        if others and final.exists() and (changed or options.dtype):
-            message = f"is replaced, and no longer fits {listed(others)}"
+        epochs = [p.name for p in files.params_of(final) if p.name != params_path.name]
+        if epochs and final.exists() and (changed or options.dtype):
+            message = f"is replaced, and no longer fits {listed(epochs)}"
             written.notes.append(Note("caution", final.name, message))
     elif symbol_path == destination:
         raise UsageError(f"{source.path} has no symbol to write; name a .params file instead")
     else:
         written.obsolete = writer.stale_symbol(params_path, symbol_path)
-    write_params(params_path, _new_entries(document, new, dtypes))
+    write_params(params_path, _new_entries(document, new, dtypes), document.appended)
     written.notes += _notes(source, changed, options, dtypes)
     return written
 
@@ -72,10 +75,17 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     before, after = document_of(source), document_of(output)
     if _other_keys(source, before) != _other_keys(output, after):
         raise CheckFailed("the output's other arrays differ from the source's in name or order")
+    if before.appended != after.appended:
+        raise CheckFailed("the output lacks what follows the source's arrays")
     if not before.symbol or not after.symbol:
         if before.symbol or after.symbol:
             raise CheckFailed("only one of the source and the output has a symbol")
         return
+    if (before.symbol.attrs or {}, before.symbol.extra) != (
+        after.symbol.attrs or {},
+        after.symbol.extra,
+    ):
+        raise CheckFailed("the attributes of the output's symbol differ from the source's")
     changed = [stack for stack in source.stacks if stack.layout != options.layout]
     expected, owners = with_rnn_nodes(before.symbol, changed)
     replaced = {vector_of(node).node for node in owners}
@@ -93,6 +103,23 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
             pending.append((old.inputs, new.inputs))
 
 
+def _placed(stack: Stack, layout: LayoutName) -> Placed:
+    if stack.layout == layout:
+        return Placed(stack.name, parts=(stack.name,))
+    usage = writer.constructor(stack, site_of(stack).prefix, layout)
+    facts = {"gate_order": GATES["lstm"], "one_stack": True}
+    return Placed(stack.name, usage, (stack.name,), facts=facts)
+
+
+def _dismiss_idle_facts(source: Checkpoint, stack: Stack, layout: LayoutName) -> None:
+    """A copy depends on no fact, nor do an RNN node's steps. Packing moves tanh and ReLU alike."""
+    about = source.facts.about(stack.name)
+    if stack.layout == layout or site_of(stack).runs:
+        about.dismiss()
+    else:
+        about.dismiss("cell")
+
+
 def _refuse_inexact(
     source: Checkpoint, symbol: Symbol | None, layout: LayoutName, dtype: DType | None
 ) -> None:
@@ -101,8 +128,9 @@ def _refuse_inexact(
     nodes = symbol.nodes if symbol else []
     understood = {node for stack in source.stacks for node in site_of(stack).nodes}
     unread = any(node.op == "RNN" and node not in understood for node in nodes)
-    if source.refusals and (unread or layout == "cudnn"):
-        raise Refused("; ".join(source.refusals))
+    refusals = [r for r in source.refusals if r not in document_of(source).residual_refusals]
+    if refusals and (unread or layout == "cudnn"):
+        raise Refused("; ".join(refusals))
     if dtype is not None and (loops := [node.name for node in nodes if node.subgraphs]):
         raise Refused(f"--dtype cannot change the types inside the loop operator {loops[0]}")
     for stack in source.stacks:
@@ -128,6 +156,7 @@ def _new_symbol(
         site = site_of(stack)
         if site.arrays not in vectors:
             vectors[site.arrays] = vector_from(site.prefix, new[site.arrays])
+            _keep_annotations(symbol, stack, vectors[site.arrays], notes)
         changes[vector_of(node)] = vectors[site.arrays]
     result, _ = fused.substituted(changes)
     gone = {name for names in new for name in names}
@@ -141,6 +170,27 @@ def _new_symbol(
             node.op = "BatchNorm"
             notes.append(Note("changed", node.name, "CuDNNBatchNorm became BatchNorm"))
     return result
+
+
+def _keep_annotations(symbol: Symbol, stack: Stack, vector: Ref, notes: list[Note]) -> None:
+    """Gives the new variables the old ones' `lr_mult` and the like, where those agree."""
+    site = site_of(stack)
+    names = [*site.arrays, *(vector_of(node).node.name for node in site.nodes)]
+    old = [
+        {
+            key: text
+            for key, text in symbol.variables[name].attrs.items()
+            if key not in _OF_ONE_ARRAY
+        }
+        for name in dict.fromkeys(names)
+        if name in symbol.variables
+    ]
+    common = {key: text for key, text in old[0].items() if all(o.get(key) == text for o in old)}
+    for node in Symbol([vector]).variables.values():
+        node.attrs |= common
+    if differing := sorted({key for own in old for key in own} - common.keys()):
+        message = f"{listed(differing)} of its arrays: they differ, and one vector takes one value"
+        notes.append(Note("dropped", stack.name, message))
 
 
 def _new_entries(document: Document, new: _NewArrays, dtypes: Mapping[str, DType]) -> list[Entry]:
@@ -208,12 +258,21 @@ def _notes(
     return notes
 
 
+def _other_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Without the arrays that a stack shares with other nodes: they change with the stack."""
+    arrays = {name for stack in checkpoint.stacks for name in site_of(stack).arrays}
+    return {name: tensor for name, tensor in checkpoint.tensors.items() if name not in arrays}
+
+
 def _other_keys(checkpoint: Checkpoint, document: Document) -> list[str]:
     by_name = document.weights.entries
-    return [f"{e.mark}{e.name or name}" for name in checkpoint.tensors for e in by_name[name]]
+    keys = [
+        f"{e.mark}{e.name or name}" for name in _other_tensors(checkpoint) for e in by_name[name]
+    ]
+    return keys + [entry.mark for entry in document.entries if not entry.tensor]
 
 
 def _identity(node: Node, options: Options) -> object:
     free = _TYPE_KEYS if options.dtype is not None else ()
     attrs = {key: value for key, value in node.attrs.items() if key not in free}
-    return node.op.removeprefix("CuDNN"), node.name, attrs, node.subgraphs
+    return node.op.removeprefix("CuDNN"), node.name, attrs, node.subgraphs, node.extra

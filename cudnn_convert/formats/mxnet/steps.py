@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cudnn_convert.formats.mxnet.symbol import Node, Ref, passed_on, passed_through
-from cudnn_convert.formats.mxnet.weights import Step
-from cudnn_convert.rnn.stack import Cell, Variant
+from cudnn_convert.errors import Refused
+from cudnn_convert.facts import StackFacts
+from cudnn_convert.formats.mxnet.attributes import unknown_attributes
+from cudnn_convert.formats.mxnet.symbol import (
+    EVIDENCE,
+    Node,
+    Ref,
+    ordered,
+    passed_on,
+    passed_through,
+)
+from cudnn_convert.formats.mxnet.weights import PARTS, Step, Weights
+from cudnn_convert.notes import listed
+from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
+from cudnn_convert.rnn.stack import Cell, CellWeights, Variant
 
 _Bindings = dict[str, Any]
 _Pattern = Any
@@ -56,6 +68,29 @@ class Equations:
     variables: tuple[tuple[str, str], ...]
     """Each part of `CellWeights` with its variable's name."""
 
+    @property
+    def prefix(self) -> str:
+        return dict(self.variables)["r"].removesuffix(PARTS["r"])
+
+    def weights_from(self, weights: Weights) -> CellWeights:
+        """In cuDNN's gate order."""
+        names = dict(self.variables)
+        if missing := [name for name in names.values() if name not in weights.tensors]:
+            raise Refused(f"the symbol needs {listed(missing)}, which the .params file lacks")
+        kernel = weights.tensors[names["w"]]
+        parts = (names.get(part) for part in ("r", "bw", "br", "projection"))
+        stored = Stored(kernel, *(weights.tensors[name] if name else None for name in parts))
+        return undo_layout(Layout(lstm_gates=self.gates, gru_gates=self.gates), self.cell, stored)
+
+    def show(self, about: StackFacts) -> None:
+        """Records what would be open without the symbol."""
+        own_activation = "relu" if self.cell == "rnn_relu" else "tanh"
+        if self.cell != "gru":
+            about.shown("activation", self.variant.activation or own_activation, EVIDENCE)
+        if self.cell == "lstm":
+            about.shown("recurrent_activation", self.variant.recurrent_activation, EVIDENCE)
+            about.shown("gate_order", self.gates, EVIDENCE)
+
 
 def find_steps(nodes: Sequence[Node]) -> Iterator[tuple[Equations, Step, Node]]:
     """Each step, with the node that multiplies its state; last step first."""
@@ -66,11 +101,28 @@ def find_steps(nodes: Sequence[Node]) -> Iterator[tuple[Equations, Step, Node]]:
         for cell, gates, pattern in _CELLS:
             found = next(_match(pattern, Ref(node), {}), None)
             if found and found["h2h"] not in seen:
-                seen.add(found["h2h"])
                 previous = (found["h"], found["c"]) if cell == "lstm" else (found["h"],)
                 states = (Ref(node), found["new_c"]) if cell == "lstm" else (Ref(node),)
                 step = Step(found["x"], previous, states)
-                yield _equations(cell, gates, found), step, found["h2h"]
+                if not any(unknown_attributes(n) for n in step_nodes([step]) if not n.is_variable):
+                    seen.add(found["h2h"])
+                    yield _equations(cell, gates, found), step, found["h2h"]
+
+
+def step_nodes(steps: Iterable[Step]) -> set[Node]:
+    """Those that compute these steps from their inputs, states and weights."""
+    nodes: set[Node] = set()
+    for step in steps:
+        nodes.update(_nodes_between((step.x, *step.previous), step.states))
+    return nodes
+
+
+def _nodes_between(inputs: Sequence[Ref], outputs: Sequence[Ref]) -> list[Node]:
+    def operands(node: Node) -> list[Ref]:
+        refs = [ref] if (ref := passed_through(node)) else node.inputs
+        return [] if node.op == "ones_like" else [ref for ref in refs if ref not in inputs]
+
+    return ordered(outputs, operands)
 
 
 def _equations(cell: Cell, gates: str, found: _Bindings) -> Equations:
@@ -121,6 +173,7 @@ def _value_of(kind: str, operands: Sequence[Any], ref: Ref) -> object:
         return _ACTIVATIONS.get(node.text("act_type") if node.op == "Activation" else node.op)
     if kind == "part":
         splits = node.kind == "SliceChannel" and node.integer("num_outputs", 0) == operands[1]
+        splits = splits and not node.flag("squeeze_axis")
         return ref.output if splits and node.integer("axis", 1) in (1, -1) else None
     if kind == "dense":
         most = 2 if operands[0] == "h2r" else 3

@@ -6,6 +6,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -16,11 +17,14 @@ from cudnn_convert.formats.mxnet.aliases import ATTRIBUTES, KINDS
 
 T = TypeVar("T")
 
+EVIDENCE = "the symbol"
+"""What shows the facts that a .params file lacks."""
+
 _SPELLINGS = ("param", "attr", "attrs")
 """Before 0.9 an operator's own attributes were `param`; before 1.0 all were `attr`."""
-_ANNOTATION = re.compile(
-    r"__.*__|.*(ctx_group|lr_mult|wd_mult|force_mirroring|mirror_stage|profiler_scope)"
-)
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_NODE_FIELDS = {"op", "name", "inputs", "subgraphs", "backward_source_id", *_SPELLINGS}
+_GRAPH_FIELDS = {"nodes", "arg_nodes", "node_row_ptr", "heads", "attrs"}
 
 
 class Ref(NamedTuple):
@@ -42,6 +46,8 @@ class Node:
     outputs: int = 1
     subgraphs: Any = None
     """Of a loop or a condition, as parsed JSON."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Its other fields, which a rewrite keeps."""
 
     @property
     def kind(self) -> str:
@@ -52,20 +58,11 @@ class Node:
     def is_variable(self) -> bool:
         return self.op == "null"
 
-    def unknown_attributes(self, known: Container[str]) -> list[str]:
-        """The others that are set, and are no annotations for training or placement."""
-        return [
-            k
-            for k in self.attrs
-            if k not in known and self.text(k) and not _ANNOTATION.fullmatch(k)
-        ]
-
     def text(self, key: str, default: str = "") -> str:
         return self._attribute(key, default, str)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        spellings = ["false", "true", "0", "1"]
-        return self._attribute(key, default, lambda text: bool(spellings.index(text.lower()) % 2))
+        return self._attribute(key, default, lambda text: _TRUTH[text.lower()])
 
     def integer(self, key: str, default: T) -> int | T:
         return self._attribute(key, default, _integer)
@@ -87,7 +84,7 @@ class Node:
         text = self.attrs.get(other_name, self.attrs.get(key, "None")).strip()
         try:
             return default if text == "None" else parse(text)
-        except ValueError:
+        except (ValueError, KeyError):
             raise UnreadableSource(f"the symbol gives {self.name} the {key} {text!r}") from None
 
 
@@ -96,6 +93,8 @@ class Symbol:
     heads: list[Ref]
     attrs: Any = field(default_factory=lambda: {"mxnet_version": ["int", 10901]})
     spelling: str = "attrs"
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What an application added to the file, which a rewrite keeps."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -115,6 +114,14 @@ class Symbol:
     def variables(self) -> dict[str, Node]:
         return {node.name: node for node in self.nodes if node.is_variable}
 
+    def users_of(self, value: Ref) -> list[Node]:
+        return [user for user, ref in self.users[value.node] if ref.output == value.output]
+
+    def variables_used_outside(self, nodes: Container[Node]) -> set[str]:
+        """The names of those that any other node takes, or that are outputs."""
+        refs = [*self.heads, *(ref for n in self.nodes if n not in nodes for ref in n.inputs)]
+        return {ref.node.name for ref in refs if ref.node.is_variable}
+
     def substituted(self, changes: Mapping[Ref, Ref]) -> tuple[Symbol, dict[Node, Node]]:
         """A copy in which each use of one output takes another instead, and each node's copy."""
 
@@ -129,7 +136,7 @@ class Symbol:
         copies: dict[Node, Node] = {}
         for node in ordered(changed(self.heads), lambda node: changed(node.inputs)):
             copies[node] = replace(node, attrs=dict(node.attrs), inputs=copied(node.inputs))
-        return Symbol(copied(self.heads), self.attrs, self.spelling), copies
+        return replace(self, heads=copied(self.heads)), copies
 
     def encode(self) -> bytes:
         index = {node: position for position, node in enumerate(self.nodes)}
@@ -141,16 +148,18 @@ class Symbol:
         for node in self.nodes:
             fields = {"op": node.op, "name": node.name, self.spelling: node.attrs or None}
             fields |= {"inputs": entries(node.inputs), "subgraphs": node.subgraphs}  # type: ignore[dict-item]
-            nodes.append(_json({key: value for key, value in fields.items() if value is not None}))
+            present = {key: value for key, value in fields.items() if value is not None}
+            nodes.append(_json(present | node.extra))
             row_starts.append(row_starts[-1] + node.outputs)
         rest = {
             "arg_nodes": [index[node] for node in self.nodes if node.is_variable],
             "node_row_ptr": row_starts,
             "heads": entries(self.heads),
             **({"attrs": self.attrs} if self.attrs else {}),
+            **self.extra,
         }
         lines = ",\n    ".join(nodes)
-        tail = ",\n  ".join(f'"{key}": {_json(value)}' for key, value in rest.items())
+        tail = ",\n  ".join(f"{_json(key)}: {_json(value)}" for key, value in rest.items())
         return f'{{\n  "nodes": [\n    {lines}\n  ],\n  {tail}\n}}\n'.encode()
 
 
@@ -190,8 +199,20 @@ def passed_on(ref: Ref, also: Sequence[str] = ()) -> Ref:
 
 def parse_symbol(data: memoryview, what: str) -> Symbol:
     check_limit(len(data), MAX_TEXT_BYTES, f"the size of {what}")
-    try:
+    with _blaming(what):
         return _parse(json.loads(bytes(data)), what)
+
+
+def parse_graph(document: Any, what: str) -> Symbol:
+    """One of a node's `subgraphs`."""
+    with _blaming(what):
+        return _parse(document, what)
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as fault:
         cause = f"{type(fault).__name__}: {str(fault)[:200]}"
         raise UnreadableSource(f"{what} is cut off, damaged or no symbol ({cause})") from None
@@ -216,7 +237,10 @@ def _parse(document: Any, what: str) -> Symbol:
         "".join([node.op, node.name, *attrs, *attrs.values()]).encode()
         if node.is_variable and node.inputs:
             raise ValueError(f"the variable {node.name} has inputs")
-        node.subgraphs = fields.get("subgraphs")
+        node.subgraphs = list(fields["subgraphs"]) if "subgraphs" in fields else None
+        node.extra = {key: value for key, value in fields.items() if key not in _NODE_FIELDS}
+        if node.extra.get("control_deps"):
+            raise Refused(f"{node.name} in {what} has control_deps, as only a gradient's nodes do")
         if node.kind == "BatchNorm" and len(node.inputs) == 3:  # before 0.9 these went unsaid
             names = (f"{node.name}_moving_{moment}" for moment in ("mean", "var"))
             node.inputs += [Ref(Node("null", name), 0, 1) for name in names]
@@ -227,7 +251,9 @@ def _parse(document: Any, what: str) -> Symbol:
     if not document["heads"]:
         raise ValueError("it has no output")
     current = any("attrs" in fields for fields in document["nodes"])
-    return Symbol(refs(document["heads"]), document.get("attrs"), "attrs" if current else "attr")
+    extra = {key: value for key, value in document.items() if key not in _GRAPH_FIELDS}
+    spelling = "attrs" if current else "attr"
+    return Symbol(refs(document["heads"]), document.get("attrs"), spelling, extra)
 
 
 def _is_idle_dropout(node: Node) -> bool:

@@ -9,16 +9,20 @@ from dataclasses import dataclass, replace
 
 from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.errors import Refused
-from cudnn_convert.formats.mxnet.fused import note_states
+from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.formats.mxnet.named import group_cells
 from cudnn_convert.formats.mxnet.steps import Equations, find_steps
-from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, ordered, passed_on
+from cudnn_convert.formats.mxnet.symbol import Node, Ref, Symbol, ordered, passed_on, passed_through
+from cudnn_convert.formats.mxnet.time_axis import route_back
 from cudnn_convert.formats.mxnet.weights import PARTS, Site, Step, Weights, name_of
-from cudnn_convert.notes import Note, listed
-from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
+from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
 _Run = tuple[Step, ...]
+_CHANGED_STATE = (
+    "{}: the symbol changes the cell's state between its steps, so it is no cuDNN cell. "
+    "The whole model may still convert to .onnx"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,59 +61,124 @@ class _Flow:
 
     def time(self, ref: Ref) -> int | None:
         node = ref.node
-        if node.kind == "SliceChannel" and node.inputs:
-            whole = passed_on(node.inputs[0]).node
-            if node.flag("squeeze_axis") or self._times[whole] is None:
-                return -ref.output if whole.kind in ("reverse", "SequenceReverse") else ref.output
-        if node.op == "slice_axis" and self._times.get(node) is None:
-            return node.integer("begin", 0)
+        if cut := _cut_from(ref):
+            axis, index = cut
+            whole = node.inputs[0]
+            if node.flag("squeeze_axis") or self._times[passed_on(whole).node] is None:
+                return -index if _is_reversed(whole, axis) else index
         return self._times.get(node)
 
 
+def _cut_from(ref: Ref) -> tuple[int, int] | None:
+    """The axis and the position, if the value is one part of its node's input."""
+    node = ref.node
+    if not node.inputs:
+        return None
+    if node.kind in ("SliceChannel", "_split_v2"):
+        return node.integer("axis", 1), ref.output
+    if node.kind == "slice_axis":
+        return node.integer("axis", 0), node.integer("begin", 0)
+    if node.kind == "slice":
+        spans = enumerate(zip(node.bounds("begin"), node.bounds("end"), strict=False))
+        cuts = [(axis, begin or 0) for axis, (begin, end) in spans if begin or end is not None]
+        return cuts[0] if len(cuts) == 1 else None
+    return None
+
+
+def _is_reversed(ref: Ref, axis: int) -> bool:
+    route, backwards = route_back(ref, (axis,)), False
+    while route.reversal:
+        route, backwards = route_back(route.end, route.axes), not backwards
+    return backwards
+
+
 def read_unrolled(
-    checkpoint: Checkpoint, symbol: Symbol, weights: Weights, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: Weights, facts: Facts, taken: set[str]
 ) -> None:
     """A cell is taken only if every node that uses its recurrent matrix is part of a step."""
     if not any(name.endswith(PARTS["r"]) for name in symbol.variables):
         return
     found: dict[Equations, list[Step]] = defaultdict(list)
-    products: dict[Equations, set[Node]] = defaultdict(set)
+    products: set[Node] = set()
     for equations, step, product in reversed(list(find_steps(symbol.nodes))):
         found[equations].append(step)
-        products[equations].add(product)
+        products.add(product)
+    used_otherwise = symbol.variables_used_outside(products)
     flow, cells = _Flow(symbol, list(found.values())), []
     for index, (equations, steps) in enumerate(found.items()):
-        matrix = symbol.variables[dict(equations.variables)["r"]]
-        if all(user in products[equations] for user, _ in symbol.users[matrix]):
+        if dict(equations.variables)["r"] not in used_otherwise:
             try:
-                cells.append(_cell(equations, steps, weights, flow, 1 << index))
+                cells += _cells(equations, steps, weights, flow, 1 << index)
             except Refused as fault:
                 checkpoint.refusals.append(str(fault))
     for prefix, layers in _stacked(_paired(cells, flow), flow):
         taken.add(name := unique_name(name_of(prefix), taken))
         members = [cell for layer in layers for cell in layer]
         arrays = dict.fromkeys(key for cell in members for _, key in cell.equations.variables)
-        site = Site(prefix, tuple(arrays), runs=tuple(zip(*(c.runs for c in members), strict=True)))
-        checkpoint.stacks.append(replace(_stack(name, layers), sites=site))
-        starts = [ref for cell in members for run in cell.runs for ref in run[0].previous]
-        note_states(checkpoint, name, starts)
+        runs = tuple(zip(*(cell.runs for cell in members), strict=True))
+        residual = any(adds_its_input(symbol, run) for cell in members for run in cell.runs)
+        site = Site(prefix, tuple(arrays), runs=runs, is_residual=residual)
+        about = facts.about(name)
+        members[0].equations.show(about)
+        if any(_hides_its_next_state(symbol, cell) for cell in members):
+            ask_about_state(checkpoint, about)
+        checkpoint.stacks.append(replace(_stack(name, layers), origins=about.origins, sites=site))
         if len(layers[-1]) == 2 and not _joins_halves(symbol, layers[-1], flow):
             message = "the symbol does not simply join its two directions, forward half first"
             checkpoint.export_notes.append(Note("surroundings", name, message))
 
 
-def _cell(
+def ask_about_state(checkpoint: Checkpoint, about: StackFacts) -> None:
+    """For a cell whose step the symbol shows, but not what the next step starts from."""
+    found_in = (
+        "the code between two steps: true says that each starts from the unchanged state of the "
+        "one before, apart from padded steps"
+    )
+    if not about.ask("standard_cell", (True, False), found_in, has_default=False):
+        checkpoint.refusals.append(_CHANGED_STATE.format(about.name))
+
+
+def adds_its_input(symbol: Symbol, run: Sequence[Step]) -> bool:
+    """ResidualCell does so at each step, or after the steps were joined."""
+    joins = ("expand_dims", "stack", "Concat")
+
+    def joined_into(node: Node) -> list[Ref]:
+        users = (user for user, _ in symbol.users[node])
+        return [Ref(user) for user in users if user.kind in joins or passed_through(user)]
+
+    x = run[0].x
+    outputs = ordered(run[0].states[:1], joined_into)
+    inputs = {x, passed_on(x.node.inputs[0])} if _cut_from(x) else {x}
+    inputs |= {Ref(node) for node in ordered([x], joined_into) if node.kind in joins}
+    return any(
+        user.kind in ("elemwise_add", "broadcast_add") and inputs & set(map(passed_on, user.inputs))
+        for node in outputs
+        for user, _ in symbol.users[node]
+    )
+
+
+def _hides_its_next_state(symbol: Symbol, cell: _Cell) -> bool:
+    """A symbol of one step, whose caller feeds it states other than those of the cell."""
+    (step, *later), *other_runs = cell.runs
+    starts = ordered(step.previous, _regrouped_values)
+    if later or other_runs or not any(node.is_variable for node in starts):
+        return False
+    given_back = ordered(symbol.heads, _regrouped_values)
+    return not all(state.node in given_back for state in step.states)
+
+
+def _regrouped_values(node: Node) -> list[Ref]:
+    if unchanged := passed_through(node):
+        return [unchanged]
+    kinds = ("stack", "Concat", "expand_dims", "Reshape", "squeeze", "SliceChannel", "slice_axis")
+    return node.inputs if node.kind in kinds else []
+
+
+def _cells(
     equations: Equations, steps: Sequence[Step], weights: Weights, flow: _Flow, bit: int
-) -> _Cell:
-    names = dict(equations.variables)
-    prefix = names["r"].removesuffix(PARTS["r"])
-    if missing := [name for name in names.values() if name not in weights.tensors]:
-        raise Refused(f"the symbol needs {listed(missing)}, which the .params file lacks")
-    parts = (names.get(part) for part in ("w", "r", "bw", "br", "projection"))
-    kernel, *rest = (weights.tensors[name] if name else None for name in parts)
-    assert kernel
-    layout = Layout(lstm_gates=equations.gates, gru_gates=equations.gates)
-    own = undo_layout(layout, equations.cell, Stored(kernel, *rest))
+) -> list[_Cell]:
+    """One for each direction in which the symbol runs these weights."""
+    prefix, own = equations.prefix, equations.weights_from(weights)
     Stack.build(name_of(prefix), equations.cell, [[own]])
 
     runs: dict[tuple[Ref, ...], list[Step]] = {}
@@ -120,16 +189,14 @@ def _cell(
         run.append(step)
         runs[step.states] = run
     if altered > len(steps) - len(runs):
-        raise Refused(
-            f"{name_of(prefix)}: the symbol changes the cell's state between its steps, so it is "
-            "no cuDNN cell. The whole model may still convert to .onnx"
-        )
-    chains = [tuple(run) for run in runs.values()]
-    first, last = flow.time(chains[0][0].x), flow.time(chains[0][-1].x)
-    backwards = first is not None and last is not None and first > last
-    if any(flow.cells[step.x.node] & bit for step in steps):  # a decoder that reads its output
-        chains = [(step,) for step in steps]
-    return _Cell(prefix, equations, own, tuple(chains), backwards, bit)
+        raise Refused(_CHANGED_STATE.format(name_of(prefix)))
+    reads_its_output = any(flow.cells[step.x.node] & bit for step in steps)  # as a decoder does
+    chains: dict[bool, list[_Run]] = defaultdict(list)
+    for run in runs.values():
+        first, last = flow.time(run[0].x), flow.time(run[-1].x)
+        backwards = first is not None and last is not None and first > last
+        chains[backwards] += [(step,) for step in run] if reads_its_output else [tuple(run)]
+    return [_Cell(prefix, equations, own, tuple(chains[way]), way, bit) for way in chains]
 
 
 def _stack(name: str, layers: Sequence[_Layer]) -> Stack:
@@ -162,11 +229,13 @@ def _joins_halves(symbol: Symbol, layer: _Layer, flow: _Flow) -> bool:
 
 
 def _is_one_stack(layers: Sequence[_Layer], flow: _Flow) -> bool:
-    """Whether the cells are alike, and none starts from a state that another one computes."""
+    """Whether the cells are alike and distinct, and none starts from another one's state."""
     cells = [cell for layer in layers for cell in layer]
-    bits = sum(cell.bit for cell in cells)
+    bits = sum({cell.bit for cell in cells})
     starts = (ref for cell in cells for run in cell.runs for ref in run[0].previous)
     if len({(cell.equations.cell, cell.equations.variant) for cell in cells}) > 1:
+        return False
+    if bits.bit_count() < len(cells) or len({layer[0].backwards for layer in layers}) > 1:
         return False
     if any(flow.cells[ref.node] & bits for ref in starts):
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,12 @@ class Site:
     """The RNN nodes that run it."""
     runs: tuple[tuple[tuple[Step, ...], ...], ...] = ()
     """If it is unrolled instead: by use and then by cell, the steps in the order of processing."""
+    loop: Node | None = None
+    """If it runs inside a loop operator instead."""
+    reversals: tuple[Node, ...] = ()
+    """The nodes around its RNN nodes that `go_backwards` stands for."""
+    is_residual: bool = False
+    """Whether the symbol adds a cell's input to its output, as ResidualCell does."""
 
 
 class Weights:
@@ -73,6 +80,7 @@ class Weights:
                 groups[f"{match[1]}_{match[3]}"][match[2]] = name
         for joined, names in groups.items():
             self._join(joined, names)
+        self._sorted_names = sorted(self.tensors)
 
     def _join(self, joined: str, names: dict[str, str]) -> None:
         shapes = {self.tensors[name].shape for name in names.values()}
@@ -89,6 +97,12 @@ class Weights:
         if missing := [prefix + PARTS[part] for part in due if part not in found]:
             raise Refused(f"a recurrent cell is not complete: the file lacks {listed(missing)}")
         return CellWeights(**found)
+
+    def names_from(self, prefixes: Iterable[str]) -> list[str]:
+        """All that start with one of these."""
+        names = self._sorted_names
+        spans = ((bisect_left(names, p), bisect_left(names, p + "\U0010ffff")) for p in prefixes)
+        return [name for start, stop in spans for name in names[start:stop]]
 
     def names_in(self, prefixes: Iterable[str]) -> tuple[str, ...]:
         """The arrays of these cells."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64, DType
 from cudnn_convert.checkpoint import unique_name
+from cudnn_convert.dialects.torch_layers import UNKNOWN
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.formats.mxnet import files
@@ -78,6 +79,9 @@ def stale_symbol(params_path: Path, symbol_path: Path) -> list[str]:
 def constructor(stack: Stack, prefix: str, layout: LayoutName) -> str:
     """The Gluon layer, or for a packed vector the symbol API's cell, that has these arrays."""
     shape = stack.shape
+    mode, activation = repr(stack.cell), repr(stack.cell.removeprefix("rnn_"))
+    if stack.known_cell != stack.cell:
+        mode = activation = repr(UNKNOWN)
     options = [
         shape.num_layers > 1 and f"num_layers={shape.num_layers}",
         shape.bidirectional and "bidirectional=True",
@@ -86,7 +90,7 @@ def constructor(stack: Stack, prefix: str, layout: LayoutName) -> str:
     if layout == "gemm":
         start = f"mx.gluon.rnn.{stack.cell.partition('_')[0].upper()}({shape.hidden_size}"
         options += [
-            stack.cell.startswith("rnn") and f"activation={stack.cell[4:]!r}",
+            stack.cell.startswith("rnn") and f"activation={activation}",
             f"input_size={shape.input_size}",
             not prefix.endswith(".") and f"prefix={prefix!r}",
         ]
@@ -95,7 +99,7 @@ def constructor(stack: Stack, prefix: str, layout: LayoutName) -> str:
         options += [shape.num_layers == 1 and "num_layers=1", f"state_size={shape.hidden_size}"]
         options.append("state_outputs=True")
     else:
-        start = f"mx.rnn.FusedRNNCell({shape.hidden_size}, mode={stack.cell!r}"
+        start = f"mx.rnn.FusedRNNCell({shape.hidden_size}, mode={mode}"
         options.append(f"prefix={prefix!r}")
     return ", ".join([start, *(text for text in options if isinstance(text, str))]) + ")"
 

@@ -6,6 +6,9 @@ import re
 from pathlib import Path
 
 from cudnn_convert.containers.probe import Probe
+from cudnn_convert.settings import BOOLEAN
+
+FACT_KEYS = {"one_stack": BOOLEAN}
 
 TENSORS_MEMBER = "tensor_dict.npz"
 SNAPSHOT_MAGIC = b"sg\x01\x00"

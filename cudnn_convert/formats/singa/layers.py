@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from cudnn_convert.checkpoint import Checkpoint, Layer
 from cudnn_convert.dialects import torch_layers
+from cudnn_convert.dialects.torch_layers import UNKNOWN
 from cudnn_convert.notes import Note
 from cudnn_convert.tensor import Tensor
 
@@ -42,7 +43,6 @@ def read_layers(checkpoint: Checkpoint, parameters: Mapping[str, Tensor], *, old
         if path and (layer := _layer(path, names, parts, old)):
             checkpoint.layers.append(layer)
             message = f"inferred {layer.constructor} from its parameters' names and shapes"
-            message += "; stride, padding and groups are not stored" * ("Conv" in layer.constructor)
             checkpoint.export_notes.append(Note("inferred", path, message))
 
 
@@ -53,16 +53,18 @@ def _layer(
     if parts.keys() == set(_BATCH_NORM):
         scale, offset, mean, variance = (parts[leaf] for leaf in _BATCH_NORM)
         return torch_layers.batch_norm(
-            path, sources, scale, offset, mean, variance, eps=None, dimensions=2
+            path, sources, scale, offset, mean, variance, eps=UNKNOWN, dimensions=2
         )
     if weight is None or parts.keys() - {"W", "b"}:
         return None
     if weight.ndim == 4:
-        return torch_layers.convolution(path, sources, weight, bias)
-    # SINGA 1 and 2 flatten a convolution's kernel to (outputs, inputs), which may be square too.
-    if weight.ndim == 2 and bias and bias.shape == weight.shape[1:]:
-        is_convolution = old and "conv" in path.lower()
-        return (
-            None if is_convolution else torch_layers.linear(path, sources, weight.transpose(), bias)
+        unstated = dict.fromkeys(("stride", "padding", "dilation"), UNKNOWN)
+        return torch_layers.convolution(
+            path, sources, weight, bias, groups=UNKNOWN, transposed=False, **unstated
         )
+    # SINGA 1 and 2 store (outputs, inputs) for a convolution, and for Dense if asked to.
+    # A square matrix does not show that.
+    may_be_transposed = old and len(set(weight.shape)) == 1
+    if weight.ndim == 2 and bias and bias.shape == weight.shape[1:] and not may_be_transposed:
+        return torch_layers.linear(path, sources, weight.transpose(), bias)
     return None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from cudnn_convert.arrays import Array
+from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
 from cudnn_convert.containers.unpickle import as_array, as_mapping, load_pickle
-from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.tensor import Tensor
 
 CHAR_RNN_BUFFER = "rnn_w"
@@ -20,8 +22,8 @@ class Pickled:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     settings: dict[str, Tensor] = field(default_factory=dict)
     """Numbers and the vocabulary, as arrays that the zip can hold."""
-    others: list[str] = field(default_factory=list)
-    """The keys of whatever else there is."""
+    others: dict[str, object] = field(default_factory=dict)
+    """Whatever else there is."""
     stated: dict[str, Any] = field(default_factory=dict)
     """What the char-rnn example says about its buffer."""
 
@@ -39,7 +41,7 @@ def read_pickle(data: memoryview, what: str) -> Pickled:
         elif (setting := _setting(value if array is None else array.item())) is not None:
             found.settings[key] = Tensor.of(setting)
         else:
-            found.others.append(key)
+            found.others[key] = value
     if CHAR_RNN_BUFFER in found.tensors:
         found.stated = {"cell": "lstm", "bidirectional": False}
         for fact, key in (("hidden_size", "hidden_size"), ("num_layers", "num_stacks")):
@@ -50,6 +52,21 @@ def read_pickle(data: memoryview, what: str) -> Pickled:
         if any(size < 1 for key, size in found.stated.items() if key.endswith(("size", "layers"))):
             raise UnreadableSource(f"{what} is damaged: it states {found.stated}")
     return found
+
+
+def json_code_points(key: str, value: object) -> Tensor:
+    """The zip holds only arrays, so any other entry is kept as the characters of its JSON form."""
+    points: list[int] = []
+    try:
+        for text in json.JSONEncoder().iterencode(value):
+            points.extend(map(ord, text))
+            check_limit(len(points), MAX_OBJECTS, f"the size of {key}")
+    except (TypeError, ValueError, RecursionError):
+        raise Refused(
+            f"the pickle's entry {key} is no array, number, text, list or dict of these, so the "
+            "zip cannot keep it. --stacks-only writes the recurrent stacks alone"
+        ) from None
+    return Tensor.of(np.array(points, np.int32))
 
 
 def _setting(value: object) -> Array | None:

@@ -30,9 +30,11 @@ class Document:
     states: dict[str, State]
     settings: dict[str, Tensor] = field(default_factory=dict)
     """A pickle's numbers and vocabulary."""
-    others: list[str] = field(default_factory=list)
+    others: dict[str, object] = field(default_factory=dict)
     """A pickle's entries that no array can hold."""
     stated: dict[str, Any] = field(default_factory=dict)
+    slots: dict[str, str] = field(default_factory=dict)
+    """The stacks' optimizer states, each with the name of its parameter."""
 
     @property
     def is_old(self) -> bool:
@@ -54,7 +56,11 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     read_flat(checkpoint, states, facts, document.stated, old=old)
     position = {name: index for index, name in enumerate(states)}
     checkpoint.stacks.sort(key=lambda stack: position[keys_of(stack)[0]])
-    _drop_optimizer_slots(checkpoint, states)
+    document.slots = _optimizer_slots(checkpoint, states)
+    for name in document.slots:
+        del tensors[name]
+    if slots := listed(list(document.slots)):
+        checkpoint.export_notes.append(Note("dropped", slots, "optimizer state"))
     own = {n: t for n, t in tensors.items() if not states[n].auxiliary}
     read_layers(checkpoint, own, old=old)
     if rest := [*document.settings, *document.others]:
@@ -100,19 +106,16 @@ def _check_listing(path: Path, count: int) -> None:
             )
 
 
-def _drop_optimizer_slots(checkpoint: Checkpoint, states: dict[str, State]) -> None:
+def _optimizer_slots(checkpoint: Checkpoint, states: dict[str, State]) -> dict[str, str]:
     """An auxiliary state that is named after a stack's parameter, and has its shape."""
     shapes = {key: states[key].tensor.shape for s in checkpoint.stacks for key in keys_of(s)}
-    slots = []
+    slots = {}
     for name, tensor in checkpoint.tensors.items():
         ends = (
             [cut for n in range(len(name)) for cut in (name[n:], name[:n])]
             if states[name].auxiliary and len(name) < 1000
             else []
         )
-        if any(shapes.get(end) == tensor.shape for end in ends):
-            slots.append(name)
-    for name in slots:
-        del checkpoint.tensors[name]
-    if slots:
-        checkpoint.notes.append(Note("dropped", listed(slots), "optimizer state"))
+        if owners := [end for end in ends if shapes.get(end) == tensor.shape]:
+            slots[name] = owners[0]
+    return slots

@@ -2,48 +2,85 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import CheckFailed, Refused
-from cudnn_convert.export import Export, Written
+from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.formats.singa.layers import current_name
+from cudnn_convert.formats.singa.pickles import json_code_points
 from cudnn_convert.formats.singa.reader import document_of
-from cudnn_convert.formats.singa.states import State
+from cudnn_convert.formats.singa.stacks import keys_of
+from cudnn_convert.formats.singa.states import Extras, State, read_extras
 from cudnn_convert.formats.singa.writer import write_zip
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
+from cudnn_convert.rnn.stack import Stack
 
 
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     if source.refusals and options.layout == "cudnn":
         raise Refused("; ".join(source.refusals))
-    states = _other_states(source)
-    tensors = {name: state.tensor.astype(options.dtype) for name, state in states.items()}
-    export = Export(source, source.stacks, tensors, [])
-    written = write_zip(export, states, destination, options)
+    document = document_of(source)
+    copied = [stack for stack in source.stacks if _must_be_copied(source, stack, options)]
+    states = _other_states(source, options)
+    kept = {key: document.states[key] for stack in copied for key in keys_of(stack)}
+    tensors = {name: state.tensor.astype(options.dtype) for name, state in (kept | states).items()}
+    export = Export(source, [stack for stack in source.stacks if stack not in copied], tensors, [])
+    written = write_zip(export, document.states | states, _extras(source), destination, options)
+
+    placed = iter(written.stacks)
+    written.stacks = [
+        Placed(stack.name, parts=(stack.name,)) if stack in copied else next(placed)
+        for stack in source.stacks
+    ]
+    of_stacks = kept.keys() | document.slots.keys()
+    written.tensors = {name: t for name, t in written.tensors.items() if name not in of_stacks}
+    for stack in source.stacks:  # tanh and ReLU have the same weights in either layout
+        source.facts.about(stack.name).dismiss(*(() if stack in copied else ("cell",)))
     written.notes += [*export.notes, *_notes(source)]
+    if dropped := [name for name in document.slots if name not in states]:
+        written.notes.append(Note("dropped", listed(dropped), "optimizer state of the old layout"))
     return written
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
     due, found = (
-        [(name, state.auxiliary, state.tensor.size) for name, state in _other_states(side).items()]
+        [
+            (name, state.auxiliary, state.tensor.size, json.dumps(state.attributes))
+            for name, state in _other_states(side, options).items()
+        ]
         for side in (source, output)
     )
     if due != found:
         odd = sorted({name for name, *_ in set(due) ^ set(found)})
         raise CheckFailed(f"the output's other states differ from the source's: {listed(odd)}")
+    if _extras(source) != _extras(output):
+        raise CheckFailed("the output's other zip members or its comment differ from the source's")
 
 
-def _other_states(checkpoint: Checkpoint) -> dict[str, State]:
+def _must_be_copied(source: Checkpoint, stack: Stack, options: Options) -> bool:
+    """CPU layers that stay so, and about which our description could only guess."""
+    unsure = source.facts.about(stack.name).open.keys() - {"cell"}
+    return stack.layout == options.layout == "gemm" and bool(unsure)
+
+
+def _extras(checkpoint: Checkpoint) -> Extras:
+    return Extras() if document_of(checkpoint).is_old else read_extras(checkpoint.path)
+
+
+def _other_states(checkpoint: Checkpoint, options: Options) -> dict[str, State]:
     """All but the stacks, under the names that they have in a zip."""
     document = document_of(checkpoint)
+    staying = {key for s in checkpoint.stacks if s.layout == options.layout for key in keys_of(s)}
     pairs = [
-        (current_name(name) if document.is_old else name, document.states[name])
-        for name in checkpoint.tensors
+        (current_name(name) if document.is_old else name, state)
+        for name, state in document.states.items()
+        if name in checkpoint.tensors or document.slots.get(name) in staying
     ]
-    pairs += [(name, State(tensor, auxiliary=True)) for name, tensor in document.settings.items()]
+    texts = {name: json_code_points(name, value) for name, value in document.others.items()}
+    pairs += [(name, State(t, auxiliary=True)) for name, t in (document.settings | texts).items()]
     states: dict[str, State] = {}
     for name, state in pairs:
         if states.setdefault(name, state) is not state:
@@ -64,5 +101,6 @@ def _notes(source: Checkpoint) -> list[Note]:
         message = "kept as auxiliary states, characters as code points"
         notes.append(Note("changed", listed(list(document.settings)), message))
     if document.others:
-        notes.append(Note("dropped", listed(document.others), "the zip holds only arrays"))
+        message = "kept as auxiliary states: the code points of their JSON form"
+        notes.append(Note("changed", listed(list(document.others)), message))
     return notes

@@ -8,18 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-import numpy as np
-
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Checkpoint, unique_name
-from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
+from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer, unpack_with_facts
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.facts import Facts, StackFacts
-from cudnn_convert.formats.singa.cpu_layers import MEMBER, read_layer
+from cudnn_convert.formats.singa.cpu_layers import MEMBER, parameter, read_layer
 from cudnn_convert.formats.singa.pickles import CHAR_RNN_BUFFER
 from cudnn_convert.formats.singa.states import State
-from cudnn_convert.notes import Note, listed
-from cudnn_convert.rnn.stack import GATES, Shape, Stack
+from cudnn_convert.notes import listed
+from cudnn_convert.rnn.stack import GATES, PLAIN_CELL, BufferShape, Shape, Stack
 from cudnn_convert.settings import Setting
 from cudnn_convert.tensor import Tensor
 
@@ -55,14 +53,16 @@ def read_flat(
             continue
         taken.add(name := unique_name(name, taken))
         about = facts.about(name)
+        # SINGA gives cuDNN no choice of biases, and no projection.
         known = {"proj_size": 0, **(stated if key == CHAR_RNN_BUFFER else {})}
         if state.described:
             known = _described_facts(state.described, about)
         neighbours.pop(key, None)
+        del tensors[key]
         stack = read_buffer(
             checkpoint,
             name,
-            tensors.pop(key),
+            tensor,
             facts,
             stated=USUAL_PACKING | known,
             neighbours=neighbours,
@@ -74,8 +74,10 @@ def read_flat(
         checkpoint.gpu_only.append(name)
         if stack and state.described:
             checkpoint.stacks[-1] = replace(stack, go_backwards=_backwards(state.described, stack))
-        elif stack and old and stack.shape.input_size == stack.shape.hidden_size:
-            checkpoint.stacks[-1] = _with_input_mode(checkpoint, stack, about)
+        elif stack and not old and FLAT.fullmatch(key) and key != "W":
+            _ask_about_extras(checkpoint, [key.removesuffix(".W")], (key,), states, about)
+        elif stack and old and key != CHAR_RNN_BUFFER:
+            checkpoint.stacks[-1] = _with_input_mode(stack, tensor, about)
 
 
 def read_cpu_layers(checkpoint: Checkpoint, states: Mapping[str, State], facts: Facts) -> None:
@@ -85,7 +87,7 @@ def read_cpu_layers(checkpoint: Checkpoint, states: Mapping[str, State], facts: 
         if match and not state.auxiliary and state.described != {}:
             paths[match[1] or ""] = paths.get(match[1] or "") or state.described
     taken: set[str] = set()
-    for name, layers, described in _grouped(paths, checkpoint.tensors):
+    for name, layers, described in _grouped(paths, checkpoint.tensors, facts):
         taken.add(name := unique_name(name, taken))
         try:
             stack = _cpu_stack(name, layers, checkpoint.tensors, described, facts.about(name))
@@ -95,15 +97,31 @@ def read_cpu_layers(checkpoint: Checkpoint, states: Mapping[str, State], facts: 
         checkpoint.stacks.append(stack)
         for key in keys_of(stack):
             del checkpoint.tensors[key]
-        if not described and len(members := [path for layer in layers for path in layer]) > 1:
-            message = f"inferred from their names that {listed(members)} are one stack"
-            checkpoint.notes.append(Note("inferred", name, message))
+        if not described:
+            members = [path for layer in layers for path in layer]
+            _ask_about_extras(checkpoint, members, keys_of(stack), states, facts.about(name))
 
 
 def keys_of(stack: Stack) -> tuple[str, ...]:
     """The names of the stack's parameters in its file."""
     assert isinstance(stack.sites, tuple)
     return stack.sites
+
+
+def _ask_about_extras(
+    checkpoint: Checkpoint,
+    paths: Sequence[str],
+    own: Sequence[str],
+    states: Mapping[str, State],
+    about: StackFacts,
+) -> None:
+    """SINGA's own layers have no other parameter, so one shows a class of the user's."""
+    scopes = tuple(parameter(path, "") for path in paths)
+    inside = (key for key in states if key.startswith(scopes) and key not in own)
+    if extras := [key for key in inside if not states[key].auxiliary]:
+        found_in = f"whether the layer's code uses {listed(extras)}: true says that it does not"
+        if not about.ask("standard_cell", (True, False), found_in, has_default=False):
+            checkpoint.refusals.append(f"{about.name} is not one of SINGA's own layers")
 
 
 def _flat_name(key: str, state: State, tensors: Mapping[str, Tensor], old: bool) -> str | None:
@@ -126,8 +144,11 @@ def _described_facts(described: Mapping[str, Any], about: StackFacts) -> dict[st
         known = {setting.key: setting.value for setting in map(Setting.parse, texts)}
     except Exception as fault:
         raise UnreadableSource(f"the description of {about.name} is damaged") from fault
-    if described.get("cell_assumed") and len(GATES[known["cell"]]) == 1:
-        known["cell"] = about.plain_cell(known["cell"], "it was assumed when this file was written")
+    found_in = "the nonlinearity or rnn_mode of the layer that this file was converted from"
+    if known["cell"] == PLAIN_CELL:
+        known["cell"] = about.plain_cell("rnn_tanh", found_in, has_default=False)
+    elif described.get("cell_assumed") and len(GATES[known["cell"]]) == 1:
+        known["cell"] = about.plain_cell(known["cell"], found_in)
     return known
 
 
@@ -135,24 +156,21 @@ def _backwards(described: Mapping[str, Any], stack: Stack) -> bool:
     return bool(described.get("go_backwards")) and not stack.shape.bidirectional
 
 
-def _with_input_mode(checkpoint: Checkpoint, stack: Stack, about: StackFacts) -> Stack:
+def _with_input_mode(stack: Stack, buffer: Tensor, about: StackFacts) -> Stack:
     """With input_mode="skip", cuDNN 5 kept room for the first input matrices and ignored them."""
-    has_bias = about.given("skip_input_bias")
-    if has_bias is None:
-        flag = Setting(stack.name, "skip_input_bias", True)
-        message = f"read with the default input_mode; if it was 'skip', pass {flag}"
-        checkpoint.notes.append(Note("caution", stack.name, message))
+    if stack.shape.input_size != stack.shape.hidden_size:
         return stack
-    size, gates, dtype = stack.shape.hidden_size, len(GATES[stack.cell]), stack.dtype
-    identity = Tensor(
-        dtype, (gates * size, size), lambda: np.tile(np.eye(size, dtype=dtype), (gates, 1))
-    )
-    first = tuple(replace(c, w=identity, bw=c.bw if has_bias else None) for c in stack.layers[0])
-    return replace(stack, layers=(first, *stack.layers[1:]))
+    # Only a layer that skips its input has a skip_input_bias.
+    implied = about.given("skip_input") is None and about.given("skip_input_bias") is not None
+    found_in = "the input_mode argument of the layer: 'skip' is true, and 'linear' false"
+    if not implied and not about.ask("skip_input", (False, True), found_in):
+        return stack
+    shape = replace(BufferShape.of(stack.shape), skip_input=True, keeps_unused_matrices=True)
+    return replace(stack, layers=unpack_with_facts(buffer, shape, about).layers, buffer_shape=None)
 
 
 def _grouped(
-    paths: Mapping[str, Mapping[str, Any] | None], tensors: Mapping[str, Tensor]
+    paths: Mapping[str, Mapping[str, Any] | None], tensors: Mapping[str, Tensor], facts: Facts
 ) -> list[tuple[str, list[list[str]], Mapping[str, Any] | None]]:
     """Each stack's name, layers and description. Saving again in SINGA leaves only the names."""
     stacks: dict[str, tuple[str, list[list[str]]]] = {}
@@ -166,7 +184,13 @@ def _grouped(
             grids[match[1]][int(match[2])].append(match[0])
     for name, grid in grids.items():
         layers = [grid.get(layer, []) for layer in range(len(grid))]
-        if sum(map(len, layers)) > 1 and _fit_together(layers, tensors):
+        if sum(map(len, layers)) < 2 or not _fit_together(layers, tensors):
+            continue
+        found_in = (
+            f"the model's forward: true if {listed([p for layer in layers for p in layer])} feed "
+            "each other directly, a _reverse one reading the sequence backwards"
+        )
+        if facts.about(name).ask("one_stack", (True, False), found_in, has_default=False):
             stacks[layers[0][0]] = name, layers
             members.update(*layers)
     return [
@@ -198,7 +222,7 @@ def _cpu_stack(
     if described:
         cell = _described_facts(described, about)["cell"]
     elif cell != "lstm":
-        cell = about.plain_cell("rnn_tanh", "no file states it, and tanh is layer.RNN's default")
+        cell = about.plain_cell("rnn_tanh", "the nonlinearity argument of layer.RNN")
     stack = Stack.build(name, cell, [[weights for _, weights, _ in layer] for layer in found])
     if described:
         backwards = _backwards(described, stack)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from cudnn_convert.arrays import FLOAT32, FLOAT64, is_float
 from cudnn_convert.checkpoint import unique_name
+from cudnn_convert.dialects.torch_layers import UNKNOWN
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Placed, Written
 from cudnn_convert.formats.singa.cpu_layers import MEMBER, layer_paths, parameter, store_layer
 from cudnn_convert.formats.singa.stacks import FLAT
-from cudnn_convert.formats.singa.states import State, write_states
+from cudnn_convert.formats.singa.states import Extras, State, write_states
 from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.packed import pack
@@ -23,20 +24,20 @@ from cudnn_convert.rnn.stack import Layers, Stack
 from cudnn_convert.tensor import Tensor
 
 _INT32 = np.dtype(np.int32)
-_MODES = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
+_MODES: dict[str, str] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
 
 
 def write(export: Export, destination: Path, options: Options) -> Written:
     # Another framework's tensor must not pass for a stack's because of its name.
     alike = (name for name in export.tensors if FLAT.fullmatch(name) or MEMBER.fullmatch(name))
     roles = {name: State(export.tensors[name], described={}) for name in alike}
-    return write_zip(export, roles, destination, options)
+    return write_zip(export, roles, Extras(), destination, options)
 
 
 def write_zip(
-    export: Export, roles: Mapping[str, State], destination: Path, options: Options
+    export: Export, roles: Mapping[str, State], extras: Extras, destination: Path, options: Options
 ) -> Written:
-    """`roles` says which of the other tensors are auxiliary or described."""
+    """`roles` says which tensors are auxiliary, described or have further attributes."""
     export = export.limited_to((FLOAT32, FLOAT64), "SINGA", options)
     written = Written([])
     states: dict[str, State] = {}
@@ -55,16 +56,16 @@ def write_zip(
         store = _flat if options.layout == "cudnn" else _cpu_layers
         tensors, usage, described = store(name, stack, written.notes)
         for index, (key, tensor) in enumerate(tensors.items()):
-            add(key, State(tensor, described=None if index else described))
+            role = roles.get(key, State(tensor))
+            add(key, State(tensor, False, None if index else described, role.attributes))
         written.stacks.append(Placed(name, usage, (name,)))
         written.notes += _stack_notes(stack, owners.setdefault(stack.layers, stack))
     written.tensors = {n: _loadable(n, t, written.notes) for n, t in export.tensors.items()}
     for name, tensor in written.tensors.items():
-        role = roles.get(name, State(tensor))
-        add(name, State(tensor, role.auxiliary, role.described))
+        add(name, replace(roles.get(name, State(tensor)), tensor=tensor))
     if any(state.tensor.dtype == FLOAT64 and not state.auxiliary for state in states.values()):
         written.notes.append(Note("caution", "", "SINGA rounds float64 to float32 as it loads"))
-    write_states(destination, states)
+    write_states(destination, states, extras)
     return written
 
 
@@ -81,7 +82,7 @@ def _flat(name: str, stack: Stack, notes: list[Note]) -> _Stored:
     notes.append(Note("hint", "", message))
     usage = (
         f"layer.CudnnRNN({shape.hidden_size}, num_layers={shape.num_layers}, "
-        f"bidirectional={shape.bidirectional}, rnn_mode={_MODES[stack.cell]!r}, "
+        f"bidirectional={shape.bidirectional}, rnn_mode={_MODES.get(stack.known_cell, UNKNOWN)!r}, "
         f"batch_first={bool(stack.batch_first)}, return_sequences=True)"
     )
     return {parameter(name, "W"): pack(stack)}, usage, _description(stack)
@@ -101,7 +102,7 @@ def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
         path = paths[layer][direction]
         tensors |= {parameter(path, k): t for k, t in store_layer(stack, weights).items()}
         sizes = f"{shape.layer_input_size(layer)}, {shape.hidden_size}"
-        plain = f"layer.RNN({sizes}, nonlinearity={_MODES[stack.cell]!r})"
+        plain = f"layer.RNN({sizes}, nonlinearity={_MODES.get(stack.known_cell, UNKNOWN)!r})"
         calls.append((path, f"layer.LSTM({sizes})" if stack.cell == "lstm" else plain))
     if stack.cell != "lstm" and any(weights.br for _, _, weights in stack.cells()):
         notes.append(Note("merged", stack.name, "layer.RNN has one bias: the two are summed"))
@@ -115,8 +116,9 @@ def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
 
 
 def _description(stack: Stack) -> dict[str, Any]:
-    assumed = stack.origins.get("cell") == "assumed"
-    return asdict(stack.shape) | {"go_backwards": stack.go_backwards, "cell_assumed": assumed}
+    assumed = "assumed" in (stack.origins.get("cell"), stack.origins.get("activation"))
+    facts = {"cell": stack.known_cell, "go_backwards": stack.go_backwards, "cell_assumed": assumed}
+    return asdict(stack.shape) | facts
 
 
 def _stack_notes(stack: Stack, owner: Stack) -> list[Note]:

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from cudnn_convert.arrays import FLOAT32, dtype_named, is_float
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import Refused
+from cudnn_convert.formats.mxnet.attributes import unknown_attributes
 from cudnn_convert.formats.mxnet.building import with_rnn_nodes
 from cudnn_convert.formats.mxnet.params import TYPE_NAMES
 from cudnn_convert.formats.mxnet.reader import document_of
 from cudnn_convert.formats.mxnet.symbol import Node, Ref, ordered, passed_through
 from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
 from cudnn_convert.lowering.builder import Builder
-from cudnn_convert.lowering.mxnet.attributes import require_known_attributes
 from cudnn_convert.lowering.mxnet.call import Call, Model
 from cudnn_convert.lowering.mxnet.inputs import Demand, demands_on
 from cudnn_convert.lowering.mxnet.table import TABLE, needed_inputs
@@ -29,6 +29,8 @@ _MOST_SEARCHED_INPUTS = 2
 def lower(source: Checkpoint, options: Options) -> Builder:
     """A symbol does not state its inputs' ranks: the layers must settle them, or --input-shape."""
     model = _model(source)
+    for stack in source.stacks:  # the graph itself says what runs, and how
+        source.facts.about(stack.name).dismiss()
     demands = demands_on(model)
     given = zip(model.inputs, options.input_shapes, strict=False)
     demands |= {node: Demand((None,) * len(shape), _is_ids(demands, node)) for node, shape in given}
@@ -103,7 +105,8 @@ def _build(
 def _lowered(call: Call) -> Value | list[Value]:
     if call.node.kind not in TABLE:
         raise Unsupported
-    require_known_attributes(call.node)
+    if unknown := unknown_attributes(call.node):
+        raise Unsupported(f"the attribute {unknown[0]}")
     unchanged = passed_through(call.node)
     return call.value_of(unchanged) if unchanged else TABLE[call.node.kind](call)
 

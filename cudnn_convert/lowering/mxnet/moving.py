@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from cudnn_convert.formats.onnx import shaping
@@ -11,7 +12,6 @@ from cudnn_convert.formats.onnx.shaping import Free, Size
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.mxnet.arithmetic import at_least_vector, dtype_of
 from cudnn_convert.lowering.mxnet.call import Call
-from cudnn_convert.notes import Note
 
 _MOST_PARTS = 1 << 16
 
@@ -85,12 +85,13 @@ def expand_dims(call: Call) -> Value:
 
 
 def squeeze(call: Call) -> Value:
-    """Without an axis, it takes those that are 1 whatever the input."""
-    x = call.x
-    axes = call.node.integers("axis") or [axis for axis, size in enumerate(x.shape) if size == 1]
-    if not call.node.integers("axis") and None in x.shape:
-        message = f"names no axis, so the free axes of {x} stay; MXNet drops any whose size is 1"
-        call.builder.notes.append(Note("caution", call.node.name, message))
+    x, axes = call.x, call.node.integers("axis")
+    if not axes and None in x.shape:
+        raise Unsupported(
+            f"it names no axis, so the sizes of {x} decide which it drops; fix all of them with "
+            "--input-shape"
+        )
+    axes = axes or tuple(axis for axis, size in enumerate(x.shape) if size == 1)
     return at_least_vector(shaping.squeeze(x, *axes))
 
 
@@ -264,19 +265,22 @@ def constant(call: Call) -> Value:
 
 
 def arange(call: Call) -> Value:
-    node = call.node
-    start, stop, step = (
-        node.number("start", 0.0),
-        node.number("stop", None),
-        node.number("step", 1.0),
-    )
-    like, axis = bool(node.inputs), node.integer("axis", None)
-    if node.integer("repeat", 1) != 1 or node.flag("infer_range") or (like and axis is None):
-        raise Unsupported("repeat, infer_range, or no axis")
-    if axis is not None:
-        steps = layers.positions(call.x, axis, shaping.axis_of(call.x, axis) + 1)
-        return steps.cast(call.x.dtype) * step + start
+    node, dtype = call.node, dtype_of(call)
+    start, step = node.number("start", 0.0), node.number("step", 1.0)
+    stop, repeats = node.number("stop", None), node.integer("repeat", 1)
+    if node.flag("infer_range") or not step:
+        raise Unsupported("infer_range, or a step of 0")
     start, stop = (0.0, start) if stop is None else (start, stop)
-    count = -int((start - stop) // step)
-    steps = call.builder.op("Range", 0, count, 1, dims=[count]).cast(call.builder.dtype)
-    return (steps * step + start).cast(dtype_of(call))
+    count = math.ceil((stop - start) / step)  # not //, which rounds 0.9 / 0.3 another way
+    steps = call.builder.op("Range", 0, count, 1, dims=[count]).cast(dtype)
+    # MXNet casts the start and the step, not the result.
+    values = steps * steps.like(step) + steps.like(start)
+    return values if repeats == 1 else _repeated(values, 0, repeats)
+
+
+def arange_like(call: Call) -> Value:
+    node, x, axis = call.node, call.x, call.node.integer("axis", None)
+    if node.integer("repeat", 1) != 1 or axis is None:
+        raise Unsupported("repeat, or no axis")
+    steps = layers.positions(x, axis, shaping.axis_of(x, axis) + 1).cast(x.dtype)
+    return steps * x.like(node.number("step", 1.0)) + x.like(node.number("start", 0.0))

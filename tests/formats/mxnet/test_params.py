@@ -25,7 +25,7 @@ def file_of(*arrays, names=("w",)):
     "path", [*(case.entry for case in cases("mxnet")), FOLDER / "arrays.params"], ids=str
 )
 def test_what_mxnet_wrote_is_written_again_byte_for_byte(path, tmp_path):
-    write_params(tmp_path / "copy", read_params(memoryview(path.read_bytes()), "file"))
+    write_params(tmp_path / "copy", *read_params(memoryview(path.read_bytes()), "file"))
     assert (tmp_path / "copy").read_bytes() == path.read_bytes()
 
 

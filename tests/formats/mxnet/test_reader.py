@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import cudnn_convert
-from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.errors import Refused, UnreadableSource, UsageError
 from cudnn_convert.formats.mxnet.params import read_params, write_params
 from tests.cases import assert_close, assert_recorded_outputs, case, cases, run_in_torch
 from tests.formats.mxnet.models import altered, params, runs, with_attributes
@@ -19,7 +19,7 @@ FUSED = case("mxnet/fused_bilstm_lm")
 
 def alone(source, folder, rename=lambda key: key):
     """The arrays without their symbol; those renamed to None are left out."""
-    entries = read_params(memoryview(source.read_bytes()), "source")
+    entries, _ = read_params(memoryview(source.read_bytes()), "source")
     kept = [replace(entry, key=key) for entry in entries if (key := rename(entry.key))]
     write_params(folder / "alone.params", kept)
     return folder / "alone.params"
@@ -44,12 +44,16 @@ def test_names_and_shapes_are_enough(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model", "model-symbol.json"])
-def test_the_symbol_or_the_prefix_stands_for_the_last_epoch(name, tmp_path):
+def test_the_symbol_or_the_prefix_stands_for_the_only_epoch(name, tmp_path):
     folder = shutil.copytree(FUSED.folder, tmp_path / "case")
     assert not assert_recorded_outputs(FUSED, folder / name, tmp_path).warnings
     (folder / "model-0002.params").write_bytes(b"an earlier epoch")
-    (warning,) = assert_recorded_outputs(FUSED, folder / name, tmp_path).warnings
-    assert "took model-0003.params" in warning.message
+    with pytest.raises(Refused, match=r"epoch \(3 by default, 2\)"):
+        exported(folder / name, tmp_path)
+    (folder / "model-0004.params").write_bytes(b"a later epoch")
+    assert not assert_recorded_outputs(FUSED, folder / name, tmp_path, {"epoch": 3}).warnings
+    with pytest.raises(UsageError, match=r"there is only model-0002\.params"):
+        exported(folder / name, tmp_path, facts={"epoch": 7})
 
 
 def test_a_symbol_alone_says_what_is_missing(tmp_path):
@@ -141,27 +145,33 @@ def test_an_incomplete_stack_is_refused(name, lost, message, tmp_path):
         exported(source, tmp_path)
 
 
-def test_plain_cells_assume_their_writers_default(tmp_path):
-    (layer,) = cudnn_convert.load(case("mxnet/gluon_relu_half").entry).stacks
+def test_plain_cells_have_their_writers_default(tmp_path):
+    (layer,) = cudnn_convert.load(case("mxnet/gluon_relu_half").entry, assume_defaults=True).stacks
     assert (layer.cell, layer.origins["cell"]) == ("rnn_relu", "assumed")
-    cells = cudnn_convert.load(alone(params("mixed_cells"), tmp_path)).stacks
+    cells = cudnn_convert.load(alone(params("mixed_cells"), tmp_path), assume_defaults=True).stacks
     assert [(s.name, s.cell) for s in cells] == [("layer0", "gru"), ("layer1", "rnn_tanh")]
 
 
-def test_the_examples_gate_order_needs_the_symbol(tmp_path):
-    with pytest.raises(Refused, match="hand-written LSTM examples"):
-        exported(alone(params("hand_written"), tmp_path), tmp_path)
-    _, state = exported(params("hand_written"), tmp_path, rename={"rnn": ""})
+@pytest.mark.parametrize("with_symbol", [True, False])
+def test_the_examples_gate_order_needs_the_symbol_or_a_flag(with_symbol, tmp_path):
+    source = alone(params("hand_written"), tmp_path)
+    with pytest.raises(Refused, match=r"(?s)hand-written LSTM examples.*rnn:gate_order=igfo"):
+        exported(source, tmp_path, assume_defaults=True)
+    facts = {} if with_symbol else {"gate_order": "igfo"}
+    source = params("hand_written") if with_symbol else source
+    _, state = exported(source, tmp_path, rename={"rnn": ""}, facts=facts)
     (lstm := torch.nn.LSTM(4, 3)).load_state_dict(state)
     feeds, (expected,) = next(runs("hand_written"))
     x, h, c = (torch.from_numpy(feeds[name]) for name in ("data", "l0_init_h", "l0_init_c"))
     assert_close(lstm(x, (h[None], c[None]))[0].detach(), expected)
 
 
-def test_another_name_leaves_the_gate_order_assumed(tmp_path):
+def test_another_name_leaves_the_gate_order_open(tmp_path):
     source = alone(params("hand_written"), tmp_path, lambda key: key.replace("l0", "forward_l0"))
-    (warning,) = exported(source, tmp_path)[0].warnings
-    assert (warning.kind, "gate order" in warning.message) == ("assumed", True)
+    with pytest.raises(Refused, match="forward:gate_order=ifgo"):
+        exported(source, tmp_path)
+    (warning,) = exported(source, tmp_path, assume_defaults=True)[0].warnings
+    assert (warning.kind, "gate_order=ifgo" in warning.message) == ("assumed", True)
 
 
 def test_dropout_masks_on_the_state_change_nothing(tmp_path):
@@ -203,7 +213,7 @@ def test_directions_and_surroundings():
     summed, joined = (cudnn_convert.load(params(n)) for n in ("summed_halves", "unfused_bilstm"))
     assert [s.batch_first for s in (*summed.stacks, *joined.stacks)] == [True, False]
     assert "two directions" in summed.export_notes[0].message
-    assert not joined.export_notes
+    assert [note.where for note in joined.export_notes] == ["reverse1"]
     (note,) = cudnn_convert.load(params("stored_state")).export_notes
     assert note.message == "takes its initial state from lstm_state, lstm_state_cell"
 
@@ -241,4 +251,5 @@ def test_any_prefix_survives_a_rewrite(prefix, tmp_path):
     recorded = case("mxnet/params_alone_packed")
     source = alone(recorded.entry, tmp_path, lambda key: key.replace("lstm_", prefix))
     cudnn_convert.convert(source, tmp_path / "out.params", facts=recorded.facts)
-    assert_recorded_outputs(recorded, tmp_path / "out.params", tmp_path)
+    facts = {} if "lstm" in prefix else {"gate_order": "ifgo", "one_stack": True}
+    assert_recorded_outputs(recorded, tmp_path / "out.params", tmp_path, facts)

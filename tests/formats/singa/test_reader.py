@@ -131,9 +131,32 @@ def test_an_incomplete_cpu_layer_is_refused(tmp_path):
         cudnn_convert.convert(write_zip(tmp_path / "a.zip", arrays), tmp_path / "a.safetensors")
 
 
-def test_tanh_is_assumed_for_a_cpu_rnn():
-    (note,) = cudnn_convert.load(CPU.entry).notes
-    assert (note.kind, note.where) == ("assumed", "rnn")
+def test_tanh_or_relu_is_open_for_a_cpu_rnn(tmp_path):
+    with pytest.raises(Refused, match=r"nonlinearity argument of layer\.RNN"):
+        cudnn_convert.convert(CPU.entry, tmp_path / "a.onnx", stacks_only=True)
+    report = cudnn_convert.convert(CPU.entry, tmp_path / "a.safetensors")
+    assert [stack.cell for stack in report.stacks] == ["lstm", "rnn"]
+
+
+@pytest.mark.parametrize("recorded", [CPU, CLASSIFIER], ids=str)
+def test_a_layer_with_further_parameters_may_be_the_users_own(recorded, tmp_path):
+    arrays = read_zip(recorded.entry)[0] | {"lstm.norm.scale": np.ones(7, "f4")}
+    source = write_zip(tmp_path / "a.zip", arrays)
+    with pytest.raises(Refused, match=r"uses lstm\.norm\.scale"):
+        assert_recorded_outputs(recorded, source, tmp_path, assume_defaults=True)
+    assert_recorded_outputs(recorded, source, tmp_path, recorded.facts | {"standard_cell": True})
+
+
+def test_no_constructor_states_what_the_file_does_not(tmp_path):
+    arrays = {
+        f"norm.{leaf}": np.ones(2, "f4")
+        for leaf in ("scale", "bias", "running_mean", "running_var")
+    }
+    source = write_zip(tmp_path / "a.zip", arrays | {"conv.W": np.ones((2, 1, 3, 3), "f4")})
+    assert [layer.constructor for layer in cudnn_convert.load(source).layers] == [
+        "nn.BatchNorm2d(2, eps=...)",
+        "nn.Conv2d(..., 2, (3, 3), stride=..., padding=..., dilation=..., groups=..., bias=False)",
+    ]
 
 
 def test_other_vectors_are_no_buffers(tmp_path):
@@ -153,7 +176,10 @@ def test_skipped_input_is_an_identity_matrix(tmp_path):
     flat = read_zip(SQUARE.entry)[0]["rnn.W"][: 7 * 16]
     source = pickled(tmp_path, {"rnn/weight": flat})
     facts = SQUARE.facts | {"num_layers": 1}
-    assert "input_mode" in cudnn_convert.load(source, facts=facts).notes[0].message
+    with pytest.raises(Refused, match=r"skip_input .*the input_mode argument"):
+        cudnn_convert.load(source, facts=facts)
+    with pytest.raises(Refused, match="skip_input_bias"):
+        cudnn_convert.load(source, facts=facts | {"skip_input": True})
     facts["skip_input_bias"] = False
     report = cudnn_convert.convert(source, tmp_path / "a.safetensors", facts=facts)
     x = SQUARE.probe()[0][:1]

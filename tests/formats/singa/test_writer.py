@@ -1,3 +1,7 @@
+import json
+import pickle
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -62,16 +66,60 @@ def test_there_and_back_keeps_every_value_and_auxiliary_state(tmp_path):
     np.testing.assert_equal(new, old)
 
 
-def test_names_alone_tell_the_stack_after_singa_saves_again(tmp_path):
-    again = write_zip(tmp_path / "again.zip", read_zip(rewritten(BILSTM, tmp_path))[0])
-    report = assert_recorded_outputs(BILSTM, again, tmp_path, facts={})
+def test_names_alone_leave_open_whether_layers_are_chained(tmp_path):
+    arrays = read_zip(rewritten(BILSTM, tmp_path))[0]
+    again = write_zip(tmp_path / "again.zip", arrays)
+    with pytest.raises(Refused, match=r"encoder\.lstm:one_stack=true"):
+        assert_recorded_outputs(BILSTM, again, tmp_path, facts={})
+    report = assert_recorded_outputs(BILSTM, again, tmp_path, facts={"one_stack": True})
     assert [stack.name for stack in report.stacks] == ["encoder.lstm"]
-    assert report.warnings[0].kind == "inferred"
+    assert len(cudnn_convert.load(again, facts={"one_stack": False}).stacks) == 4
+
+    cudnn_convert.convert(again, tmp_path / "copy.zip")
+    copied, attributes = read_zip(tmp_path / "copy.zip")
+    np.testing.assert_equal(copied, arrays)
+    assert not any("cudnn_convert" in own for own in attributes.values())
 
 
-def test_an_assumption_stays_one(tmp_path):
-    cudnn_convert.convert(CPU.entry, tmp_path / "out.zip", layout="cudnn")
-    assert cudnn_convert.load(tmp_path / "out.zip").stacks[1].origins["cell"] == "assumed"
+@pytest.mark.parametrize("assume", [False, True])
+def test_an_open_or_assumed_cell_stays_open(assume, tmp_path):
+    output = tmp_path / "out.zip"
+    report = cudnn_convert.convert(CPU.entry, output, layout="cudnn", assume_defaults=assume)
+    assert ("rnn_mode=..." in report.stacks[1].usage) != assume
+    assert cudnn_convert.load(output).stacks[1].known_cell == "rnn"
+    assert_recorded_outputs(CPU, output, tmp_path)
+
+
+def test_a_rewrite_keeps_what_an_application_added(tmp_path):
+    arrays, attributes = read_zip(CPU.entry)
+    arrays["moment.lstm.Wx_i"] = arrays["lstm.Wx_i"]
+    attributes["moment.lstm.Wx_i"] = {"state_type": 1, "step": 7}
+    source, output = tmp_path / "a.zip", tmp_path / "b.zip"
+    with zipfile.ZipFile(source, "w") as archive:
+        with archive.open("tensor_dict.npz", "w") as member:
+            np.savez(member, **arrays)
+        archive.writestr("states_attr.json", json.dumps(attributes))
+        archive.writestr("labels/names.txt", "cat dog")
+        archive.comment = b"release 3"
+    cudnn_convert.convert(source, output)
+    with zipfile.ZipFile(output) as archive:
+        assert (archive.read("labels/names.txt"), archive.comment) == (b"cat dog", b"release 3")
+        assert json.loads(archive.read("states_attr.json"))["moment.lstm.Wx_i"]["step"] == 7
+    with zipfile.ZipFile(output, "a") as archive:
+        archive.comment = b"release 4"
+    with pytest.raises(CheckFailed, match="its comment"):
+        check_structure(*map(cudnn_convert.load, (source, output)), Options(layout="gemm"))
+
+
+def test_a_pickles_other_entries_are_kept_or_refused(tmp_path):
+    source, labels = tmp_path / "a.pickle", {"classes": ["cat", "犬"]}
+    content = {"dense/weight": np.ones((2, 3), "f4"), "labels": labels}
+    source.write_bytes(pickle.dumps(content))
+    cudnn_convert.convert(source, tmp_path / "out.zip", to="singa")
+    assert json.loads("".join(map(chr, read_zip(tmp_path / "out.zip")[0]["labels"]))) == labels
+    source.write_bytes(pickle.dumps(content | {"labels": b"bytes"}))
+    with pytest.raises(Refused, match="entry labels"):
+        cudnn_convert.convert(source, tmp_path / "other.zip", to="singa")
 
 
 def test_char_rnn_gets_current_names_and_keeps_its_vocabulary(tmp_path):
