@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +21,19 @@ _MISTAKES = (
     (b"7z\xbc\xaf", "a 7z archive: unpack it first"),
     (b"Rar!", "a RAR archive: unpack it first"),
     (b"GGUF", "a GGUF file, which is not a supported format"),
+)
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_PICKLE_MARKS = (
+    (
+        re.compile(rb"torch\.storage.{1,4}_load_from_bytes", re.DOTALL),
+        "PyTorch tensors that were saved with pickle.dump, which is not a supported format. "
+        "If you trust the file, load it with pickle and save it with torch.save",
+    ),
+    (
+        re.compile(rb"StructuredToParameterName@@"),
+        "a PaddlePaddle state dict, which is not a supported format: "
+        "export the model with paddle2onnx and convert that",
+    ),
 )
 
 
@@ -53,6 +67,8 @@ class Probe:
             return "a tar archive: unpack it first"
         if self.head[4:8] == b"TFL3":
             return "a TFLite model, which is not a supported format"
+        if _PICKLE.match(self.head):
+            return next((what for mark, what in _PICKLE_MARKS if mark.search(self.data)), None)
         return next((what for magic, what in _MISTAKES if self.head.startswith(magic)), None)
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.dialects.flat import read_buffer
 from cudnn_convert.dialects.torch_metadata import Described
+from cudnn_convert.dialects.torch_strays import paddle_refusal, stray_refusal
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.notes import Note, counted, listed
-from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, CellWeights, Stack
-from cudnn_convert.settings import KEYS
+from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, CellWeights, Stack, Variant
+from cudnn_convert.settings import KEYS, set_flags
 from cudnn_convert.tensor import Tensor
 
 PARTS = {
@@ -38,24 +38,33 @@ _MEMBER = re.compile(
 _SLOT = re.compile(
     r"(^|\.)(exp_avg|exp_avg_sq|max_exp_avg_sq|exp_inf|momentum_buffer|square_avg|acc_delta)(\.|$)"
 )
-_REPARAMETRISED = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?(_g|_v|_orig|_mask|\.original)")
-_RECURRENT = re.compile(
-    r"weight_(ih|hh)_l\d|_all_weight_values|recurrent_kernel|opaque_kernel|h2h_weight"
-    r"|(lstm|gru|rnn)_cell/(gates/)?(kernel|weights)"
-)
+_SLOT_OWNER = re.compile(r"opt|state\.|weight|bias")
 _WRAPPERS = re.compile(r"((state_dict|model_state_dict|model_state|module|_orig_mod)\.)+")
-_SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.\w+$")
 
 _Cells = dict[tuple[int, int], dict[str, Tensor]]
 
 
+@dataclass
+class Evidence:
+    """What a file says about its stacks besides their tensors, by their prefixes."""
+
+    described: dict[str, Described] = field(default_factory=dict)
+    """By our metadata or by a pickled module."""
+    own_code: dict[str, str] = field(default_factory=dict)
+    """The user's code that a pickled module runs, such as "the class net.MyLSTM"."""
+    modules: list[str] = field(default_factory=list)
+    """The paths of all modules, also of those without tensors."""
+
+
 def read_state(
-    checkpoint: Checkpoint,
-    tensors: Mapping[str, Tensor],
-    facts: Facts,
-    described: Mapping[str, Described],
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], facts: Facts, evidence: Evidence
 ) -> None:
     """Fills the checkpoint's stacks, other tensors, refusals and notes."""
+    if refusal := paddle_refusal(tensors, checkpoint.metadata.get("format")):
+        checkpoint.refusals.append(refusal)
+        checkpoint.tensors = dict(tensors)
+        return
+    described = evidence.described
     groups: dict[str, _Cells] = defaultdict(lambda: defaultdict(dict))
     single_cells = set()
     for name, tensor in _true_weights(checkpoint, tensors).items():
@@ -69,8 +78,11 @@ def read_state(
             checkpoint.refusals.append(f"{name} stands beside a tensor of the same role")
         if member["layer"] is None:
             single_cells.add(prefix)
-    _refuse_strays(checkpoint)
-    extras = _by_prefix(checkpoint.tensors, groups)
+    if refusal := stray_refusal(checkpoint.tensors):
+        checkpoint.refusals.append(refusal)
+    # A single integer, such as a count of steps, is no part of a cell.
+    weights = [name for name, t in checkpoint.tensors.items() if t.ndim or is_float(t.dtype)]
+    extras = _by_prefix([*weights, *groups, *evidence.modules], groups)
     for prefix in dict.fromkeys([*(key for key in described if key in groups), *groups]):
         name = prefix or unique_name(ROOT_NAME, groups)
         try:
@@ -78,24 +90,15 @@ def read_state(
         except Refused as fault:
             checkpoint.refusals.append(str(fault))
             continue
+        own_code = evidence.own_code.get(prefix)
+        if own_code or prefix not in described:
+            stack = _unless_custom(stack, facts.about(name), extras[prefix], own_code)
         checkpoint.stacks.append(stack)
         if prefix in single_cells:
             message = "a single cell, exported as a stack of one layer: its names gain _l0"
             checkpoint.export_notes.append(Note("changed", name, message))
-        if extras[prefix] and prefix not in described:
-            message = f"assumed torch.nn's equations, although it also has {listed(extras[prefix])}"
-            checkpoint.notes.append(Note("assumed", name, message))
     _read_buffers(checkpoint, facts, alone=len(tensors) == 1)
     _hint_at_wrappers(checkpoint)
-
-
-def note_lone_shard(checkpoint: Checkpoint, file: Path, remedy: str) -> None:
-    """Shards are cut by size, so a stack's upper layers or reverse half may lie in the next."""
-    if shard := _SHARD.search(file.name):
-        message = f"{file.name} is one of {shard[1]} shards, and others may hold more of this stack"
-        checkpoint.notes += [
-            Note("left_out", stack.name, f"{message}: {remedy}") for stack in checkpoint.stacks
-        ]
 
 
 def is_stack_member(name: str) -> bool:
@@ -104,9 +107,10 @@ def is_stack_member(name: str) -> bool:
 
 def _true_weights(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Without optimizer slots, and with weight drop's `_raw` matrices in their places."""
-    kept = {name: tensor for name, tensor in tensors.items() if not _SLOT.search(name)}
-    if dropped := len(tensors) - len(kept):
-        checkpoint.notes.append(Note("dropped", "", f"{counted(dropped, 'optimizer slot')}"))
+    kept = {name: tensor for name, tensor in tensors.items() if not _is_slot(name)}
+    if slots := [name for name in tensors if name not in kept]:
+        message = f"{counted(len(slots), 'optimizer slot')}: {listed(slots, 2)}"
+        checkpoint.notes.append(Note("dropped", "", message))
     for raw in [name for name in kept if name.endswith("_raw") and is_stack_member(name)]:
         prefix, dot, leaf = raw[:-4].rpartition(".")
         # fastai keeps the true matrix on the wrapper, one level above the stack.
@@ -118,29 +122,38 @@ def _true_weights(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict
     return kept
 
 
-def _refuse_strays(checkpoint: Checkpoint) -> None:
-    if names := list(filter(_REPARAMETRISED.search, checkpoint.tensors)):
-        checkpoint.refusals.append(
-            f"{listed(names)}: a recurrent matrix is computed from these by weight norm, pruning "
-            "or a parametrization. Remove that wrapper in PyTorch (remove_weight_norm, "
-            "prune.remove, remove_parametrizations) and save again"
-        )
-    elif names := list(filter(_RECURRENT.search, checkpoint.tensors)):
-        checkpoint.refusals.append(
-            f"{listed(names)}: recurrent weights, but quantized or not under torch.nn's names. "
-            "Convert the checkpoint that they came from"
-        )
+def _is_slot(name: str) -> bool:
+    """A model may have a buffer of such a name too, but a slot's path names what it belongs to."""
+    return bool(_SLOT.search(name) and _SLOT_OWNER.search(name))
 
 
-def _by_prefix(tensors: Mapping[str, Tensor], groups: Mapping[str, _Cells]) -> dict[str, list[str]]:
-    """Other tensors inside each stack's own module, such as a custom cell's layer norms."""
-    found: dict[str, list[str]] = {prefix: [] for prefix in groups}
-    for name in tensors:
+def _by_prefix(names: Iterable[str], stacks: Container[str]) -> dict[str, list[str]]:
+    """What lies inside each stack's own module, such as a custom cell's layer norms."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
         prefix = name
-        while prefix := prefix.rpartition(".")[0]:
-            if prefix in found:
-                found[prefix].append(name[len(prefix) + 1 :])
+        while prefix:
+            prefix = prefix.rpartition(".")[0]
+            if prefix in stacks:
+                found[prefix].append(name.removeprefix(f"{prefix}."))
     return found
+
+
+def _unless_custom(
+    stack: Stack, facts: StackFacts, extras: list[str], own_code: str | None
+) -> Stack:
+    """People write cells with torch.nn's names and their own equations. Those get a departure."""
+    if extras and not facts.given("standard_cell"):
+        flag = set_flags(stack.name, {"standard_cell": True})
+        departure = (
+            f"parts of its own ({listed(extras)}; if they leave the cell's equations alone, "
+            f"pass {flag})"
+        )
+        return replace(stack, variant=Variant(opaque=(departure,)))
+    found_in = f"what {own_code} computes: true only if that is torch.nn's cell"
+    if own_code and not facts.ask("standard_cell", (True,), found_in, has_default=False):
+        return replace(stack, variant=Variant(opaque=("equations of its own",)))
+    return stack
 
 
 def _stack(name: str, cells: _Cells, facts: StackFacts, described: Described | None) -> Stack:

@@ -23,8 +23,13 @@ _NONLINEARITY = {"rnn_relu": "nonlinearity='relu'", PLAIN_CELL: "nonlinearity=..
 class TorchState:
     tensors: dict[str, Tensor]
     """A tensor that is shared stands under each of its names as one object."""
-    metadata: str
+    stacks: dict[str, Stack]
+    """By their prefixes."""
     written: Written
+
+    @property
+    def metadata(self) -> str:
+        return torch_metadata.encode(self.stacks)
 
 
 def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
@@ -69,7 +74,7 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
                 "fill in the dots from the code that built the model"
             )
             written.notes.append(Note("surroundings", layer.name, message))
-    return TorchState(tensors, torch_metadata.encode(stacks), written)
+    return TorchState(tensors, stacks, written)
 
 
 def constructor(stack: Stack) -> str:

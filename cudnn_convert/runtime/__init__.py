@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from cudnn_convert.arrays import Array
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.errors import CheckFailed, UsageError
+from cudnn_convert.errors import UsageError
 from cudnn_convert.export import Written
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.runtime.guessed_input import run_on_guessed_input
 from cudnn_convert.runtime.library import Model, NotRunnable, Part, Port, in_library
 from cudnn_convert.runtime.reference import Reference
 
@@ -28,7 +28,6 @@ _MODULES = {
     "tensorflow": "in_tensorflow",
     "onnx": "in_onnxruntime",
 }
-_FREE_AXIS, _LARGEST_INPUT = 16, 1 << 24
 
 
 def check_runtime(
@@ -100,15 +99,24 @@ def _check_export(model: Model, stacks: Sequence[Stack], batch_major: bool) -> N
     outputs = model.run(feeds).values()
     for stack, reference, y in zip(stacks, references, outputs, strict=True):
         part = Part(stack.name, stack.shape.input_size, lambda _, y=y: y.transpose(axes))  # type: ignore[misc]
-        reference.hold(part, model.library, whole=True)
+        if not reference.hold(part, model.library, whole=True):
+            raise NotRunnable(
+                f"not compared in {model.library}: nothing here computes {stack.name}"
+            )
 
 
 def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
     """Each recurrent part on its own, because nothing here can run the rest of the source."""
     reference = Reference(stacks)
     notes: list[Note] = []
-    ran_whole = bool(model.inputs) and _tries_whole(model, notes)
     compared = [reference.hold(part, model.library) for part in model.parts()]
+    ran_whole = False
+    if model.inputs:
+        try:
+            run_on_guessed_input(model, [stack.shape.input_size for stack in stacks])
+            ran_whole = True
+        except NotRunnable as reason:
+            notes.append(Note("caution", "", f"the whole model was not run: {reason}"))
     if not any(compared) and (stacks or not ran_whole):
         cause = "no stack in it can be run on its own" if stacks else "it has no recurrent stack"
         reasons = [f"not compared in {model.library}: {cause}", *map(str, notes)]
@@ -123,24 +131,6 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
         )
         notes.append(Note("hint", "", message))
     return notes
-
-
-def _tries_whole(model: Model, notes: list[Note]) -> bool:
-    """Runs on ones, which are valid as ids and lengths. The sizes are guesses, so it may fail."""
-    shapes = {
-        port.name: [size or _FREE_AXIS for size in port.shape]
-        for port in model.inputs
-        if port.shape is not None
-    }
-    if len(shapes) < len(model.inputs) or sum(map(math.prod, shapes.values())) > _LARGEST_INPUT:
-        return False
-    try:
-        with in_library("the whole model, on an input of guessed size,"):
-            model.run({port.name: np.ones(shapes[port.name], port.dtype) for port in model.inputs})
-    except (CheckFailed, NotRunnable) as fault:
-        notes.append(Note("caution", "", str(fault)))
-        return False
-    return True
 
 
 def _fed(port: Port, x: Array) -> Array:

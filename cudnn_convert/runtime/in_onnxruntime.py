@@ -13,9 +13,11 @@ from onnx import helper
 from cudnn_convert.arrays import Array
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.extras import require
+from cudnn_convert.notes import listed
 from cudnn_convert.runtime.library import NotRunnable, Part, Port
 
-NEEDS_CPU_FORM = True
+NEEDS_CPU_FORM = False
+"""ONNX has no form for cuDNN. What else keeps a model from running gets its own message."""
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _WEIGHT_SLOTS = (1, 2, 3, 7)
@@ -28,11 +30,12 @@ class OnnxModel:
     def __init__(self, checkpoint: Checkpoint, exported: bool) -> None:
         self._runtime = require("onnxruntime", "--runtime")
         self._path = checkpoint.path
-        if any(stack.dtype.name not in ("float16", "float32") for stack in checkpoint.stacks):
+        if checkpoint.gpu_only:
             raise NotRunnable(
-                "not run: onnxruntime has recurrent operators only for float32 and float16; "
-                "convert with --dtype float32"
+                f"not run: {listed(checkpoint.gpu_only)}; "
+                "`convert --stacks-only` writes the stacks as a model that runs"
             )
+        self._behind_reversals = [stack.sites for stack in checkpoint.stacks if stack.sites]
         self._session = self._start(str(checkpoint.path))
         self.inputs = [_port(port) for port in self._session.get_inputs()]
 
@@ -65,7 +68,8 @@ class OnnxModel:
             w = cut([helper.make_node("Identity", [inputs[1]], ["cut/y"])], {})
             alone = helper.make_node(node.op_type, ["cut/x", *inputs[1:]], ["cut/y"])
             alone.attribute.extend(node.attribute)
-            run = functools.partial(_run_node, functools.partial(cut, [alone]), w.dtype)
+            step = -1 if node in self._behind_reversals else 1
+            run = functools.partial(_run_node, functools.partial(cut, [alone]), w.dtype, step)
             yield Part(node.name or node.op_type, w.shape[2], run)
 
     def _cut(
@@ -98,9 +102,9 @@ class OnnxModel:
         return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _run_node(run: Any, dtype: Any, x: Array) -> Array:
-    y: Array = run({"cut/x": x.astype(dtype)})  # (time, directions, batch, hidden)
-    return y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)
+def _run_node(run: Any, dtype: Any, step: int, x: Array) -> Array:
+    y: Array = run({"cut/x": x[::step].astype(dtype, "C")})  # (time, directions, batch, hidden)
+    return y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)[::step]
 
 
 def _port(port: Any) -> Port:

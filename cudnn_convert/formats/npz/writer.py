@@ -6,12 +6,14 @@ from pathlib import Path, PureWindowsPath
 
 from cudnn_convert.arrays import FLOAT16, FLOAT32, FLOAT64
 from cudnn_convert.containers.npy import write_npz
+from cudnn_convert.dialects import torch_metadata
+from cudnn_convert.dialects.torch_metadata import Described
 from cudnn_convert.dialects.torch_write import torch_state
 from cudnn_convert.errors import Refused
 from cudnn_convert.export import Export, Written
-from cudnn_convert.formats.npz.reader import COMMENT_PREFIX
-from cudnn_convert.notes import Note
+from cudnn_convert.formats.npz.reader import FIRST_MATRIX, MARK
 from cudnn_convert.options import Options
+from cudnn_convert.rnn.stack import Stack
 
 _MAX_COMMENT_BYTES = 0xFFFF
 
@@ -26,10 +28,19 @@ def write(export: Export, destination: Path, options: Options) -> Written:
             raise Refused(f"{name!r} is not safe as the name of a zip member; use --rename")
         if tensor.dtype.isbuiltin == 2:
             raise Refused(f"NumPy has no {tensor.dtype.name} for {name}; write .safetensors")
-    comment = COMMENT_PREFIX + state.metadata.encode()
+    comment = (MARK + state.metadata).encode()
     if len(comment) > _MAX_COMMENT_BYTES:
         comment = b""
-        message = "too many stacks for a zip comment: ReLU and go_backwards are not recorded"
-        state.written.notes.append(Note("caution", "", message))
-    write_npz(destination, state.tensors, comment)
+    # Zipping the members again loses the comment. Then tanh or ReLU is merely unknown, but a
+    # backward stack would pass for a forward one.
+    remarks = {
+        f"{prefix}.{FIRST_MATRIX}" if prefix else FIRST_MATRIX: _remark(stack)
+        for prefix, stack in state.stacks.items()
+        if not comment or Described.of(stack).go_backwards is not False
+    }
+    write_npz(destination, state.tensors, comment, remarks)
     return state.written
+
+
+def _remark(stack: Stack) -> str:
+    return MARK + torch_metadata.encode({"": stack})

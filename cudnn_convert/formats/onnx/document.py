@@ -17,6 +17,7 @@ from cudnn_convert.formats.onnx.cells import is_weight
 from cudnn_convert.tensor import Tensor
 
 UNKNOWN = -1
+PRODUCER = "cudnn-convert"
 
 _PLAIN_TYPES = {*range(1, 8), *range(9, 14), *range(16, 21)}
 """Those whose elements are real numbers of whole bytes."""
@@ -37,10 +38,20 @@ class Document:
         if not self.model.graph.node and not self._initializers:
             raise UnreadableSource(f"{path} is no ONNX model, or is cut off: it has no graph")
 
-    def initializers(self, graph: onnx.GraphProto | None) -> dict[str, Tensor | None]:
+    @property
+    def opset(self) -> int:
+        """Of the standard operators. A model from before opsets has the first."""
+        imports = self.model.opset_import
+        return max(
+            (entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=1
+        )
+
+    def initializers(
+        self, graph: onnx.GraphProto | None
+    ) -> list[tuple[onnx.TensorProto, Tensor | None]]:
         """Of a subgraph, or for None of the main graph."""
         pairs = self._initializers if graph is None else [(p, None) for p in graph.initializer]
-        return {text(proto.name): self.tensor(proto, raw) for proto, raw in pairs}
+        return [(proto, self.tensor(proto, raw)) for proto, raw in pairs]
 
     def tensor(self, proto: onnx.TensorProto, raw: memoryview | None = None) -> Tensor | None:
         """None for strings, complex numbers and types of less than a byte."""

@@ -26,10 +26,12 @@ _PARAMETERS = {
     "thresholdedrelu": 1,
     "scaledtanh": 2,
 }
-_DESCRIBED = {
+_COMMON_ATTRIBUTES = {
     *("activations", "activation_alpha", "activation_beta", "direction", "hidden_size", "layout"),
-    *("linear_before_reset", "input_forget", "clip", "output_sequence"),
+    *("clip", "output_sequence"),
 }
+_OWN_ATTRIBUTE = {"LSTM": "input_forget", "GRU": "linear_before_reset"}
+_FIRST_OPSET_WITH_KERNELS = 7
 
 SharedCells = dict[object, list[CellWeights]]
 
@@ -39,6 +41,10 @@ def read_node(name: str, visit: Visit, shared: SharedCells) -> Stack:
     direction = text(attributes.get("direction", "forward"))
     if direction not in ("forward", "reverse", "bidirectional"):
         raise Refused(f"{name} has the unknown direction {direction!r}")
+    if attributes.get("layout", 0) not in (0, 1):
+        raise Refused(f"{name} has the unknown layout {attributes['layout']!r}")
+    if any(visit.inputs[8 if visit.kind == "LSTM" else 6 :]):
+        raise Refused(f"{name} has more inputs than ONNX's {visit.kind} takes")
     directions = 1 + (direction == "bidirectional")
     tensors = _weights(name, visit, directions)
     key = visit.kind, *tensors.items()
@@ -56,6 +62,20 @@ def read_node(name: str, visit: Visit, shared: SharedCells) -> Stack:
     )
 
 
+def why_not_runnable(visit: Visit, opset: int) -> str | None:
+    """What ONNX allows in a recurrent node, but onnxruntime does not run."""
+    w = visit.input(1)
+    if opset < _FIRST_OPSET_WITH_KERNELS:
+        return f"opset {opset}"
+    if visit.attributes.get("layout"):
+        return "layout=1"
+    if "hidden_size" not in visit.attributes:
+        return "no hidden_size"
+    if w and w.tensor and w.tensor.dtype.name not in ("float16", "float32"):
+        return f"{w.tensor.dtype.name} weights"
+    return None
+
+
 def _weights(name: str, visit: Visit, directions: int) -> dict[str, Tensor]:
     found = {}
     for slot, label in WEIGHT_SLOTS.items():
@@ -68,7 +88,7 @@ def _weights(name: str, visit: Visit, directions: int) -> dict[str, Tensor]:
         if len(shape) != (3 if label in "WR" else 2) or shape[0] != directions:
             raise Refused(f"{name}: its {label} of shape {shape} does not fit its direction")
         found[label] = edge.tensor
-    if (p := found.get("P")) and (visit.kind != "LSTM" or p.shape[1] != 3 * found["R"].shape[2]):
+    if (p := found.get("P")) and p.shape[1] != 3 * found["R"].shape[2]:
         raise Refused(f"{name}: its P of shape {p.shape} holds no LSTM's peepholes")
     return found
 
@@ -88,7 +108,8 @@ def _cells(cell: Cell, tensors: Mapping[str, Tensor], directions: int) -> list[C
 
 
 def _equations(kind: str, attributes: Mapping[str, Any], directions: int) -> tuple[Cell, Variant]:
-    opaque = [f"the attribute {key}" for key in attributes if key not in _DESCRIBED]
+    known = {*_COMMON_ATTRIBUTES, _OWN_ATTRIBUTE.get(kind)}
+    opaque = [f"the attribute {key}" for key in attributes if key not in known]
     if "clip" in attributes:
         opaque.append("a clip on what enters its activations")
     if attributes.get("input_forget"):

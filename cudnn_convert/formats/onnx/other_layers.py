@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import Layer
 from cudnn_convert.dialects import torch_layers
+from cudnn_convert.formats.onnx.document import Document
 from cudnn_convert.formats.onnx.walk import Edge, Visit, Walk
 from cudnn_convert.tensor import Tensor
 
+_ATTRIBUTES = {
+    "Gather": {"axis"},
+    "MatMul": set(),
+    "Gemm": {"alpha", "beta", "transA", "transB", "broadcast"},
+    "Conv": {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"},
+    "BatchNormalization": {"epsilon", "momentum", "spatial", "training_mode"},
+    "LayerNormalization": {"axis", "epsilon", "stash_type"},
+}
+"""A node with any other attribute is no layer here, and its tensors are carried as they are."""
 
-def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
+
+def other_layers(walk: Walk, document: Document, taken: Iterable[str]) -> list[Layer]:
     """Only from nodes whose names are still free."""
     visits = walk.visits
+    has_norm = any(visit.kind.endswith("Normalization") for visit in visits)
+    shapes = document.inferred_shapes() if has_norm else {}
 
     def is_stored(edge: Edge) -> bool:
         """Whether it is all of one stored tensor, perhaps transposed."""
@@ -26,13 +39,15 @@ def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
     biases = {
         _behind_reshapes(product): bias
         for visit in visits
-        if visit.kind == "Add" and len(visit.inputs) == 2
+        if visit.kind == "Add" and len(visit.inputs) == 2 and "axis" not in visit.attributes
         for product, bias in (visit.inputs, visit.inputs[::-1])
         if product and bias and is_stored(bias)
     }
     layers: dict[object, Layer] = {}
     names = set(taken)
     for visit in visits:
+        if visit.kind not in _ATTRIBUTES or visit.attributes.keys() - _ATTRIBUTES[visit.kind]:
+            continue
         edges = [edge for edge in visit.inputs[visit.kind != "Gather" :] if edge]
         if visit.kind == "Gather":
             edges = edges[:1]
@@ -44,10 +59,10 @@ def other_layers(walk: Walk, taken: Iterable[str]) -> list[Layer]:
             edges, tensors = [*edges, bias], [*tensors, bias.tensor]
         sources = [edge.stored[0] for edge in edges]
         name = _name(visit, sources, names)
-        key = visit.kind, *sources
-        if name and key not in layers and (layer := _layer(visit, name, sources, tensors)):
-            layers[key] = layer
-            names.add(name)
+        layer = _layer(visit, name, sources, tensors, _rank(visit, shapes)) if name else None
+        # Nodes may share their weights and still differ, as in their strides.
+        if layer and layers.setdefault((layer.constructor, *sources), layer) is layer:
+            names.add(layer.name)
     return list(layers.values())
 
 
@@ -58,11 +73,13 @@ def _behind_reshapes(edge: Edge) -> Visit | None:
     return source.producer if source else visit
 
 
-def _dimensions(visit: Visit) -> int:
-    """How many spatial axes a node's input has, if a convolution makes it; otherwise 1."""
-    x = visit.input(0)
-    kernel = x.producer.input(1) if x and x.producer and x.producer.kind == "Conv" else None
-    return kernel.tensor.ndim - 2 if kernel and kernel.tensor else 1
+def _rank(visit: Visit, shapes: Mapping[str, list[int]]) -> int | None:
+    """Of a node's first input, if the graph shows it."""
+    if visit.main_node and visit.main_node.input[0] in shapes:
+        return len(shapes[visit.main_node.input[0]])
+    before = visit.source(0)
+    kernel = before.input(1) if before and before.kind == "Conv" else None
+    return kernel.tensor.ndim if kernel and kernel.tensor else None
 
 
 def _name(visit: Visit, sources: list[str], taken: set[str]) -> str | None:
@@ -71,7 +88,9 @@ def _name(visit: Visit, sources: list[str], taken: set[str]) -> str | None:
     return next((name for name in (*paths, visit.name) if name and name not in taken), None)
 
 
-def _layer(visit: Visit, name: str, sources: list[str], tensors: list[Tensor]) -> Layer | None:
+def _layer(
+    visit: Visit, name: str, sources: list[str], tensors: list[Tensor], rank: int | None
+) -> Layer | None:
     kind, get = visit.kind, visit.attributes.get
     weight, bias = tensors[0], tensors[1] if tensors[1:] else None
     if kind == "Gather" and weight.ndim == 2 and not get("axis"):
@@ -97,11 +116,14 @@ def _layer(visit: Visit, name: str, sources: list[str], tensors: list[Tensor]) -
                 dilation=dilation if set(dilation) - {1} else None,
             )
     epsilon = float(f"{get('epsilon', 1e-5):.7g}") if kind.endswith("Normalization") else None
-    if kind == "BatchNormalization" and len(tensors) == 4:
+    per_channel = get("spatial", 1) and not get("training_mode")
+    if kind == "BatchNormalization" and len(tensors) == 4 and per_channel and rank in (2, 3, 4, 5):
         return torch_layers.batch_norm(
-            name, sources, weight, bias, *tensors[2:], eps=epsilon, dimensions=_dimensions(visit)
+            name, sources, weight, bias, *tensors[2:], eps=epsilon, dimensions=max(rank - 2, 1)
         )
-    if kind == "LayerNormalization" and bias and bias.shape == weight.shape:
+    # nn.LayerNorm goes over the axes of its weight, whereas ONNX may broadcast the weight.
+    over_weight = get("axis", -1) in (-weight.ndim, rank and rank - weight.ndim)
+    if kind == "LayerNormalization" and over_weight and bias and bias.shape == weight.shape:
         state = {"weight": weight, "bias": bias}
         return torch_layers.torch_layer(
             name, sources, "LayerNorm", state, weight.shape, eps=epsilon

@@ -1,4 +1,4 @@
-"""ONNX to ONNX. Its recurrent nodes run on a CPU, so the whole model is kept byte for byte."""
+"""ONNX to ONNX. Its recurrent nodes need no cuDNN, so the whole model is kept byte for byte."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ from cudnn_convert.containers.binary import inside
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.onnx.document import Document
-from cudnn_convert.notes import Note
+from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
 
 
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
+    if source.gpu_only:
+        raise Refused(
+            f"a copy of the model would not run: {listed(source.gpu_only)}. "
+            "--stacks-only writes its stacks as a model that does"
+        )
     if options.dtype is not None:
         cells = (weights for stack in source.stacks for _, _, weights in stack.cells())
         tensors = [*source.tensors.values(), *(weights.r for weights in cells)]
@@ -27,11 +32,11 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             raise UsageError(f"{copy.name} is the name of the model's external data")
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, copy)
-    notes = [Note("carried", "", "an ONNX model already runs on a CPU, so it is copied as it is")]
+    notes = [Note("carried", "", "an ONNX model needs no cuDNN, so it is copied as it is")]
     if options.input_shapes:
         notes.append(Note("unused", "", "--input-shape had no effect: the model states its own"))
     placed = [Placed(stack.name, parts=(stack.name,)) for stack in source.stacks]
-    return Written(placed, source.tensors, notes)
+    return Written(placed, notes=notes)
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:

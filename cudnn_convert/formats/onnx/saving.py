@@ -12,6 +12,7 @@ from cudnn_convert.arrays import as_bytes
 from cudnn_convert.export import Written
 from cudnn_convert.formats.onnx import wire
 from cudnn_convert.formats.onnx.cells import is_weight
+from cudnn_convert.formats.onnx.document import PRODUCER
 from cudnn_convert.formats.onnx.graph import Graph, Value, opsets
 from cudnn_convert.formats.onnx.recurrent import NativeStacks
 from cudnn_convert.notes import Note
@@ -72,7 +73,7 @@ def _model(graph: Graph, nodes: list[onnx.NodeProto], inputs: list[Value]) -> on
         graph_proto("model", nodes, inputs, graph.outputs),
         opset_imports=opsets(),
         ir_version=_IR_VERSION,
-        producer_name="cudnn-convert",
+        producer_name=PRODUCER,
     )
 
 

@@ -47,6 +47,8 @@ class Edge:
     elements: Tensor | None = None
     """For a value that is not constant: a constant of which it only repeats or picks elements."""
     producer: Visit | None = None
+    slot: int = 0
+    """Which of the producer's outputs it is."""
     sizes: Tensor | None = None
     """For a shape, or a piece of one, of which some sizes are `UNKNOWN`."""
     carried_by: str = ""
@@ -62,6 +64,8 @@ class Visit:
     """With its domain, unless that is the standard one."""
     inputs: Sequence[Edge | None]
     attributes: Mapping[str, Any]
+    main_node: onnx.NodeProto | None = None
+    """The node itself, if it lies in the main graph."""
 
     @property
     def moves(self) -> bool:
@@ -72,6 +76,19 @@ class Visit:
 
     def input(self, slot: int) -> Edge | None:
         return self.inputs[slot] if slot < len(self.inputs) else None
+
+    def source(self, slot: int) -> Visit | None:
+        """The node that computes an input."""
+        edge = self.input(slot)
+        return edge.producer if edge else None
+
+    def integers(self, slot: int) -> list[int] | None:
+        """An input that is a constant list of axes, sizes or indices."""
+        edge = self.input(slot)
+        tensor = edge.tensor if edge else None
+        if not tensor or tensor.dtype.kind != "i" or tensor.ndim > 1:
+            return None
+        return [int(number) for number in tensor.load().reshape(-1)]
 
 
 Scope = ChainMap[str, Edge | None]
@@ -85,13 +102,16 @@ class Walk:
         self.stored: dict[str, Tensor] = {}
         """Initializers, and Constant nodes that hold weights."""
         self.unread: list[str] = []
-        """Initializers of a type or form that has no array here."""
+        """Initializers and Constant nodes of a type or form that has no array here."""
+        self.texts: list[str] = []
+        """Those that hold strings, such as labels."""
         self._document = document
         self._shapes = shapes
         self._functions = {(f.domain, f.name, f.overload): f for f in document.model.functions}
         self._folded: dict[object, list[Edge]] = {}
         self._count = 0
         self._graph(None, ChainMap(), {}, "", 0)
+        self.outputs = self.visits[-1].inputs
 
     def _graph(
         self,
@@ -105,16 +125,18 @@ class Walk:
         graph = self._document.model.graph if subgraph is None else subgraph
         edges = itertools.chain(ports, itertools.repeat(Edge()))
         scope = outer.new_child(dict(zip((p.name for p in graph.input), edges, strict=False)))
-        for name, tensor in self._document.initializers(subgraph).items():
-            scope[name] = self._store(name, tensor)
+        for proto, tensor in self._document.initializers(subgraph):
+            name = text(proto.name)
+            scope[name] = self._store(name, tensor) if tensor else self._unread(name, proto)
         self.unread += [text(sparse.values.name) for sparse in graph.sparse_initializer]
         self._nodes(graph.node, scope, passed, prefix, depth)
         self.visits.append(Visit("", "", [scope.get(port.name) for port in graph.output], {}))
 
-    def _store(self, name: str, tensor: Tensor | None) -> Edge:
-        if tensor is None:
-            self.unread.append(name)
-            return Edge()
+    def _unread(self, name: str, proto: onnx.TensorProto) -> Edge:
+        (self.texts if proto.data_type == onnx.TensorProto.STRING else self.unread).append(name)
+        return Edge()
+
+    def _store(self, name: str, tensor: Tensor) -> Edge:
         if name in self.stored:  # subgraphs and calls may repeat a name
             name = unique_name(f"{name}_{len(self.stored)}", self.stored)
         self.stored[name] = tensor
@@ -147,7 +169,8 @@ class Walk:
             else:
                 standard = node.domain in ("", "ai.onnx")
                 kind = text(node.op_type) if standard else f"{node.domain!s}.{node.op_type!s}"
-                results = self._results(visit := Visit(name, kind, inputs, attributes), node)
+                visit = Visit(name, kind, inputs, attributes, None if depth else node)
+                results = self._results(visit, node)
                 for value in attributes.values():
                     if isinstance(value, onnx.GraphProto):
                         self._graph(value, scope, passed, prefix, depth + 1, _loop_ports(visit))
@@ -174,7 +197,7 @@ class Walk:
         if visit.kind == "Identity" and first:
             return [first]
         if visit.kind == "Constant" and count:
-            return [self._constant(text(node.output[0]), visit.attributes)]
+            return [self._constant(node, visit.attributes)]
         if visit.kind in FOLDABLE and first and (results := self._fold(visit, count)):
             return results
         if visit.moves and first and first.sizes:
@@ -192,15 +215,16 @@ class Walk:
             loop = max((part.carried_by for part in parts if part), default="")
             result = replace(result, carried_by=loop)
         self.visits.append(visit)
-        return [result] * count
+        return [replace(result, slot=slot) for slot in range(count)]
 
-    def _constant(self, name: str, attributes: Mapping[str, Any]) -> Edge:
-        tensor = attributes.get("value")
+    def _constant(self, node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Edge:
+        name, tensor = text(node.output[0]), attributes.get("value")
         for key, dtype in (("value_int", np.int64), ("value_float", np.float32)):
             if (numbers := attributes.get(key, attributes.get(f"{key}s"))) is not None:
                 tensor = Tensor.of(np.array(numbers, dtype))
         if not isinstance(tensor, Tensor):
-            return Edge()
+            held = [a.t for a in node.attribute if a.name in ("value", "sparse_value")]
+            return self._unread(name, held[0]) if held else Edge()
         if tensor.size > (1 if is_float(tensor.dtype) else 32):
             return self._store(name, tensor)
         content = tensor.dtype, tensor.shape, tensor.load().tobytes()

@@ -41,11 +41,15 @@ class TorchFile:
 
     def tensor(self, value: object) -> Tensor | None:
         """The tensor that a pickled value stands for. Equal views give the same object."""
+        if self._torch.is_storage(value):
+            raise Refused("a storage without a tensor has no shape")
         if not isinstance(value, Instance):
             return None
         if value.module.split(".")[0] != "torch":
             array = as_array(value)
             return Tensor.of(array) if array is not None and array.ndim else None
+        if value.name == "ScriptObject":
+            raise Refused("a packed object, such as a quantized layer's weights, is not read")
         if value.name in _WRAPPERS:
             return self.tensor(value.args[0])
         if value.name.startswith("_rebuild_from_type"):  # a subclass of Tensor
