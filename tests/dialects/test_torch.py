@@ -4,9 +4,9 @@ import torch
 from safetensors.torch import load_file
 
 import cudnn_convert
-from cudnn_convert import Refused
+from cudnn_convert import Refused, UnreadableSource
 from cudnn_convert.rnn.stack import Shape
-from tests.cases import assert_close, assert_recorded_outputs, case, convertible, run_in_torch
+from tests.cases import DATA, assert_close, assert_recorded_outputs, case, convertible, run_in_torch
 from tests.modules import arrays_of, output_of, sequence, torch_module
 
 LOADERS = {
@@ -107,10 +107,56 @@ def test_a_projection_that_torch_rejects_is_refused(tmp_path):
         export(tmp_path, state)
 
 
-def test_a_cell_with_parts_of_its_own_is_a_warning(tmp_path):
-    state = arrays_of(torch.nn.LSTMCell(5, 7), "cell.") | {"cell.norm.weight": np.ones(28)}
-    with pytest.raises(Refused, match=r"although it also has norm\.weight"):
-        export(tmp_path, state, strict=True)
+@pytest.mark.parametrize("prefix", ["", "cell."])
+@pytest.mark.parametrize("part", ["norm.weight", "bias"])
+def test_a_cell_with_parts_of_its_own_is_refused(tmp_path, prefix, part):
+    state = arrays_of(torch.nn.LSTMCell(5, 7), prefix) | {prefix + part: np.ones(28)}
+    with pytest.raises(Refused, match=f"parts of its own .{part};.*standard_cell=true"):
+        export(tmp_path, state, assume_defaults=True)
+    assert prefix + part in export(tmp_path, state, facts={"standard_cell": True})[1]
+
+
+@pytest.mark.parametrize("suffix", LOADERS)
+def test_a_stack_that_was_renamed_to_the_root_reads_back(tmp_path, suffix):
+    module, path = torch_module(LSTM), tmp_path / f"root.{suffix}"
+    np.savez(tmp_path / "in.npz", **arrays_of(module, "rnn."), head=np.ones((2, 14)))
+    cudnn_convert.convert(tmp_path / "in.npz", path, rename={"rnn": ""})
+    report = cudnn_convert.convert(path, tmp_path / "out.pt", strict=True)
+    state, x = torch.load(tmp_path / "out.pt"), sequence(5)
+    assert_close(run_in_torch(state, report.stacks[0], x), output_of(module, x))
+
+
+def test_a_models_buffer_with_a_slots_name_is_kept(tmp_path):
+    assert list(export(tmp_path, {"norm.exp_avg": np.ones(3)})[1]) == ["norm.exp_avg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "cause"),
+    [
+        ("chainer.npz", Refused, "under Chainer's names"),
+        ("paddle.safetensors", Refused, "PaddlePaddle's weights"),
+        ("paddle.pdparams", UnreadableSource, "a PaddlePaddle state dict"),
+    ],
+)
+def test_other_frameworks_files_are_refused_by_name(tmp_path, name, error, cause):
+    with pytest.raises(error, match=cause):
+        cudnn_convert.convert(DATA / "pytorch" / "foreign" / name, tmp_path / "out.safetensors")
+
+
+@pytest.mark.parametrize("suffix", LOADERS)
+def test_files_with_the_first_version_of_our_metadata_open_whole(tmp_path, suffix):
+    path = DATA / "pytorch" / "metadata_version_1" / f"model.{suffix}"
+    report = cudnn_convert.convert(path, tmp_path / "out.pt")
+    found = [(stack.name, stack.cell, stack.go_backwards) for stack in report.stacks]
+    assert found == [
+        ("lstm", "lstm", False),
+        ("backward", "rnn_relu", True),
+        ("assumed", "rnn", False),
+    ]
+    stored = {name: torch.as_tensor(value) for name, value in LOADERS[suffix](path).items()}
+    torch.testing.assert_close(dict(torch.load(tmp_path / "out.pt")), stored, rtol=0, atol=0)
+    with pytest.raises(Refused, match="assumed:cell=rnn_tanh"):
+        cudnn_convert.convert(path, tmp_path / "out.onnx", stacks_only=True)
 
 
 def test_a_lone_vector_is_a_buffer_only_if_it_is_described(tmp_path):

@@ -87,5 +87,9 @@ def test_an_activation_that_onnx_lacks_is_refused(tmp_path):
     source = case("keras/plain_hard_sigmoid_weights").entry
     with pytest.raises(cudnn_convert.Refused, match="the activation selu"):
         cudnn_convert.convert(
-            source, tmp_path / "m.onnx", stacks_only=True, facts=["activation=selu"]
+            source,
+            tmp_path / "m.onnx",
+            stacks_only=True,
+            facts=["activation=selu"],
+            assume_defaults=True,
         )

@@ -1,4 +1,6 @@
 import argparse
+import io
+import pickle
 import sys
 import zipfile
 
@@ -10,8 +12,10 @@ import cudnn_convert
 from cudnn_convert import EnvironmentFault, Refused, UnreadableSource
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import Shape
+from tests.cases import assert_close
 from tests.containers.test_unpickle import MakesFolder
-from tests.modules import stack_of, torch_module
+from tests.formats.onnx.running import run_onnx
+from tests.modules import output_of, sequence, stack_of, torch_module
 
 FORMS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -56,12 +60,110 @@ class OwnCell(torch.nn.LSTMCell):
     pass
 
 
-def test_a_cell_of_the_users_own_class_is_a_warning(tmp_path):
-    cells = torch.nn.ModuleDict({"own": OwnCell(5, 7), "plain": torch.nn.LSTMCell(7, 3)})
-    torch.save(cells, tmp_path / "in.pt")
-    (warning,) = cudnn_convert.inspect(tmp_path / "in.pt").warnings
-    assert (warning.kind, warning.where) == ("assumed", "own")
-    assert "OwnCell" in warning.message
+class OwnLstm(torch.nn.LSTM):
+    pass
+
+
+def doubled(module, inputs, outputs):
+    return 2 * outputs[0], outputs[1]
+
+
+def hooked(*sizes):
+    module = torch.nn.LSTM(*sizes)
+    module.register_forward_hook(doubled)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [(OwnCell, "OwnCell"), (OwnLstm, "OwnLstm"), (hooked, "forward hooks")]
+)
+def test_the_users_own_code_in_a_stack_is_an_open_fact(tmp_path, make, cause):
+    cells = torch.nn.ModuleDict({"own": make(5, 7), "plain": torch.nn.LSTMCell(7, 3)})
+    source, output = tmp_path / "in.pt", tmp_path / "out.pt"
+    torch.save(cells, source)
+    with pytest.raises(Refused, match=f"(?s){cause}.*--set own:standard_cell=true"):
+        cudnn_convert.convert(source, output, assume_defaults=True)
+    with pytest.raises(Refused, match="equations of its own"):
+        cudnn_convert.convert(source, output, facts={"standard_cell": False})
+    cudnn_convert.convert(source, tmp_path / "plain.pt", stacks=["plain"])
+    cudnn_convert.convert(source, output, facts={"standard_cell": True})
+    assert torch.equal(torch.load(output)["own.weight_ih_l0"], next(cells["own"].parameters()))
+
+
+def test_a_state_dict_shows_a_cells_parts_even_without_tensors(tmp_path):
+    cell = OwnCell(5, 7)
+    cell.norm = torch.nn.LayerNorm(28, elementwise_affine=False)
+    with pytest.raises(Refused, match=r"parts of its own \(norm;"):
+        round_trip(tmp_path, cell.state_dict())
+
+
+def test_torchs_own_class_shows_that_a_further_tensor_is_no_part_of_the_cell(tmp_path):
+    module = torch.nn.ModuleDict({"rnn": torch.nn.GRU(5, 7)})
+    module["rnn"].start = torch.nn.Parameter(torch.ones(7))
+    assert_equal(round_trip(tmp_path, module), module.state_dict())
+
+
+def quantized(kind, dtype):
+    layers = {
+        "rnn": torch.nn.LSTM(3, 4),
+        "cell": torch.nn.GRUCell(3, 4),
+        "fc": torch.nn.Linear(4, 2),
+    }
+    return torch.ao.quantization.quantize_dynamic(torch.nn.ModuleDict(layers), {kind}, dtype)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.qint8])
+@pytest.mark.parametrize("whole", [True, False])
+class TestQuantized:
+    @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRUCell])
+    def test_a_recurrent_layer_is_refused(self, tmp_path, whole, dtype, kind):
+        model = quantized(kind, dtype)
+        torch.save(model if whole else model.state_dict(), tmp_path / "in.pt")
+        with pytest.raises(Refused, match="a recurrent layer that is quantized"):
+            cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pt", stacks_only=True)
+
+    def test_a_linear_layer_is_left_out_only_on_request(self, tmp_path, whole, dtype):
+        model = quantized(torch.nn.Linear, dtype)
+        torch.save(model if whole else model.state_dict(), tmp_path / "in.pt")
+        for name in ("out.pt", "out.npz", "out.safetensors", "out.params", "out.onnx"):
+            with pytest.raises(Refused, match=r"fc\..*--stacks-only"):
+                cudnn_convert.convert(tmp_path / "in.pt", tmp_path / name)
+        cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.onnx", stacks=["rnn"])
+        x = sequence(3)
+        assert_close(run_onnx(tmp_path / "out.onnx", x)[0], output_of(model["rnn"], x))
+
+
+def test_weights_beside_an_optimizers_entries_are_kept(tmp_path, model):
+    saved = torch.optim.SGD(model.parameters()).state_dict() | {"net": model.state_dict()}
+    assert_equal(round_trip(tmp_path, saved), model.state_dict(prefix="net."))
+
+
+def test_a_module_with_a_mode_attribute_keeps_the_layers_in_its_lists(tmp_path):
+    model = torch.nn.Module()
+    model.mode, model.layers = "lstm", [torch.nn.LSTM(3, 4)]
+    assert_equal(round_trip(tmp_path, model), model.layers[0].state_dict(prefix="layers.0."))
+
+
+def test_values_that_are_no_tensors_are_reported(tmp_path, model):
+    torch.save({"net": model.state_dict(), "labels": ["yes", "no"], "epoch": 3}, tmp_path / "in.pt")
+    (note,) = cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pt").notes
+    assert (note.kind, note.message) == ("dropped", "2 values without tensors: labels, epoch")
+
+
+@FORMS
+def test_weights_outside_a_tensor_are_refused_not_lost(tmp_path, model, zipped):
+    inner = io.BytesIO()
+    torch.save(model.state_dict(), inner, _use_new_zipfile_serialization=zipped)
+    for value, cause in (inner.getvalue(), "another"), (torch.ones(3).untyped_storage(), "storage"):
+        with pytest.raises(Refused, match=f"extra.*{cause}"):
+            round_trip(tmp_path, {**model.state_dict(), "extra": value}, zipped)
+
+
+def test_a_plain_pickle_of_tensors_is_named_as_such(tmp_path, model):
+    (tmp_path / "in.pkl").write_bytes(pickle.dumps(model.state_dict()))
+    with pytest.raises(UnreadableSource, match=r"saved with pickle\.dump"):
+        cudnn_convert.load(tmp_path / "in.pkl")
 
 
 @FORMS

@@ -43,19 +43,35 @@ def test_a_bad_shard_is_named(index, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "warns"),
+    ("name", "refused"),
     [
         ("model-00001-of-00002.safetensors", True),
         ("pytorch_model-00001-of-00010.bin", True),
         ("model-00001-of-00001.safetensors", False),
     ],
 )
-def test_a_lone_shard_does_not_pass_for_the_whole_stack(tmp_path, name, warns):
+def test_a_lone_shard_does_not_pass_for_the_whole_stack(tmp_path, name, refused):
     lower_layer = {k: v for k, v in torch.nn.LSTM(5, 7, 2).state_dict().items() if "_l0" in k}
     (torch.save if name.endswith(".bin") else save_torch_file)(lower_layer, tmp_path / name)
-    with pytest.raises(Refused, match=r"is one of (2|10) shards") if warns else nullcontext():
-        cudnn_convert.convert(tmp_path / name, tmp_path / "out.npz", strict=True)
-    assert (tmp_path / "out.npz").exists() != warns
+    with pytest.raises(Refused, match=r"is one of (2|10) shards") if refused else nullcontext():
+        cudnn_convert.convert(tmp_path / name, tmp_path / "out.npz")
+    assert (tmp_path / "out.npz").exists() != refused
+
+
+@pytest.mark.parametrize(
+    ("ending", "save"), [("bin", torch.save), ("safetensors", save_torch_file)]
+)
+def test_a_shard_of_any_name_is_refused_and_its_index_converts(tmp_path, ending, save):
+    state = torch.nn.LSTM(5, 7, 2).state_dict(prefix="rnn.")
+    weight_map = {name: f"part{name[-1]}.{ending}" for name in state}
+    for shard in set(weight_map.values()):
+        save({k: v for k, v in state.items() if weight_map[k] == shard}, tmp_path / shard)
+    index = tmp_path / f"model.{ending}.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    with pytest.raises(Refused, match=f"one of 2 shards.*{index.name}"):
+        cudnn_convert.convert(tmp_path / f"part0.{ending}", tmp_path / "out.pt")
+    cudnn_convert.convert(index, tmp_path / "out.pt")
+    torch.testing.assert_close(dict(torch.load(tmp_path / "out.pt")), dict(state), rtol=0, atol=0)
 
 
 def test_an_index_cannot_reach_outside_its_folder(index, tmp_path):
@@ -83,6 +99,6 @@ def test_the_sources_own_metadata_is_kept_in_a_fixed_order(tmp_path):
 
 
 def test_metadata_of_a_later_version_is_not_misread(tmp_path):
-    save_file({"a": np.ones((2, 2))}, tmp_path / "in", {"cudnn_convert": '{"version": 2}'})
+    save_file({"a": np.ones((2, 2))}, tmp_path / "in", {"cudnn_convert": '{"version": 3}'})
     with pytest.raises(UnreadableSource, match="upgrade"):
         cudnn_convert.load(tmp_path / "in")
