@@ -59,7 +59,7 @@ def read_layer(
     """One layer from each direction's kernel, recurrent kernel and bias, if any; forward first.
 
     The shapes tell the cell and the layout. `config` holds what the file states of `activation`,
-    `recurrent_activation`, `reset_after`, `go_backwards` and `time_major`; the rest is assumed.
+    `recurrent_activation`, `reset_after`, `go_backwards` and `time_major`; the rest is asked.
     """
     config = config or {}
     if len({tuple(tensor.shape for tensor in tensors) for tensors in directions}) != 1:
@@ -73,12 +73,12 @@ def read_layer(
     cells = [undo_layout(layout, cell, Stored(*tensors)) for tensors in directions]
     backwards = config.get("go_backwards")
     if backwards is None and len(directions) == 1:
-        backwards = facts.given("go_backwards")
+        backwards = facts.ask("go_backwards", (False, True), "the layer's go_backwards argument")
     return replace(
         Stack.build(name, cell, [cells]),
         layout="cudnn" if layout is CUDNN else "gemm",
         go_backwards=bool(backwards),
-        batch_first=not config.get("time_major"),
+        batch_first=not config["time_major"] if "time_major" in config else None,
         variant=variant,
         origins=facts.origins,
     )

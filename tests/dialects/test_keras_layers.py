@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tf_keras
 import torch
 from keras import layers
 from safetensors.torch import load_file
@@ -60,6 +61,10 @@ def test_a_whole_model_loads_into_a_hand_written_module(name, module, tmp_path):
         (lambda: layers.Conv2D(5, (2, 3), strides=(2, 1), use_bias=False), (7, 6, 4)),
         (lambda: layers.Conv3D(5, (2, 3, 1)), (4, 5, 3, 2)),
         (lambda: layers.Conv2DTranspose(5, (2, 3), strides=2), (3, 4, 2)),
+        (lambda: layers.Conv2DTranspose(5, (2, 5), strides=(4, 2)), (3, 4, 2)),
+        (lambda: layers.Conv2DTranspose(5, (4, 2), strides=(2, 3), padding="same"), (3, 4, 2)),
+        (lambda: layers.Conv1DTranspose(2, 3, padding="same"), (5, 2)),
+        (lambda: layers.Conv1DTranspose(2, 2, strides=3, output_padding=2), (5, 2)),
         (lambda: layers.DepthwiseConv2D((2, 3), depth_multiplier=2), (5, 6, 3)),
         (lambda: layers.SeparableConv1D(5, 2, depth_multiplier=2), (6, 3)),
         (lambda: layers.BatchNormalization(scale=False, epsilon=0.1), (5, 6, 3)),
@@ -82,3 +87,49 @@ def test_the_printed_module_computes_what_the_layer_does(make, shape, tmp_path):
         module.load_state_dict(own)
         y = module(y).detach()
     assert_close(y.movedim(1, -1), model(x))
+
+
+def printed(library, parts, path):
+    model = library.Sequential([library.Input((6, 4)), *parts])
+    (model.save_weights if "weights" in path.name else model.save)(path)
+    report = cudnn_convert.convert(path, path.with_name("out.npz"), assume_defaults=True)
+    return list(report.modules.values())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Conv1D(2, 3, padding="causal"),
+        lambda: layers.Conv1D(2, 3, padding="same", strides=2),
+        lambda: layers.Conv1DTranspose(2, 3, padding="same", strides=2),
+    ],
+)
+def test_a_padding_that_torch_lacks_is_printed_as_dots(make, tmp_path):
+    assert "padding=..." in printed(keras, [make()], tmp_path / "m.keras")[0]
+
+
+def test_bare_weights_state_no_stride_padding_or_epsilon(tmp_path):
+    kinds = tf_keras.layers
+    parts = [kinds.Conv1DTranspose(4, 3, strides=2), kinds.BatchNormalization(epsilon=0.1)]
+    assert printed(tf_keras, parts, tmp_path / "weights.h5") == [
+        "nn.ConvTranspose1d(4, 4, 3, stride=..., padding=..., dilation=...)",
+        "nn.BatchNorm1d(4, eps=...)",
+    ]
+
+
+@pytest.mark.parametrize(("library", "name"), [(keras, "m.keras"), (tf_keras, "m.h5")])
+def test_only_a_norm_over_the_last_axes_is_a_layer_norm(library, name, tmp_path):
+    kinds = library.layers
+    over_time, over_features = (kinds.LayerNormalization(axis=1) for _ in range(2))
+    parts = [over_time, kinds.LayerNormalization(), kinds.GRU(3), over_features]
+    assert printed(library, parts, tmp_path / name) == [
+        "nn.LayerNorm(4, eps=0.001)",
+        "nn.LayerNorm(3, eps=0.001)",
+    ]
+
+
+def test_a_square_kernel_under_a_name_of_the_users_may_be_transposed(tmp_path):
+    parts = [tf_keras.layers.Conv1DTranspose(4, 3, name="up")]
+    (code,) = printed(tf_keras, parts, tmp_path / "weights.h5")
+    assert eval(code) is ...
+    assert "or nn.ConvTranspose1d(4, 4, 3" in code

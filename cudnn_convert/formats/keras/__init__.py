@@ -29,6 +29,8 @@ FACT_KEYS = {
 def recognise(probe: Probe) -> str | None:
     if probe.head.startswith(HDF5_MAGIC):
         return "keras-h5"
+    if b'"weight_map"' in probe.head and b'.weights.h5"' in probe.head:
+        return "keras-h5"  # the index of sharded weights
     zipped = {CONFIG, WEIGHTS} <= set(probe.zip_names)
     unzipped = (probe.path / CONFIG).is_file() and (probe.path / WEIGHTS).is_file()
     return "keras" if zipped or unzipped else None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from cudnn_convert.arrays import is_float
 from cudnn_convert.dialects import keras as dialect
 from cudnn_convert.dialects.keras_layers import class_by_roles
 from cudnn_convert.errors import Refused
@@ -19,8 +21,13 @@ from cudnn_convert.formats.keras.classes import (
 )
 from cudnn_convert.formats.keras.legacy import split_name
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Weight
+from cudnn_convert.tensor import Tensor
 
 _CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_[0-9]+)?")
+_CUSTOM_CELL = re.compile(
+    rf"/(?!{_CELL.pattern}$)[^/]*_cell(_[0-9]+)?$|(^|/)rnn(_[0-9]+)?/[^/]*_cell(_[0-9]+)?/"
+)
+"""The scope of a cell of another class, or of one of Keras's cells inside such a cell."""
 _DIRECTION = re.compile(r"(forward|backward)(_.*)?", re.DOTALL)
 _NOT_A_LAYER = ("layers", "layer", "cell", "cells", "forward_layer", "backward_layer")
 
@@ -106,15 +113,32 @@ def _legacy_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
     own = re.compile(rf"{re.escape(owner.name)}(_[0-9]+)?(/|$)")
     parts = []
     for scope, members in scopes.items():
+        if scope in parents:
+            continue  # a layer with weights of its own and layers inside is none of Keras's
         below = scope[match.end() :] if (match := own.match(scope)) else scope
         roles = [role for role, _ in members]
         if "recurrent_kernel" not in roles:
             tensors = {role: weight.tensor for role, weight in members}
-            if len(tensors) == len(members) and (kind := class_by_roles(tensors)):
+            kind = class_by_roles(tensors, scope.rpartition("/")[2] or owner.name)
+            if kind and len(tensors) == len(members) and _all_floats(tensors.values()):
                 parts.append(_Part(kind, dict(members), below, scope))
-        elif scope not in parents:
+        elif not _has_further_parts(scope, scopes):
             parts += _legacy_cells(scope, below, members, custom)
     return parts
+
+
+def _all_floats(tensors: Iterable[Tensor]) -> bool:
+    """A quantized layer has integers, and scales where a plain one has its bias."""
+    return all(is_float(tensor.dtype) for tensor in tensors)
+
+
+def _has_further_parts(scope: str, scopes: Iterable[str]) -> bool:
+    """Whether the layer around a cell holds anything but cells, as a subclass of LSTM may."""
+    layer, _, last = scope.rpartition("/")
+    if not layer or not _CELL.fullmatch(last):
+        return False
+    inside = (other for other in scopes if f"{other}/".startswith(f"{layer}/"))
+    return not all(_CELL.fullmatch(other.rpartition("/")[2]) for other in inside)
 
 
 def _legacy_cells(
@@ -127,11 +151,7 @@ def _legacy_cells(
     if any(tuple(run) != dialect.ROLES[:size] for run in runs) or None in kinds:
         return []
     steps = scope.split("/")
-    if (
-        re.search(r"_cell(_[0-9]+)?$", steps[-1])
-        and len(steps) > 1
-        and not _CELL.fullmatch(steps[-1])
-    ):
+    if _CUSTOM_CELL.search(scope):
         return []
     # A subclass of LSTM has its cell directly below its name; a layer that uses an LSTM does not.
     inner = [step for step in below.split("/") if step and not _CELL.fullmatch(step)]
@@ -173,16 +193,27 @@ def _store_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
         if "cell" in rest or (kind and kind.startswith("CuDNN")):
             own_class = stated in (*CELL_OF, *CHILD_KEYS) or not listed
             own_cell = "cell" not in rest or _CELL.fullmatch(label or "lstm_cell")
-            kind = kind if own_class and (own_cell or stated in CELL_OF) else None
+            # Keras's recurrent layers and wrappers keep every weight in their cells.
+            around = ("/".join([*steps[:end], "vars"]) for end in range(levels[-1] + 1, len(steps)))
+            bare = rest.count("cell") < 2 and not any(place in groups for place in around)
+            kind = kind if bare and own_class and (own_cell or stated in CELL_OF) else None
         else:
             kind = stated if listed and not rest else _class_of(label or "")
             roles = _roles_by_count(kind, len(weights))
+            if kind != "Normalization" and not _all_floats(weight.tensor for weight in weights):
+                continue
         if kind and roles:
             direction = next((s.partition("_")[0] for s in rest if s.endswith("ward_layer")), "")
             key = "/".join(steps[: levels[-1] + 1])
             named = dict(zip(roles, weights, strict=False))
             parts.append(_Part(kind, named, "/".join(labels), key, direction, kind == stated))
-    return parts
+    halves = {(part.key, part.direction) for part in parts}
+    return [
+        part
+        for part in parts
+        if _class_of(part.key.rpartition("/")[2]) != "Bidirectional"
+        or {(part.key, "forward"), (part.key, "backward")} <= halves
+    ]
 
 
 def _names_a_layer(steps: list[str], index: int) -> bool:

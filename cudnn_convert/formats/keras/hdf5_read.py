@@ -7,8 +7,8 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import h5py
 import numpy as np
@@ -29,12 +29,17 @@ from cudnn_convert.formats.keras.watchdog import Allow, watched
 from cudnn_convert.tensor import Tensor
 
 _ATTRIBUTES = re.compile(
-    rb"(layer|weight)_names[0-9]*|(model|training)_config|keras_version|backend|name|nb_layers"
-    rb"|cudnn_convert_[a-z]+"
+    r"(layer|weight)_names[0-9]*|(model|training)_config|keras_version|backend|name|nb_layers"
+    r"|cudnn_convert_[a-z]+"
 )
 _OWN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
-_STEP_SECONDS = 3.0
+STEP_SECONDS = 3.0
 _SLOWEST_BYTES_PER_SECOND = 2 << 20
+
+
+def seconds_for(size: int) -> float:
+    """The processor time that the library gets to read this many bytes."""
+    return STEP_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,9 @@ class Dataset:
     shape: tuple[int, ...]
     offset: int | None
     """Where its values lie in one piece. None if only the library can read them."""
+    attribute_names: tuple[str, ...] = ()
+    problem: str = ""
+    """Why its values cannot be read. That matters only once they are needed."""
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +63,8 @@ class Dataset:
 class Group:
     attributes: dict[str, list[str]] = field(default_factory=dict)
     """Those that Keras writes. A single text is a list of one."""
+    attribute_names: tuple[str, ...] = ()
+    """Of all its attributes."""
     groups: dict[str, Group] = field(default_factory=dict)
     datasets: dict[str, Dataset] = field(default_factory=dict)
 
@@ -80,23 +90,41 @@ class Group:
             yield from group.walk(f"{prefix}{name}/")
 
 
+class WeightsFile(Protocol):
+    """An HDF5 file, or several shards."""
+
+    what: str
+    root: Group
+
+    def tensor(self, dataset: Dataset) -> Tensor: ...
+
+
 class Hdf5:
     """`check` runs before any values are used."""
 
     def __init__(
         self, data: memoryview, what: str, check: Callable[[], None] = lambda: None
     ) -> None:
-        self._data, self.what, self._check = data, what, check
+        self.data, self.what, self.check = data, what, check
+        self._tensors: dict[Dataset, Tensor] = {}
         self.root, self._indirect = watched(what, lambda allow: _Survey(data, what, allow).run())
 
     def tensor(self, dataset: Dataset) -> Tensor:
+        """The same object each time."""
+        if dataset not in self._tensors:
+            self._tensors[dataset] = self._tensor(dataset)
+        return self._tensors[dataset]
+
+    def _tensor(self, dataset: Dataset) -> Tensor:
         dtype = dataset.dtype
+        if dataset.problem:
+            raise UnreadableSource(dataset.problem)
         if dtype is None:
             raise UnreadableSource(f"{self.what}: {_text(dataset.path)} does not hold numbers")
 
         def load() -> Array:
-            self._check()
-            data, offset = self._data, dataset.offset
+            self.check()
+            data, offset = self.data, dataset.offset
             if offset is None:
                 data, offset = self._decoded[0], self._decoded[1][dataset.path]
             return Cursor(data, self.what, offset).array(dtype, dataset.shape)
@@ -108,10 +136,10 @@ class Hdf5:
         """Chunked and compressed datasets, which Keras itself never writes, in a scratch file."""
 
         def decode(allow: Allow) -> dict[bytes, int]:
-            allow(_STEP_SECONDS)
-            offsets, file = {}, h5py.File(ViewFile(self._data), "r")
+            allow(STEP_SECONDS)
+            offsets, file = {}, h5py.File(ViewFile(self.data), "r")
             for dataset in self._indirect:
-                allow(_STEP_SECONDS + dataset.nbytes / _SLOWEST_BYTES_PER_SECOND)
+                allow(seconds_for(dataset.nbytes))
                 offsets[dataset.path] = scratch.tell()
                 scratch.write(np.asarray(file[dataset.path][()], file[dataset.path].dtype).data)
             scratch.flush()
@@ -132,7 +160,7 @@ class _Survey:
         self._claimed = 0
 
     def run(self) -> tuple[Group, list[Dataset]]:
-        self._allow(_STEP_SECONDS)
+        self._allow(STEP_SECONDS)
         try:
             file = h5py.File(ViewFile(self._data), "r")
         except OSError as fault:
@@ -141,11 +169,11 @@ class _Survey:
 
     def _group(self, handle: Any, path: bytes, depth: int) -> Group:
         check_limit(depth, MAX_DEPTH, "the nesting of HDF5 groups")
-        group = Group(self._attributes(handle))
+        group = Group(self._attributes(handle), _attribute_names(handle))
         links: list[tuple[bytes, int, int]] = []
         handle.links.iterate(lambda name, info: links.append((name, info.type, info.u)), info=True)
         for name, kind, address in links:
-            self._allow(_STEP_SECONDS)
+            self._allow(STEP_SECONDS)
             below = path + b"/" + name
             if kind != h5l.TYPE_HARD or b"/" in name:
                 raise self._refusal(below, "is a soft or external link")
@@ -155,8 +183,8 @@ class _Survey:
                 child = h5o.open(handle, name)
                 if isinstance(child, h5g.GroupID):
                     group.groups[_text(name)] = self._group(child, below, depth + 1)
-                elif isinstance(child, h5d.DatasetID):
-                    self._seen[address] = self._dataset(child, below)
+                else:
+                    self._seen[address] = self._leaf(child, below)
             elif self._seen[address] is None:
                 raise self._refusal(below, "is a second link to a group")
             if dataset := self._seen[address]:
@@ -166,18 +194,26 @@ class _Survey:
         return group
 
     def _attributes(self, handle: Any) -> dict[str, list[str]]:
-        names: list[bytes] = []
-        h5a.iterate(handle, names.append)
         found = {}
-        for name in filter(_ATTRIBUTES.fullmatch, names):
-            attribute = h5a.open(handle, name)
+        for name in filter(_ATTRIBUTES.fullmatch, _attribute_names(handle)):
+            attribute = h5a.open(handle, name.encode())
             shape, dtype = attribute.shape or (), attribute.dtype
             check_limit(math.prod(shape) * dtype.itemsize, MAX_TEXT_BYTES, "an attribute's size")
             values = np.zeros(shape, dtype)
             if values.size and attribute.shape is not None:
                 attribute.read(values, mtype=h5t.py_create(dtype))
-            found[name.decode()] = [_text(value) for value in values.reshape(-1).tolist()]
+            found[name] = [_text(value) for value in values.reshape(-1).tolist()]
         return found
+
+    def _leaf(self, handle: Any, path: bytes) -> Dataset:
+        """A named type counts as a dataset that holds no numbers."""
+        dataset = Dataset(path, None, (), None)
+        try:
+            if isinstance(handle, h5d.DatasetID):
+                dataset = self._dataset(handle, path)
+        except UnreadableSource as fault:
+            dataset = replace(dataset, problem=str(fault))
+        return replace(dataset, attribute_names=_attribute_names(handle))
 
     def _dataset(self, handle: Any, path: bytes) -> Dataset:
         creation, stored_type, shape = handle.get_create_plist(), handle.get_type(), handle.shape
@@ -213,6 +249,12 @@ class _Survey:
 
     def _refusal(self, path: bytes, why: str) -> UnreadableSource:
         return UnreadableSource(f"{self._what}: {_text(path)} {why}, which Keras never writes")
+
+
+def _attribute_names(handle: Any) -> tuple[str, ...]:
+    names: list[bytes] = []
+    h5a.iterate(handle, names.append)
+    return tuple(map(_text, names))
 
 
 def _all_written(handle: Any, creation: Any) -> bool:

@@ -12,12 +12,14 @@ import h5py
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.formats.keras.classes import ALL_ROLES, CODE_LAYERS, STATISTICS, roles_of
-from cudnn_convert.formats.keras.hdf5_read import Group, Hdf5
+from cudnn_convert.formats.keras.hdf5_read import Group, WeightsFile
 from cudnn_convert.formats.keras.hdf5_write import put_names, put_tensor, put_text
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Weight
 from cudnn_convert.notes import counted, listed
 
 TOP_LEVEL = "top_level_model_weights"
+Taken = tuple[KerasLayer, str, Weight]
+"""A stored weight, with the layer and the role that it was given."""
 
 
 class Mismatch(UnreadableSource):
@@ -28,7 +30,7 @@ def has_layer_list(group: Group) -> bool:
     return "layer_names" in group.attributes or "layer_names0" in group.attributes
 
 
-def read_groups(file: Hdf5, root: Group) -> KerasLayer:
+def read_groups(file: WeightsFile, root: Group) -> KerasLayer:
     """The weights alone: a model of no class, with an opaque layer for each group."""
     model = KerasLayer("", "model", builtin=False)
     for name in _names(root, "layer_names"):
@@ -47,7 +49,7 @@ def _names(group: Group, attribute: str) -> list[str]:
     return group.attributes.get(attribute) or rest
 
 
-def _weights(file: Hdf5, root: Group, layer: str) -> list[Weight]:
+def _weights(file: WeightsFile, root: Group, layer: str) -> list[Weight]:
     group = root.group(layer)
     if group is None:
         raise UnreadableSource(f"{file.what} is damaged: it lists a layer {layer} that it lacks")
@@ -114,14 +116,14 @@ def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
     So names decide where they can. They cannot once a layer was renamed or built twice.
     """
     units = list(_units(layer))
-    shares = _by_name(units, weights) if len(units) > 1 else None
+    shares = _by_name(units, weights) if len(units) != 1 else {units[0].name: weights}
     taken = None
     if shares is not None:
-        parts = [_by_order(unit, shares[unit.name]) for unit in units]
+        parts = [_by_direction(unit, shares[unit.name]) for unit in units]
         if all(part is not None for part in parts):
             taken = [item for part in parts for item in part or ()]
     taken = taken or _by_order(layer, weights)
-    if taken is None:
+    if taken is None or _has_swapped_halves(layer, taken):
         found = listed([f"{weight.name} {weight.tensor.shape}" for weight in weights], 6)
         raise Mismatch(f"the config of {layer.name} does not account for its weights: {found}")
     for holder, role, weight in taken:
@@ -151,9 +153,35 @@ def _by_name(units: list[KerasLayer], weights: list[Weight]) -> dict[str, list[W
     return shares
 
 
-def _by_order(
-    layer: KerasLayer, weights: list[Weight]
-) -> list[tuple[KerasLayer, str, Weight]] | None:
+def _direction(weight: Weight) -> str | None:
+    """The half of a Bidirectional that the weight's name shows."""
+    named = re.findall(r"(?:^|/)(forward|backward)_[^/]*(?=/)", weight.name)
+    return named[-1] if named else None
+
+
+def _by_direction(unit: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
+    """A frozen forward half comes last, and Keras 2's config does not say that it is frozen."""
+    wrapper = next((inner for inner in unit.walk() if inner.kind == "Bidirectional"), None)
+    if wrapper:
+        named = [weight for weight in weights if _direction(weight) == "forward"]
+        forward = _by_order(wrapper.layers[0], named)
+        backward = _by_order(wrapper.layers[1], [w for w in weights if w not in named])
+        if forward and backward:
+            return forward + backward
+    return _by_order(unit, weights)
+
+
+def _has_swapped_halves(layer: KerasLayer, taken: list[Taken]) -> bool:
+    named = {holder: _direction(weight) for holder, _, weight in taken}
+    return any(
+        "backward" in map(named.get, wrapper.layers[0].walk())
+        and "forward" in map(named.get, wrapper.layers[1].walk())
+        for wrapper in layer.walk()
+        if wrapper.kind == "Bidirectional"
+    )
+
+
+def _by_order(layer: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
     slots = list(_slots(layer, set(_holders(layer))))
     opaque = {holder for holder, role in slots if role is None}
     spare = len(weights) - sum(role is not None for _, role in slots)
@@ -195,6 +223,12 @@ def _slots(layer: KerasLayer, holders: set[KerasLayer]) -> Iterator[tuple[KerasL
             for role in roles_of(holder.kind, holder.config):
                 if trainable == (holder not in frozen and role not in STATISTICS):
                     yield holder, role
+
+
+def loads_as_read(document: Document) -> bool:
+    """Whether Keras, which goes by order alone, gives each weight to the layer that we did."""
+    lists = ([w.position for _, w in _listed(each, document)] for each in document.model.layers)
+    return all(positions == sorted(positions) for positions in lists)
 
 
 def write_groups(root: h5py.Group, document: Document) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cudnn_convert.dialects.keras import Defaults
+from cudnn_convert.formats.keras.extras import Extras
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.tensor import Tensor
 
@@ -86,6 +87,8 @@ class KerasLayer:
     """Of an opaque layer: the layers that the names of its weights show, holding those weights."""
     origin: Literal["config", "group", "weights"] = "config"
     """What tells its class. Without a config, nothing tells its settings."""
+    shown: dict[str, Any] = field(default_factory=dict)
+    """Of a layer without a config: the settings that `Document.evidence` shows."""
     labels: dict[str, str] = field(default_factory=dict)
     """Of an opaque layer in Keras 3's tree: the names of the layers in it, by their groups."""
     same_as: KerasLayer | None = None
@@ -137,11 +140,21 @@ class Document:
     """Of the Keras that built the model; `hard_sigmoid_slope` holds for every layer in it."""
     major: int
     has_config: bool = True
+    states_generation: bool = True
+    """A .weights.h5 has no version, and Keras 2 has written that form too."""
+    evidence: str = ""
+    """The file that gives the config or the layers' `shown`, if it is not the source itself."""
+    training: str = ""
+    """What the file holds for going on with training, in words."""
     backend: str = "tensorflow"
     stated: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What a weights-only file of ours says about its recurrent layers, by path."""
     assets: dict[str, Callable[[], memoryview]] = field(default_factory=dict)
-    """A .keras archive's vocabularies and the like, by member."""
+    """A .keras archive's further members: vocabularies, and what an application added."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """What an application added to a .keras archive's metadata."""
+    extras: list[Extras] = field(default_factory=list)
+    """What an application stored beside the model, for each HDF5 file."""
 
     @property
     def release(self) -> tuple[int, ...]:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from cudnn_convert.containers.archive import new_member
 from cudnn_convert.errors import UsageError
-from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, store
+from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, extras, legacy, store
+from cudnn_convert.formats.keras.bidirectional import steady_bidirectionals
 from cudnn_convert.formats.keras.hdf5_write import new_file, put_text
 from cudnn_convert.formats.keras.model import Document
 from cudnn_convert.formats.keras.precision import avoid_orthogonal
@@ -46,7 +47,7 @@ def form_for(destination: Path, options: Options) -> Form:
 
 def save(document: Document, destination: Path, form: Form) -> None:
     avoid_orthogonal(document.model)
-    config = json.dumps(serialize(document.model, form.major)) if document.has_config else None
+    config = _config_text(document, form) if document.has_config else None
     weights = destination.with_name("weights") if form is Form.ARCHIVE else destination
     with new_file(weights) as file:
         if form is not Form.LISTS:
@@ -62,10 +63,20 @@ def save(document: Document, destination: Path, form: Form) -> None:
             put_text(file, ARCHITECTURE, config)
         if document.stated:
             put_text(file, STATED, json.dumps(document.stated))
+        for beside in document.extras:
+            extras.copy_into(file, beside)
     if form is Form.ARCHIVE:
-        texts = {METADATA: json.dumps({"keras_version": document.version}), CONFIG: str(config)}
+        metadata = {"keras_version": document.version, **document.metadata}
+        texts = {METADATA: json.dumps(metadata), CONFIG: str(config)}
         _zip(destination, texts, weights, document)
         weights.unlink()
+
+
+def _config_text(document: Document, form: Form) -> str:
+    config = serialize(document.model, form.major)
+    if form is Form.ARCHIVE and document.model.is_model:
+        steady_bidirectionals(config)
+    return json.dumps(config)
 
 
 def _zip(destination: Path, texts: dict[str, str], weights: Path, document: Document) -> None:

@@ -17,13 +17,16 @@ from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.dialects.keras import KERAS_3, defaults_of
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
 from cudnn_convert.facts import Facts
-from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, store
+from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, extras, legacy, store
 from cudnn_convert.formats.keras.classes import CONV_LSTM, CONVOLUTIONS
 from cudnn_convert.formats.keras.discover import discover
-from cudnn_convert.formats.keras.hdf5_read import Hdf5
+from cudnn_convert.formats.keras.evidence import use_evidence
+from cudnn_convert.formats.keras.hdf5_read import Hdf5, WeightsFile
 from cudnn_convert.formats.keras.model import Document, KerasLayer
-from cudnn_convert.formats.keras.others import read_others
+from cudnn_convert.formats.keras.others import other_computation, read_others
 from cudnn_convert.formats.keras.parse import load_json, parse_model
+from cudnn_convert.formats.keras.shards import Shards, refuse_single_shard
+from cudnn_convert.formats.keras.sizes import size_mismatch
 from cudnn_convert.formats.keras.stacks import read_stacks
 from cudnn_convert.formats.keras.standalone import authors_activations, unsure_padding
 from cudnn_convert.notes import Note, listed
@@ -40,13 +43,16 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         document = _read_archive(checkpoint)
     else:
         document = _read_hdf5(checkpoint, facts.architecture)
+    if document.training:
+        checkpoint.export_notes.append(Note("dropped", "", document.training))
     if facts.architecture and checkpoint.form in ("archive", "whole model"):
         raise UsageError(f"--architecture is for weights alone, and {path} has its own config")
     _unflip_theano_kernels(checkpoint, document)
     checkpoint.notes += [*authors_activations(document), *unsure_padding(document)]
-    discover(document)
+    _report_extras(checkpoint, document)
     read_stacks(checkpoint, document, facts)
     read_others(checkpoint, document)
+    checkpoint.other_computation = other_computation(document.model)
     checkpoint.has_graph, checkpoint.document = document.model.is_model, document
     return checkpoint
 
@@ -70,11 +76,13 @@ def _read_archive(checkpoint: Checkpoint) -> Document:
         assets = {
             name: functools.partial(_checked_member, archive, name)
             for name in archive.members
-            if name.startswith("assets/") and ".." not in re.split(r"[/\\]", name)
+            if name not in (CONFIG, METADATA, WEIGHTS)
         }
-    version = str(load_json(metadata, f"{METADATA} in {path}").get("keras_version", "3"))
-    document = _assemble(checkpoint, file, load_json(config, f"{CONFIG} in {path}"), version)
+    entries = load_json(metadata, f"{METADATA} in {path}")
+    version = str(entries.pop("keras_version", "3"))
+    document = _assemble(file, load_json(config, f"{CONFIG} in {path}"), version)
     document.assets = dict(assets)
+    document.metadata = {key: value for key, value in entries.items() if key != "date_saved"}
     checkpoint.form = "archive"
     return document
 
@@ -86,9 +94,12 @@ def _checked_member(archive: Archive, name: str) -> memoryview:
 
 
 def _read_hdf5(checkpoint: Checkpoint, architecture: Path | None) -> Document:
-    file = Hdf5(map_file(checkpoint.path), str(checkpoint.path))
+    path, data = checkpoint.path, map_file(checkpoint.path)
+    file = Shards(path) if bytes(data[:64]).lstrip().startswith(b"{") else Hdf5(data, str(path))
     root = file.root
     weights = root.groups.get("model_weights", root) if not legacy.has_layer_list(root) else root
+    if isinstance(file, Hdf5) and not legacy.has_layer_list(weights) and store.is_store(root):
+        refuse_single_shard(path, root)
     version = root.text("keras_version") or weights.text("keras_version")
     whole = "model_config" in root.attributes
     text = root.text("model_config" if whole else ARCHITECTURE)
@@ -99,14 +110,24 @@ def _read_hdf5(checkpoint: Checkpoint, architecture: Path | None) -> Document:
             config = load_json(architecture.read_bytes(), str(architecture))
         version = _version_of(config, version)
     try:
-        document = _assemble(checkpoint, file, config, version)
+        document = _assemble(file, config, version)
+        if architecture and not whole and (mismatch := size_mismatch(document.model)):
+            raise legacy.Mismatch(mismatch)
     except legacy.Mismatch as fault:
         if architecture and not whole:
             raise UsageError(f"{architecture} does not describe {file.what}: {fault}") from None
         raise
     checkpoint.form = "whole model" if whole else "weights only"
     if document.container == "store":
-        checkpoint.form = "Keras 3 weights"
+        checkpoint.form = "sharded weights" if isinstance(file, Shards) else "Keras 3 weights"
+    if architecture:
+        document.evidence = architecture.name
+    elif not config:
+        use_evidence(
+            checkpoint.path,
+            document,
+            lambda beside: _assemble(file, beside, _version_of(beside, version)),
+        )
     if not architecture and (stated := root.text(STATED)):
         document.stated = {name: dict(facts) for name, facts in load_json(stated, STATED).items()}
     return document
@@ -119,9 +140,7 @@ def _version_of(config: dict[str, Any], of_weights: str) -> str:
     return "3" if '"batch_shape"' in json.dumps(config) else of_weights
 
 
-def _assemble(
-    checkpoint: Checkpoint, file: Hdf5, config: dict[str, Any] | None, version: str
-) -> Document:
+def _assemble(file: Hdf5 | Shards, config: dict[str, Any] | None, version: str) -> Document:
     root = file.root
     group = root if legacy.has_layer_list(root) else root.groups.get("model_weights", root)
     stored = legacy.read_groups(file, group) if legacy.has_layer_list(group) else None
@@ -131,14 +150,18 @@ def _assemble(
         raise UnreadableSource(
             f"{file.what} is HDF5, but no Keras model or weights: it holds {found}"
         )
+    # Of the files without a version, only those of Keras 3 name their layers.
+    named = any("name" in group.attributes for path, group in root.walk() if "vars/" in path)
+    states_generation = bool(version or stored or named or config)
     version = version or ("2" if stored else "3")
     defaults = defaults_of(version)
     major = 3 if defaults is KERAS_3 else 2
     model = parse_model(config, major) if config else KerasLayer("", "model", builtin=False)
     trained = "optimizer_weights" in root.groups
+    beside = _extras(file, stored, "" if group is root else "model_weights")
     try:
         if stored is None:
-            tree, trained = store.tidied(root)
+            tree, trained = store.tidied(extras.without(root, beside))
             store.assign(file, model, tree)
         elif model.is_model:
             legacy.assign(model, stored)
@@ -146,21 +169,43 @@ def _assemble(
             model.builtin, model.layers, model.weights = False, stored.layers, stored.weights
     except legacy.Mismatch as fault:
         raise legacy.Mismatch(f"{file.what} and its config disagree: {fault}") from None
-    if trained or "training_config" in root.attributes or model.envelope.get("compile_config"):
-        what = "optimizer state and training settings" if trained else "training settings"
-        checkpoint.notes.append(Note("dropped", "", f"{what}: compile again to go on training"))
-    return Document(
+    compiled = "training_config" in root.attributes or model.envelope.get("compile_config")
+    training = {"optimizer state": trained, "training settings": compiled}
+    document = Document(
         model,
         "legacy" if stored else "store",
         version,
         defaults,
         major,
         has_config=bool(config),
+        states_generation=states_generation,
+        training=" and ".join(part for part, present in training.items() if present),
+        extras=beside,
         backend=group.text("backend") or "tensorflow",
     )
+    discover(document)
+    return document
 
 
-def _refuse_keras_1(file: Hdf5, stored: KerasLayer | None, version: str) -> None:
+def _extras(file: Hdf5 | Shards, stored: KerasLayer | None, folder: str) -> list[extras.Extras]:
+    if isinstance(file, Shards):
+        return [extras.in_store(shard) for shard in file.files]
+    if stored is None:
+        return [extras.in_store(file)]
+    groups = {layer.name: layer for layer in stored.layers} | {legacy.TOP_LEVEL: stored}
+    names = {name: [weight.name for weight in layer.weights] for name, layer in groups.items()}
+    return [extras.in_legacy(file, folder, names)]
+
+
+def _report_extras(checkpoint: Checkpoint, document: Document) -> None:
+    names = [str(extra) for beside in document.extras for extra in beside.items]
+    names += [*document.assets, *(f"{key} in {METADATA}" for key in document.metadata)]
+    if names:
+        message = f"beside the model, and kept only by a rewrite to Keras: {listed(names, 20)}"
+        checkpoint.notes.append(Note("surroundings", "", message))
+
+
+def _refuse_keras_1(file: WeightsFile, stored: KerasLayer | None, version: str) -> None:
     names = [w.name for layer in (stored.layers if stored else ()) for w in layer.weights]
     old_names = any(re.search(r"_[WU](_[a-z])?(:0)?$|^param_[0-9]+$", name) for name in names)
     if (

@@ -18,6 +18,8 @@ CUDNN_KEYS = re.compile(
     r"|unit_forget_bias|num_constants|.*_(initializer|regularizer|constraint)"
 )
 """All that a CuDNN layer's config may hold."""
+_OLD_HARD_SIGMOID = "lambda x: keras.activations.relu(0.2 * x + 0.5, max_value=1.0)"
+"""Keras 2's hard_sigmoid, in a form that computes the same in Keras 3."""
 
 
 def class_for(stack: Stack, layout: LayoutName) -> str:
@@ -45,14 +47,25 @@ def settings_of(stack: Stack, layout: LayoutName) -> dict[str, object]:
     return settings
 
 
-def usage(stack: Stack, layout: LayoutName, bidirectional: bool, **more: object) -> str:
-    """The Keras layer for one layer of a stack."""
-    arguments = settings_of(stack, layout) | {key: value for key, value in more.items() if value}
+def usage(
+    stack: Stack, layout: LayoutName, *, as_stored: bool = False, return_sequences: bool = False
+) -> str:
+    """The Keras layer for one layer of a stack. Dots stand for an argument that is not known.
+
+    `as_stored` says that the weights were not scaled to the hard_sigmoid of the target's Keras.
+    """
+    arguments = {key: repr(value) for key, value in settings_of(stack, layout).items()}
+    if as_stored and stack.variant.hard_sigmoid_slope == dialect.TF_2.hard_sigmoid_slope:
+        hard = [key for key, text in arguments.items() if text == "'hard_sigmoid'"]
+        arguments |= dict.fromkeys(hard, _OLD_HARD_SIGMOID)
+    arguments |= dict.fromkeys(filter(stack.is_unknown, arguments), "...")
+    flags = {"return_sequences": return_sequences, "go_backwards": stack.go_backwards}
+    arguments |= {key: "True" for key, value in flags.items() if value}
     if layout == "gemm" and not stack.has_bias:
-        arguments["use_bias"] = False
-    texts = [str(stack.shape.hidden_size), *(f"{k}={v!r}" for k, v in arguments.items())]
+        arguments["use_bias"] = "False"
+    texts = [str(stack.shape.hidden_size), *(f"{key}={text}" for key, text in arguments.items())]
     layer = f"{class_for(stack, layout)}({', '.join(texts)})"
-    return f"Bidirectional({layer})" if bidirectional else layer
+    return f"Bidirectional({layer})" if stack.shape.bidirectional else layer
 
 
 def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> Iterator[Note]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,10 @@ from cudnn_convert.dialects.keras import CUDNN_SETTINGS
 from cudnn_convert.errors import Refused, reading
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.keras import (
+    METADATA,
     precision,
     relayout,
+    unchanged,
 )
 from cudnn_convert.formats.keras.generations import adapt_model
 from cudnn_convert.formats.keras.loadability import loading_notes
@@ -23,7 +26,7 @@ from cudnn_convert.formats.keras.model import Document
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.others import named_layers
 from cudnn_convert.formats.keras.output import Form, form_for, save
-from cudnn_convert.formats.keras.stacks import Half, halves_of, idle_half, sites_in
+from cudnn_convert.formats.keras.stacks import EQUATION_KEYS, Half, halves_of, idle_half, sites_in
 from cudnn_convert.formats.keras.structure import check_structure
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
@@ -37,6 +40,15 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     form, layout = form_for(destination, options), options.layout or "gemm"
     _refuse_what_cannot_be_written(source, source.document, form, layout)
     with reading(source.path):  # a config may hold anything
+        is_copy = unchanged.needs_no_change(source, source.document, form, options)
+    if is_copy:
+        return unchanged.copy(source, source.document, destination)
+    _refuse_lost_members(source.document, form)
+    for stack in source.stacks:
+        # The direction changes no weight, and a layer that keeps its layout keeps its weights.
+        keys = EQUATION_KEYS if stack.layout == layout else ()
+        source.facts.about(stack.name).dismiss("go_backwards", "keras_version", *keys)
+    with reading(source.path):
         document, sites = _working_copy(source.document, source.stacks)
         dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
         notes += _unwrap(document)
@@ -47,15 +59,14 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             precision.set_dtype(document.model, dtype)
         notes += loading_notes(document.model, destination, form)
         notes += [Note("carried", "", f"left as it is: {reason}") for reason in source.refusals]
-        notes += _about_bare_weights(document, source.stacks)
+    if document.training:
+        notes.append(Note("dropped", "", f"{document.training}: compile again to go on training"))
     names = {site.halves[0].holder: site.name for site in sites_in(document.model)}
     save(document, destination, form)
     placed = []
     for stack, halves in sites.items():
         name = names.get(halves[0].holder) or names[halves[0].runner]  # a CuDNN layer has no cell
-        code = relayout.usage(
-            stack, layout, stack.shape.bidirectional, go_backwards=stack.go_backwards
-        )
+        code = relayout.usage(stack, layout, as_stored=halves[0].holder.origin != "config")
         placed.append(Placed(name, code, (name,)))
     tensors = {
         sources[role]: tensor
@@ -74,8 +85,6 @@ def _refuse_what_cannot_be_written(
     if stuck := [name for name in source.gpu_only if name not in stacks]:
         cause = "; ".join(source.refusals) or "it is inside a custom layer, whose code must change"
         raise Refused(f"the CuDNN layer in {listed(stuck)} cannot be replaced: {cause}")
-    if document.assets and form is not Form.ARCHIVE:
-        raise Refused(f"only .keras holds the model's {listed(list(document.assets))}")
     if document.model.is_model:
         return
     own = Form.LISTS if document.container == "legacy" else Form.TREE
@@ -90,6 +99,16 @@ def _refuse_what_cannot_be_written(
         raise Refused(
             f"{source.path} files its weights by class: pass --architecture to change one"
         )
+
+
+def _refuse_lost_members(document: Document, form: Form) -> None:
+    members = [*document.assets, *(f"{key} in {METADATA}" for key in document.metadata)]
+    if members and form is not Form.ARCHIVE:
+        raise Refused(f"only .keras holds the model's {listed(members)}")
+    if escaping := [
+        name for name in document.assets if re.search(r"^/|(^|[/\\])\.\.([/\\]|$)", name)
+    ]:
+        raise Refused(f"the member {listed(escaping)} would be unpacked outside the model's folder")
 
 
 def _working_copy(
@@ -128,7 +147,7 @@ def _change_layout(
     for stack, halves in sites.items():
         if stack.layout == layout:
             # What an old config leaves out, such as reset_after, has another default today.
-            for half in halves:
+            for half in (half for half in halves if half.holder.origin == "config"):
                 half.holder.config = relayout.settings_of(stack, layout) | half.holder.config
             continue
         if any(half.runner in masked for half in halves):
@@ -138,19 +157,12 @@ def _change_layout(
                 yield from relayout.swap(stack, Half(runner, runner), weights, layout)
             yield from relayout.swap(stack, half, weights, layout)
         if owner := custom.get(halves[0].runner):
-            message = f"the code of {owner.class_name} must now create it in the {layout} layout"
-            yield Note("caution", stack.name, message)
-        if not document.model.is_model or owner:
-            document.stated[stack.name] = CUDNN_SETTINGS
-
-
-def _about_bare_weights(document: Document, stacks: list[Stack]) -> Iterator[Note]:
-    if document.model.is_model or document.major == 3:
-        return
-    for stack in stacks:
-        if "hard_sigmoid" in (stack.variant.activation, stack.variant.recurrent_activation):
             message = (
-                "these weights are for Keras 2's hard_sigmoid, and Keras 3's is another function: "
-                "for Keras 3, pass --architecture and write .keras or .weights.h5"
+                f"the model loads only once the code of {owner.class_name} creates it as "
+                f"{relayout.usage(stack, layout)}: until then its bias does not fit"
             )
             yield Note("caution", stack.name, message)
+        if not document.model.is_model or owner:
+            direction = {"go_backwards": stack.go_backwards}
+            known = stack.origins.get("go_backwards") not in ("unknown", "assumed")
+            document.stated[stack.name] = CUDNN_SETTINGS | (direction if known else {})

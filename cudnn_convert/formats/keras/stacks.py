@@ -11,7 +11,7 @@ from typing import Any
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.dialects import keras as dialect
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import Facts
+from cudnn_convert.facts import Facts, StackFacts
 from cudnn_convert.formats.keras.classes import CELL_OF, CONV_LSTM, CUDNN, RECURRENT
 from cudnn_convert.formats.keras.masks import MaskFlow
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Names
@@ -22,7 +22,8 @@ from cudnn_convert.tensor import Tensor
 IDLE = "cudnn_convert_backwards_only"
 """The name of a wrapped layer whose forward output nothing uses."""
 _LOOKS_RECURRENT = re.compile(r"recurrent_kernel|(^|/)cell/")
-_EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
+EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
+_FACT_KEYS = (*EQUATION_KEYS, "go_backwards")
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,17 @@ class Half:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What the file states about it."""
+        """What the config states about it, or else what a file beside the weights shows."""
         stated = {
-            key: self.holder.config[key] for key in _EQUATION_KEYS if key in self.holder.config
+            key: self.holder.config[key] for key in EQUATION_KEYS if key in self.holder.config
         }
         if self.holder.kind in CUDNN:
             stated |= dialect.CUDNN_SETTINGS
         if "units" in self.holder.config:
-            stated = {"reset_after": False, "go_backwards": False, **stated}
+            stated = {"reset_after": False, "go_backwards": False, "time_major": False, **stated}
         running = ("go_backwards", "time_major")
-        return stated | {
-            key: self.runner.config[key] for key in running if key in self.runner.config
-        }
+        stated |= {key: self.runner.config[key] for key in running if key in self.runner.config}
+        return stated | self.holder.shown
 
 
 @dataclass(frozen=True)
@@ -152,14 +152,43 @@ def _stack(name: str, halves: tuple[Half, ...], document: Document, facts: Facts
         ):
             shapes = [tensor.shape for tensor in directions]
             raise Refused(f"{name}: weights of the shapes {shapes} do not fit its {holder.kind}")
-    stack = dialect.read_layer(
-        name,
-        [[weight.tensor for weight in half.holder.weights] for half in halves],
-        facts.about(name),
-        document.defaults,
-        document.stated.get(name, {}) | halves[0].settings,
-    )
-    return replace(stack, sites=halves)
+    about = facts.about(name)
+    settings = _known_settings(halves[0], cell, document, about)
+    tensors = [[weight.tensor for weight in half.holder.weights] for half in halves]
+    stack = dialect.read_layer(name, tensors, about, document.defaults, settings)
+    variant = stack.variant
+    hard = "hard_sigmoid" in (variant.activation, variant.recurrent_activation)
+    if hard and not document.states_generation:
+        found_in = "the version that saved the weights: Keras 2 and 3 differ in hard_sigmoid"
+        version = settings.get("keras_version") or about.ask(
+            "keras_version", ("3.0", "2.15"), found_in
+        )
+        slope = dialect.defaults_of(version).hard_sigmoid_slope
+        variant = replace(variant, hard_sigmoid_slope=slope)
+    return replace(stack, variant=variant, sites=halves)
+
+
+def _known_settings(half: Half, cell: str, document: Document, about: StackFacts) -> dict[str, Any]:
+    """Records which of them another file shows. --set overrules a file that was only found."""
+    ours = document.stated.get(about.name, {})
+    settings, holder = half.settings | ours, half.holder
+    if document.states_generation and not (2, 4) <= document.release < (3,):
+        settings.setdefault("time_major", False)  # only tf.keras has it
+    if not document.evidence or not (holder.shown or holder.origin == "config"):
+        return settings
+    stated = set(EQUATION_KEYS if holder.kind in CUDNN else ours)
+    if cell != "gru" or len(holder.weights) == 3:
+        stated.add("reset_after")
+    for key in _FACT_KEYS:
+        if key not in settings or key in stated:
+            continue
+        if holder.shown and about.source.find(about.name, key):
+            settings[key] = about.given(key)
+        elif key.endswith("activation"):
+            about.shown(key, dialect.activation_name(settings[key]) or "custom", document.evidence)
+        else:
+            about.shown(key, bool(settings[key]), document.evidence)
+    return settings
 
 
 def _surroundings(layer: KerasLayer, outer: KerasLayer | None, masked: bool) -> Iterator[str]:
@@ -187,11 +216,11 @@ def _review_opaque(checkpoint: Checkpoint, layer: KerasLayer) -> None:
     where = layer.path or layer.name
     if names := [weight.name for weight in layer.weights if _LOOKS_RECURRENT.search(weight.name)]:
         checkpoint.refusals.append(
-            f"{where} has recurrent weights ({listed(names, 3)}), but not those of Keras's own "
-            "LSTM, GRU or SimpleRNN"
+            f"{where} has recurrent weights ({listed(names, 3)}), but not just those of a whole "
+            "LSTM, GRU, SimpleRNN or Bidirectional of Keras's own"
         )
     if re.search(r'"class_name": "CuDNN(LSTM|GRU)"', json.dumps(layer.config)):
         checkpoint.gpu_only.append(where)
     if layer.class_name and any(inner.stacks for inner in layer.walk()):
-        message = f"assumed that the code of {layer.class_name} runs Keras's own recurrent layers"
-        checkpoint.export_notes.append(Note("assumed", where, message))
+        message = f"the code of {layer.class_name} decides how its recurrent layers are called"
+        checkpoint.export_notes.append(Note("surroundings", where, message))

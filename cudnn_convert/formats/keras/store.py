@@ -10,7 +10,7 @@ import h5py
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import WITH_CELL, roles_of, snake_case
-from cudnn_convert.formats.keras.hdf5_read import Dataset, Group, Hdf5
+from cudnn_convert.formats.keras.hdf5_read import Dataset, Group, WeightsFile
 from cudnn_convert.formats.keras.hdf5_write import put_tensor
 from cudnn_convert.formats.keras.legacy import Mismatch, split_name
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Weight
@@ -48,7 +48,7 @@ def tidied(root: Group) -> tuple[Group, bool]:
     return tidy, trained
 
 
-def assign(file: Hdf5, model: KerasLayer, root: Group) -> None:
+def assign(file: WeightsFile, model: KerasLayer, root: Group) -> None:
     """Hands each layer of a config its weights, and an opaque layer all that lie below it."""
     earlier: dict[tuple[str, str], KerasLayer] = {}
 
@@ -91,12 +91,12 @@ def _natural(text: str) -> list[tuple[str, int]]:
     return [(word, int(number or -1)) for word, number in re.findall(r"(\D*)(\d{0,9})", text, re.A)]
 
 
-def _all_below(file: Hdf5, group: Group) -> tuple[list[Weight], dict[str, str]]:
+def _all_below(file: WeightsFile, group: Group) -> tuple[list[Weight], dict[str, str]]:
     datasets: dict[str, Dataset] = {}
     labels = {}
     for path, below in group.walk():
         datasets |= {path + name: dataset for name, dataset in below.datasets.items()}
-        if below.text("name"):
+        if below.text("name") and path.endswith("vars/"):
             labels[path.removesuffix("/")] = below.text("name")
     weights = [
         Weight(name, file.tensor(datasets[name]), name, position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -12,12 +13,14 @@ from cudnn_convert.errors import CheckFailed
 from cudnn_convert.formats.keras.classes import CELL_OF, CUDNN
 from cudnn_convert.formats.keras.code_layers import TENSORFLOW_CALLS, lambda_for_keras_3
 from cudnn_convert.formats.keras.configs import is_needless
+from cudnn_convert.formats.keras.extras import fingerprints
 from cudnn_convert.formats.keras.graph import layers_by_depth
 from cudnn_convert.formats.keras.mask_calls import MASK_REMOVER
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Port, ports_in
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.naming import new_names
 from cudnn_convert.formats.keras.relayout import CUDNN_KEYS
+from cudnn_convert.notes import listed
 from cudnn_convert.options import Options
 
 _SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape", "rng_type")
@@ -34,6 +37,9 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     before, after = source.document, output.document
     assert isinstance(before, Document)
     assert isinstance(after, Document)
+    if source.path.is_file() and filecmp.cmp(source.path, output.path, shallow=False):
+        return
+    _compare_extras(before, after)
     if before.model.is_model:
         model = replicated_model(before.model) or before.model
         _compare(model, after.model, new_names(model), after.major)
@@ -42,6 +48,20 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
         or before.model.config != after.model.config
     ):
         raise CheckFailed("the output does not hold the source's layers and weights in their order")
+
+
+def _compare_extras(before: Document, after: Document) -> None:
+    """What an application stored beside the model is looked up at its old path."""
+    for beside in before.extras:
+        due = fingerprints(beside)
+        found = fingerprints(replace(beside, file=after.extras[0].file))
+        if lost := [str(extra) for extra in due if found.get(extra) != due[extra]]:
+            raise CheckFailed(f"the rewrite lost or changed {listed(lost)}")
+    for name, load in before.assets.items():
+        if name not in after.assets or after.assets[name]() != load():
+            raise CheckFailed(f"the rewrite lost or changed {name}")
+    if before.metadata != after.metadata:
+        raise CheckFailed("the rewrite changed the archive's metadata")
 
 
 def _datasets(model: KerasLayer) -> list[list[str]]:

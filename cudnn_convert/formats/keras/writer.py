@@ -152,10 +152,7 @@ def _call(model: KerasLayer, chain: list[KerasLayer], stack: Stack, input_name: 
 
 
 def _usage(folded: Stack, stack: Stack, layout: LayoutName) -> str:
-    both, depth = stack.shape.bidirectional, stack.shape.num_layers
-    layer = relayout.usage(
-        folded, layout, both, return_sequences=True, go_backwards=stack.go_backwards
-    )
+    layer, depth = relayout.usage(folded, layout, return_sequences=True), stack.shape.num_layers
     if stack.shape.proj_size:
         layer = f"Sequential([{layer}, Dense({stack.shape.output_size}, use_bias=False)])"
     return layer if depth == 1 else f"[{layer} for _ in range({depth})]"

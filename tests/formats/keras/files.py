@@ -36,6 +36,12 @@ def assert_runs(path, probes, tolerance=5e-5, **options):
     return model
 
 
+def randomised(model):
+    dice = np.random.default_rng(0)
+    model.set_weights([dice.uniform(-0.7, 0.7, weight.shape) for weight in model.get_weights()])
+    return model
+
+
 def copy_of(name, folder):
     entry = case(f"keras/{name}").entry
     return shutil.copyfile(entry, folder / entry.name)

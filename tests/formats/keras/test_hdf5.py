@@ -93,7 +93,7 @@ def test_a_cut_off_file_is_named(tmp_path):
 
 
 def test_a_heap_object_of_no_size_does_not_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_read, "_STEP_SECONDS", 0.3)
+    monkeypatch.setattr(hdf5_read, "STEP_SECONDS", 0.3)
     path = copy_of("cudnn_lstm_model", tmp_path)
     data = bytearray(path.read_bytes())
     first_object = data.index(b"GCOL") + 16

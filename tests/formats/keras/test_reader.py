@@ -1,12 +1,13 @@
 import zipfile
 
 import h5py
+import keras
 import numpy as np
 import pytest
 
 import cudnn_convert
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError
-from tests.cases import assert_recorded_outputs, case, cases, convertible
+from tests.cases import DATA, assert_recorded_outputs, case, cases, convertible
 from tests.formats.keras.files import copy_of, edited_config, messages, more
 
 
@@ -21,20 +22,6 @@ def test_every_stack_gives_its_recorded_output_in_torch(recorded, tmp_path):
 def test_cells_that_torch_lacks_are_refused(recorded, tmp_path):
     with pytest.raises(Refused, match=r"hard_sigmoid|reset gate"):
         cudnn_convert.convert(recorded.entry, tmp_path / "out.npz", facts=recorded.facts)
-
-
-def test_bare_weights_take_the_defaults_of_the_version_that_wrote_them():
-    old = cudnn_convert.load(case("keras/plain_hard_sigmoid_weights").entry).stacks[0]
-    new = cudnn_convert.load(case("keras/keras3_weights").entry).stacks[0]
-    assert old.variant.recurrent_activation == "hard_sigmoid"
-    assert new.variant.recurrent_activation == "sigmoid"
-    assert old.origins["recurrent_activation"] == new.origins["recurrent_activation"] == "assumed"
-
-
-def test_cudnn_weights_leave_nothing_to_assume():
-    checkpoint = cudnn_convert.load(case("keras/cudnn_gru_weights").entry)
-    assert not checkpoint.notes
-    assert checkpoint.gpu_only == ["lstm_1", "gru_1", "dense_1"]
 
 
 @pytest.mark.parametrize(
@@ -110,12 +97,10 @@ def test_a_cell_with_further_weights_is_refused(tmp_path):
         cudnn_convert.convert(path, tmp_path / "out.npz")
 
 
-def test_keras_1_is_refused_with_advice(tmp_path):
-    path = copy_of("cudnn_lstm_weights", tmp_path)
-    with h5py.File(path, "a") as file:
-        file.attrs["keras_version"] = "1.2.2"
+@pytest.mark.parametrize("name", ["keras1_model", "keras1_weights"])
+def test_keras_1_is_refused_with_advice(name):
     with pytest.raises(Refused, match="Keras 1"):
-        cudnn_convert.load(path)
+        cudnn_convert.load(DATA / "keras" / "old" / name / "model.h5")
 
 
 def test_another_models_architecture_is_a_usage_error():
@@ -134,3 +119,11 @@ def test_an_impossible_graph_is_damage(inbound, cause, tmp_path):
         encoder["inbound_nodes"][0][0][0] = inbound
     with pytest.raises(UnreadableSource, match=cause):
         cudnn_convert.load(path)
+
+
+def test_a_model_of_the_bare_stack_takes_stacks_only_if_a_weightless_layer_is_lost(tmp_path):
+    layers = keras.layers
+    parts = [layers.Rescaling(2.0), layers.LSTM(3, return_sequences=True), layers.Dropout(0.5)]
+    keras.Sequential([keras.Input((4, 2)), *parts]).save(tmp_path / "m.keras")
+    with pytest.raises(Refused, match=r"\(Rescaling\).*--stacks-only"):
+        cudnn_convert.convert(tmp_path / "m.keras", tmp_path / "m.t7")

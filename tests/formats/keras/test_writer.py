@@ -1,3 +1,5 @@
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -38,6 +40,24 @@ def test_keras_computes_what_torch_does(shape, name, tmp_path):
     assert_close(time_major_output(tmp_path / name, x), output_of(module, x))
 
 
+def test_keras_frees_nothing_that_it_remembers_by_address_while_loading(tmp_path, monkeypatch):
+    """A reused address made about one load in thirty fail."""
+    from keras.src.saving import serialization_lib
+
+    module, x = torch_module(Shape("lstm", 5, 7, 4, bidirectional=True)), sequence(5)
+    written(module, tmp_path / "model.keras")
+    record, remembered = serialization_lib.record_object_after_serialization, []
+
+    def watch(item, config):
+        assert all(earlier() is not None for earlier in remembered)
+        remembered.append(weakref.ref(item))
+        record(item, config)
+
+    monkeypatch.setattr(serialization_lib, "record_object_after_serialization", watch)
+    assert_close(time_major_output(tmp_path / "model.keras", x), output_of(module, x))
+    assert remembered
+
+
 def test_a_backwards_stack_stays_aligned_through_both_layouts(tmp_path):
     module, x = torch_module(Shape("lstm", 5, 7, 2)), sequence(5)
     written(module, tmp_path / "gpu.h5", facts={"go_backwards": True}, layout="cudnn")
@@ -65,5 +85,6 @@ def test_the_printed_layer_takes_the_weights(tmp_path):
 
 
 def test_a_plain_rnn_has_no_cudnn_layer(tmp_path):
+    module = torch_module(Shape("rnn_tanh", 5, 7))
     with pytest.raises(Refused, match="only CuDNNLSTM and CuDNNGRU"):
-        written(torch_module(Shape("rnn_tanh", 5, 7)), tmp_path / "gpu.h5", layout="cudnn")
+        written(module, tmp_path / "gpu.h5", layout="cudnn", facts={"cell": "rnn_tanh"})

@@ -1,0 +1,34 @@
+"""Keeps Keras 3 from failing, now and then, to load a model with several Bidirectional layers.
+
+As it loads one, Keras builds the wrapped layer, copies it through its config, and frees it. It
+remembers what it has copied by address, so it can take a later object at the same address for a
+freed initializer or dtype policy. An object that has a `shared_object_id` is never freed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+
+def steady_bidirectionals(config: dict[str, Any]) -> None:
+    """Changes a config of Keras 3 in place, and states both halves as Keras's own files do."""
+    numbers = itertools.count(1)  # no address is this small
+    for wrapper in list(_bidirectionals(config)):
+        forward = wrapper["layer"]
+        if "backward_layer" not in wrapper:
+            name = "backward_" + forward["config"]["name"].removeprefix("forward_")
+            turned = forward["config"] | {"name": name, "go_backwards": True}
+            wrapper["backward_layer"] = forward | {"config": turned}
+        forward["shared_object_id"] = next(numbers)
+
+
+def _bidirectionals(value: object) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        if (value.get("module"), value.get("class_name")) == ("keras.layers", "Bidirectional"):
+            yield value["config"]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _bidirectionals(item)

@@ -1,0 +1,85 @@
+"""Tells when a rewrite has nothing to change. A copy then keeps the optimizer and all else."""
+
+from __future__ import annotations
+
+import shutil
+import zipfile
+from pathlib import Path
+
+from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.containers.archive import new_member
+from cudnn_convert.containers.binary import inside, map_file
+from cudnn_convert.export import Placed, Written
+from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, relayout, standalone
+from cudnn_convert.formats.keras.hard_sigmoid import uses_hard_sigmoid
+from cudnn_convert.formats.keras.mask_calls import fragile_readers
+from cudnn_convert.formats.keras.model import Document
+from cudnn_convert.formats.keras.multi_gpu import replicated_model
+from cudnn_convert.formats.keras.output import Form
+from cudnn_convert.notes import Note
+from cudnn_convert.options import Options
+
+_FORMS = {
+    "archive": Form.ARCHIVE,
+    "Keras 3 weights": Form.TREE,
+    "whole model": Form.LISTS,
+    "weights only": Form.LISTS,
+}
+
+
+def needs_no_change(source: Checkpoint, document: Document, form: Form, options: Options) -> bool:
+    if _FORMS.get(source.form) is not form or options.dtype or options.architecture:
+        return False
+    if any(stack.layout != (options.layout or "gemm") for stack in source.stacks):
+        return False
+    model = document.model
+    if not model.is_model:
+        return True
+    if replicated_model(model):
+        return False
+    if form is not Form.LISTS:
+        return document.major == 3
+    if not legacy.loads_as_read(document):
+        return False
+    if document.major == 3:
+        # .h5 is the form for Keras 2: such a file is translated, unless that loses something.
+        return bool(document.training)
+    has_input = model.kind != "Sequential" or any(a.kind == "InputLayer" for a in model.layers)
+    return has_input and not _keras_3_computes_otherwise(document)
+
+
+def _keras_3_computes_otherwise(document: Document) -> bool:
+    model = document.model
+    return bool(
+        document.backend == "theano"
+        or any(map(uses_hard_sigmoid, model.walk()))
+        or fragile_readers(model)
+        or list(standalone.differences(document, 2))
+    )
+
+
+def copy(source: Checkpoint, document: Document, destination: Path) -> Written:
+    """The output is the same whatever the open facts are."""
+    for fact in source.facts.open:
+        source.facts.about(fact.where).dismiss()
+    if source.path.is_dir():
+        _zip(source.path, document, destination)
+    else:
+        shutil.copyfile(source.path, destination)
+    placed = [
+        Placed(stack.name, relayout.usage(stack, stack.layout, as_stored=True), (stack.name,))
+        for stack in source.stacks
+    ]
+    message = "needs no change, so the output is a copy"
+    if source.form == "whole model":
+        other = "write .keras" if document.major == 2 else "write .keras, and from that .h5"
+        message += f". For Keras {3 if document.major == 2 else 2}, {other}"
+    return Written(placed, source.tensors, [Note("carried", "", message)])
+
+
+def _zip(folder: Path, document: Document, destination: Path) -> None:
+    own = [name for name in (METADATA, CONFIG, WEIGHTS) if (folder / name).exists()]
+    with zipfile.ZipFile(destination, "w") as archive:
+        for name in (*own, *document.assets):
+            with new_member(archive, name) as member:
+                member.write(map_file(inside(folder, name)))
