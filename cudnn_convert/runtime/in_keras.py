@@ -13,9 +13,9 @@ import numpy as np
 from cudnn_convert.arrays import Array
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.extras import require
-from cudnn_convert.formats.keras.loadability import loading_notes
 from cudnn_convert.formats.keras.model import Document
-from cudnn_convert.formats.keras.output import Form
+from cudnn_convert.formats.keras.obstacles import keras_3_obstacles
+from cudnn_convert.notes import listed
 from cudnn_convert.runtime.keras_safety import is_archive, refuse_code, stored_config
 from cudnn_convert.runtime.library import NotRunnable, Part, Port
 
@@ -82,10 +82,17 @@ class KerasModel:
 def _refuse_keras_2(checkpoint: Checkpoint) -> None:
     """Keras 3 rejects some of Keras 2's .h5 files, and silently computes others differently."""
     document = checkpoint.document
-    if isinstance(document, Document) and document.major == 2 and checkpoint.format == "keras-h5":
-        for note in loading_notes(document.model, checkpoint.path, Form.LISTS):
-            if "for Keras 2" in note.message:
-                raise NotRunnable(f"not run: --runtime uses Keras 3, and {note.message}")
+    is_h5 = checkpoint.format == "keras-h5"
+    if (
+        isinstance(document, Document)
+        and document.major == 2
+        and is_h5
+        and (reasons := keras_3_obstacles(document.model))
+    ):
+        raise NotRunnable(
+            "not run: --runtime uses Keras 3, and this file is for Keras 2 only, "
+            f"as it has {listed(reasons)}"
+        )
 
 
 load = KerasModel

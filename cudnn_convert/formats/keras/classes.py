@@ -49,7 +49,13 @@ CHILD_KEYS = {
     "StackedRNNCells": ("cells",),
 }
 """Where a config holds other layers."""
-CODE_LAYERS = frozenset({"Lambda", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"})
+ATTENTION = frozenset({"Attention", "AdditiveAttention", "MultiHeadAttention"})
+OPERATION_LAYERS = frozenset(
+    {"TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"}
+    | {"InstanceMethod", "InstanceProperty", "ClassMethod"}
+)
+"""How Keras 2 records a TensorFlow function that was applied to a model's tensor."""
+CODE_LAYERS = OPERATION_LAYERS | {"Lambda"}
 """Opaque, but known to have no weights."""
 
 _WEIGHTLESS = (
@@ -92,12 +98,29 @@ STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "c
 """The roles that are never trainable."""
 
 
+def call_arguments(kind: str) -> tuple[str, ...]:
+    """What a call of a known class takes after its input, in the order of Keras 3."""
+    if kind in RECURRENT:
+        return "initial_state", "mask", "training"
+    if kind == "MultiHeadAttention":
+        masks = ("query_mask", "value_mask", "key_mask", "attention_mask")
+        return "value", "key", *masks, "return_attention_scores", "training", "use_causal_mask"
+    if kind in ATTENTION:
+        return "mask", "training", "return_attention_scores", "use_causal_mask"
+    if kind in ("Functional", "Sequential", "TimeDistributed", "BatchNormalization"):
+        return "training", "mask"
+    if kind in ("GlobalAveragePooling1D", "Softmax"):
+        return "mask", "training"
+    return ("states", "training") if kind.endswith(("Cell", "Cells")) else ("training",)
+
+
 def is_builtin(class_name: str, module: object, config: Mapping[str, Any]) -> bool:
     """Whether the class is Keras's own, with no option that gives it further weights."""
     own = module is None or bool(
         re.match(r"(tf_keras|keras|tensorflow)($|\.(?!src\.ops))", str(module))
     )
-    extras = ("renorm", "lora_rank", "quantization_config", "use_gate")
+    # Keras adds LoRA's matrices to the kernel as it saves, except in .h5, which names no module.
+    extras = ["renorm", "quantization_config", "use_gate", *([] if module else ["lora_rank"])]
     quantized = re.search(r"_from_|Quantized|DTypePolicyMap", str(config.get("dtype")))
     activation = config.get("activation")
     learned = isinstance(activation, dict) and activation.get("class_name") == "PReLU"

@@ -10,6 +10,7 @@ from typing import Any
 from cudnn_convert.dialects.keras import activation_name
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import (
+    ATTENTION,
     CELL_OF,
     CLASS_BY_SNAKE_CASE,
     DEPTHWISE,
@@ -18,35 +19,40 @@ from cudnn_convert.formats.keras.classes import (
     SEPARABLE,
     is_namesake,
 )
-from cudnn_convert.formats.keras.masks import ATTENTION
+from cudnn_convert.formats.keras.hard_sigmoid import uses_hard_sigmoid
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Names, stand_in
+from cudnn_convert.formats.keras.parse import with_keywords
 from cudnn_convert.notes import Note
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("time_major", "ragged", "optional", "keepdims", "causal"), False),
     **dict.fromkeys(("synchronized", "renorm", "rms_scaling", "use_gate", "sparse"), False),
-    **dict.fromkeys(("zero_output_for_mask", "softmax_robust_masking"), False),
-    **dict.fromkeys(("quantization_config", "sliding_window", "flash_attention", "dtype"), None),
-    **dict.fromkeys(("noise_shape", "output_padding", "lora_rank", "seed"), None),
+    **dict.fromkeys(("zero_output_for_mask", "robust_masking"), False),
+    **dict.fromkeys(("quantization_config", "sliding_window", "dtype"), None),
+    **dict.fromkeys(("noise_shape", "output_padding", "seed", "virtual_batch_size"), None),
+    "num_constants": 0,
     "groups": 1,
     "autocast": True,
     "score_mode": "dot",
 }
 """Keys that some Keras rejects, with the value at which they say nothing."""
 _NEVER_NEEDED = re.compile(
-    r".*_initializer|batch_input_shape|renorm_.*|fused|lora_alpha|(query|key|value)_shape"
+    r".*_initializer|batch_input_shape|renorm_.*|fused|lora_.*|(query|key|value)_shape"
+    r"|enable_caching_device|flash_attention|softmax_robust_masking"
 )
-_ONLY_IN = {
-    2: ("time_major", "causal", "num_constants", "virtual_batch_size"),
-    3: ("rms_scaling", "sliding_window"),
-}
 _RENAMED_ACTIVATIONS = {"silu": "swish", "softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
 _WITHOUT_TRAINABLE = re.compile(r"SpatialDropout[123]D|Discretization")
 """Keras 3.16 takes no `trainable` for these, not even from earlier releases of Keras 3."""
 
 
 def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
-    """Whether a key of a known class can go without changing what a loaded model computes."""
+    """Whether a rewrite may drop a key of a known class, and still compute the same."""
+    rescaled = key.endswith("_constraint") and uses_hard_sigmoid(layer)
+    moved_to_the_calls = key == "causal" and major == 3
+    return rescaled or moved_to_the_calls or _says_nothing(layer, key, major)
+
+
+def _says_nothing(layer: KerasLayer, key: str, major: int) -> bool:
     if layer.is_model:
         return key != "trainable"
     if key == "groups" and layer.kind == "GroupNormalization":
@@ -60,6 +66,7 @@ def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
             and key != "kernel_size"
             and layer.kind in DEPTHWISE | SEPARABLE
         )
+        or (major == 3 and "'RadialConstraint'" in str(layer.config[key]))
         or (key == "seed" and (recurrent or layer.kind in ATTENTION))
         or (key in ("input_dim", "input_length", "use_cudnn") and recurrent)
         or (key in ("input_length", "implementation") and major == 3)
@@ -74,26 +81,34 @@ def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[
     for layer in model.walk():
         if _WITHOUT_TRAINABLE.fullmatch(layer.class_name):
             layer.config.pop("trainable", None)
+        if layer.builtin:
+            _rename_initializers(layer.config)
+
+
+def _rename_initializers(config: dict[str, Any]) -> None:
+    """Keras 3 up to 3.6 wrote names for two of them that today's releases do not load."""
+    for key, value in config.items():
+        name = value.get("class_name") if isinstance(value, dict) else None
+        if name in ("OrthogonalInitializer", "IdentityInitializer"):
+            renamed = {"class_name": name.removesuffix("Initializer"), "registered_name": None}
+            config[key] = value | renamed | {"module": "keras.initializers"}
 
 
 def _adapt_layers(model: KerasLayer, source_major: int, major: int) -> Iterator[Note]:
     for layer in list(model.walk()):
-        if layer.is_operation and major == 2:
-            raise Refused(
-                f"{layer.path} is an operation of Keras 3 ({layer.class_name}): write .keras"
-            )
         if not layer.builtin:
             if source_major == 2:
                 _adapt_opaque(layer, major)
             continue
-        layer.config = {k: v for k, v in layer.config.items() if not is_needless(layer, k, major)}
+        if layer.config.get("lora_rank"):
+            yield Note("merged", layer.path, "Keras 2 has no LoRA: it is part of the kernel")
+        config = layer.config
+        layer.config = {k: v for k, v in config.items() if not _says_nothing(layer, k, major)}
+        for key in config.keys() - layer.config.keys():
+            if key.endswith("_constraint") and config[key]:
+                yield Note("dropped", layer.path, f"its {key}, which Keras {major} lacks")
         if source_major != major:
             layer.envelope = {}
-            if lacking := [key for key in _ONLY_IN[source_major] if layer.config.get(key)]:
-                instead = ".h5" if source_major == 2 else ".keras"
-                raise Refused(
-                    f"{layer.path} uses {lacking[0]}, which Keras {major} lacks: write {instead}"
-                )
         _adapt_values(layer, major)
         if major == 3:
             yield from _replace_for_keras_3(layer)
@@ -152,8 +167,9 @@ def _adapt_values(layer: KerasLayer, major: int) -> None:
 
 def _replace_for_keras_3(layer: KerasLayer) -> Iterator[Note]:
     config = layer.config
-    if layer.kind == "BatchNormalization" and isinstance(config.get("axis"), list):
-        raise Refused(f"{layer.path} normalises several axes, which Keras 3 cannot: write .h5")
+    if config.pop("causal", False):
+        for call in layer.calls:
+            call.kwargs["use_causal_mask"] = True
     if layer.kind == "ThresholdedReLU":
         layer.class_name, config["threshold"] = "ReLU", config.pop("theta", 1.0)
         yield Note("changed", layer.path, "Keras 3 has no ThresholdedReLU: it is a ReLU")
@@ -169,21 +185,13 @@ def _replace_for_keras_3(layer: KerasLayer) -> Iterator[Note]:
 
 def _call_for_keras_2(layer: KerasLayer, call: Call) -> Call:
     """Keras 3 records every default, and Keras 2 would hold `training=False` against `fit`."""
-    names = ("value", "key") if layer.kind == "MultiHeadAttention" else ("initial_state", "mask")
-    kwargs = dict(zip(names, call.args[1:], strict=False)) | call.kwargs
-    if not call.args:
-        first = next((key for key in ("inputs", "sequences", "query") if key in kwargs), None)
-        if first is None:
-            raise Refused(
-                f"{layer.path} is called in a way that Keras 2 cannot store: write .keras"
-            )
-        call = Call([kwargs.pop(first)])
+    call = with_keywords(layer, call)
     kept = {
         key: value
-        for key, value in kwargs.items()
+        for key, value in call.kwargs.items()
         if value not in (None, False) and not (isinstance(value, list) and not any(value))
     }
-    return Call(call.args[:1], kept)
+    return Call(call.args, kept)
 
 
 def supply_input(model: KerasLayer) -> Iterator[Note]:
@@ -209,9 +217,10 @@ def supply_input(model: KerasLayer) -> Iterator[Note]:
         channels_first = first.config.get("data_format") == "channels_first"
         shape = [None, channels, None] if channels_first else [None, None, channels]
     if shape is None:
-        message = "the config does not give the input's shape, without which load_model fails"
-        yield Note("caution", model.name, message)
-        return
+        raise Refused(
+            f"the config of {model.name} does not give its input's shape, without which load_model "
+            "fails. Write .onnx with --input-shape, or .safetensors"
+        )
     name = Names(layer.name for layer in model.layers).claim("input")
     config = {"batch_shape": shape, "dtype": first.config.get("dtype", "float32")}
     model.layers.insert(0, KerasLayer("InputLayer", name, config, path=name))

@@ -15,35 +15,53 @@ from cudnn_convert.formats.keras import (
     precision,
     standalone,
 )
-from cudnn_convert.formats.keras.graph import layers_by_depth
+from cudnn_convert.formats.keras.graph import bound_inputs, layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
-from cudnn_convert.formats.keras.model import Document, KerasLayer
-from cudnn_convert.formats.keras.output import VERSIONS
+from cudnn_convert.formats.keras.known import refuse_unknown
+from cudnn_convert.formats.keras.masks import MaskFlow
+from cudnn_convert.formats.keras.model import Document, KerasLayer, ports_in
 from cudnn_convert.notes import Note
+
+_VERSIONS = {2: "2.15.0", 3: "3.4.0"}
+"""What a model from the other generation is signed with: a release whose rules it now follows."""
 
 
 def adapt_model(document: Document, major: int, dtype: DType | None) -> Iterator[Note]:
     """Makes the model load in one generation of Keras, and compute there what it did."""
     model = document.model
     yield from configs.supply_input(model)
-    yield from standalone.differences(document, major)
+    crossing = document.major != major
     if document.major < major:
         yield from code_layers.translate(model)
-        yield from mask_calls.spell_out_masks(document)
-    elif document.major > major:
-        mask_calls.imply_masks(document)
+    masks = MaskFlow.of(model, document.release)
+    standalone.refuse_differences(document, masks)
+    _settle_dict_calls(document)
     slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
     yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
     yield from configs.adapt_configs(model, document.major, major)
+    yield from mask_calls.keep_masks(model, masks, major)
     precision.state_dtype(model)
     yield from naming.rename(model)
-    if document.major != major:
-        document.version = VERSIONS[major]
-        for layer in model.walk():
-            if layer.kind == "Functional":
-                yield from _reorder(layer)
+    for layer in model.walk():
+        if layer.kind == "Functional" and (crossing or major == 3):
+            yield from _reorder(layer)
+    if crossing:
+        refuse_unknown(model, major)
+        document.version = _VERSIONS[major]
     if document.backend == "theano":
         document.backend = "tensorflow"  # the reader has flipped the kernels
+
+
+def _settle_dict_calls(document: Document) -> None:
+    """Releases match a dict with a nested model's list of inputs differently, and a list alike."""
+    for layer in document.model.walk():
+        for call in layer.calls if layer.is_model and not isinstance(layer.inputs, dict) else ():
+            if call.args and isinstance(given := call.args[0], dict):
+                inputs = bound_inputs(layer, given, document.release)
+                if inputs == ports_in(given):
+                    call.args[0] = inputs if inputs[1:] else inputs[0]
+                elif any(naming.legal_name(name) != name for name in given):
+                    raise Refused(f"{layer.path} is called with names that Keras 3 rejects")
 
 
 def _reorder(model: KerasLayer) -> Iterator[Note]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.formats.keras.model import KerasLayer, Port, ports_in
@@ -23,16 +24,49 @@ def layers_by_depth(model: KerasLayer) -> list[KerasLayer]:
     The layers furthest from the outputs come first.
     """
     finished, visited = _traverse(model)
-    by_name = {layer.name: layer for layer in model.layers}
-    call_depth: dict[Node, int] = defaultdict(int)
-    depth: dict[KerasLayer, int] = defaultdict(int)
-    for layer, index in reversed(finished):
-        depth[layer] = max(depth[layer], call_depth[layer, index])
-        for port in layer.calls[index].ports if layer.calls else ():
-            node = by_name[port.layer], port.call
-            call_depth[node] = max(call_depth[node], depth[layer] + 1)
+    depth: dict[KerasLayer, int] = {}
+    for (layer, _), steps in _depths(model, finished).items():
+        depth[layer] = max(depth.get(layer, 0), steps)
     unused_inputs = [layer for layer in model.layers if layer not in depth and not layer.calls]
     return [*sorted(visited, key=lambda layer: -depth[layer]), *unused_inputs]
+
+
+def calls_as_run(model: KerasLayer) -> list[Node]:
+    """The very order in which Keras runs the calls: those furthest from the outputs first."""
+    depth = _depths(model, _traverse(model)[0])
+    return sorted((node for node in depth if node[0].calls), key=lambda node: -depth[node])
+
+
+def _depths(model: KerasLayer, finished: list[Node]) -> dict[Node, int]:
+    """How far each call is from the outputs, in the order in which Keras meets them."""
+    by_name = {layer.name: layer for layer in model.layers}
+    depth: dict[Node, int] = defaultdict(int)
+    of_layer: dict[KerasLayer, int] = defaultdict(int)
+    for layer, index in reversed(finished):
+        depth[layer, index] = of_layer[layer] = max(of_layer[layer], depth[layer, index])
+        for port in layer.calls[index].ports if layer.calls else ():
+            node = by_name[port.layer], port.call
+            depth[node] = max(depth[node], of_layer[layer] + 1)
+    return depth
+
+
+def bound_inputs(model: KerasLayer, given: Any, release: tuple[int, ...]) -> list[Any]:
+    """What a nested model is called with, as a flat list in the order of its inputs.
+
+    A dict is matched with the inputs' keys or names. Keras 3.4 to 3.6 only sort it by its keys.
+    """
+    if isinstance(given, dict):
+        keyed = isinstance(model.inputs, dict)
+        names = sorted(model.inputs) if keyed else [port.layer for port in ports_in(model.inputs)]
+        by_name = names and set(names) <= given.keys() and not (3, 4) <= release < (3, 7)
+        given = [given[key] for key in (names if by_name else sorted(given))]
+    if isinstance(given, list):
+        return [leaf for item in given for leaf in _leaves(item)]
+    return [given]
+
+
+def _leaves(value: Any) -> list[Any]:
+    return ports_in(value) if isinstance(value, list | dict) else [value]
 
 
 def _traverse(model: KerasLayer) -> tuple[list[Node], list[KerasLayer]]:

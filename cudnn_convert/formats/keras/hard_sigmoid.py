@@ -6,6 +6,7 @@ Scaling what goes into it makes the one compute the other.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,8 +16,10 @@ from cudnn_convert.dialects.keras import PLAIN, activation_name
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.keras.classes import CELL_OF, CONV_LSTM
 from cudnn_convert.formats.keras.model import KerasLayer, stand_in
-from cudnn_convert.notes import Note
+from cudnn_convert.notes import Note, listed
 from cudnn_convert.tensor import Tensor
+
+_WEIGHT_PENALTY = re.compile(r"(?!activity_).*_regularizer")
 
 
 def uses_hard_sigmoid(layer: KerasLayer) -> bool:
@@ -28,16 +31,16 @@ def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> I
     if abs(ratio - 1) < 1e-6:
         return
     for layer in list(filter(uses_hard_sigmoid, model.walk())):
-        if not layer.builtin:
-            message = "names hard_sigmoid, which Keras 3 redefined; its code must allow for that"
-            yield Note("caution", layer.path, message)
-            continue
         own, gates = (
             activation_name(layer.config.get(key)) == "hard_sigmoid"
             for key in ("activation", "recurrent_activation")
         )
-        if not own and not gates:
-            continue
+        if not layer.builtin or not (own or gates):
+            raise Refused(
+                f"{layer.path} names hard_sigmoid, which is another function in Keras 3 than in "
+                "Keras 2, and only its code knows what feeds it: "
+                f"write {'.h5' if ratio > 1 else '.keras'}"
+            )
         what = "weights are"
         if layer.kind == "Activation":
             stand_in(
@@ -51,6 +54,28 @@ def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> I
                     weight.tensor = _scaled(layer.path, weight.tensor, factors, dtype)
         message = f"its {what} scaled by {ratio:.4g}, so that hard_sigmoid computes what it did"
         yield Note("changed", layer.path, message)
+        if layer.weights:
+            yield from _training_differences(layer, ratio)
+
+
+def _training_differences(layer: KerasLayer, ratio: float) -> Iterator[Note]:
+    """A constraint on their size would undo the scaling at the first step of training."""
+    bounds = [
+        key
+        for key, value in layer.config.items()
+        if key.endswith("_constraint") and value and "'NonNeg'" not in str(value)
+    ]
+    for key in bounds:
+        del layer.config[key]
+        yield Note("dropped", layer.path, f"its {key}, which would undo the scaling in training")
+    penalties = [key for key, value in layer.config.items() if value and _WEIGHT_PENALTY.match(key)]
+    message = f"in training, plain SGD has {ratio**-2:.3g} times the effect on the scaled weights"
+    if penalties:
+        message += (
+            f", and under {listed(penalties)} they cost {ratio:.3g} times as much by L1 "
+            f"and {ratio**2:.3g} times by L2"
+        )
+    yield Note("changed", layer.path, message)
 
 
 def _scaled_blocks(layer: KerasLayer, own: bool, gates: bool) -> list[bool]:

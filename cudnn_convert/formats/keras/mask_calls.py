@@ -1,185 +1,199 @@
-"""Keeps what masks do between Keras 2, where they are implied, and Keras 3, which passes them."""
+"""Gives each layer the mask that it had in the source, in a release that has other rules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cudnn_convert.errors import Refused
-from cudnn_convert.formats.keras.classes import RECURRENT
-from cudnn_convert.formats.keras.graph import calls_in_order
+from cudnn_convert.formats.keras.added import Additions, can_be_functional, make_functional
+from cudnn_convert.formats.keras.classes import ATTENTION, CUDNN, call_arguments
+from cudnn_convert.formats.keras.graph import bound_inputs, calls_in_order
+from cudnn_convert.formats.keras.mask_terms import Mask, Place
 from cudnn_convert.formats.keras.masks import (
-    ATTENTION,
-    SKIPPING_MERGES,
-    Mask,
+    ENDS_MASKS,
+    KERAS_2,
+    UNITES_MASKS,
     MaskFlow,
-    Padding,
-    is_custom,
+    Masks,
+    Release,
+    Use,
 )
-from cudnn_convert.formats.keras.model import Call, Document, KerasLayer, Names, Port, map_ports
+from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in
 from cudnn_convert.notes import Note
 
-_READERS = RECURRENT | {"GlobalAveragePooling1D"}
 MASK_REMOVER = "Copy"
-_OPERATIONS = "keras.src.ops.numpy"
+"""No operation passes a mask on."""
+_ROUNDS = 4
+"""A correction changes what later layers get, so the flow is followed again after each round."""
+_ZEROES_MASKED_WEIGHTS: Release = (3, 10)
 
 
-def fragile_readers(model: KerasLayer) -> list[KerasLayer]:
-    """The layers that Keras 3, left to itself, may mask otherwise than Keras 2."""
-    received = MaskFlow.of(model).received
+def fragile_readers(model: KerasLayer, since: Release = (3, 0)) -> list[KerasLayer]:
+    """The layers that some release of Keras 3, left to itself, masks otherwise than Keras 2."""
+    source = MaskFlow.of(model)
+    flows = [MaskFlow.of(model, at, source.formulas) for at in (since, UNITES_MASKS, ENDS_MASKS)]
+    uses = [use for flow in flows for use in source.disagreements(flow)]
+    uses += [use for use in source.taken if use.layer.kind == "Softmax" and source.read_by(use)]
+    return list(dict.fromkeys([*(use.layer for use in uses), *_attention_on_padding(source)]))
+
+
+def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note]:
+    """`source` is the flow in the release that wrote the model, from before any layer changed."""
+    releases = [KERAS_2] if major == 2 else [max(source.release, UNITES_MASKS), ENDS_MASKS]
+    if major == 2 and source.release >= (3,):
+        _forget_recorded_masks(model)
+    editor = _Editor(model, source, major)
+    if source.release < (3,) and major == 3:
+        editor.spell_out()
+    for rounds_left in reversed(range(_ROUNDS)):
+        flows = [MaskFlow.of(model, release, source.formulas) for release in releases]
+        wrong = [use for flow in flows for use in source.disagreements(flow)]
+        if not wrong:
+            break
+        if not rounds_left:
+            raise _refusal(wrong[0].layer, major, "would get another mask")
+        editor.correct(flows, set(wrong))
+    for use, masks in source.taken.items():
+        if use.layer.kind in CUDNN and any(masks) and source.release >= (3,):
+            raise Refused(f"{use.layer.path} is masked, and CuDNN layers take no mask")
+    if (source.release >= _ZEROES_MASKED_WEIGHTS) != (major == 3):
+        for layer in _attention_on_padding(source):
+            raise _refusal(layer, major, "would give other weights where all is masked")
+    for each in model.walk():
+        if major == 2 and each.kind == "Functional":
+            needed = {layer for layer, _ in calls_in_order(each)}
+            each.layers = [one for one in each.layers if one in needed or not one.is_operation]
+    yield from editor.notes
+
+
+def _refusal(layer: KerasLayer, major: int, what: str) -> Refused:
+    return Refused(
+        f"in today's Keras {major}, {layer.path} {what}, and so compute something else on padded "
+        f"input: write {'.h5 or .onnx' if major == 3 else '.keras'}"
+    )
+
+
+def _attention_on_padding(flow: MaskFlow) -> list[KerasLayer]:
+    """A padded query attends evenly. From 3.10 it gets zeros, unless a fused routine is used."""
     return [
         layer
-        for (layer, index), masks in received.items()
-        if _at_risk(layer, index, masks) or layer.kind in (*SKIPPING_MERGES, "Softmax")
+        for layer in dict.fromkeys(use.layer for use in flow.taken if flow.read_by(use))
+        if layer.kind == "MultiHeadAttention"
+        and (
+            (layer.config.get("dropout") and layer in flow.shows_padding)
+            or any(call.kwargs.get("return_attention_scores") for call in layer.calls)
+        )
     ]
 
 
-def _reads_mask(layer: KerasLayer) -> bool:
-    if layer.kind == "TimeDistributed":
-        return _reads_mask(layer.layers[0])
-    return layer.kind in _READERS | ATTENTION
+def _forget_recorded_masks(model: KerasLayer) -> None:
+    """Keras 2 has no `keras.ops`, and mostly arrives at the same masks without being told."""
+    for each in model.walk():
+        operations = {layer.name for layer in each.layers if layer.is_operation}
+        for call in (call for layer in each.layers for call in layer.calls):
+            if any(port.layer in operations for port in ports_in(call.kwargs.get("mask"))):
+                del call.kwargs["mask"]
 
 
-def _at_risk(layer: KerasLayer, index: int, masks: list[Mask]) -> bool:
-    has_states = bool(layer.calls) and "initial_state" in layer.calls[index].kwargs
-    return _reads_mask(layer) and (has_states or any(mask.fragile for mask in masks))
+class _Editor:
+    """Changes calls so that they take the masks that they took in the source."""
 
+    def __init__(self, model: KerasLayer, source: MaskFlow, major: int) -> None:
+        self._top, self._source, self._major = model, source, major
+        self._additions: dict[KerasLayer, Additions] = {}
+        self._passed: dict[tuple[Any, Mask], Port | None] = {}
+        self.notes: list[Note] = []
 
-def _must_not_see_mask(layer: KerasLayer, document: Document) -> bool:
-    """Whether Keras 3 acts on a mask that the source's release only passed on."""
-    return layer.kind in SKIPPING_MERGES or (layer.kind == "Softmax" and document.release < (2, 5))
+    def spell_out(self, only: KerasLayer | None = None) -> None:
+        """Up to 3.15, Keras 3 would add operations of its own, and so reorder the layers."""
+        for use, masks in self._source.taken.items():
+            model = self._model_of(use)
+            takes_part = any(masks) and "mask" in call_arguments(use.layer.kind)
+            if takes_part and model.kind == "Functional" and only in (None, model):
+                self._give(use, masks)
 
+    def correct(self, flows: Sequence[MaskFlow], wrong: set[Use]) -> None:
+        """Also corrects the nested models and wrappers around the calls that are wrong."""
+        around = {Use(use.scope[:i], *node) for use in wrong for i, node in enumerate(use.scope)}
+        for use, masks in self._source.taken.items():
+            model = self._model_of(use)
+            needed = use in around and any(flow.taken.get(use) != masks for flow in flows)
+            if not (needed or use in wrong) or not can_be_functional(model):
+                continue
+            if model.kind == "Sequential":
+                make_functional(model)
+                message = "is now a functional model, so that each layer gets the mask that it had"
+                self.notes.append(Note("changed", model.path or model.name, message))
+                if self._major == 3:
+                    self.spell_out(model)
+            unread = use not in around and not self._source.read_by(use)
+            self._give(use, (None,) * len(masks) if unread else masks, flows)
 
-def spell_out_masks(document: Document) -> Iterator[Note]:
-    """For Keras 3: computes each mask by operations in the graph, and passes it by name."""
-    flow = MaskFlow.of(document.model)
-    risky = {
-        layer
-        for (layer, index), masks in flow.received.items()
-        if _at_risk(layer, index, masks) or _must_not_see_mask(layer, document)
-    }
-    for model in [layer for layer in document.model.walk() if layer.is_model]:
-        has_input = bool(model.layers) and model.layers[0].kind == "InputLayer"
-        if model.kind == "Sequential" and has_input and not risky.isdisjoint(model.layers):
-            _make_functional(model)
-            message = "is now a functional model, so that each layer gets its mask in Keras 3"
-            yield Note("changed", model.path or model.name, message)
-        operations = _Operations(model)
-        for layer in list(model.layers):
-            for index in range(len(layer.calls) or 1):
-                masks = flow.received.get((layer, index))
-                if not masks or (layer.calls and "mask" in layer.calls[index].kwargs):
-                    continue
-                hidden = _must_not_see_mask(layer, document)
-                if layer.calls and hidden:
-                    layer.calls[index].args = map_ports(layer.calls[index].args, operations.bare)
-                elif layer.calls and (
-                    mask := operations.passed(layer, flow.by_input[layer, index])
-                ):
-                    layer.calls[index].kwargs["mask"] = mask
-                elif hidden or _at_risk(layer, index, masks):
-                    raise Refused(
-                        f"Keras 3 would not give {layer.path} the mask that it has in Keras 2, "
-                        "and so compute something else on padded input: write .h5, for Keras 2"
-                    )
-                elif is_custom(layer) and any(each.fragile for each in masks):
-                    message = (
-                        "Keras 3 may not hand it the mask that Keras 2 did. If its code reads "
-                        "the mask, it computes something else on padded input: write .h5"
-                    )
-                    yield Note("caution", layer.path, message)
+    def _model_of(self, use: Use) -> KerasLayer:
+        return use.scope[-1][0] if use.scope else self._top
 
+    def _give(self, use: Use, masks: Masks, flows: Sequence[MaskFlow] = ()) -> None:
+        layer, call = use.layer, use.layer.calls[use.call]
+        takes_argument = "mask" in call_arguments(layer.kind) or layer.class_name == "Lambda"
+        ports = [mask and self._port(use, mask) for mask in masks]
+        can_pass = takes_argument and all(p for p, m in zip(ports, masks, strict=True) if m)
+        argument = ports if ports[1:] or layer.kind in ATTENTION else ports[0]
+        if self._major == 2:
+            if takes_argument and all(flow.attached.get(use) == masks for flow in flows):
+                call.kwargs.pop("mask", None)
+            elif can_pass or (layer.kind == "GroupNormalization" and not any(masks)):
+                call.kwargs["mask"] = argument if any(masks) else None
+            return
+        if can_pass and any(masks):
+            call.kwargs["mask"] = argument
+        elif not any(masks):
+            call.kwargs.pop("mask", None)
+        if flows:
+            self._attach(use, call, masks)
 
-def _make_functional(model: KerasLayer) -> None:
-    for before, layer in pairwise(model.layers):
-        layer.calls = [Call([Port(before.name)])]
-    model.class_name, model.envelope = "Functional", {}
-    model.inputs, model.outputs = Port(model.layers[0].name), Port(model.layers[-1].name)
-
-
-class _Operations:
-    """Adds each operation to a model once."""
-
-    def __init__(self, model: KerasLayer) -> None:
-        self._model, self._names = model, Names(layer.name for layer in model.layers)
-        self._made: dict[tuple[Any, ...], Port] = {}
-
-    def passed(self, layer: KerasLayer, masks: list[Mask | None]) -> Any:
-        """A call's `mask` argument; None if it has none, or this model's tensors do not give it."""
-        # Keras 3 would add operations of its own for the last two, and so reorder the layers.
-        if layer.kind in _READERS | {"TimeDistributed", "BatchNormalization"}:
-            return self._mask(masks[0].terms) if masks[0] and masks[0].terms else None
-        takes_list = layer.kind in ("Attention", "AdditiveAttention")
-        if takes_list and all(mask.terms for mask in masks if mask):
-            return [mask and self._mask(mask.terms or ()) for mask in masks]
-        return None
-
-    def bare(self, tensor: Port) -> Port:
-        """The tensor without its mask, which no operation passes on."""
-        return self._add(MASK_REMOVER, tensor)
-
-    def _mask(self, terms: tuple[Padding, ...]) -> Port:
-        result = None
-        for term in terms:
-            port = self._add("NotEqual", term.tensor, term.value)
-            for _ in range(term.reductions):
-                port = self._add("Any", port, axis=-1, keepdims=False)
-            result = self._add("LogicalAnd", result, port) if result else port
-        assert result
-        return result
-
-    def _add(self, class_name: str, *args: Any, **config: Any) -> Port:
-        if (class_name, *args) not in self._made:
-            name = self._names.claim("padding_mask")
-            envelope = {"module": _OPERATIONS, "registered_name": class_name}
-            operation = KerasLayer(class_name, name, config, False, envelope, takes_name=not config)
-            operation.calls = [Call(list(args))]
-            self._model.layers.append(operation)
-            self._made[class_name, *args] = Port(name)
-        return self._made[class_name, *args]
-
-
-def imply_masks(document: Document) -> None:
-    """For Keras 2: removes Keras 3's mask operations where Keras 2 arrives at the same masks."""
-    flow = MaskFlow.of(document.model)
-    for model in [layer for layer in document.model.walk() if layer.is_model]:
-        by_name = {layer.name: layer for layer in model.layers}
-        for layer in model.layers:
-            for index, call in enumerate(layer.calls or [Call([])]):
-                masks, given = flow.received.get((layer, index), []), call.kwargs.get("mask")
-                passed = _terms(given, by_name) if isinstance(given, Port) else None
-                if masks and layer.kind in SKIPPING_MERGES and document.release >= (3, 4):
-                    raise Refused(
-                        f"{layer.path} leaves out masked operands, which Keras 2 does not, and so "
-                        "would compute something else on padded input: write .keras"
-                    )
-                if masks and (not _reads_mask(layer) or set(masks[0].terms or [None]) == passed):
-                    call.kwargs.pop("mask", None)
-                elif masks and not isinstance(given, Port) and _at_risk(layer, index, masks):
-                    raise Refused(
-                        f"Keras 2 would give {layer.path} a mask that Keras 3 does not always pass "
-                        "on, and so compute something else on padded input: write .keras"
-                    )
-        if model.kind == "Functional":
-            needed = {layer for layer, _ in calls_in_order(model)}
-            model.layers = [
-                each for each in model.layers if each in needed or not each.is_operation
-            ]
-
-
-def _terms(port: Port, by_name: dict[str, KerasLayer], depth: int = 0) -> set[Padding] | None:
-    """A mask as `spell_out_masks` and Keras 3's own masking layers compute it."""
-    layer = by_name[port.layer]
-    args = layer.calls[port.call].args if layer.is_operation and depth < 8 else []
-    if args and layer.class_name == "NotEqual" and isinstance(args[-1], int | float):
-        return {Padding(args[0], args[-1], 0)} if isinstance(args[0], Port) else None
-    parts = [_terms(arg, by_name, depth + 1) if isinstance(arg, Port) else None for arg in args[:2]]
-    terms = {term for part in parts for term in part or ()}
-    if all(parts) and layer.class_name == "Any" and layer.config.get("axis") in (-1, [-1]):
-        return (
-            {Padding(t.tensor, t.value, t.reductions + 1) for t in terms}
-            if len(terms) == 1
-            else None
+    def _attach(self, use: Use, call: Call, masks: Masks) -> None:
+        """Takes the masks off the inputs that must have none."""
+        layer, additions = use.layer, self._additions_to(use)
+        first = call.args[0] if call.args else []
+        inputs = bound_inputs(layer, first, KERAS_2) if layer.is_model else call.inputs
+        bare = {port for port, mask in zip(inputs, masks, strict=False) if not mask}
+        call.args = map_ports(
+            call.args, lambda x: additions.operation(MASK_REMOVER, x) if x in bare else x
         )
-    return terms if parts and all(parts) and layer.class_name == "LogicalAnd" else None
+
+    def _additions_to(self, use: Use) -> Additions:
+        model = self._model_of(use)
+        if model not in self._additions:
+            self._additions[model] = Additions(model, "padding_mask")
+        return self._additions[model]
+
+    def _port(self, use: Use, mask: Mask) -> Port | None:
+        """The mask as a tensor of the model that the call is in, if that has all it needs."""
+        if (use.scope, mask) not in self._passed:
+            self._passed[use.scope, mask] = self._computed(use, mask)
+        return self._passed[use.scope, mask]
+
+    def _computed(self, use: Use, mask: Mask) -> Port | None:
+        if mask.operation == "Unknown" or (self._major == 2 and mask.operation != "Given"):
+            return None
+        tensors = self._source.ports[use.scope]
+        args: list[Any] = [
+            self._port(use, x)
+            if isinstance(x, Mask)
+            else tensors.get(x)
+            if isinstance(x, Place)
+            else x
+            for x in mask.operands
+        ]
+        if None in args:
+            return None
+        add = self._additions_to(use).operation
+        if mask.operation == "Any":
+            return add("Any", *args, axis=-1, keepdims=False)
+        if mask.operation == "Concatenate":
+            return add("Concatenate", args[1:], axis=args[0])
+        result: Port = args[0]
+        for other in args[1:]:
+            result = add(mask.operation, result, other)
+        return result

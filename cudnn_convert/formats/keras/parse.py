@@ -8,12 +8,21 @@ from typing import Any
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_limit
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.formats.keras.classes import CHILD_KEYS, MERGES, RECURRENT, is_builtin
+from cudnn_convert.formats.keras.classes import (
+    CHILD_KEYS,
+    MERGES,
+    RECURRENT,
+    call_arguments,
+    is_builtin,
+)
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in, rewire
 
 CONSTANT = "_CONSTANT_VALUE"
 """Keras 2's stand-in for a layer's name, where a call's first argument is no tensor."""
+GUARD_KEY = "batch_size"
+GUARD_TEXT = "This file is for Keras 2, such as tf-keras. For Keras 3, cudnn-convert writes .keras"
+"""Keras 2 ignores this argument of a layer. Keras 3 rejects it, and prints the text."""
 _PLAIN_POLICIES = ("Policy", "PolicyV1", "DTypePolicy", "FloatDTypePolicy")
 _NOT_ENVELOPE = ("class_name", "config", "name", "inbound_nodes")
 
@@ -71,6 +80,8 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     if class_name == "Model" and "input_layers" in config:
         class_name = "Functional"
     name = config.pop("name", None)
+    if config.get(GUARD_KEY) == GUARD_TEXT:
+        del config[GUARD_KEY]
     if major == 3 and class_name in MERGES and "module" not in entry and "dtype" not in config:
         # In .h5, only the lack of a layer's settings tells `x + y` from the layer Add.
         entry = entry | {"module": "keras.src.ops.numpy", "registered_name": class_name}
@@ -135,7 +146,8 @@ def _wire(model: KerasLayer, entries: list[Any], major: int) -> None:
     if len(by_name) != len(model.layers):
         raise UnreadableSource(f"the model's config is damaged: {model.name} uses a name twice")
     for layer, entry in zip(model.layers, entries, strict=True):
-        layer.calls = [_call(node, by_name) for node in entry.get("inbound_nodes") or () if node]
+        nodes = filter(None, entry.get("inbound_nodes") or ())
+        layer.calls = [_call(layer, node, by_name) for node in nodes]
         if layer.kind in RECURRENT:
             layer.calls = [_with_named_states(layer, call) for call in layer.calls]
     model.inputs = _references(model.config.pop("input_layers", None), by_name)
@@ -164,9 +176,12 @@ def _shifted(port: Port, offset: int) -> Port:
     return Port(port.layer, port.call - offset, port.output, port.spec)
 
 
-def _call(node: Any, by_name: dict[str, KerasLayer]) -> Call:
+def _call(layer: KerasLayer, node: Any, by_name: dict[str, KerasLayer]) -> Call:
     if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:
-        return Call(list(_keras_tensors(node["args"])), dict(_keras_tensors(node["kwargs"])))
+        call = Call(list(_keras_tensors(node["args"])), dict(_keras_tensors(node["kwargs"])))
+        if call.kwargs.get("mask") is None:
+            call.kwargs.pop("mask", None)  # only Keras 2 takes None to mean "ignore the mask"
+        return with_keywords(layer, call) if "mask" in call_arguments(layer.kind) else call
     kwargs: dict[str, Any] = {}
 
     def argument(value: Any) -> Any:
@@ -180,7 +195,19 @@ def _call(node: Any, by_name: dict[str, KerasLayer]) -> Call:
         return value[2] if value[0] == CONSTANT else _port(value[:3])
 
     first = argument(node)
-    return Call([first[0] if isinstance(first, list) and len(first) == 1 else first], kwargs)
+    # A layer's only input is stored in a list. A function's list is its own: `tf.stack([x])`.
+    wrapped = isinstance(first, list) and len(first) == 1 and layer.class_name != "TFOpLambda"
+    return Call([first[0] if wrapped else first], kwargs)
+
+
+def with_keywords(layer: KerasLayer, call: Call) -> Call:
+    """A call of Keras 3, with the input by position and all else by name."""
+    names, args, kwargs = call_arguments(layer.kind), call.args, dict(call.kwargs)
+    if not args:
+        args = [kwargs.pop(key) for key in ("inputs", "sequences", "query") if key in kwargs]
+    if not 0 < len(args) <= 1 + len(names):
+        return call
+    return Call(args[:1], dict(zip(names, args[1:], strict=False)) | kwargs)
 
 
 def _port(reference: Any, spec: Any = None) -> Port:

@@ -6,12 +6,27 @@ from typing import Any
 
 from cudnn_convert.formats.keras.classes import CHILD_KEYS, CODE_LAYERS, RECURRENT
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in
-from cudnn_convert.formats.keras.parse import CONSTANT
+from cudnn_convert.formats.keras.obstacles import keras_3_obstacles
+from cudnn_convert.formats.keras.parse import CONSTANT, GUARD_KEY, GUARD_TEXT
 
 _MODULES = {"Functional": "keras.src.models.functional", "Sequential": "keras"}
 
 
-def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str, Any]:
+def serialize(model: KerasLayer, major: int) -> dict[str, Any]:
+    """A config for Keras 2 alone gets an argument on which Keras 3 stops with a clear message."""
+    guarded = _layer_to_guard(model) if major == 2 and keras_3_obstacles(model) else None
+    return _entry(model, major, guarded)
+
+
+def _layer_to_guard(model: KerasLayer) -> KerasLayer | None:
+    """The first that Keras 3 creates. An Embedding would take the argument for its batch size."""
+    unfit = ("", "InputLayer", "Embedding")
+    return next((each for each in model.walk() if each.kind not in unfit and not each.layers), None)
+
+
+def _entry(
+    layer: KerasLayer, major: int, guarded: KerasLayer | None, wrapped: bool = False
+) -> dict[str, Any]:
     entry = {
         k: v
         for k, v in layer.envelope.items()
@@ -20,12 +35,17 @@ def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str,
     config = {"name": layer.name, **layer.config}
     if layer.is_operation and not layer.takes_name:
         del config["name"]
+    if layer is guarded:
+        config[GUARD_KEY] = GUARD_TEXT
     class_name = layer.class_name
     if class_name == "InputLayer" and major == 3 and not layer.envelope:
         pass  # an input without a module makes Keras 3 build a Sequential that has no build_config
     elif layer.builtin and major == 3:
         entry |= {"module": _MODULES.get(class_name, "keras.layers")}
         entry.setdefault("registered_name", None)
+        if class_name != "InputLayer" and isinstance(config.get("dtype"), str):
+            policy = {"class_name": "DTypePolicy", "config": {"name": config["dtype"]}}
+            config["dtype"] = {"module": "keras", **policy, "registered_name": None}
     elif layer.builtin:
         # Keras 3 finds a wrapped class only by its module, and converts old configs only without.
         findable = wrapped and class_name != "Functional"  # which is for Keras 2 alone
@@ -34,10 +54,12 @@ def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str,
         if "batch_shape" in config and class_name == "InputLayer":
             config["batch_input_shape"] = config.pop("batch_shape")
     if layer.kind in CHILD_KEYS:
-        children = [serialize(child, major, not layer.is_model) for child in layer.layers]
+        children = [_entry(child, major, guarded, not layer.is_model) for child in layer.layers]
         keys = CHILD_KEYS[layer.kind]
-        if layer.kind == "Bidirectional" and _backward_is_implied(layer, major):
+        if layer.kind == "Bidirectional" and major == 2 and _backward_is_implied(layer):
             children.pop()
+        elif layer.kind == "Bidirectional" and layer.layers[0].name == layer.layers[1].name:
+            children[1]["config"]["name"] = f"backward_{layer.layers[1].name}"
         config |= (
             {keys[0]: children}
             if keys[0].endswith("s")
@@ -48,12 +70,11 @@ def serialize(layer: KerasLayer, major: int, wrapped: bool = False) -> dict[str,
     return {"class_name": class_name, "config": config, **entry}
 
 
-def _backward_is_implied(layer: KerasLayer, major: int) -> bool:
-    """Keras 2.2 knows no `backward_layer`, and Keras 3 implies only one that goes backwards."""
+def _backward_is_implied(layer: KerasLayer) -> bool:
+    """Keras 2.2 knows no `backward_layer`. Keras 3 now and then fails to load without one."""
     forward, backward = ([(i.class_name, i.config) for i in half.walk()] for half in layer.layers)
     turned = forward[0][1] | {"go_backwards": not forward[0][1].get("go_backwards")}
-    mirrored = backward == [(forward[0][0], turned), *forward[1:]]
-    return mirrored and (major == 2 or turned["go_backwards"])
+    return backward == [(forward[0][0], turned), *forward[1:]]
 
 
 def _wiring(model: KerasLayer, entries: list[dict[str, Any]], major: int) -> dict[str, Any]:

@@ -38,23 +38,19 @@ def unsure_padding(document: Document) -> Iterator[Note]:
             yield Note("caution", layer.path, message)
 
 
-def differences(document: Document, major: int) -> Iterator[Note]:
-    """Refuses for Keras 3. An .h5 is still right in the release that wrote the source."""
+def refuse_differences(document: Document, masks: MaskFlow) -> None:
+    """tf-keras and Keras 3 would load these, and compute something else."""
     if document.release >= (2, 4):
         return
-    masked = MaskFlow.of(document.model).masked
     for layer in document.model.walk():
-        if what := _difference(layer, document):
-            cause = f"Keras {document.version} {what} than later releases"
-            if major == 3:
-                raise Refused(f"{layer.path}: {cause}. Write .h5, and load it in that release")
-            yield Note("caution", layer.path, f"{cause}. Load the file in that release")
-        if layer in masked and _fills_padding(layer, document):
-            message = (
-                f"at padded steps Keras {document.version} repeats a state where later releases "
-                "give zeros. Only what reads those steps is affected"
+        what = _difference(layer, document)
+        if layer in masks.shows_padding and _fills_padding(layer, document):
+            what = "gives other values at padded steps"
+        if what:
+            raise Refused(
+                f"{layer.path}: Keras {document.version} {what} than later releases. "
+                "Write .onnx or .safetensors"
             )
-            yield Note("caution", layer.path, message)
 
 
 def _difference(layer: KerasLayer, document: Document) -> str | None:

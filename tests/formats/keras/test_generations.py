@@ -52,11 +52,8 @@ class Attention(keras.Layer):
 
 
 def test_a_custom_class_may_have_the_name_of_a_built_in_one(tmp_path):
-    path = tmp_path / "model.keras"
-    report = cudnn_convert.convert(EDITED / "namesake" / "model.h5", path)
-    assert "not Keras's class of that name" in messages(report, "carried")
-    assert "mine: Keras 3 may not hand it the mask" in messages(report, "caution")
-    assert_runs(path, probes("namesake"), custom_objects={"Attention": Attention})
+    with pytest.raises(Refused, match="mine would get another mask"):
+        cudnn_convert.convert(EDITED / "namesake" / "model.h5", tmp_path / "model.keras")
 
 
 def test_a_gru_from_before_reset_after_keeps_its_equations(tmp_path):
@@ -72,7 +69,6 @@ def test_what_old_keras_computed_otherwise_is_not_for_keras_3(name, cause, tmp_p
     source = copied(name, tmp_path, version="2.2.2")
     with pytest.raises(Refused, match=cause):
         cudnn_convert.convert(source, tmp_path / "model.keras")
-    assert cause in messages(cudnn_convert.convert(source, tmp_path / "model.h5"), "caution")
 
 
 def test_a_gelu_from_before_keras_had_one_is_doubted(tmp_path):
