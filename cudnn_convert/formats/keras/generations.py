@@ -34,7 +34,7 @@ def adapt_model(document: Document, major: int, dtype: DType | None) -> Iterator
     if document.major < major:
         yield from code_layers.translate(model)
     masks = MaskFlow.of(model, document.release)
-    standalone.refuse_differences(document, masks)
+    standalone.refuse_differences(document, major)
     _settle_dict_calls(document)
     slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
     yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)

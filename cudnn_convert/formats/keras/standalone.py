@@ -38,19 +38,22 @@ def unsure_padding(document: Document) -> Iterator[Note]:
             yield Note("caution", layer.path, message)
 
 
-def refuse_differences(document: Document, masks: MaskFlow) -> None:
-    """tf-keras and Keras 3 would load these, and compute something else."""
+def differences(document: Document, major: int) -> Iterator[str]:
+    """What today's release of a generation would load, and then compute in another way."""
     if document.release >= (2, 4):
         return
+    masks = MaskFlow.of(document.model, document.release)
     for layer in document.model.walk():
         what = _difference(layer, document)
         if layer in masks.shows_padding and _fills_padding(layer, document):
             what = "gives other values at padded steps"
         if what:
-            raise Refused(
-                f"{layer.path}: Keras {document.version} {what} than later releases. "
-                "Write .onnx or .safetensors"
-            )
+            yield f"{layer.path}: Keras {document.version} {what} than today's Keras {major}"
+
+
+def refuse_differences(document: Document, major: int) -> None:
+    for difference in differences(document, major):
+        raise Refused(f"{difference}. Write .onnx or .safetensors")
 
 
 def _difference(layer: KerasLayer, document: Document) -> str | None:
