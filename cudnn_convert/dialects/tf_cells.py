@@ -24,6 +24,8 @@ Kind = Literal["lstm", "rnn", "gru", "cudnn_gru", "other"]
 
 FUSED = Layout(lstm_gates="igfo", matrices="columns", fused=True, biases="sum")
 OPAQUE = "opaque_kernel"
+NAMELESS_LSTM = "cudnn_compatible_nameless_lstm"
+"""Our scope for variables of an object that has a CudnnLSTM's shapes, and no telling name."""
 
 _KERNEL, _BIAS = "(?:kernel|weights|Linear/Matrix)", "(?:bias|biases|Linear/Bias)"
 _ROLES = {
@@ -104,6 +106,30 @@ class NamedCell:
     @property
     def is_canonical(self) -> bool:
         return self.class_scope.startswith("cudnn_compatible_")
+
+    @property
+    def is_named_as_class(self) -> bool:
+        return bool(_CELL_CLASS.search(self.class_scope))
+
+    @property
+    def options(self) -> frozenset[str]:
+        """The arguments that change the result, of the classes that give their scope this name."""
+        if self.is_canonical or self.kind == "cudnn_gru":
+            return frozenset()
+        is_block = self.by_name and re.search(r"(?i)block|fused", self.class_scope)
+        options = set() if is_block else {"activation"}
+        if self.kind == "lstm":
+            options.add("forget_bias")
+        if self.kind == "lstm" and not self.class_scope.lower().startswith("basic"):
+            options.add("cell_clip")
+        if "projection" in self.roles:
+            options.add("proj_clip")
+        return frozenset(options)
+
+    @property
+    def can_be_reused(self) -> bool:
+        """Before TensorFlow 1.2 brought these names, each use of a cell got its own variables."""
+        return any(re.search(r"/(kernel|w_ru)(/part_[0-9]+)?\Z", name) for name in self.names)
 
     @property
     def clips_by_default(self) -> bool:
@@ -188,6 +214,8 @@ def _classify(
     uses: Mapping[str, Kind | None],
 ) -> NamedCell | None:
     parent, _, last = scope.rpartition("/")
+    if last == NAMELESS_LSTM:
+        return NamedCell(scope, "lstm", roles, by_name=False)
     if kind := _kind_named(last):
         return NamedCell(scope, kind, roles)
     if "hidden_kernel" in roles or {"gates_kernel", "candidate_kernel"} <= roles.keys():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from cudnn_convert.dialects.tf_cells import OPAQUE
 from cudnn_convert.tensor import Tensor
 
 AVERAGE = "/ExponentialMovingAverage"
@@ -35,9 +36,15 @@ def training_state(tensors: Mapping[str, Tensor]) -> set[str]:
 
 def lone_averages(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Where a checkpoint holds moving averages instead of weights: each weight's name, and its."""
-    averages = {name.removesuffix(AVERAGE): name for name in tensors if name.endswith(AVERAGE)}
-    matrices = {name: key for name, key in averages.items() if tensors[key].ndim == 2}
-    return averages if matrices and not averages.keys() & tensors.keys() else {}
+    averages = {
+        name.removesuffix(AVERAGE): name
+        for name in tensors
+        if name.endswith(AVERAGE) and not (_STATISTIC.search(name) or _shadows(name, tensors))
+    }
+    lone = {name: average for name, average in averages.items() if name not in tensors}
+    # Losses and statistics have averages too, but are no matrices.
+    of_weights = (tensors[key].ndim > 1 or name.endswith(OPAQUE) for name, key in lone.items())
+    return lone if any(of_weights) else {}
 
 
 def _shadows(name: str, tensors: Mapping[str, Tensor]) -> bool:

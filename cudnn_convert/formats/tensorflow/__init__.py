@@ -7,6 +7,19 @@ import re
 from pathlib import Path
 
 from cudnn_convert.containers.probe import Probe
+from cudnn_convert.settings import BOOLEAN, NUMBER, at_least, one_of
+
+FACT_KEYS = {
+    "cell_clip": NUMBER,  # 0 is none
+    "proj_clip": NUMBER,
+    "residual": BOOLEAN,
+    # Which of a cuDNN layer's two copies counts, where they differ.
+    "cudnn_copy": one_of(("canonical", "opaque")),
+    # Whether moving averages stand in for weights that the checkpoint lacks.
+    "moving_averages": BOOLEAN,
+    # Which checkpoint of a folder is meant.
+    "step": at_least(0),
+}
 
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 """The last bytes of a V2 checkpoint's index and of a V1 checkpoint."""

@@ -1,237 +1,154 @@
-"""Stacks of TensorFlow 1's ordinary cells: found by name, and held to the graph if there is one."""
+"""Stacks of TensorFlow 1's ordinary cells. The graph gives their settings, or else the user."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TypeVar
 
-from cudnn_convert.dialects.tf_cells import Group, NamedCell, read_cell
+from cudnn_convert.dialects.tf_cells import NAMELESS_LSTM, Group, NamedCell, read_cell
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import StackFacts
-from cudnn_convert.formats.tensorflow import wiring
+from cudnn_convert.facts import ACTIVATIONS, StackFacts
+from cudnn_convert.formats.tensorflow.cell_plans import GraphPlanner, NamePlanner, Plan
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites
-from cudnn_convert.formats.tensorflow.graph import Value
-from cudnn_convert.formats.tensorflow.steps import Equations, Step
-from cudnn_convert.notes import Note
-from cudnn_convert.rnn.stack import Cell, CellWeights, Stack, Variant
-from cudnn_convert.settings import Setting
+from cudnn_convert.formats.tensorflow.steps import Equations
+from cudnn_convert.rnn.stack import Cell, Stack, Variant
 
-_ORDERS = {"lstm": "igfo", "gru": "rz", "rnn": ""}
-_UNKNOWN = "equations in the graph that are not those of a standard cell"
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class _Use:
-    """What the graph does with one cell."""
-
-    steps: Sequence[Step]
-    outputs: Sequence[Value]
-    equations: Equations | None
-    """None where there is no graph, or it does not use the cell."""
-    opaque: tuple[str, ...]
-    bypassed: bool
-
-
-_Layers = list[list[NamedCell]]
-
-
-def read_group(finder: Finder, group: Group, name: str, cell: Cell | None = None) -> list[Stack]:
-    """`cell` is what a cuDNN op says of its canonical copy."""
-    reader = _GroupReader(finder, group, cell)
-    return [reader.stack(*part) for part in reader.parts(name)]
+def read_group(
+    finder: Finder, group: Group, name: str, *, of_cudnn: bool = False, cell: Cell | None = None
+) -> list[Stack]:
+    """`of_cudnn` says that it is a cuDNN layer's canonical copy, and `cell` what its op says."""
+    uses = [finder.cell_uses.of[cell] for cell in group.cells.values()]
+    opaque = tuple(dict.fromkeys(phrase for use in uses for phrase in use.opaque))
+    if all(use.runs for use in uses) and not (of_cudnn or opaque):
+        return [_from_graph(finder, plan) for plan in GraphPlanner(finder, group).plans(name)]
+    of_cudnn = of_cudnn or _has_cudnn_names(finder, group, name)
+    # No answer could make a cell of other equations convertible, so nothing is asked about it.
+    plans = NamePlanner(finder, group, of_cudnn or bool(opaque)).plans(name)
+    return [_from_names(finder, plan, of_cudnn, cell, opaque) for plan in plans]
 
 
-class _GroupReader:
-    def __init__(self, finder: Finder, group: Group, stated_cell: Cell | None) -> None:
-        self.finder, self.group, self.stated_cell = finder, group, stated_cell
-        self.uses = {cell: self._use(cell) for cell in group.cells.values()}
-        self.in_graph = any(use.equations for use in self.uses.values())
+def _has_cudnn_names(finder: Finder, group: Group, name: str) -> bool:
+    """Whether the variables are named exactly as a cuDNN layer's Saver names them."""
+    if all(cell.class_scope == NAMELESS_LSTM for cell in group.cells.values()):
+        return True
+    if not group.numbered or group.towers or group.owner in ("", group.name):
+        return False
+    # Its plain cell has an ordinary cell's name. There the user must describe a cuDNN stack.
+    described = all(finder.facts.find(name, key) for key in ("cell", "num_layers"))
+    return all(c.is_canonical or (described and c.kind == "rnn") for c in group.cells.values())
 
-    def parts(self, name: str) -> list[tuple[str, _Layers, bool]]:
-        """Name, cells and whether it runs backwards, for each stack that the group makes."""
-        cells = self._with_shared_direction(name)
-        numbers = sorted({layer for layer, _ in cells})
-        ways = sorted({way for _, way in cells})
-        if self.group.towers and len(cells) > len(ways):
-            return [
-                part
-                for way in ways
-                for part in self._runs(
-                    f"{name}/{'bw' if way else 'fw'}",
-                    {n: [cells[n, way]] for n in numbers if (n, way) in cells},
-                    bool(way),
-                )
-            ]
-        if len(cells) != len(numbers) * len(ways):
-            raise Refused(f"{name} is incomplete: a layer lacks one of its directions")
-        return self._runs(name, {n: [cells[n, way] for way in ways] for n in numbers}, ways == [1])
 
-    def _with_shared_direction(self, name: str) -> dict[tuple[int, int], NamedCell]:
-        """One cell object that runs both ways is saved once, under `fw`."""
-        cells = self.group.cells
-        ways = {way for _, way in cells}
-        if not self.group.two_way or len(ways) == 2:
-            return cells
-        # The cell's own ops keep the scope of its first call, but its state is made in the other.
-        states = (step.operands[1].op for use in self.uses.values() for step in use.steps)
-        both = any("/bw/" in f"/{op.name}" for op in states) and ways == {0}
-        if not self.in_graph:
-            both = self.finder.facts.about(name).given("bidirectional")
-        if both is None or (both and ways != {0}):
-            shared, alone = (Setting(name, "bidirectional", value) for value in (True, False))
-            raise Refused(
-                f"{name} has the variables of one direction only. If one cell ran both ways, pass "
-                f"{shared}; to take that direction alone, pass {alone}"
-            )
-        return cells | {(layer, 1): cell for (layer, _), cell in cells.items() if both}
+def _from_graph(finder: Finder, plan: Plan) -> Stack:
+    about = finder.facts.about(finder.free_name(plan.name))
+    cells = [cell for row in plan.layers for cell in row]
+    shown = {cell: finder.cell_uses.of[cell].equations or Equations(cell.kind) for cell in cells}
+    first, equations = cells[0], shown[cells[0]]
+    if "forget_bias" in first.options:
+        finder.record(about, "forget_bias", equations.forget_bias)
+    if "activation" in first.options:
+        finder.record(about, "activation", equations.activation)
+    if "cell_clip" in first.options:
+        about.stated("cell_clip", equations.cell_clip or 0.0)
+    if len(set(cells)) < len(cells):
+        finder.record(about, "num_layers", len(plan.layers))
+    if plan.backwards:
+        finder.record(about, "go_backwards", True)
+    # A reversal can be written in ways that the graph's reader does not know.
+    backwards = plan.backwards or (len(plan.layers[0]) == 1 and about.given("go_backwards"))
+    return _stack(finder, about, replace(plan, backwards=bool(backwards)), shown, ())
 
-    def _runs(
-        self, name: str, layers: dict[int, list[NamedCell]], backwards: bool
-    ) -> list[tuple[str, _Layers, bool]]:
-        rows = list(layers.values())
-        gapless = list(layers) == list(range(len(layers)))
-        if not gapless and not self.in_graph:
-            missing = min(set(range(max(layers))) - set(layers))
-            raise Refused(f"{name} is incomplete: it lacks layer {missing}")
-        if any(self.uses[cell].bypassed for row in rows for cell in row):
-            self.finder.surround(name, "a residual or highway connection bypasses its cells")
-        if len(rows) == 1 and self.group.numbered and len(rows[0]) == 1:
-            rows *= self._repeats(name, rows[0][0])
-        elif not (gapless and all(map(self._feeds, rows, rows[1:]))):
-            runs = [(f"{name}/cell_{number}", row) for number, row in layers.items()]
-            return [part for run in runs for part in self._by_direction(*run, backwards)]
-        if len(rows) == 1:
-            return self._by_direction(name, rows[0], backwards)
-        return [(name, rows, backwards)]
 
-    def _by_direction(
-        self, name: str, row: list[NamedCell], backwards: bool
-    ) -> list[tuple[str, _Layers, bool]]:
-        if len({(self._form(cell), self._weights(cell).w.shape) for cell in row}) == 1:
-            return [(name, [row], backwards)]
-        return [(f"{name}/fw", [row[:1]], False), (f"{name}/bw", [row[1:]], True)]
+def _from_names(
+    finder: Finder, plan: Plan, of_cudnn: bool, stated: Cell | None, opaque: tuple[str, ...]
+) -> Stack:
+    about = finder.facts.about(finder.free_name(plan.name))
+    cells = [cell for row in plan.layers for cell in row]
+    first = cells[0]
+    if opaque or stated:
+        equations = Equations(first.kind, "relu" if stated == "rnn_relu" else "tanh")
+    elif of_cudnn and first.kind == "rnn":
+        is_relu = about.plain_cell("rnn_tanh", "the layer's class or activation") == "rnn_relu"
+        equations = Equations(first.kind, "relu" if is_relu else "tanh")
+    else:
+        equations, opaque = _asked(about, first)
+    backwards = plan.backwards
+    if backwards is None and (of_cudnn or opaque):
+        backwards = about.given("go_backwards")
+    elif backwards is None:
+        found_in = "a reversal of its input along time, or TimeReversedFusedRNN"
+        backwards = about.ask("go_backwards", (False, True), found_in)
+    plan = replace(plan, backwards=bool(backwards))
+    return _stack(finder, about, plan, dict.fromkeys(cells, equations), opaque)
 
-    def _weights(self, cell: NamedCell, forget_bias: float = 0.0) -> CellWeights:
-        return read_cell(cell, self.finder.named, forget_bias)
 
-    def _form(self, cell: NamedCell) -> object:
-        """What the cells of one stack have in common."""
-        use, weights = self.uses[cell], self._weights(cell)
-        equations = use.equations and replace(use.equations, forget_bias=0.0)
-        return cell.kind, weights.r.shape, weights.peepholes is None, equations, use.opaque
+def _asked(about: StackFacts, cell: NamedCell) -> tuple[Equations, tuple[str, ...]]:
+    """The options of the cell's class, and the departures among them that no target has."""
 
-    def _feeds(self, lower: list[NamedCell], upper: list[NamedCell]) -> bool:
-        width = len(lower) * self._weights(lower[0]).r.shape[1]
-        if len({self._form(cell) for cell in (*lower, *upper)}) > 1:
-            return False
-        if any(self._weights(cell).w.shape[1] != width for cell in upper):
-            return False
-        if any(self.uses[cell].bypassed for cell in (*lower, *upper)):
-            return False
-        below, above = self.uses[lower[0]], self.uses[upper[0]]
-        if not (below.steps and above.steps):
-            return True
-        if len(lower) > 1:
-            return wiring.reads_both_directions(above.steps[0])
-        return any(wiring.sources(step.operands[0]) & {*below.outputs} for step in above.steps)
+    def option(key: str, choices: tuple[T, ...], without: T, hint: str = "") -> T:
+        if key not in cell.options:
+            return about.stated(key, without)
+        return about.ask(key, choices, f"the cell's {key} argument{hint}")
 
-    def _repeats(self, name: str, cell: NamedCell) -> int:
-        """`MultiRNNCell([cell] * n)` saves one cell and applies it n times."""
-        use, weights = self.uses[cell], self._weights(cell)
-        if cell.is_canonical or self.stated_cell or weights.w.shape != weights.r.shape:
-            return 1
-        if not use.equations:
-            found_in = "`MultiRNNCell([cell] * n)`, which saves its one cell once"
-            return min(self.finder.facts.about(name).ask("num_layers", (1, 2, 3), found_in), 10_000)
-        depths: dict[Value, int] = {}
-        for step, output in zip(use.steps, use.outputs, strict=True):
-            inputs, states = map(wiring.sources, step.operands)
-            depths[output] = 1 + max((depths.get(v, 0) for v in inputs - states), default=0)
-        return max(depths.values(), default=1)
+    if cell.kind == "rnn":
+        return Equations(
+            "rnn", about.plain_activation("tanh", "the cell's activation argument")
+        ), ()
+    opaque = [] if cell.by_name or _is_vouched_for(about, cell) else ["equations of its own"]
+    equations = Equations(cell.kind, option("activation", ACTIVATIONS, "tanh"))
+    if cell.kind != "lstm":
+        return equations, tuple(opaque)
+    forget_bias = option("forget_bias", (1.0, 0.0), 0.0)
+    clips = (3.0, 0.0) if cell.clips_by_default else (0.0, 3.0)
+    hint = " (0 is none; the block LSTMs of TensorFlow 0.12 and 1.1 clip at 3)"
+    clip = option("cell_clip", clips, 0.0, hint)
+    if option("proj_clip", (0.0,), 0.0, " (0 is none)") > 0:
+        opaque.append("a clipped projection")
+    cell_clip = clip if clip > 0 else None
+    return replace(equations, forget_bias=forget_bias, cell_clip=cell_clip), tuple(opaque)
 
-    def _use(self, cell: NamedCell) -> _Use:
-        finder = self.finder
-        keys = {role: finder.document.keys[names[0]] for role, names in cell.roles.items()}
-        key = keys.get("kernel") or keys.get("gates_kernel") or ""
-        kind = cell.kind.removeprefix("cudnn_")
-        own = {finder.document.keys[name] for name in cell.names}
-        steps = [
-            step
-            for step in finder.steps.of(key)
-            if (step.equations.cell, step.equations.order) == (kind, _ORDERS.get(kind))
-            and step.equations.reset_before == (cell.kind == "gru")
-            and step.keys <= own
-        ]
-        if not steps:
-            used = key in finder.steps.uses
-            return _Use((), (), Equations(kind) if used else None, (_UNKNOWN,) * used, False)
-        projections = finder.steps.uses.get(keys.get("projection", ""), [])
-        outputs = [wiring.projected(step, projections) for step in steps]
-        opaque = []
-        if len({step.equations for step in steps}) > 1:
-            opaque.append("settings that differ from one use to the next")
-        if wiring.alters_state(steps, outputs):
-            opaque.append("a wrapper or a clipped projection that changes its state")
-        bypassed = any(map(wiring.is_bypassed, steps, outputs))
-        return _Use(steps, outputs, steps[0].equations, tuple(opaque), bypassed)
 
-    def stack(self, name: str, layers: _Layers, backwards: bool) -> Stack:
-        name = self.finder.free_name(name)
-        about = self.finder.facts.about(name)
-        cells = list(dict.fromkeys(cell for row in layers for cell in row))
-        first, use = cells[0], self.uses[cells[0]]
-        weights = {cell: self._weights(cell, self._forget_bias(cell, about)) for cell in cells}
-        if not first.by_name and not use.equations:
-            why = f"{first.scope} has the shapes of an LSTMCell, under a name of the user's"
-            if about.given("cell") is None:
-                about.solved({"cell": "lstm"}, f"inferred cell=lstm: {why}")
-            elif about.values["cell"] != "lstm":
-                raise Refused(f"{first.scope} has the shapes of an LSTMCell, and of no other cell")
-        cell, variant = self._equations(first, about)
-        stack = Stack.build(name, cell, [[weights[cell] for cell in row] for row in layers])
-        if not self.group.two_way:
-            lowest = self.uses[self.group.cells[min(self.group.cells)]].steps
-            given = about.given("go_backwards")
-            backwards = any(map(wiring.reads_backwards, lowest[:1])) if given is None else given
-        if not use.equations and first.clips_by_default:
-            message = "assumed no clipping; a block LSTM of TensorFlow 0.12 or 1.1 clips at 3"
-            self.finder.checkpoint.notes.append(Note("assumed", name, message))
-        steps = [step for cell in cells for step in self.uses[cell].steps]
-        keys = tuple(self.finder.document.keys[name] for cell in cells for name in cell.names)
-        return replace(
-            stack,
-            go_backwards=backwards,
-            variant=variant,
-            origins=about.origins,
-            sites=Sites(keys, tuple(step.product for step in steps)),
-        )
+def _is_vouched_for(about: StackFacts, cell: NamedCell) -> bool:
+    """For an LSTMCell's shapes under another name, which may be that of the user's own class."""
+    if about.source.find(about.name, "standard_cell") is None and (given := about.given("cell")):
+        if given != "lstm":
+            raise Refused(f"{cell.scope} has the shapes of an LSTMCell, and of no other cell")
+        return True
+    found_in = f"the class of {cell.scope}: true if it computes TensorFlow's LSTMCell"
+    if cell.is_canonical:
+        found_in = f"the class that saved {about.name}: true if it is tf.contrib's CudnnLSTM"
+    return about.ask("standard_cell", (True,), found_in, has_default=not cell.is_named_as_class)
 
-    def _forget_bias(self, cell: NamedCell, about: StackFacts) -> float:
-        equations = self.uses[cell].equations
-        if cell.kind != "lstm":
-            return 0.0
-        if equations or cell.is_canonical or self.stated_cell:
-            return about.stated("forget_bias", equations.forget_bias if equations else 0.0)
-        return about.ask("forget_bias", (1.0, 0.0), "the cell's forget_bias argument")
 
-    def _equations(self, cell: NamedCell, about: StackFacts) -> tuple[Cell, Variant]:
-        use = self.uses[cell]
-        equations = use.equations or Equations(cell.kind)
-        activation = equations.activation
-        if self.stated_cell:
-            activation = "relu" if self.stated_cell == "rnn_relu" else "tanh"
-        elif not use.equations and cell.kind == "rnn":
-            activation = about.plain_activation("tanh", "the cell's activation argument")
-        elif not use.equations and not cell.is_canonical:
-            activation = about.given("activation") or activation
-        kind: Cell = "lstm" if cell.kind == "lstm" else "gru"
-        if cell.kind == "rnn":
-            kind = "rnn_relu" if activation == "relu" else "rnn_tanh"
-        return kind, Variant(
-            activation=None if activation == "tanh" or kind == "rnn_relu" else activation,
-            recurrent_activation=equations.gates,
-            hard_sigmoid_slope=equations.slope,
-            reset_before=cell.kind == "gru",
-            cell_clip=equations.cell_clip,
-            opaque=use.opaque,
-        )
+def _stack(
+    finder: Finder,
+    about: StackFacts,
+    plan: Plan,
+    settings: dict[NamedCell, Equations],
+    opaque: tuple[str, ...],
+) -> Stack:
+    weights = {c: read_cell(c, finder.named, e.forget_bias) for c, e in settings.items()}
+    first, equations = next(iter(settings.items()))
+    activation = equations.activation
+    kind: Cell = "lstm" if first.kind == "lstm" else "gru"
+    if first.kind == "rnn":
+        kind = "rnn_relu" if activation == "relu" else "rnn_tanh"
+    variant = Variant(
+        activation=None if activation == "tanh" or kind == "rnn_relu" else activation,
+        recurrent_activation=equations.gates,
+        hard_sigmoid_slope=equations.slope,
+        reset_before=first.kind == "gru",
+        cell_clip=equations.cell_clip,
+        opaque=opaque,
+    )
+    keys = tuple(finder.document.keys[name] for cell in settings for name in cell.names)
+    ops = tuple(op for layers in plan.uses for row in layers for run in row for op in run.ops)
+    return replace(
+        Stack.build(about.name, kind, [[weights[cell] for cell in row] for row in plan.layers]),
+        go_backwards=bool(plan.backwards),
+        variant=variant,
+        origins=about.origins,
+        sites=Sites(keys, ops, uses=plan.uses),
+    )

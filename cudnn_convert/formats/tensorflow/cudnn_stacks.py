@@ -7,25 +7,26 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from typing import Any
 
 from cudnn_convert.arrays import is_float
-from cudnn_convert.dialects.flat import USUAL_PACKING, read_buffer
+from cudnn_convert.dialects.flat import read_buffer, unpack_with_facts
 from cudnn_convert.dialects.tf_cells import OPAQUE, Group, natural_order, read_cell
 from cudnn_convert.errors import Refused
+from cudnn_convert.facts import StackFacts
 from cudnn_convert.formats.tensorflow import sites, wiring
 from cudnn_convert.formats.tensorflow.cell_stacks import read_group
 from cudnn_convert.formats.tensorflow.document import variable_name
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites, sites_of
 from cudnn_convert.formats.tensorflow.graph import Op, Value, origin, without_calls
 from cudnn_convert.formats.tensorflow.lowering import MIOPEN
-from cudnn_convert.formats.tensorflow.values import is_zero
+from cudnn_convert.formats.tensorflow.runs import cudnn_run
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.compare import cell_difference, cells_of
-from cudnn_convert.rnn.infer import complete
 from cudnn_convert.rnn.layout import Stored, undo_layout
-from cudnn_convert.rnn.packed import input_size_for, packed_size, unpack
-from cudnn_convert.rnn.stack import Cell, Layers, Shape, Stack
+from cudnn_convert.rnn.packed import pack, packed_size, unpack
+from cudnn_convert.rnn.stack import BufferShape, Layers, Stack
 from cudnn_convert.tensor import Tensor, concatenate
 
 _PIECE = re.compile(r"(.*CudnnRNNParamsToCanonical(?:_[0-9]+)?):[0-9]+")
@@ -37,8 +38,10 @@ class CudnnStacks:
     def __init__(self, finder: Finder, groups: list[Group]) -> None:
         self.finder, self.document = finder, finder.document
         self.groups = {self.document.keys[name]: g for g in groups for name in g.names}
-        self.shapes: dict[Op, Shape] = {}
+        self.shapes: dict[Op, BufferShape] = {}
         """Of each op that runs a stack, where it is known."""
+        self.without_first_bias: set[Op] = set()
+        """Those that skip their first input matrix, and its bias with it."""
         self._pieces: dict[str, list[str]] = {}
         for name in sorted(finder.named, key=natural_order):
             if piece := _PIECE.fullmatch(name):
@@ -59,7 +62,9 @@ class CudnnStacks:
                 if stack := self._read_op(ops, buffer if isinstance(buffer, Tensor) else None):
                     layers = shared.setdefault((buffer, stack.shape), stack.layers)
                     reverse = backwards and not stack.shape.bidirectional
-                    stacks.append(replace(stack, layers=layers, go_backwards=reverse))
+                    uses = [[[replace(cudnn_run(op), backwards=reverse)]] for op in ops]
+                    own = replace(sites_of(stack), uses=uses)
+                    stacks.append(replace(stack, layers=layers, go_backwards=reverse, sites=own))
         stacks[first:] = self._paired(stacks[first:])
         for stack in stacks[first:]:
             self._note_surroundings(stack)
@@ -74,7 +79,7 @@ class CudnnStacks:
             if kernel and recurrent and kernel.ndim == recurrent.ndim == 2:
                 stated["hidden_size"] = recurrent.shape[0]
                 stated["input_size"] = kernel.size // max(recurrent.shape[0], 1)
-        if shape := complete(stated):
+        if shape := sites.buffer_shape(op, stated, buffer.size if buffer else None):
             self.shapes |= dict.fromkeys(ops, shape)
         restored = self._restored(holder)
         self.document.claimed.update(restored)
@@ -84,10 +89,9 @@ class CudnnStacks:
         name = name or _scope(self.finder.names.get(keys[0], "") if keys else "")
         stack: Stack | None
         if group:
-            stack = self._with_canonical(group, name, buffer, stated["cell"], op)
+            stack = self._with_canonical(group, name, buffer, op)
         elif buffer or restored:
-            sites.refuse_unknown_buffer(op, stated)
-            stack = self._unpacked(name, buffer or self._joined(restored), stated)
+            stack = self._unpacked(name, buffer or self._joined(restored), stated, op)
         else:
             raise Refused(
                 f"{op.name} reads weights that are not in this file, or that the graph computes. "
@@ -95,12 +99,16 @@ class CudnnStacks:
             )
         if stack is None:
             return None
-        if not stack.shape.proj_size:
-            self.shapes |= dict.fromkeys(ops, stack.shape)
-        if any(asdict(stack.shape)[key] != stated[key] for key in stated if key != "proj_size"):
+        self.shapes |= dict.fromkeys(ops, stack.buffer_shape or BufferShape.of(stack.shape))
+        if self.shapes[op].skip_input and stack.layers[0][0].bw is None:
+            self.without_first_bias.update(ops)
+        if any(asdict(stack.shape)[key] != size for key, size in stated.items()):
             raise Refused(f"{name}: the graph and the checkpoint disagree about its sizes")
-        if not group:
-            sites.refuse_unknown_buffer(op, asdict(stack.shape))
+        if (
+            len({(sites.skips_input(other), sites.stated_shape(other)["cell"]) for other in ops})
+            > 1
+        ):
+            raise Refused(f"{name}: the ops that read its buffer differ in their modes")
         if sites.is_miopen(op):
             stack = self._from_miopen(stack)
         return replace(
@@ -137,51 +145,81 @@ class CudnnStacks:
         return [key for key, stored in found.items() if stored]
 
     def _with_canonical(
-        self, group: Group, name: str, buffer: Tensor | None, cell: Cell | None, op: Op | None
+        self, group: Group, name: str, buffer: Tensor | None, op: Op | None
     ) -> Stack:
-        """One stack from both copies. The buffer keeps both biases, so it is preferred."""
+        """One stack from both copies. If they agree, the buffer is taken: it keeps both biases."""
         self.document.claimed.update(self.document.keys[name] for name in group.names)
-        stack, *others = read_group(self.finder, group, name, cell)
+        cell = sites.stated_shape(op)["cell"] if op else None
+        stack, *others = read_group(self.finder, group, name, of_cudnn=True, cell=cell)
         if others:
             raise Refused(f"{name}: the layers of its canonical copy make no single stack")
-        unknown = op and op.attribute("input_mode", "s", b"linear_input") != b"linear_input"
-        if op and unknown:
-            sites.refuse_unknown_buffer(op, asdict(stack.shape))
-        if buffer is None or stack.shape.proj_size:
+        about, length = self.finder.facts.about(stack.name), buffer.size if buffer else None
+        shape = BufferShape.of(stack.shape)
+        if op:
+            shape = sites.buffer_shape(op, asdict(stack.shape), length) or shape
+        elif length == packed_size(replace(shape, skip_input=True)):
+            shape = replace(shape, skip_input=True)
+        if shape.skip_input:  # the canonical copy has room for the unused matrices all the same
+            stack = replace(stack, layers=unpack(name, pack(stack, shape), shape).layers)
+        stack = replace(stack, buffer_shape=shape)
+        if buffer is None:
             return stack
-        problem: str | None = f"{buffer.size:,} values, not {packed_size(stack.shape):,}"
-        if buffer.size == packed_size(stack.shape):
-            opaque = unpack(stack.name, buffer, stack.shape)
+        problem: str | None = f"{buffer.size:,} values, not {packed_size(shape):,}"
+        if buffer.size == packed_size(shape):
+            opaque = unpack(stack.name, buffer, shape)
             pairs = zip(
                 cells_of([opaque]), cells_of([replace(stack, go_backwards=False)]), strict=True
             )
             problem = next(filter(None, (cell_difference(*pair) for pair in pairs)), None)
-            if not problem:
-                message = "its opaque buffer and its canonical copy agree, and are one stack"
-                self.finder.checkpoint.notes.append(Note("merged", stack.name, message))
-                return replace(stack, layers=opaque.layers)
-        message = (
-            f"its opaque buffer and its canonical copy disagree ({problem}); "
-            "took the canonical copy, as TensorFlow's Saver does"
-        )
-        self.finder.checkpoint.notes.append(Note("assumed", stack.name, message))
-        return stack
+        if not problem:
+            message = "its opaque buffer and its canonical copy agree, and are one stack"
+            self.finder.checkpoint.notes.append(Note("merged", stack.name, message))
+        elif op:
+            evidence = f"the graph's Saver, which rebuilds the differing buffer ({problem})"
+            about.shown("cudnn_copy", "canonical", evidence)
+            return stack
+        else:
+            found_in = (
+                f"how the model is restored, as its two copies differ ({problem}): a default Saver "
+                "takes the canonical one, and a Saver of the trainable variables the opaque one"
+            )
+            if about.ask("cudnn_copy", ("canonical", "opaque"), found_in) == "canonical":
+                return stack
+        return replace(stack, layers=self._unpack(about, buffer, shape, op).layers)
 
-    def _unpacked(self, name: str, buffer: Tensor, stated: Mapping[str, Any]) -> Stack | None:
+    def _unpack(
+        self, about: StackFacts, buffer: Tensor, shape: BufferShape, op: Op | None
+    ) -> Stack:
+        if not (op and op.lowered):
+            return replace(unpack_with_facts(buffer, shape, about), origins=about.origins)
+        stack = unpack(about.name, buffer, shape)
+        if about.stated("skip_input_bias", op.lowered.adds_first_bias):
+            return stack
+        first = tuple(replace(cell, bw=None) for cell in stack.layers[0])
+        return replace(stack, layers=(first, *stack.layers[1:]))
+
+    def _unpacked(
+        self, name: str, buffer: Tensor, stated: Mapping[str, Any], op: Op | None = None
+    ) -> Stack | None:
         finder = self.finder
         name = finder.free_name(name)
-        shape = complete({"input_size": 1, **stated})
-        if shape and "input_size" not in stated:  # then the length states it
-            inputs = input_size_for(buffer.size, shape)
-            shape = replace(shape, input_size=inputs) if inputs else None
+        shape = op and sites.buffer_shape(op, stated, buffer.size)
         if shape and is_float(buffer.dtype):
-            return unpack(name, buffer, shape)
+            return self._unpack(finder.facts.about(name), buffer, shape, op)
         others = {key: tensor for key, tensor in finder.named.items() if tensor is not buffer}
-        stated = {"proj_size": 0, **USUAL_PACKING, **stated}
+        stated = {"biases": "both", **stated}
+        if op and (skips := sites.skips_input(op)) is not None:
+            stated["skip_input"] = skips
         found = read_buffer(
             finder.checkpoint, name, buffer, finder.facts, stated=stated, neighbours=others
         )
-        return finder.checkpoint.stacks.pop() if found else None
+        if not found:
+            return None
+        finder.checkpoint.stacks.pop()
+        # With the sizes known, `auto_select` says whether the input is skipped.
+        if op and (shape := sites.buffer_shape(op, asdict(found.shape), buffer.size)):
+            return self._unpack(finder.facts.about(name), buffer, shape, op)
+        return found
 
     def _joined(self, keys: list[str]) -> Tensor:
         pieces = [self.document.weights.tensors[key] for key in keys]
@@ -226,20 +264,21 @@ class CudnnStacks:
             *sites_of(ahead).ops[1:],
             *sites_of(behind).ops[1:],
         )
+        halves = ([run for (row,) in sites_of(s).uses for run in row] for s in (ahead, behind))
+        uses = [[list(filter(None, pair))] for pair in zip_longest(*halves)]
         return replace(
             ahead,
             name=self.finder.free_name(first if common == first else _scope(common) or first),
             shape=replace(ahead.shape, bidirectional=True),
             layers=((ahead.layers[0][0], behind.layers[0][0]),),
-            sites=Sites(sites_of(ahead).keys + sites_of(behind).keys, ops),
+            sites=Sites(sites_of(ahead).keys + sites_of(behind).keys, ops, uses=uses),
         )
 
     def _note_surroundings(self, stack: Stack) -> None:
-        ops = sites_of(stack).ops
-        states = (1, 2) if stack.cell == "lstm" else (1,)
-        if not all(is_zero(op.source(index)) for op in ops for index in states):
+        runs = [run for (row,) in sites_of(stack).uses for run in row]
+        if not all(run.starts_from_zero for run in runs):
             self.finder.surround(stack.name, "the graph gives it an initial state")
-        if any(len(op.inputs) == 5 and op.source(4).op.kind != "Fill" for op in ops):
+        if any(run.has_mask for run in runs):
             message = "the graph gives it sequence lengths, past which its output is zero"
             self.finder.surround(stack.name, message)
 
@@ -253,7 +292,7 @@ class CudnnStacks:
             with finder.claiming(own):
                 if opaque:
                     name, buffer = _stack_name(opaque), finder.named[opaque]
-                    stack = self._with_canonical(group, name, buffer, None, None)
+                    stack = self._with_canonical(group, name, buffer, None)
                     stacks.append(replace(stack, layout="cudnn", sites=Sites(tuple(own))))
                 else:
                     canonical = group.numbered and all(c.is_canonical for c in group.cells.values())

@@ -11,6 +11,7 @@ from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.dialects.tf_cells import natural_order
 from cudnn_convert.dialects.tf_slots import lone_averages, training_state
 from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.facts import Facts
 from cudnn_convert.formats.tensorflow import objects as object_graph
 from cudnn_convert.formats.tensorflow.bundle import Bundle
 from cudnn_convert.formats.tensorflow.files import Files, locate, parse_file
@@ -69,8 +70,8 @@ def metas_of(proto: Any) -> list[Any]:
     return [] if proto is None else list(getattr(proto, "meta_graphs", [proto]))
 
 
-def open_document(path: Path, notes: list[Note]) -> Document:
-    files = locate(path)
+def open_document(path: Path, facts: Facts, notes: list[Note]) -> Document:
+    files = locate(path, facts)
     notes += files.notes
     bundle = Bundle(files.prefix) if files.prefix else None
     message = {"checkpoint": MetaGraphDef, "frozen graph": GraphDef, "SavedModel": SavedModel}
@@ -86,24 +87,22 @@ def open_document(path: Path, notes: list[Note]) -> Document:
     objects = None
     if bundle and object_graph.KEY in bundle.others:
         objects = Objects(bundle.load(object_graph.KEY).item(), stored, {*graph.objects.values()})
-        notes += objects.notes
     weights = Weights(graph, stored, objects.keys if objects else {})
     document = Document(files, proto, bundle, objects, graph, weights)
-    _name_weights(document, stored, notes)
+    _name_weights(document, stored, facts)
     return document
 
 
-def _name_weights(document: Document, stored: dict[str, Tensor], notes: list[Note]) -> None:
+def _name_weights(document: Document, stored: dict[str, Tensor], facts: Facts) -> None:
     objects = document.objects
     keys = dict(objects.names) if objects else {}
     for key in sorted(stored, key=natural_order):
         if not objects or key not in objects.described:
             keys.setdefault(key.removesuffix(object_graph.VALUE), key)
     named = {name: stored[key] for name, key in keys.items()}
-    if averages := lone_averages(named):
-        keys |= {name: keys[average] for name, average in averages.items()}
-        message = f"holds moving averages in place of {listed(list(averages), 3)}; they are used"
-        notes.append(Note("caution", "", message))
+    averages = {name: keys[average] for name, average in lone_averages(named).items()}
+    if averages and _averages_stand_in(document, averages, facts):
+        keys |= averages
     state = training_state(named)
     document.keys = {name: key for name, key in keys.items() if name not in state}
     kept = set(document.keys.values())
@@ -112,6 +111,18 @@ def _name_weights(document: Document, stored: dict[str, Tensor], notes: list[Not
     constants = () if stored else document.weights.keys.items()
     for key in dict.fromkeys(key for op, key in constants if not is_filler(op)):
         document.keys[unique_name(variable_name(key), document.keys)] = key
+
+
+def _averages_stand_in(document: Document, averages: dict[str, str], facts: Facts) -> bool:
+    about = facts.about("")
+    restored = {(op.name, key) for op, key in document.weights.keys.items()}
+    if restored.issuperset(averages.items()):
+        return about.shown("moving_averages", True, "the graph, whose Saver restores them")
+    found_in = (
+        f"whether the model is meant to run on the moving averages of {listed(list(averages), 3)}, "
+        "which the checkpoint holds in place of those weights"
+    )
+    return about.ask("moving_averages", (True, False), found_in, has_default=False)
 
 
 def variable_name(node: str) -> str:

@@ -39,22 +39,22 @@ def bare_endpoints(document: Document, stacks: Sequence[Stack]) -> tuple[list[Op
     """A graph without a signature does not state them: the last nodes after its stacks."""
     ops = document.graph.ops
     starts = [op for stack in stacks for op in sites_of(stack).ops]
-    inputs = _reach(starts, _producers)
+    inputs = reach(starts, _producers)
     excluded = [op for op in ops if is_gpu_training(op.kind)]
     if document.bundle:  # a training graph's loss also takes labels
         excluded += [op for op in ops if _TRAINING.search(op.name) or _is_total(op)]
         excluded += [op for op in ops if op.kind == "Placeholder" and op not in inputs]
-    after = _reach(starts or ops, lambda op: [] if op.kind == "Shape" else op.consumers)
-    after -= _reach(excluded, lambda op: op.consumers)
+    after = reach(starts or ops, lambda op: [] if op.kind == "Shape" else op.consumers)
+    after -= reach(excluded, lambda op: op.consumers)
     results = [op for op in ops if op in after and not op.home[1] and _gives_result(op)]
     telling = [op for op in results if _TELLING.search(op.name)]
     named = [op for op in telling if "/" not in op.name] or telling
     candidates = (
         named if named and (document.bundle or named[0].name.startswith("Identity")) else results
     )
-    earlier = _reach((p for op in candidates for p in _producers(op)), _producers)
+    earlier = reach((p for op in candidates for p in _producers(op)), _producers)
     outputs = [op for op in candidates if op not in earlier]
-    needed = _reach(outputs, _producers)
+    needed = reach(outputs, _producers)
     return [op for op in ops if op in needed and op.kind == "Placeholder"], outputs
 
 
@@ -98,7 +98,7 @@ def _producers(op: Op) -> list[Op]:
     return [value.op for value in op.inputs]
 
 
-def _reach(starts: Iterable[Op], following: Callable[[Op], list[Op]]) -> set[Op]:
+def reach(starts: Iterable[Op], following: Callable[[Op], list[Op]]) -> set[Op]:
     found: set[Op] = set()
     pending = list(starts)
     while pending:

@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError
 from cudnn_convert.containers.binary import followed, inside, map_file
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_limit
 from cudnn_convert.containers.probe import Probe, refuse_mistake
-from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.errors import UnreadableSource, UsageError
+from cudnn_convert.facts import Facts
 from cudnn_convert.formats import tensorflow as detection
 from cudnn_convert.formats.tensorflow.library import CheckpointState
 from cudnn_convert.notes import Note, listed
@@ -33,18 +34,18 @@ class Files:
     notes: list[Note] = field(default_factory=list)
 
 
-def locate(path: Path) -> Files:
+def locate(path: Path, facts: Facts) -> Files:
     if path.is_dir():
         for name in detection.SAVED_MODEL_NAMES:
             if os.path.lexists(path / name):
                 return _saved_model(inside(path, name))
-        return _training_folder(path, path / detection.STATE_NAME)
+        return _training_folder(path, path / detection.STATE_NAME, facts)
     if not path.is_file():
         return _checkpoint(path)
     if path.name in detection.SAVED_MODEL_NAMES and not detection.is_graph(Probe(path)):
         return _saved_model(path)
     if detection.is_state(Probe(path)):
-        return _training_folder(path.parent, path)
+        return _training_folder(path.parent, path, facts)
     if detection.is_part(path):
         return _checkpoint(detection.prefix_of(path))
     if detection.is_table(path):
@@ -88,7 +89,7 @@ def _checkpoint(prefix: Path) -> Files:
     return Files("checkpoint", companion(meta) if os.path.lexists(meta) else None, prefix)
 
 
-def _training_folder(folder: Path, state: Path) -> Files:
+def _training_folder(folder: Path, state: Path, facts: Facts) -> Files:
     named = ""
     if state.is_file():
         named = parse_file(followed(folder, state), CheckpointState, True).model_checkpoint_path
@@ -102,12 +103,13 @@ def _training_folder(folder: Path, state: Path) -> Files:
             files = _checkpoint(followed(folder, prefix))
             break
     else:
-        files = _newest(folder, f"{state} names {named!r}, which is not there" if named else "")
+        problem = f"{state} names {named!r}, which is not there" if named else ""
+        files = _chosen_step(folder, problem, facts)
     files.in_folder = True
     return files
 
 
-def _newest(folder: Path, problem: str) -> Files:
+def _chosen_step(folder: Path, problem: str, facts: Facts) -> Files:
     found = {
         detection.prefix_of(path).name
         for path in folder.iterdir()
@@ -117,9 +119,16 @@ def _newest(folder: Path, problem: str) -> Files:
     if len(stems) != 1:
         choice = f"name one of {listed(sorted(found))}" if found else "it holds no checkpoint"
         raise UnreadableSource(f"{problem or f'{folder} has no file `checkpoint`'}; {choice}")
-    newest = max(found, key=lambda name: (len(name), name))
-    files = _checkpoint(followed(folder, folder / newest))
-    if problem or len(found) > 1:
-        why = problem or "the folder has no file `checkpoint` to say which is meant"
-        files.notes.append(Note("assumed", "", f"took the highest step, {newest}: {why}"))
+    (stem,) = stems
+    steps = {int(name.removeprefix(stem) or 0): name for name in sorted(found)}
+    step = max(steps)
+    if len(found) > 1:
+        why = problem or "the folder has no file `checkpoint`"
+        found_in = f"the step that you mean ({why}), or name that checkpoint itself"
+        step = facts.about("").ask("step", sorted(steps, reverse=True), found_in)
+    if step not in steps:
+        raise UsageError(f"--set step={step}: {folder} holds only {listed(sorted(found))}")
+    files = _checkpoint(followed(folder, folder / steps[step]))
+    if problem and len(found) == 1:
+        files.notes.append(Note("caution", "", f"{problem}; its only checkpoint is {steps[step]}"))
     return files

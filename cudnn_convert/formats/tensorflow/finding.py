@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from cudnn_convert.checkpoint import Checkpoint, unique_name
 from cudnn_convert.errors import Refused
-from cudnn_convert.facts import Facts
+from cudnn_convert.facts import Facts, StackFacts
+from cudnn_convert.formats.tensorflow.cell_uses import CellUses
 from cudnn_convert.formats.tensorflow.document import Document
 from cudnn_convert.formats.tensorflow.graph import Op
+from cudnn_convert.formats.tensorflow.runs import Run
 from cudnn_convert.formats.tensorflow.steps import Steps
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Stack
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,9 @@ class Sites:
     """Where the graph runs it; for a bidirectional Keras layer, the forward op comes first."""
     keras: tuple[tuple[str, ...], ...] = ()
     """Of a Keras layer that was found by name: each direction's keys, in the order of its roles."""
+    uses: Sequence[Sequence[Sequence[Run]]] = ()
+    """For each place where the graph runs it, the runs by layer and direction.
+    An op that computes several layers or both directions is one run."""
 
 
 def sites_of(stack: Stack) -> Sites:
@@ -34,6 +42,9 @@ def sites_of(stack: Stack) -> Sites:
 
 
 class Finder:
+    cell_uses: CellUses
+    """Set once the cells are known."""
+
     def __init__(self, checkpoint: Checkpoint, document: Document, facts: Facts) -> None:
         self.checkpoint, self.document, self.facts = checkpoint, document, facts
         self.named = document.unclaimed()
@@ -49,6 +60,13 @@ class Finder:
 
     def release_name(self, name: str) -> None:
         self._stack_names.discard(name)
+
+    def record(self, about: StackFacts, key: str, value: T) -> T:
+        """A fact that the graph shows. A checkpoint's graph is a file of its own."""
+        files = self.document.files
+        if files.form == "checkpoint" and files.graph:
+            return about.shown(key, value, files.graph.name)
+        return about.stated(key, value)
 
     def surround(self, name: str, message: str) -> None:
         self.checkpoint.export_notes.append(Note("surroundings", name, message))

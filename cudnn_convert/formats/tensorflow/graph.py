@@ -42,6 +42,8 @@ class Op:
     """Set where the node calls a function of ours, which is not expanded."""
     rank: int = -1
     """Its place in the order of the data flow."""
+    number: int = 0
+    """Its place in the file, which is the order in which the model's code made the nodes."""
 
     def attribute(self, name: str, kind: str, default: Any = None) -> Any:
         """`kind` is the field of AttrValue. An attribute at its default may be left out."""
@@ -108,6 +110,7 @@ class Graph:
         self.ops: list[Op] = []
         self.objects: dict[Op, int] = {}
         """Variables that an exported function captures, with their numbers in the object graph."""
+        self._top_level: list[dict[str, list[Op]]] = [{} for _ in metas]
         self._calls: deque[_Call] = deque()
         for self._number, meta in enumerate(metas):
             graph = meta.graph_def
@@ -123,7 +126,7 @@ class Graph:
             self._variables = {
                 n for n, node in enumerate(objects.nodes) if node.HasField("variable")
             }
-            self._add_nodes(graph.node, "", {}, ())
+            self._add_nodes(graph.node, "", self._top_level[self._number], ())
             self._expand()
             for name in self._bound:
                 if name in self._library and name not in self._called:
@@ -133,9 +136,13 @@ class Graph:
             op.kind = "Identity"
         self._sort()
 
+    def tensor(self, number: int, name: str) -> Value:
+        """A signature's tensor, by the number of its graph and its name there."""
+        return self._resolve(name, self._top_level[number], "a signature")
+
     def _new(self, kind: str, name: str, *inputs: Value) -> Op:
         check_limit(len(self.ops), self._limit, "the number of nodes, with all calls expanded,")
-        self.ops.append(Op(kind, name))
+        self.ops.append(Op(kind, name, number=len(self.ops)))
         for value in inputs:
             self.ops[-1].take(value)
         return self.ops[-1]

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
+from cudnn_convert.arrays import is_float
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.dialects import keras
 from cudnn_convert.dialects.tf_cells import natural_order
 from cudnn_convert.errors import Refused
 from cudnn_convert.formats.tensorflow import wiring
-from cudnn_convert.formats.tensorflow.files import companion, parse_file
+from cudnn_convert.formats.tensorflow.document import Document
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites
 from cudnn_convert.formats.tensorflow.graph import without_calls
-from cudnn_convert.formats.tensorflow.library import KerasMetadata
+from cudnn_convert.formats.tensorflow.keras_metadata import CPU_NAMES
+from cudnn_convert.formats.tensorflow.runs import Run, StepEnds, runs_of
 from cudnn_convert.formats.tensorflow.steps import Step
 from cudnn_convert.notes import listed
 from cudnn_convert.rnn.stack import Stack
 
-METADATA_NAME = "keras_metadata.pb"
-CUDNN_CLASSES = ("CuDNNLSTM", "CuDNNGRU")
+EQUATIONS_KEY = "_CUDNN_CONVERT_CUDNN_EQUATIONS"
+"""A rewritten checkpoint lists here the recurrent kernels that came from CuDNN layers."""
 
+_CUDNN_CLASSES = (*CPU_NAMES, *CPU_NAMES.values())
+_STATES = re.compile(r"(\A|/)(_?states/[0-9/]+|[Vv]ariable(_[0-9]+)?)\Z")
 _CELL = re.compile(r"(\A|/)(cell|(lstm|gru|simple_rnn)_cell(_[0-9]+)*)\Z")
 _DIRECTION = re.compile(r"(?:(.*)/)?(forward|backward)_[^/]*")
 _ORDERS = {"lstm": "ifgo", "gru": "zr", "rnn": ""}
@@ -31,25 +35,18 @@ _SETTINGS = ("activation", "recurrent_activation", "reset_after", "go_backwards"
 _UNKNOWN = "equations that are not those of Keras's own cell"
 
 
-def layer_configs(finder: Finder) -> dict[str, dict[str, Any]]:
-    """What a Keras 2 SavedModel says of each layer (`class_name`, `config`), by its path."""
-    files, objects = finder.document.files, finder.document.objects
-    if files.form != "SavedModel" or not files.graph or not objects:
-        return {}
-    path = files.graph.parent / METADATA_NAME
-    if path.exists():
-        texts = {n.node_id: n.metadata for n in parse_file(companion(path), KerasMetadata).nodes}
-    else:  # before 2.4
-        nodes = finder.document.proto.meta_graphs[0].object_graph_def.nodes
-        texts = {number: node.user_object.metadata for number, node in enumerate(nodes)}
-    paths = objects.paths
-    return {paths[n]: json.loads(text) for n, text in texts.items() if text and n in paths}
+def listed_kernels(document: Document) -> list[str]:
+    """The keys under `EQUATIONS_KEY`."""
+    if not document.bundle or EQUATIONS_KEY not in document.bundle.strings():
+        return []
+    return [key.decode() for key in document.bundle.load(EQUATIONS_KEY).ravel()]
 
 
 class KerasStacks:
     def __init__(self, finder: Finder, configs: dict[str, dict[str, Any]]) -> None:
         self.finder, self.configs = finder, configs
         self.tensors = finder.document.weights.tensors
+        self._from_cudnn = listed_kernels(finder.document)
         objects = finder.document.objects
         self.defaults = keras.KERAS_2_2
         if objects:
@@ -78,7 +75,19 @@ class KerasStacks:
             scopes = [ways[way] for way in sorted(ways, reverse=True)]
             with self.finder.claiming(key for s in scopes for key in members[s].values()):
                 halves = [(scope, _roles(scope, members[scope])) for scope in scopes]
+                for scope, keys in halves:
+                    self._refuse_extra_parts(scope, keys)
                 self._read_layer(owner, halves)
+
+    def _refuse_extra_parts(self, scope: str, keys: tuple[str, ...]) -> None:
+        """A subclass's own layers, such as layer normalisation, lie deeper in the cell's scope."""
+        if self._steps(keys[1]) or not (scope or self.finder.document.objects):
+            return
+        prefix = f"{scope}/".lstrip("/")
+        unclaimed = self.finder.document.unclaimed().items()
+        inside = [n for n, tensor in unclaimed if n.startswith(prefix) and is_float(tensor.dtype)]
+        if extra := [name for name in inside if not _STATES.search(name)]:
+            raise Refused(f"{scope} is no standard Keras cell: it also has {listed(extra, 3)}")
 
     def _read_layer(self, owner: str, halves: list[tuple[str, tuple[str, ...]]]) -> None:
         stacks = self.finder.checkpoint.stacks
@@ -137,9 +146,14 @@ class KerasStacks:
         for entry in filter(None, described):
             config = entry.get("config") or {}
             settings |= {key: config[key] for key in _SETTINGS if key in config}
+        if keys[1] in self._from_cudnn:
+            settings |= keras.CUDNN_SETTINGS
+        if reading := next(filter(None, map(wiring.reading_order, self._steps(keys[1]))), None):
+            backwards, time_axis = reading
+            settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
         slope = self.defaults.hard_sigmoid_slope
         kind = (described[-1] or {}).get("class_name")
-        if kind in CUDNN_CLASSES or (kind in _CLASSES and "activation" in settings):
+        if kind in _CUDNN_CLASSES or (kind in _CLASSES and "activation" in settings):
             return settings, slope, False
         cell, _ = keras.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
         steps = [s for s in self._steps(keys[1]) if cell.startswith(s.equations.cell)]
@@ -151,9 +165,6 @@ class KerasStacks:
             "recurrent_activation": equations.gates,
             "reset_after": not equations.reset_before,
         }
-        if reading := next(filter(None, map(wiring.reading_order, steps)), None):
-            backwards, time_axis = reading
-            settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
         custom = equations.forget_bias or equations.cell_clip or steps[0].keys != set(keys)
         altered = wiring.alters_state(steps, [step.output for step in steps])
         return settings, equations.slope, bool(custom or altered)
@@ -173,7 +184,19 @@ class KerasStacks:
         if custom:
             stack = replace(stack, variant=replace(stack.variant, opaque=(_UNKNOWN,)))
         ops = tuple(op for keys in directions for op in self.finder.steps.uses.get(keys[1], ()))
-        return replace(stack, sites=Sites(sum(directions, ()), ops, tuple(directions)))
+        runs = [self._runs(keys, stack.runs_backwards(way)) for way, keys in enumerate(directions)]
+        uses = [[list(filter(None, row))] for row in zip_longest(*runs)] if all(runs) else []
+        return replace(stack, sites=Sites(sum(directions, ()), ops, tuple(directions), uses))
+
+    def _runs(self, keys: tuple[str, ...], backwards: bool) -> list[Run]:
+        steps = {step.output: step for step in self._steps(keys[1])}
+        of_inputs = set(self.finder.steps.uses.get(keys[0], ()))
+        ends = [
+            StepEnds(step, x.source(0), wiring.before_ones(step.product.source(0), [*steps]), y)
+            for y, step in steps.items()
+            for x in [op for op in step.products if op in of_inputs][:1]
+        ]
+        return [replace(run, backwards=backwards) for run in runs_of(ends)]
 
 
 def _roles(scope: str, members: dict[str, str]) -> tuple[str, ...]:

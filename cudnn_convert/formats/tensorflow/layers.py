@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from cudnn_convert.checkpoint import Layer
@@ -12,6 +13,11 @@ from cudnn_convert.formats.tensorflow.values import SUMS, small_constant
 from cudnn_convert.tensor import Tensor
 
 _MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
+_CONVOLUTIONS = {
+    **dict.fromkeys(("Conv", "Conv2D", "Conv3D"), ""),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), "Transpose"),
+}
+_DEFAULT_NAME = re.compile(r"(?:\A|/)conv[123]d(_transpose)?(?:_[0-9]+)?/kernel\Z")
 
 
 def other_weights(
@@ -41,7 +47,7 @@ def _by_roles(
     for scope, sources in scopes.items():
         roles = {role: tensors[name] for role, name in sources.items()}
         described = configs.get(scope, {})
-        kind = described.get("class_name") or keras_layers.class_by_roles(roles)
+        kind = described.get("class_name") or _class_of(finder, scope, sources, roles)
         config = described.get("config") or {}
         if not (scope and kind):
             continue
@@ -54,6 +60,28 @@ def _by_roles(
             finder.surround(scope, caveat)
         layers += found
     return layers
+
+
+def _class_of(
+    finder: Finder, scope: str, sources: dict[str, str], roles: dict[str, Tensor]
+) -> str | None:
+    """A convolution, a transposed one and others can have the same shapes. Their ops differ."""
+    kernel, bias = roles.get("kernel"), roles.get("bias")
+    if roles.keys() - {"bias"} != {"kernel"} or not kernel or not 3 <= kernel.ndim <= 5:
+        return keras_layers.class_by_roles(roles)
+    plain, key = f"Conv{kernel.ndim - 2}D", finder.document.keys[sources["kernel"]]
+    weights, objects = finder.document.weights, finder.document.objects
+    if key in weights.keys.values():
+        ops = (op for op in finder.document.graph.ops if op.kind in _CONVOLUTIONS)
+        users = [op for op in ops if weights.roots(op.source(1)) == [key]]
+        # The gradient of either is the other, and comes later.
+        first = min(users, key=lambda op: op.number, default=None)
+        return plain + _CONVOLUTIONS[first.kind] if first else None
+    if bias and kernel.shape[-1] != kernel.shape[-2]:
+        return keras_layers.class_by_roles(roles)
+    label = objects.labels.get(key, "") if objects else f"{scope}/kernel"
+    named = _DEFAULT_NAME.search(label)
+    return named and plain + "Transpose" * bool(named[1])
 
 
 def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:

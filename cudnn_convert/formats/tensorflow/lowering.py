@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cudnn_convert.formats.tensorflow.functions import (
     BOOL,
     FLOAT32,
@@ -19,7 +21,7 @@ from cudnn_convert.formats.tensorflow.library import DTYPES, STRING, tf
 from cudnn_convert.formats.tensorflow.spec import Role, Spec
 from cudnn_convert.rnn.layout import Layout
 from cudnn_convert.rnn.packed import packed_size
-from cudnn_convert.rnn.stack import GATES, Shape
+from cudnn_convert.rnn.stack import GATES, BufferShape
 
 MIOPEN = Layout(lstm_gates="ifog", gru_gates="zrn")
 """The gate order in which an AMD build of TensorFlow takes the same buffer."""
@@ -33,9 +35,9 @@ def output_shapes(spec: Spec) -> Sequence[Dimensions | None]:
     shape = spec.shape
     if spec.role == "run":
         state = [shape.num_layers * shape.directions, -1][:: 1 if spec.time_major else -1]
-        h = [*state, shape.hidden_size]
+        h, c = [*state, shape.state_size], [*state, shape.hidden_size]
         scratch = [None] * min(spec.version, 2)
-        return [[-1, -1, shape.output_size], h, h if shape.cell == "lstm" else [], *scratch]
+        return [[-1, -1, shape.output_size], h, c if shape.cell == "lstm" else [], *scratch]
     if spec.role == "unpack":
         return _pieces(shape)
     return [None] * 4 if spec.role == "gradient" else [[1 if spec.role == "size" else -1]]
@@ -48,16 +50,63 @@ def lower(spec: Spec, name: str) -> list[Any]:
     return [*(part.proto for loop in loops for part in (loop.condition, loop.body)), main.proto]
 
 
-def _pieces(shape: Shape) -> list[tuple[int, ...]]:
+def _pieces(shape: BufferShape) -> list[tuple[int, ...]]:
     """The buffer gate by gate, as the canonical ops cut it."""
     gates, hidden = len(GATES[shape.cell]), shape.hidden_size
-    matrices: list[tuple[int, ...]] = [
-        (hidden, width)
-        for layer in range(shape.num_layers)
-        for width in (shape.layer_input_size(layer), hidden) * shape.directions
-        for _ in range(gates)
-    ]
-    return matrices + [(hidden,)] * len(matrices)
+    matrices: list[tuple[int, ...]] = []
+    for layer in range(shape.num_layers):
+        for _ in range(shape.directions):
+            matrices += [(hidden, shape.layer_input_size(layer))] * gates
+            matrices += [(hidden, shape.state_size)] * gates
+            if shape.proj_size:
+                matrices.append((shape.proj_size, hidden))
+    return matrices + [(hidden,)] * (2 * gates * shape.num_layers * shape.directions)
+
+
+def _stored_pieces(shape: BufferShape) -> list[int]:
+    """The numbers of the pieces that take room in the buffer."""
+    gates = len(GATES[shape.cell])
+    per_cell = 2 * gates + bool(shape.proj_size)
+    first_inputs = {
+        way * per_cell + gate for way in range(shape.directions) for gate in range(gates)
+    }
+    numbers = range(len(_pieces(shape)))
+    return [n for n in numbers if shape.has_first_matrices or n not in first_inputs]
+
+
+def _cells(f: Function, shape: BufferShape, params: Wire) -> list[dict[str, Wire]]:
+    """Each cell's parts of the buffer, still flat."""
+    rows, count = shape.gate_rows, shape.num_layers * shape.directions
+    sizes = {}
+    for cell in range(count):
+        layer = cell // shape.directions
+        if layer or shape.has_first_matrices:
+            sizes[cell, "w"] = rows * shape.layer_input_size(layer)
+        sizes[cell, "r"] = rows * shape.state_size
+        if shape.proj_size:
+            sizes[cell, "projection"] = shape.proj_size * shape.hidden_size
+    sizes |= {(cell, bias): rows for cell in range(count) for bias in ("bw", "br")}
+    cells: list[dict[str, Wire]] = [{} for _ in range(count)]
+    pieces = f.split(f.reshape(params, -1), list(sizes.values()), 0)
+    for (cell, part), piece in zip(sizes, pieces, strict=True):
+        cells[cell][part] = piece
+    return cells
+
+
+def _cell_values(
+    f: Function, spec: Spec, parts: dict[str, Wire], layer: int, dtype: int
+) -> dict[str, Wire]:
+    """One cell's weights as its loop takes them."""
+    shape, bw, br = spec.shape, parts["bw"], parts["br"]
+    heights = {"w": shape.gate_rows, "r": shape.gate_rows, "projection": shape.proj_size}
+    values = {
+        part: f.op("Transpose", f.reshape(parts[part], height, -1), [1, 0])
+        for part, height in heights.items()
+        if part in parts
+    }
+    if not layer and not spec.adds_first_bias:
+        bw = f.constant(np.zeros(shape.gate_rows), dtype)
+    return values | {"bias": bw if shape.cell == "gru" else f.op("AddV2", bw, br), "br": br}
 
 
 def _size_arguments(f: Function) -> None:
@@ -73,14 +122,17 @@ def _size(f: Function, spec: Spec) -> None:
 def _pack(f: Function, spec: Spec) -> None:
     _size_arguments(f)
     pieces = [f.argument(f"piece_{n}", spec.dtype) for n, _ in enumerate(_pieces(spec.shape))]
-    f.result("params", f.join([f.reshape(piece, -1) for piece in pieces], 0))
+    f.result("params", f.join([f.reshape(pieces[n], -1) for n in _stored_pieces(spec.shape)], 0))
 
 
 def _unpack(f: Function, spec: Spec) -> None:
     _size_arguments(f)
-    shapes = _pieces(spec.shape)
-    pieces = f.split(f.argument("params", spec.dtype), [math.prod(shape) for shape in shapes], 0)
-    for number, (piece, shape) in enumerate(zip(pieces, shapes, strict=True)):
+    shapes, stored = _pieces(spec.shape), _stored_pieces(spec.shape)
+    cuts = f.split(f.argument("params", spec.dtype), [math.prod(shapes[n]) for n in stored], 0)
+    pieces = dict(zip(stored, cuts, strict=True))
+    for number, shape in enumerate(shapes):
+        # A skipped matrix passes the input on, as the identity does.
+        piece = pieces.get(number) or f.constant(np.eye(shape[0]), spec.dtype)
         f.result(f"piece_{number}", f.reshape(piece, *shape))
 
 
@@ -112,30 +164,24 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     span = f.op("AddV2", f.cast(f.op("Sqrt", f.cast(steps, FLOAT32)), INT32), 1)
     runs = f.op("FloorDiv", f.op("AddV2", steps, f.op("Sub", span, 1)), span)
     extras |= {"start": f.constant(0), "span": span, "steps": steps}
-    cells, hidden, rows = shape.num_layers * shape.directions, shape.hidden_size, shape.gate_rows
+    cells, widths = shape.num_layers * shape.directions, _state_widths(shape)
     # Batch-major states reach cuDNN as they lie in memory: they are reshaped, not transposed.
     given = {"h": first_h, "c": first_c} if shape.cell == "lstm" else {"h": first_h}
-    first = {n: f.split(f.reshape(s, -1, hidden), [1] * cells, 0) for n, s in given.items()}
+    first = {n: f.split(f.reshape(s, -1, widths[n]), [1] * cells, 0) for n, s in given.items()}
     last: dict[str, list[Wire]] = {name: [] for name in given}
-    widths = [shape.layer_input_size(cell // shape.directions) for cell in range(cells)]
-    sizes = [rows * size for width in widths for size in (width, hidden)] + [rows] * 2 * cells
-    pieces = f.split(f.reshape(params, -1), sizes, 0)
+    parts = _cells(f, shape, params)
     # Each cell has loops of its own, because tf2onnx can use a body only once.
     loops = [_loops(f.proto.signature.name, spec, dtype, cell) for cell in range(cells)]
     for layer in range(shape.num_layers):
         halves = []
         for cell in range(layer * shape.directions, (layer + 1) * shape.directions):
             _, outer = loops[cell]
-            w, r = (
-                f.op("Transpose", f.reshape(piece, rows, -1), [1, 0])
-                for piece in pieces[2 * cell : 2 * cell + 2]
-            )
-            bw, br = pieces[2 * (cells + cell) : 2 * (cells + cell + 1)]
-            bias = bw if shape.cell == "gru" else f.op("AddV2", bw, br)
-            values = {name: first[name][cell] for name in given} | extras
-            values |= {"x": x, "w": w, "bias": bias, "r": r, "br": br}
+            values = {name: first[name][cell] for name in given} | extras | {"x": x}
+            values |= _cell_values(f, spec, parts[cell], layer, dtype)
             found = _collect(f, outer, runs, values, bool(cell % shape.directions))
-            halves.append(f.reshape(found["y"], steps, batch, hidden))  # restores a static length
+            halves.append(
+                f.reshape(found["y"], steps, batch, widths["h"])
+            )  # restores a static length
             for name, states in last.items():
                 states.append(found[name])
         x = f.join(halves, 2)
@@ -147,12 +193,16 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     )
     for name in ("h", "c"):
         order = (cells, batch) if spec.time_major else (batch, cells)
-        state = f.reshape(f.join(last[name], 0), *order, hidden) if name in last else None
+        state = f.reshape(f.join(last[name], 0), *order, widths[name]) if name in last else None
         f.result(f"output_{name}", f.cast(state or f.constant(0, dtype), spec.dtype))
     f.result("reserve_space", f.constant([0], spec.dtype))
     if spec.version > 1:
         f.result("host_reserved", f.constant([0], _INT8))
     return [loop for pair in loops for loop in pair]
+
+
+def _state_widths(shape: BufferShape) -> dict[str, int]:
+    return {"h": shape.state_size} | ({"c": shape.hidden_size} if shape.cell == "lstm" else {})
 
 
 def _collect(
@@ -172,20 +222,22 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     """
     shape = spec.shape
     hidden, rows = shape.hidden_size, shape.gate_rows
-    states = dict.fromkeys("hc" if shape.cell == "lstm" else "h", (dtype, (-1, hidden)))
+    states = {name: (dtype, (-1, width)) for name, width in _state_widths(shape).items()}
     common = {
         **states,
-        "y": (dtype, (-1, -1, hidden)),
-        "r": (dtype, (hidden, rows)),
+        "y": (dtype, (-1, -1, shape.state_size)),
+        "r": (dtype, (shape.state_size, rows)),
         **({"br": (dtype, (rows,))} if shape.cell == "gru" else {}),
+        **({"projection": (dtype, (hidden, shape.proj_size))} if shape.proj_size else {}),
     }
+    skips = shape.skip_input and cell < shape.directions
     masked = spec.version == 3
     backwards = bool(cell % shape.directions)
     width = shape.layer_input_size(cell // shape.directions)
     of_run: dict[str, tuple[int, Dimensions]] = {"driven": (dtype, (-1, -1, rows))}
     of_sequence: dict[str, tuple[int, Dimensions]] = {
         "x": (dtype, (-1, -1, width)),
-        "w": (dtype, (width, rows)),
+        **({} if skips else {"w": (dtype, (width, rows))}),
         "bias": (dtype, (rows,)),
         **dict.fromkeys(("start", "span", "steps"), (INT32, ())),
     }
@@ -210,7 +262,8 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
         times = f.op("Sub", f.op("Sub", now["steps"], 1), times)
     # The input's share of the gates, for one run at a time, so that it stays in the cache.
     count, inputs = f.op("Sub", stop, start), f.reshape(f.item(now["x"], times), -1, width)
-    driven = f.op("BiasAdd", f.op("MatMul", inputs, now["w"]), now["bias"])
+    driven = f.join([inputs] * (rows // hidden), 1) if skips else f.op("MatMul", inputs, now["w"])
+    driven = f.op("BiasAdd", driven, now["bias"])
     values = {**now, "driven": f.reshape(driven, count, -1, rows)}
     if masked:
         values["live"] = _live(f, times, now["lengths"])
@@ -244,7 +297,8 @@ def _step(f: Function, spec: Spec, driven: Wire, now: dict[str, Wire]) -> dict[s
         return {"h": f.op("Relu" if cell == "rnn_relu" else "Tanh", total)}
     gates = {g: f.op("Tanh" if g == "g" else "Sigmoid", sum_) for g, sum_ in by_gate(total).items()}
     c = f.op("AddV2", f.op("Mul", gates["f"], now["c"]), f.op("Mul", gates["i"], gates["g"]))
-    return {"h": f.op("Mul", gates["o"], f.op("Tanh", c)), "c": c}
+    h = f.op("Mul", gates["o"], f.op("Tanh", c))
+    return {"h": f.op("MatMul", h, now["projection"]) if "projection" in now else h, "c": c}
 
 
 _BUILDERS: dict[Role, Callable[[Function, Spec], list[Loop] | None]] = {

@@ -9,9 +9,8 @@ from typing import Any
 
 from cudnn_convert.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
-from cudnn_convert.dialects.tf_cells import cell_tail, has_lstm_shape
+from cudnn_convert.dialects.tf_cells import NAMELESS_LSTM, cell_tail, has_lstm_shape
 from cudnn_convert.formats.tensorflow.library import ObjectGraph
-from cudnn_convert.notes import Note
 from cudnn_convert.tensor import Tensor
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -39,9 +38,10 @@ class Objects:
                         attribute.checkpoint_key,
                         attribute.full_name,
                     )
+        self.labels = {key: labels[number] for number, key in self.keys.items()}
+        """Each variable's own name, by its key."""
         self.paths = self._walk(through_aliases=False)
         """Of each object that has a telling one."""
-        self.notes: list[Note] = []
         self._name_cells(labels, stored)
         self.names: dict[str, str] = {}
         """The key of each of the model's own variables, by our name for it."""
@@ -68,9 +68,8 @@ class Objects:
             tails = {variable: cell_tail(labels[variable]) for variable in own.values()}
             nameless = own.keys() == {"kernel", "bias"} and not any(map(labels.get, tails))
             if nameless and has_lstm_shape(stored[self.keys[own["kernel"]]]):
-                tails = {own[leaf]: f"cudnn_compatible_lstm_cell/{leaf}" for leaf in own}
-                message = "took unnamed variables of an LSTM's shapes for tf.contrib's CudnnLSTM"
-                self.notes = [Note("inferred", "", message)]
+                # tf.contrib's CudnnLSTM saves these, but so may a class of the user's.
+                tails = {own[leaf]: f"{NAMELESS_LSTM}/{leaf}" for leaf in own}
             # Keras lists the variables of inner layers too, but under numbers.
             if not any(name.isdecimal() for name in own):
                 self.paths |= {n: f"{path}/{t}".lstrip("/") for n, t in tails.items() if t}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
@@ -9,16 +10,18 @@ from cudnn_convert.dialects.tf_cells import Kind, find_cells, group_cells
 from cudnn_convert.errors import Refused
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.tensorflow import sites, wiring
+from cudnn_convert.formats.tensorflow.cell_uses import CellUses
 from cudnn_convert.formats.tensorflow.cudnn_stacks import CudnnStacks
 from cudnn_convert.formats.tensorflow.document import Document, open_document, training_note
 from cudnn_convert.formats.tensorflow.finding import Finder, sites_of
 from cudnn_convert.formats.tensorflow.graph import Op
-from cudnn_convert.formats.tensorflow.keras_stacks import CUDNN_CLASSES, KerasStacks, layer_configs
+from cudnn_convert.formats.tensorflow.keras_metadata import CPU_NAMES, layer_configs
+from cudnn_convert.formats.tensorflow.keras_stacks import KerasStacks
 from cudnn_convert.formats.tensorflow.layers import other_weights
 from cudnn_convert.formats.tensorflow.steps import Step
+from cudnn_convert.formats.tensorflow.surroundings import other_computation
 from cudnn_convert.notes import Note, listed
-from cudnn_convert.rnn.infer import complete
-from cudnn_convert.rnn.stack import Shape, Stack
+from cudnn_convert.rnn.stack import BufferShape, Stack
 
 _MODEL_ROUTE = (
     "For the whole model as ONNX, first rewrite it with `cudnn-convert convert SRC DST --to "
@@ -28,14 +31,13 @@ _MODEL_ROUTE = (
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path)
-    checkpoint.document = document = open_document(path, checkpoint.notes)
+    checkpoint.document = document = open_document(path, facts, checkpoint.notes)
     checkpoint.form = _form(document)
     checkpoint.has_graph = bool(document.graph.ops)
     checkpoint.model_route = _MODEL_ROUTE * checkpoint.has_graph
     finder = Finder(checkpoint, document, facts)
-    configs = layer_configs(finder)
-    shapes = _find_stacks(finder, KerasStacks(finder, configs))
-    _plan_lowering(document, shapes)
+    configs = layer_configs(document)
+    _plan_lowering(document, _find_stacks(finder, KerasStacks(finder, configs)))
     document.obstacles += [
         f"no op of the graph runs {stack.name}, so there is none to replace; pass --stacks-only"
         for stack in checkpoint.stacks
@@ -43,12 +45,9 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     ]
     checkpoint.stacks.sort(key=_place_in_flow)
     _find_gpu_only(checkpoint, document)
-    if any(entry.get("class_name") in CUDNN_CLASSES for entry in configs.values()):
-        message = (
-            "Keras's load_model rebuilds this model's CuDNN layers, even after a rewrite: "
-            "on a CPU, use tf.saved_model.load"
-        )
-        checkpoint.notes.append(Note("caution", "", message))
+    rebuilt = (entry for entry in configs.values() if entry.get("class_name") in CPU_NAMES)
+    checkpoint.gpu_only += [f"{entry['class_name']} {entry.get('name')}" for entry in rebuilt]
+    checkpoint.other_computation += other_computation(document, checkpoint.stacks)
     checkpoint.tensors, checkpoint.layers = other_weights(finder, configs)
     checkpoint.export_notes += training_note(document.training)
     unread = [key for key in (document.bundle.others if document.bundle else ()) if key[0] != "_"]
@@ -65,19 +64,20 @@ def _form(document: Document) -> str:
     return f"{kind} checkpoint{' with .meta' * bool(document.proto)}"
 
 
-def _find_stacks(finder: Finder, keras: KerasStacks) -> dict[Op, Shape]:
-    """Returns the shape of each op that runs a stack."""
+def _find_stacks(finder: Finder, keras: KerasStacks) -> CudnnStacks:
     keys, steps = finder.document.keys, finder.steps
     in_keras = {name.rpartition("/")[0] for name in keys if "recurrent_kernel" in name}
     named = {n: t for n, t in finder.named.items() if n.rpartition("/")[0] not in in_keras}
     uses = {name: _fused_cell(steps.of(keys[name])) for name in named if keys[name] in steps.uses}
-    groups = group_cells(find_cells(named, uses))
+    cells = find_cells(named, uses)
+    groups = group_cells(cells)
+    finder.cell_uses = CellUses(cells, keys, steps, finder.document.weights)
     cudnn = CudnnStacks(finder, groups)
     cudnn.read_ops()
     keras.read_named()
     cudnn.read_stored(groups)
     keras.read_unnamed()
-    return cudnn.shapes
+    return cudnn
 
 
 def _fused_cell(steps: list[Step]) -> Kind | None:
@@ -91,21 +91,31 @@ def _fused_cell(steps: list[Step]) -> Kind | None:
     return "rnn" if recurs else None
 
 
-def _plan_lowering(document: Document, shapes: dict[Op, Shape]) -> None:
+def _plan_lowering(document: Document, cudnn: CudnnStacks) -> None:
+    shapes, unbiased = cudnn.shapes, cudnn.without_first_bias
     for op in filter(sites.needs_gpu, document.graph.ops):
         role = sites.role_of(op)
         if role == "gradient":
-            shape: Shape | None = Shape("lstm", 1, 1)  # its replacement computes nothing
+            shape: BufferShape | None = BufferShape(
+                "lstm", 1, 1
+            )  # its replacement computes nothing
         else:
-            shape = shapes.get(op) if role == "run" else complete(sites.stated_shape(op))
+            shape = shapes.get(op) if role == "run" else _buffer_shape(op, shapes)
         try:
             if shape is None:
                 raise Refused(f"the graph does not state the sizes of {op.name}")
-            spec = sites.spec_of(op, shape)
+            spec = sites.spec_of(op, shape, op not in unbiased)
             if document.specs.setdefault((*op.home, op.name), spec) != spec:
                 raise Refused(f"{op.name} runs with other sizes in each call of its function")
         except Refused as refusal:
             document.obstacles.append(str(refusal))
+
+
+def _buffer_shape(op: Op, of_runs: dict[Op, BufferShape]) -> BufferShape | None:
+    """For an op that sizes, fills or saves a buffer. Only its length shows cuDNN 5's layout."""
+    shape = sites.buffer_shape(op, sites.stated_shape(op), None)
+    old = shape and replace(shape, keeps_unused_matrices=True)
+    return old if old in of_runs.values() else shape
 
 
 def _find_gpu_only(checkpoint: Checkpoint, document: Document) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import filecmp
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,23 +11,35 @@ from google.protobuf import text_format
 
 from cudnn_convert.arrays import identical, is_float
 from cudnn_convert.checkpoint import Checkpoint
-from cudnn_convert.containers.binary import followed
-from cudnn_convert.errors import CheckFailed, Refused, UsageError, reading
+from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.export import Export, Placed, Written
-from cudnn_convert.formats.tensorflow import SAVED_MODEL_NAMES, STATE_NAME, prefix_of, variables
+from cudnn_convert.formats.tensorflow import (
+    SAVED_MODEL_NAMES,
+    STATE_NAME,
+    companions,
+    objects,
+    prefix_of,
+    variables,
+)
 from cudnn_convert.formats.tensorflow.bundle import save, stale_parts
 from cudnn_convert.formats.tensorflow.document import Document, document_of
 from cudnn_convert.formats.tensorflow.endpoints import tf2onnx_hint
 from cudnn_convert.formats.tensorflow.files import beside
-from cudnn_convert.formats.tensorflow.keras_stacks import METADATA_NAME
+from cudnn_convert.formats.tensorflow.keras_metadata import (
+    METADATA_NAME,
+    cpu_metadata,
+    layer_configs,
+)
+from cudnn_convert.formats.tensorflow.keras_stacks import EQUATIONS_KEY
 from cudnn_convert.formats.tensorflow.library import CheckpointState
 from cudnn_convert.formats.tensorflow.surgery import Edit, compare_graphs, lower_graphs
 from cudnn_convert.formats.tensorflow.writer import checkpoint_contents, checkpoint_prefix
 from cudnn_convert.notes import Note
+from cudnn_convert.open_facts import WEIGHT_NEUTRAL
 from cudnn_convert.options import Options
 
-_COPIED = ("variables", "assets", "assets.extra", METADATA_NAME)
-_FINGERPRINT = "fingerprint.pb"
+_ALWAYS_NEEDED = ("step", "skip_input_bias")
+"""These decide which checkpoint is copied, and what a replaced op computes."""
 
 _Job = Literal["graph", "variables", "weights"]
 """Edit the graph; edit a checkpoint that has none; or keep the weights and leave the graph out."""
@@ -37,8 +48,45 @@ _Job = Literal["graph", "variables", "weights"]
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     document = document_of(source)
     job = _job(source, document, options)
-    if job != "graph":
-        return _rewrite_checkpoint(source, destination, options, job)
+    _dismiss_facts(source, options, job)
+    if job == "graph":
+        written = _rewrite_graph(source, destination, options)
+    else:
+        written = _rewrite_checkpoint(source, destination, options, job)
+    if _keeps_folder(source, options, job):
+        written.notes += companions.copy_companions(source, _folder(destination), options)
+    return written
+
+
+def _dismiss_facts(source: Checkpoint, options: Options, job: _Job) -> None:
+    """Variables that are copied are right whatever their layer computes."""
+    changed = {
+        stack.name
+        for stack in source.stacks
+        if job == "weights" or (job == "variables" and variables.is_affected(stack, options))
+    }
+    copied = {stack.name for stack in source.stacks} - changed
+    for fact in source.facts.open:
+        is_copied = fact.where in copied or not changed
+        if fact.key in WEIGHT_NEUTRAL or (is_copied and fact.key not in _ALWAYS_NEEDED):
+            source.facts.about(fact.where).dismiss(fact.key)
+
+
+def _keeps_folder(source: Checkpoint, options: Options, job: _Job) -> bool:
+    """Whether the output is a folder, as the source is."""
+    files, name = document_of(source).files, prefix_of(options.destination)
+    if files.form == "SavedModel":
+        return job == "graph"
+    return files.in_folder and name.suffix.lower() != ".ckpt"
+
+
+def _folder(destination: Path) -> Path:
+    names_a_file = destination.name in (*SAVED_MODEL_NAMES, STATE_NAME)
+    return destination.parent if names_a_file else destination
+
+
+def _rewrite_graph(source: Checkpoint, destination: Path, options: Options) -> Written:
+    document = document_of(source)
     if document.obstacles and options.layout == "gemm":
         raise Refused("; ".join(document.obstacles[:3]))
     changes = options.layout == "gemm" and bool(source.gpu_only)
@@ -134,7 +182,7 @@ def _prefix(document: Document, destination: Path) -> Path:
     if not document.files.in_folder or named.suffix.lower() == ".ckpt":
         return named
     assert document.files.prefix
-    folder = destination.parent if destination.name == STATE_NAME else destination
+    folder = _folder(destination)
     folder.mkdir(exist_ok=True)
     name = document.files.prefix.name
     state = CheckpointState(model_checkpoint_path=name, all_model_checkpoint_paths=[name])
@@ -170,33 +218,33 @@ def _write_saved_model(
         )
     folder.mkdir(exist_ok=True)
     _write_graph(edit, folder / name, name.endswith("txt"))
-    # A fingerprint would describe the old graph.
-    entries = _COPIED if edit.proto is not document.proto else (*_COPIED, _FINGERPRINT)
-    with reading(graph.parent):
-        files = list(_files_in(graph.parent, entries))
-    for relative in files:
-        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+    if edit.proto is document.proto:
+        kept = companions.files_in(graph.parent, [METADATA_NAME, companions.FINGERPRINT])
+    elif metadata := cpu_metadata(document):
+        kept = []
+        (folder / METADATA_NAME).write_bytes(metadata)
+    else:  # a fingerprint would describe the old graph
+        kept = companions.files_in(graph.parent, [METADATA_NAME])
+    for relative in kept:
         shutil.copyfile(graph.parent / relative, folder / relative)
+    copied = {path.parts[0] for path in companions.files_in(graph.parent, companions.MODEL_FOLDERS)}
+    own = (*companions.MODEL_FOLDERS, *companions.MODEL_FILES)
     place = folder.relative_to(destination.parent)
     written.obsolete = [
         str(place / entry)
-        for entry in (*_COPIED, _FINGERPRINT, *SAVED_MODEL_NAMES)
-        if not (folder / entry).exists() and (options.destination.parent / place / entry).exists()
+        for entry in own
+        if entry not in copied
+        and not (folder / entry).exists()
+        and (options.destination.parent / place / entry).exists()
     ]
     return folder
-
-
-def _files_in(folder: Path, entries: tuple[str, ...]) -> Iterator[Path]:
-    """Relative to the folder, which no link may lead out of."""
-    for entry in (followed(folder, folder / name) for name in entries):
-        for path in (entry, *sorted(entry.rglob("*") if entry.is_dir() else ())):
-            if followed(folder, path).is_file():
-                yield path.relative_to(folder)
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
     before, after = document_of(source), document_of(output)
     job = _job(source, before, options)
+    if _keeps_folder(source, options, job):
+        companions.compare_companions(source, _folder(output.path), options)
     if job == "graph":
         if options.layout == "gemm":
             compare_graphs(before, after)
@@ -207,14 +255,24 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
         )
         if old.keys() != new.keys() or not all(filecmp.cmp(old[k], new[k], False) for k in old):
             raise CheckFailed("the variables' files changed")
+        if layer_configs(before).keys() != layer_configs(after).keys():
+            raise CheckFailed("the output's Keras metadata describes other layers")
         return
     assert after.bundle
     if job == "weights":
         kept, found = source.tensors, after.bundle.tensors
     else:
         kept, found = variables.kept_variables(source, before, options), after.bundle.tensors
+        _compare_strings(before, after)
     for key, tensor in kept.items():
         if key not in found or not identical(
             tensor.astype(options.dtype).load(), found[key].load()
         ):
+            raise CheckFailed(f"the rewrite changed {key}")
+
+
+def _compare_strings(before: Document, after: Document) -> None:
+    old, new = (d.bundle.strings() if d.bundle else {} for d in (before, after))
+    for key in sorted(old.keys() - {objects.KEY, EQUATIONS_KEY}):
+        if key not in new or old[key].load().tolist() != new[key].load().tolist():
             raise CheckFailed(f"the rewrite changed {key}")

@@ -125,7 +125,8 @@ def _run_op(document: Document, op: Op, x: Array) -> Array:
     assert spec
     dtype, shape = DTYPES[spec.dtype], spec.shape
     steps, batch, _ = x.shape
-    state = np.zeros((shape.num_layers * shape.directions, batch, shape.hidden_size), dtype)
+    cells = shape.num_layers * shape.directions
+    h, c = (np.zeros((cells, batch, n), dtype) for n in (shape.state_size, shape.hidden_size))
     axis = int(not spec.time_major)
     graph, feeds = GraphDef(), {}
     names: dict[Op, str] = {}
@@ -152,7 +153,7 @@ def _run_op(document: Document, op: Op, x: Array) -> Array:
             )
         return f"{names[source]}:{port}"
 
-    inputs = [fed(a.swapaxes(0, axis)) for a in (x.astype(dtype), state, state)]
+    inputs = [fed(a.swapaxes(0, axis)) for a in (x.astype(dtype), h, c)]
     inputs.append(lifted(op.source(3)))
     if spec.version == 3:
         inputs.append(fed(np.full(batch, steps, np.int32)))

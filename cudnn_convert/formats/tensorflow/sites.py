@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields, replace
 from typing import Any
 
 from cudnn_convert.arrays import is_float
@@ -12,8 +12,9 @@ from cudnn_convert.formats.tensorflow.graph import Op, Value, origin
 from cudnn_convert.formats.tensorflow.library import DTYPES
 from cudnn_convert.formats.tensorflow.spec import Role, Spec
 from cudnn_convert.formats.tensorflow.values import scalar, static_shape
-from cudnn_convert.rnn.packed import packed_size
-from cudnn_convert.rnn.stack import GATES, Shape
+from cudnn_convert.rnn.infer import complete
+from cudnn_convert.rnn.packed import input_size_for, packed_size
+from cudnn_convert.rnn.stack import GATES, BufferShape, Shape
 
 _ROLES: dict[str, tuple[Role, int]] = {
     "CudnnRNN": ("run", 1),
@@ -52,12 +53,15 @@ def is_time_major(op: Op) -> bool:
 def stated_shape(op: Op) -> dict[str, Any]:
     """The fields of `Shape` that the op's attributes and inputs give."""
     if op.lowered:
-        return asdict(op.lowered.shape)
+        return {field.name: getattr(op.lowered.shape, field.name) for field in fields(Shape)}
     cell = op.attribute("rnn_mode", "s", b"lstm").decode()
     direction = op.attribute("direction", "s", b"unidirectional")
     if cell not in GATES or direction not in (b"unidirectional", b"bidirectional"):
         raise UnreadableSource(f"the graph is damaged: {op.name} has an unknown mode or direction")
-    stated = {"cell": cell, "bidirectional": direction == b"bidirectional", "proj_size": 0}
+    projection = op.attribute("num_proj", "i", 0)
+    if projection < 0 or (projection and cell != "lstm"):
+        raise Refused(f"{op.name} has num_proj={projection}, which no cuDNN {cell} can have")
+    stated = {"cell": cell, "bidirectional": direction == b"bidirectional", "proj_size": projection}
     if role_of(op) == "run":
         sizes = _run_sizes(op, 1 + stated["bidirectional"])
     else:
@@ -72,6 +76,8 @@ def _run_sizes(op: Op, directions: int) -> list[Any]:
     axis = 0 if is_time_major(op) else 1
     cells = state[axis] or last[axis] or 0
     hidden = state[2] or last[2] or (output[2] or 0) // directions
+    if op.attribute("num_proj", "i"):  # then only the cell state has a value for each unit
+        hidden = _rank_3(op.source(2))[2] or _rank_3(Value(op, 2))[2] or 0
     return [cells // directions or (1 if keras_pieces(op) else None), hidden, x[2]]
 
 
@@ -107,21 +113,42 @@ def is_miopen(op: Op) -> bool:
     return transposed and order in ([0, 1, 3, 2] * 2, [0, 1, 2] * 2)
 
 
-def refuse_unknown_buffer(op: Op, shape: Mapping[str, Any]) -> None:
-    """Refuses the options under which nobody has recorded how the buffer is laid out."""
+def skips_input(op: Op) -> bool | None:
+    """None for `auto_select`, which skips the input matrix if it would be square."""
+    if op.lowered:
+        return op.lowered.shape.skip_input
+    modes = {b"linear_input": False, b"skip_input": True, b"auto_select": None}
     mode = op.attribute("input_mode", "s", b"linear_input")
-    differs = shape.get("input_size", 0) != shape.get("hidden_size", 1)
-    if mode != b"linear_input" and not (mode == b"auto_select" and differs):
-        raise Refused(f"{op.name} skips its input matrix, and that buffer's layout is not known")
-    if op.attribute("num_proj", "i"):
-        raise Refused(f"{op.name} has a projection, and that buffer's layout is not known")
+    if mode not in modes:
+        raise UnreadableSource(f"the graph is damaged: {op.name} has an unknown input mode")
+    return modes[mode]
 
 
-def spec_of(op: Op, shape: Shape) -> Spec:
+def buffer_shape(op: Op, stated: Mapping[str, Any], length: int | None) -> BufferShape | None:
+    """From the op's input mode, the known sizes and the buffer's length, if they settle it."""
+    if op.lowered:
+        return op.lowered.shape
+    if not (sizes := complete({"input_size": stated.get("hidden_size"), **stated})):
+        return None
+    shape, skips = BufferShape.of(sizes), skips_input(op)
+    if "input_size" not in stated and not skips:
+        is_short = skips is None and length == packed_size(replace(shape, skip_input=True))
+        inputs = shape.hidden_size if is_short else length and input_size_for(length, shape)
+        if not inputs:
+            return None
+        shape = replace(shape, input_size=inputs)
+    if skips is False or (skips is None and shape.input_size != shape.hidden_size):
+        return shape
+    # cuDNN 5 kept room for the matrices that it skipped. It had no projections.
+    is_old = length == packed_size(shape) and not shape.proj_size
+    return replace(shape, skip_input=True, keeps_unused_matrices=is_old)
+
+
+def spec_of(op: Op, shape: BufferShape, adds_first_bias: bool) -> Spec:
     role, version = _ROLES[op.kind]
-    refuse_unknown_buffer(op, asdict(shape))
     dtype = op.attribute("T", "type", 0)
-    pieces = 4 * len(GATES[shape.cell]) * shape.num_layers * shape.directions
+    per_cell = 4 * len(GATES[shape.cell]) + bool(shape.proj_size)
+    pieces = per_cell * shape.num_layers * shape.directions
     inputs = {"run": 4 + (version == 3), "size": 3, "pack": 3 + pieces, "unpack": 4}
     possible = shape.num_layers <= _MOST_LAYERS and packed_size(shape) < 1 << 31
     counted = len(op.inputs) == inputs.get(role, len(op.inputs))
@@ -135,4 +162,4 @@ def spec_of(op: Op, shape: Shape) -> Spec:
         raise Refused(f"{op.name} is inside a function, where it cannot be replaced")
     if role != "run":
         return Spec(role, shape, dtype)
-    return Spec(role, shape, dtype, version, is_time_major(op), is_miopen(op))
+    return Spec(role, shape, dtype, version, is_time_major(op), is_miopen(op), adds_first_bias)

@@ -24,7 +24,7 @@ WITHIN_STEP = frozenset(
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3")
 _BLOCKS = {"LSTMBlockCell": 0, "BlockLSTM": 1, "BlockLSTMV2": 1, "GRUBlockCell": -1}
 """How far each fused op's inputs are shifted against (x, c, h, w)."""
-_MOST_USES, _MOST_OPS = 64, 400
+_MOST_OPS = 400
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Steps:
     def of(self, key: str) -> list[Step]:
         """Those of the weight's uses that are steps of a standard cell."""
         if key not in self._steps:
-            found = map(self._match, _spread(self.uses.get(key, [])))
+            found = map(self._match, self.uses.get(key, []))
             self._steps[key] = [step for step in found if step]
         return self._steps[key]
 
@@ -114,7 +114,11 @@ class Steps:
 
     def _match(self, product: Op) -> Step | None:
         if product.kind in _BLOCKS:
-            return _block_step(product)
+            given = product.inputs[_BLOCKS[product.kind] + 3 :]
+            if product.kind != "GRUBlockCell" and not product.attribute("use_peephole", "b"):
+                given = [given[0], given[-1]]  # the kernel and the bias
+            keys = frozenset(key for value in given for key in self._weights.roots(value) or ())
+            return replace(_block_step(product), keys=keys)
         for op in _within_step(product):
             for match in (self._lstm, self._gru):
                 try:
@@ -240,11 +244,6 @@ class Steps:
             else:
                 break
         raise _Mismatch
-
-
-def _spread(uses: list[Op]) -> list[Op]:
-    """An unrolled graph has a use for each step; the first ones and the last ones tell all."""
-    return uses[:_MOST_USES] + uses[_MOST_USES:][-_MOST_USES:]
 
 
 def _is_single(op: Op) -> bool:

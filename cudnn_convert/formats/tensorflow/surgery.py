@@ -12,6 +12,7 @@ from cudnn_convert.errors import CheckFailed, Refused, reading
 from cudnn_convert.formats.tensorflow.document import Document, NodeKey, metas_of
 from cudnn_convert.formats.tensorflow.functions import add_shape
 from cudnn_convert.formats.tensorflow.graph import producer_name
+from cudnn_convert.formats.tensorflow.keras_metadata import cpu_objects
 from cudnn_convert.formats.tensorflow.library import CondContext, VariableDef, WhileContext
 from cudnn_convert.formats.tensorflow.lowering import lower, output_shapes
 from cudnn_convert.formats.tensorflow.sites import is_gpu_training, is_pinned, role_of
@@ -49,6 +50,8 @@ def lower_graphs(document: Document) -> Edit:
                 node.device, unpinned = "", unpinned + 1
         if document.objects:
             _inline_loops(functions)
+        if meta.object_graph_def.nodes:
+            meta.object_graph_def.CopyFrom(cpu_objects(meta.object_graph_def))
         if functions:
             graph.library.function.extend(functions)
         if hasattr(meta, "collection_def") and (functions or dropped):
@@ -211,13 +214,31 @@ def compare_graphs(source: Document, output: Document) -> None:
     for number, (old, new) in enumerate(zip(before, after, strict=True)):
         dropped = training_nodes(old.graph_def)
         _compare_nodes(source.specs, dropped, number, old.graph_def, new.graph_def)
-        signatures = getattr(old, "signature_def", {})
-        for key in (key for key in signatures if not _uses(signatures[key], dropped)):
-            if signatures[key] != new.signature_def.get(key):
-                raise CheckFailed(f"the signature {key} changed")
-        for part in ("object_graph_def", "saver_def", "asset_file_def"):
-            if getattr(old, part, None) != getattr(new, part, None):
-                raise CheckFailed(f"the output's {part} changed")
+        if hasattr(old, "collection_def"):
+            _compare_around_graph(old, new, dropped)
+        if _without_nodes(old.graph_def) != _without_nodes(new.graph_def):
+            raise CheckFailed("the rewrite changed the graph's versions or gradients")
+
+
+def _without_nodes(graph: Any) -> list[object]:
+    library = [entry for entry in graph.library.ListFields() if entry[0].name != "function"]
+    own = [entry for entry in graph.ListFields() if entry[0].name not in ("node", "library")]
+    return [*own, *library]
+
+
+def _compare_around_graph(old: Any, new: Any, dropped: set[str]) -> None:
+    """Signatures, collections, assets, objects and whatever else a MetaGraphDef holds."""
+    due, found = (
+        type(meta)(**{f.name: value for f, value in meta.ListFields() if f.name != "graph_def"})
+        for meta in (old, new)
+    )
+    _tidy(due, dropped)
+    _tidy(found, set())
+    if due.object_graph_def.nodes:
+        due.object_graph_def.CopyFrom(cpu_objects(due.object_graph_def))
+    for part in due.DESCRIPTOR.fields_by_name:
+        if getattr(due, part) != getattr(found, part):
+            raise CheckFailed(f"the output's {part} changed")
 
 
 def _compare_nodes(

@@ -264,7 +264,9 @@ class Weights:
 
 
 def _packs(op: Op) -> bool:
-    return op.kind == "CudnnRNNCanonicalToParams" or bool(op.lowered and op.lowered.role == "pack")
+    return op.kind.startswith("CudnnRNNCanonicalToParams") or bool(
+        op.lowered and op.lowered.role == "pack"
+    )
 
 
 def _rearrangement(value: Value, settings: list[Any]) -> Callable[[Array], Array] | None:
@@ -280,7 +282,7 @@ def _rearrangement(value: Value, settings: list[Any]) -> Callable[[Array], Array
         index = tuple(slice(start, None if size < 0 else start + size) for start, size in box)
         return lambda array: array[index]
     if op.kind == "StridedSlice":
-        strided = tuple(_strided(op, *axis) for axis in enumerate(zip(*settings, strict=True)))
+        strided = slice_index(op)
         return lambda array: array[strided]
     squeezed = op.attribute("squeeze_dims", "list")
     functions: dict[str, Callable[[Array], Array]] = {
@@ -291,6 +293,14 @@ def _rearrangement(value: Value, settings: list[Any]) -> Callable[[Array], Array
         "Unpack": lambda array: np.moveaxis(array, op.attribute("axis", "i", 0), 0)[port],
     }
     return functions.get(op.kind)
+
+
+def slice_index(op: Op) -> tuple[Any, ...]:
+    """A StridedSlice as NumPy's index; empty unless its bounds are constants."""
+    bounds = [small_constant(op.source(index)) for index in (1, 2, 3)]
+    if not all(isinstance(bound, list) for bound in bounds):
+        return ()
+    return tuple(_strided(op, *axis) for axis in enumerate(zip(*bounds, strict=True)))
 
 
 def _strided(op: Op, axis: int, bounds: tuple[int, int, int]) -> Any:

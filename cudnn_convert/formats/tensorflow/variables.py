@@ -15,6 +15,7 @@ from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.tensorflow import objects
 from cudnn_convert.formats.tensorflow.document import Document, training_note
 from cudnn_convert.formats.tensorflow.finding import sites_of
+from cudnn_convert.formats.tensorflow.keras_stacks import EQUATIONS_KEY, listed_kernels
 from cudnn_convert.formats.tensorflow.writer import add_tensors, place_stacks
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.options import Options
@@ -51,15 +52,18 @@ def rewritten_variables(
     written.notes += training_note([key for key in document.training if key not in tensors])
     strings = document.bundle.strings()
     if lost := [key for key in document.bundle.others if key not in strings]:
-        written.notes.append(
-            Note("left_out", "", f"left out, as no numbers or text: {listed(lost, 3)}")
+        raise Refused(
+            f"a rewritten checkpoint cannot keep {listed(lost, 3)}, which holds neither numbers "
+            "nor text; --stacks-only writes the recurrent weights alone"
         )
+    from_cudnn = listed_kernels(document)
     graph = copy.deepcopy(document.objects.proto) if document.objects else None
     for stack in source.stacks:
         if not is_affected(stack, options):
             written.stacks.append(Placed(stack.name, parts=(stack.name,)))
         elif sites_of(stack).keras:
             tensors |= _keras_variables(stack, options, written)
+            from_cudnn += [keys[1] for keys in sites_of(stack).keras]
             if graph and document.objects:
                 _move_cells(graph, document.objects.keys, stack, options)
         elif graph:
@@ -69,6 +73,9 @@ def rewritten_variables(
             )
         else:
             add_tensors(tensors, place_stacks([stack], options, written))
+    if from_cudnn:  # the variables of a plain layer do not show its activations
+        names = [key.encode() for key in dict.fromkeys(from_cudnn)]
+        strings[EQUATIONS_KEY] = Tensor.of(np.array(names, object))
     if graph:
         _forget_missing(graph, tensors.keys() | strings.keys())
         strings[objects.KEY] = Tensor.of(np.array(graph.SerializeToString(), object))

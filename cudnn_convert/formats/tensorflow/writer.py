@@ -17,10 +17,16 @@ from cudnn_convert.formats.tensorflow.library import DTYPES
 from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.packed import pack
-from cudnn_convert.rnn.stack import Layers, Stack
+from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
 from cudnn_convert.tensor import Tensor
 
-_CUDNN_CLASSES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNNTanh", "rnn_relu": "RNNRelu"}
+_CUDNN_CLASSES = {
+    "lstm": "LSTM",
+    "gru": "GRU",
+    "rnn_tanh": "RNNTanh",
+    "rnn_relu": "RNNRelu",
+    PLAIN_CELL: "RNN...",
+}
 
 
 def write(export: Export, destination: Path, options: Options) -> Written:
@@ -135,7 +141,7 @@ def _cudnn_usage(stack: Stack, scope: str) -> str:
     direction = ", direction='bidirectional'" * shape.bidirectional
     dtype = f", dtype=tf.{stack.dtype.name}" * (stack.dtype.name != "float32")
     arguments = f"{shape.num_layers}, {shape.hidden_size}{direction}{dtype}, name={scope!r}"
-    return f"tf.contrib.cudnn_rnn.Cudnn{_CUDNN_CLASSES[stack.cell]}({arguments})"
+    return f"tf.contrib.cudnn_rnn.Cudnn{_CUDNN_CLASSES[stack.known_cell]}({arguments})"
 
 
 def _cell_usage(stack: Stack, scope: str, forget_bias: float | None) -> str:
@@ -151,7 +157,8 @@ def _cell_usage(stack: Stack, scope: str, forget_bias: float | None) -> str:
 def _cell(stack: Stack, forget_bias: float | None) -> str:
     units, name = stack.shape.hidden_size, tf_cells.cell_scope(stack, forget_bias)
     if name == "basic_rnn_cell":
-        return f"tf.nn.rnn_cell.BasicRNNCell({units}{', tf.nn.relu' * (stack.cell == 'rnn_relu')})"
+        activation = {"rnn_relu": ", tf.nn.relu", PLAIN_CELL: ", activation=..."}
+        return f"tf.nn.rnn_cell.BasicRNNCell({units}{activation.get(stack.known_cell, '')})"
     if name == "gru_cell":
         return f"tf.nn.rnn_cell.GRUCell({units})"
     if name == "basic_lstm_cell":

@@ -32,10 +32,12 @@ def cudnn_op(module, params, dtype, version=1, time_major=True, **attributes):
     cells = module.num_layers * (1 + module.bidirectional)
     state = [*[cells, None][:: 1 if time_major else -1], module.hidden_size]
     x = v1.placeholder(dtype, [None, None, module.input_size], "x")
-    h, c = (v1.placeholder(dtype, state, name) for name in "hc")
+    h = v1.placeholder(dtype, [*state[:2], module.proj_size or module.hidden_size], "h")
+    c = v1.placeholder(dtype, state, "c")
     if version == 3:
         lengths = v1.placeholder(tf.int32, [None], "lengths")
         attributes |= {"sequence_lengths": lengths, "time_major": time_major}
+        attributes["num_proj"] = module.proj_size
     outputs = getattr(tf.raw_ops, "CudnnRNN" + ["", "V2", "V3"][version - 1])(
         input=x,
         input_h=h,
@@ -50,9 +52,10 @@ def cudnn_op(module, params, dtype, version=1, time_major=True, **attributes):
     return [tf.identity(output, name) for output, name in zip(outputs, names, strict=False)]
 
 
-def frozen(path, module, dtype=np.float32, **options):
+def frozen(path, module, dtype=np.float32, buffer=None, **options):
+    buffer = buffer_of(module) if buffer is None else buffer
     with tf.Graph().as_default() as graph:
-        params = tf.constant(buffer_of(module).astype(dtype), name="encoder/opaque_kernel")
+        params = tf.constant(buffer.astype(dtype), name="encoder/opaque_kernel")
         cudnn_op(module, params, dtype, **options)
     path.write_bytes(graph.as_graph_def().SerializeToString())
     return path

@@ -111,11 +111,13 @@ def test_a_path_cannot_lead_out_of_the_folder(tmp_path):
         cudnn_convert.load(folder)
 
 
-def test_without_the_named_step_the_highest_is_taken_aloud(tmp_path):
+def test_without_the_named_step_the_user_chooses_one(tmp_path):
     folder = copied(TRAINING, tmp_path) / "run"
     (folder / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-1100"')
-    report = assert_recorded_outputs(case(TRAINING), folder, tmp_path)
-    assert "model.ckpt-1000" in report.warnings[0].message
+    for output in ("out.safetensors", "cpu"):
+        with pytest.raises(Refused, match="--set step=1000"):
+            cudnn_convert.convert(folder, tmp_path / output)
+    assert_recorded_outputs(case(TRAINING), folder, tmp_path, {"step": 1000})
 
 
 def test_a_graph_that_feeds_itself(tmp_path):

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cudnn_convert
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.stack import Shape
-from tests.cases import assert_close
+from tests.cases import assert_close, run_in_torch
 from tests.formats.tensorflow.graphs import buffer_of, frozen, session_of, v1
-from tests.modules import CELLS, torch_module
+from tests.modules import CELLS, output_of, sequence, torch_module
 
 STEPS, LENGTHS = 11, [11, 3, 7]
 
@@ -34,6 +35,7 @@ def check(tmp_path, shape, dtype=np.float32, tolerance=1e-5, version=1, time_maj
     dice, cells = np.random.default_rng(0), shape.num_layers * shape.directions
     x = dice.standard_normal((STEPS, 3, shape.input_size)).astype(dtype)
     h, c = dice.standard_normal((2, cells, 3, shape.hidden_size)).astype(dtype)
+    h = h[..., : shape.state_size].copy()
     lengths = LENGTHS if version == 3 else [STEPS] * 3
     due = expected(module, x, h, c, lengths)
     for row, length in enumerate(lengths):
@@ -75,15 +77,88 @@ def test_any_number_of_steps(tmp_path, steps):
         assert_close(y, expected(module, x, state, state, [steps])[0])
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"input_mode": "skip_input"}, {"input_mode": "auto_select"}, {"version": 3, "num_proj": 2}],
-)
-def test_a_buffer_of_unknown_layout_is_refused(tmp_path, options):
-    source = frozen(tmp_path / "gpu.pb", torch_module(Shape("lstm", 7, 7)), **options)
-    for name in ("cpu.pb", "cpu.safetensors"):
-        with pytest.raises(Refused, match="layout is not known"):
-            cudnn_convert.convert(source, tmp_path / name)
+@pytest.mark.parametrize("time_major", [True, False])
+def test_a_projection(tmp_path, time_major):
+    shape = Shape("lstm", 5, 7, 2, True, 3)
+    check(tmp_path, shape, version=3, time_major=time_major)
+    assert_both_outputs(tmp_path, tmp_path / "gpu.pb", torch_module(shape))
+
+
+def assert_both_outputs(folder, source, module, facts=None):
+    """The rewritten graph, and exports of it and of the source, compute this module."""
+    x, cpu = sequence(module.input_size), folder / "cpu.pb"
+    cudnn_convert.convert(source, cpu, facts=facts or {}, force=True, runtime=True)
+    for path, told in ((source, facts), (cpu, None)):
+        output = folder / f"{path.stem}.safetensors"
+        report = cudnn_convert.convert(path, output, facts=told or {}, strict=True)
+        assert_close(run_in_torch(load_file(output), report.stacks[0], x), output_of(module, x))
+    with session_of(cpu) as session:
+        sizes = {name: session.graph.get_tensor_by_name(name).shape for name in ("h:0", "c:0")}
+        if sizes["h:0"][1] is None and not module.proj_size:
+            states = {name: np.zeros((size[0], 3, size[2])) for name, size in sizes.items()}
+            assert_close(session.run("y:0", {"x:0": x, **states}), output_of(module, x))
+
+
+def skipping(shape):
+    """A module that hands its input to every gate, and cuDNN's buffer without those matrices."""
+    module = torch_module(shape)
+    state = module.state_dict()
+    skipped = [name for name in state if name.startswith("weight_ih_l0")]
+    for name in skipped:
+        state[name].copy_(torch.eye(7).repeat(len(state[name]) // 7, 1))
+    kept = [
+        n for kind in ("weight", "bias") for n in state if n.startswith(kind) and n not in skipped
+    ]
+    return module, np.concatenate([state[name].numpy().ravel() for name in kept])
+
+
+@pytest.mark.parametrize("mode", ["skip_input", "auto_select"])
+@pytest.mark.parametrize("shape", [Shape("lstm", 7, 7, 2, True), Shape("gru", 7, 7)], ids=str)
+def test_a_skipped_input_matrix(tmp_path, shape, mode):
+    module, buffer = skipping(shape)
+    source = frozen(tmp_path / "gpu.pb", module, buffer=buffer, input_mode=mode)
+    assert_both_outputs(tmp_path, source, module)
+
+
+def test_auto_select_keeps_a_matrix_that_is_not_square(tmp_path):
+    module = torch_module(Shape("rnn_relu", 5, 7))
+    source = frozen(tmp_path / "gpu.pb", module, input_mode="auto_select")
+    assert_both_outputs(tmp_path, source, module)
+
+
+@pytest.mark.parametrize("adds_bias", [True, False])
+def test_cudnn_5_kept_room_for_the_skipped_matrix(tmp_path, adds_bias):
+    shape = Shape("gru", 7, 7, 2)
+    source = frozen(tmp_path / "gpu.pb", torch_module(shape), input_mode="skip_input")
+    with pytest.raises(Refused, match="skip_input_bias"):
+        cudnn_convert.convert(source, tmp_path / "cpu.pb")
+    module, _ = skipping(shape)
+    module.state_dict()["bias_ih_l0"].mul_(adds_bias)
+    assert_both_outputs(tmp_path, source, module, {"skip_input_bias": adds_bias})
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_the_ops_that_cut_and_fill_such_a_buffer(tmp_path, skips):
+    shape = Shape("lstm", 7, 7, 2, True, 0 if skips else 3)
+    module, buffer = skipping(shape) if skips else (m := torch_module(shape), buffer_of(m))
+    mode = "skip_input" if skips else "linear_input"
+    common = {"num_layers": 2, "num_units": 7, "input_size": 7, "direction": "bidirectional"}
+    common |= {"num_proj": shape.proj_size, "input_mode": mode}
+    counts = {"num_params_weights": 32 if skips else 36, "num_params_biases": 32}
+    with tf.Graph().as_default() as graph:
+        params = v1.placeholder(tf.float32, name="params")
+        weights, biases = tf.raw_ops.CudnnRNNParamsToCanonicalV2(params=params, **counts, **common)
+        tf.identity(weights[-1], "last")
+        tf.raw_ops.CudnnRNNCanonicalToParamsV2(weights=weights, biases=biases, name="p", **common)
+        tf.raw_ops.CudnnRNNParamsSize(T=tf.float32, S=tf.int32, name="size", **common)
+    (tmp_path / "gpu.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    cudnn_convert.convert(tmp_path / "gpu.pb", tmp_path / "cpu.pb")
+    with session_of(tmp_path / "cpu.pb") as session:
+        last, packed, size = session.run(["last:0", "p:0", "size:0"], {"params:0": buffer})
+    due = module.weight_hh_l1_reverse[-7:] if skips else module.weight_hr_l1_reverse
+    assert_close(last, due.detach(), 0)
+    assert_close(packed, buffer, 0)
+    assert size == buffer.size
 
 
 def test_a_tiled_state_gives_the_sizes(tmp_path):

@@ -10,21 +10,22 @@ from tests.formats.tensorflow.graphs import save, stored
 VARIANTS = DATA / "tensorflow/cell_variants"
 
 
-def variant(name, suffix=".pb"):
+def variant(name, suffix=".pb", **options):
     """The checkpoint, its input and the output that TensorFlow 1.15 computed."""
     with np.load(VARIANTS / "outputs.npz") as recorded:
         x, y = recorded[f"{name}.x"], recorded[f"{name}.y"]
-    return cudnn_convert.load(VARIANTS / f"{name}{suffix}"), x, y
+    return cudnn_convert.load(VARIANTS / f"{name}{suffix}", **options), x, y
 
 
 @pytest.mark.parametrize("recorded", convertible("tensorflow", "tf2export"), ids=str)
 def test_torch_reproduces_every_stack(recorded, tmp_path):
-    report = assert_recorded_outputs(recorded, recorded.entry, tmp_path)
+    defaults = bool(recorded.facts)  # a case states only where it departs from them
+    report = assert_recorded_outputs(recorded, recorded.entry, tmp_path, assume_defaults=defaults)
     sizes = ("cell", "layout", "input_size", "hidden_size", "num_layers", "bidirectional")
     found = [[getattr(stack, size) for size in sizes] for stack in report.stacks]
     assert found == [[stack[size] for size in sizes] for stack in recorded.stacks]
     if "output" in recorded.about:  # a graph states every fact
-        assert not [note for note in report.notes if note.kind in ("assumed", "inferred")]
+        assert not [note for note in report.warnings if note.kind in ("assumed", "inferred")]
 
 
 @pytest.mark.parametrize("recorded", [c for c in cases("tensorflow") if c.refuse], ids=str)
@@ -68,11 +69,13 @@ def test_the_graph_says_what_a_cell_computes(name, layers):
     assert_close(y, due)
 
 
-@pytest.mark.parametrize(("name", "note"), [("multi", "assumed"), ("cudnn", "inferred")])
-def test_tensorflow_1_cells_as_objects(name, note):
-    checkpoint, x, due = variant(f"objects_{name}", ".index")
+@pytest.mark.parametrize(("name", "fact"), [("multi", "forget_bias"), ("cudnn", "standard_cell")])
+def test_tensorflow_1_cells_as_objects(name, fact):
+    with pytest.raises(Refused, match=fact):
+        variant(f"objects_{name}", ".index")
+    checkpoint, x, due = variant(f"objects_{name}", ".index", assume_defaults=True)
     (stack,) = checkpoint.stacks
-    assert (stack.name, [found.kind for found in checkpoint.notes]) == ("enc", [note])
+    assert stack.name == "enc"
     assert_close(run_stack(stack, x), due)
 
 
@@ -102,19 +105,15 @@ def test_residual_layers_are_separate_stacks():
     assert_close(y, due)
 
 
-def test_a_missing_forget_bias_is_assumed_aloud(tmp_path):
-    entry = case("tensorflow/forget_bias_0_no_meta").entry
-    assert "forget_bias=1" in cudnn_convert.inspect(entry).warnings[0].message
-    with pytest.raises(Refused, match="--strict"):
-        cudnn_convert.convert(entry, tmp_path / "out.safetensors", strict=True)
-
-
-def test_the_canonical_copy_wins_where_the_two_differ(tmp_path):
+@pytest.mark.parametrize(("copy", "spoiled"), [("canonical", "opaque"), ("opaque", "gates/k")])
+def test_the_user_chooses_between_two_copies_that_differ(copy, spoiled, tmp_path):
     recorded = case("tensorflow/cudnn_gru_shared")
     arrays = stored(recorded.entry)
-    arrays["cudnn_gru/opaque_kernel"][17] += 1
-    report = assert_recorded_outputs(recorded, save(tmp_path / "edited", arrays), tmp_path)
-    assert "disagree" in report.warnings[0].message
+    arrays[min(key for key in arrays if spoiled in key)][3] += 1
+    edited = save(tmp_path / "edited", arrays)
+    with pytest.raises(Refused, match="cudnn_copy=canonical"):
+        cudnn_convert.convert(edited, tmp_path / "out.safetensors")
+    assert_recorded_outputs(recorded, edited, tmp_path, {"cudnn_copy": copy})
 
 
 def test_the_two_copies_are_one_stack_in_different_scopes_too(tmp_path):
@@ -125,15 +124,6 @@ def test_the_two_copies_are_one_stack_in_different_scopes_too(tmp_path):
     assert arrays.keys() != stored(recorded.entry).keys()
     report = assert_recorded_outputs(recorded, save(tmp_path / "built", arrays), tmp_path)
     assert [(stack.name, stack.layout) for stack in report.stacks] == [("cudnn_gru", "cudnn")]
-
-
-def test_an_old_block_lstm_without_its_graph_may_clip(tmp_path):
-    arrays = {
-        "RNN/LSTMBlockCell/W": np.ones((12, 28), "f"),
-        "RNN/LSTMBlockCell/b": np.ones(28, "f"),
-    }
-    report = cudnn_convert.inspect(save(tmp_path / "old", arrays), facts={"forget_bias": 1})
-    assert "clips at 3" in report.warnings[0].message
 
 
 def test_other_layers_take_torchs_shapes(tmp_path):

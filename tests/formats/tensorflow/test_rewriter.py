@@ -184,7 +184,7 @@ def test_options_that_a_graph_cannot_follow(options, tmp_path):
     recorded = case("tensorflow/block_fused_adam")
     path, report = rewritten(recorded, tmp_path, **options)
     assert [note.kind for note in report.warnings] == ["left_out"]
-    assert_recorded_outputs(recorded, path, tmp_path, {"forget_bias": 0})
+    assert_recorded_outputs(recorded, path, tmp_path, {"forget_bias": 0}, assume_defaults=True)
     with pytest.raises(Refused, match=r"NAME\.ckpt"):
         rewritten(case("tf2export/keras2_both_paths"), tmp_path, **options)
 
