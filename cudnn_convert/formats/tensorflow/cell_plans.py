@@ -188,7 +188,8 @@ class NamePlanner(_Planner):
         """One cell object that runs both ways is saved once, under `fw`."""
         cells = self.group.cells
         ways = {way for _, way in cells}
-        if not self.group.two_way or len(ways) == 2:
+        is_opaque = any(self.uses[cell].opaque for cell in cells.values())
+        if not self.group.two_way or len(ways) == 2 or is_opaque:
             return cells
         found_in = "whether one cell was given for both directions; if not, this one is taken alone"
         choices = (True, False) if ways == {0} else (False,)

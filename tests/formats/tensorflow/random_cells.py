@@ -70,6 +70,9 @@ class Model:
         """Whether torch.nn has its cell."""
         facts, kind = self.facts, self.kind
         clips = kind in ("lstm", "block") and facts["cell_clip"]
+        is_reused = self.form == "shared" or len(set(self.pattern)) < len(self.pattern)
+        if self.joined_state and self.is_static and is_reused:
+            return False  # one joined state does not show which use of the cell a step continues
         odd_activation = kind != "rnn" and facts["activation"] != "tanh"
         return not (
             kind == "gru" or clips or odd_activation or (self.projection and facts["proj_clip"])

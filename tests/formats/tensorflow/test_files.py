@@ -9,7 +9,7 @@ import pytest
 
 import cudnn_convert
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.errors import ConvertError, UnreadableSource
+from cudnn_convert.errors import ConvertError, Refused, UnreadableSource
 from cudnn_convert.formats.tensorflow import recognise
 from tests.cases import assert_recorded_outputs, case, cases
 from tests.formats.tensorflow.graphs import read_graph
