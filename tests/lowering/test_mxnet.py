@@ -82,6 +82,10 @@ def test_every_unsupported_layer_is_named(tmp_path):
         ("shapes", "_linalg_gemm2", {"axis": "0"}, "last axis but one"),
         ("numpy_style", "_np_sum", {"initial": "1"}, "the attribute initial"),
         ("numpy_style", "_np_sum", {"dtype": "int32"}, "type int32"),
+        ("ocr", "Convolution", {"eps": "0.1"}, "the attribute eps"),
+        ("shapes", "norm", {"out_dtype": "int32"}, "type int32"),
+        ("activations", "clip", {"a_min": "1"}, "above its a_max"),
+        ("hand_written", "FullyConnected", {"scale": "2"}, "the attribute scale"),
         ("shapes", "Reshape", {"order": "F"}, "the order F"),
     ],
 )

@@ -80,7 +80,7 @@ def _open(path: Path, facts: Facts, notes: list[Note]) -> Document:
     entries, appended = read_params(map_file(params_path), str(params_path))
     symbol = parse_symbol(map_file(symbol_path), str(symbol_path)) if symbol_path else None
     weights = Weights(entries, _variables(symbol))
-    if symbol and not _belongs(symbol, weights):
+    if symbol and weights.tensors and not _belongs(symbol, weights):
         message = f"{symbol_path} names none of the arrays in {params_path.name}"
         if params_path != path:
             raise UnreadableSource(f"{message}: the two are not from one model")

@@ -51,9 +51,10 @@ def _unary(kind: str) -> Callable[[Value], Value]:
     return lambda x: x.op(kind)
 
 
-_SAME_NAME = "relu sigmoid tanh softsign exp log sqrt abs reciprocal sign floor ceil erf sin cos"
+_SAME_NAME = "sigmoid tanh softsign exp log sqrt abs reciprocal sign floor ceil erf sin cos"
 UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: _unary(name.title()) for name in _SAME_NAME.split()},
+    "relu": lambda x: x.op("Relu") if is_float(x.dtype) else x.op("Max", x.like(0)),
     "negative": lambda x: -x,
     "round": lambda x: (x.op("Abs") + 0.5).op("Floor") * x.op("Sign"),  # ONNX's rounds to even
     "square": lambda x: x * x,
@@ -123,16 +124,22 @@ def hard_sigmoid(call: Call) -> Value:
 
 
 def clip(call: Call) -> Value:
-    return layers.clip(call.x, call.node.number("a_min", None), call.node.number("a_max", None))
+    low, high = call.node.number("a_min", None), call.node.number("a_max", None)
+    if low is not None and high is not None and low > high:
+        raise Unsupported("an a_min above its a_max")
+    return layers.clip(call.x, low, high)
 
 
 def softmax(call: Call) -> Value:
     node, x = call.node, call.x
+    _require_float_result(call)
     axis, temperature = node.integer("axis", -1), node.number("temperature", 1.0)
     if temperature != 1 or node.op == "softmin":
         x /= -temperature if node.op == "softmin" else temperature
     if not node.flag("use_length"):
         return layers.softmax(x, axis, log=node.op == "log_softmax")
+    if node.op == "log_softmax":
+        raise Unsupported("use_length")
     lengths = shaping.unsqueeze(call.value(1).cast(INT64), shaping.axis_of(x, axis))
     valid = layers.positions(x, axis).op("Less", lengths)
     y = layers.softmax(valid.op("Where", x, x.like(-math.inf)), axis)
@@ -156,7 +163,11 @@ def where(call: Call) -> Value:
 
 
 def cast(call: Call) -> Value:
-    return call.x.cast(dtype_of(call))
+    """A narrower float still rounds, unless --dtype chose the precision."""
+    x, dtype, stated = call.x, dtype_of(call), dtype_named(call.node.text("dtype", "float32"))
+    if stated.itemsize < dtype.itemsize and call.builder.options.dtype is None:
+        x = x.cast(stated)
+    return x.cast(dtype)
 
 
 def dtype_of(call: Call) -> DType:
@@ -198,8 +209,9 @@ def divide_by_sqrt_width(call: Call) -> Value:
 def reduction(kind: str) -> Callable[[Call], Value]:
     def lowered(call: Call) -> Value:
         node, x = call.node, call.x
-        if node.text("dtype", "float32") not in FLOAT_NAMES:
-            raise Unsupported(f"a result of the type {node.text('dtype')}")
+        _require_float_result(call)
+        if not is_float(x.dtype) and (kind == "norm" or node.op == "_npi_mean"):
+            raise Unsupported("an input of integers")
         axes = [shaping.axis_of(x, axis) for axis in node.integers("axis")]
         if not axes or node.flag("exclude"):
             axes = [axis for axis in range(x.rank) if axis not in axes]
@@ -207,6 +219,12 @@ def reduction(kind: str) -> Callable[[Call], Value]:
         return at_least_vector(layers.reduce(x, own, axes, node.flag("keepdims")))
 
     return lowered
+
+
+def _require_float_result(call: Call) -> None:
+    name = call.node.text("dtype") or call.node.text("out_dtype")
+    if name and (name not in FLOAT_NAMES or not is_float(call.x.dtype)):
+        raise Unsupported(f"a result of the type {name}")
 
 
 def arg_extreme(call: Call) -> Value:

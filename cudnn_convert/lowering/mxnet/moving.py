@@ -86,12 +86,13 @@ def expand_dims(call: Call) -> Value:
 
 def squeeze(call: Call) -> Value:
     x, axes = call.x, call.node.integers("axis")
-    if not axes and None in x.shape:
-        raise Unsupported(
-            f"it names no axis, so the sizes of {x} decide which it drops; fix all of them with "
-            "--input-shape"
-        )
-    axes = axes or tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    if not call.node.text("axis"):
+        if None in x.shape:
+            raise Unsupported(
+                f"it names no axis, so the sizes of {x} decide which it drops; fix all of them "
+                "with --input-shape"
+            )
+        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
     return at_least_vector(shaping.squeeze(x, *axes))
 
 

@@ -8,7 +8,14 @@ from cudnn_convert.errors import CheckFailed, Refused
 from cudnn_convert.formats.mxnet.rewriter import check_structure
 from cudnn_convert.options import Options
 from tests.cases import assert_recorded_outputs, case, cases
-from tests.formats.mxnet.models import assert_computes, onnx_session, params, with_attributes
+from tests.formats.mxnet.models import (
+    FOLDER,
+    altered,
+    assert_computes,
+    onnx_session,
+    params,
+    with_attributes,
+)
 
 FUSED = case("mxnet/fused_bilstm_lm")
 
@@ -103,3 +110,45 @@ def test_replacing_a_symbol_that_other_epochs_share_is_a_warning(tmp_path):
     folder = shutil.copytree(FUSED.folder, tmp_path / "case")
     report = cudnn_convert.convert(folder / "model", folder / "model-0004.params", force=True)
     assert "no longer fits model-0003.params" in report.warnings[0].message
+
+
+def test_tanh_or_relu_is_neither_needed_nor_stated(tmp_path):
+    recorded, target = case("mxnet/gluon_relu_half"), tmp_path / "packed.params"
+    (stack,) = cudnn_convert.convert(recorded.entry, target, layout="cudnn").stacks
+    assert "mode=..." in stack.usage
+    sizes = {key: recorded.stacks[0][key] for key in ("cell", "input_size", "hidden_size")}
+    assert_recorded_outputs(recorded, target, tmp_path, sizes | {"num_layers": 2})
+
+
+def test_a_cell_is_copied_without_its_facts_but_not_packed(tmp_path):
+    source = FOLDER / "saved_cells" / "relu_lstm.params"
+    cudnn_convert.convert(source, tmp_path / "copy.params")
+    assert (tmp_path / "copy.params").read_bytes() == source.read_bytes()
+    with pytest.raises(Refused, match="activation"):
+        cudnn_convert.convert(source, tmp_path / "packed.params", layout="cudnn")
+
+
+def test_what_an_application_added_is_kept(tmp_path):
+    def annotate(document):
+        document["labels"] = ["cat", "dog"]
+        nodes = {node["name"]: node for node in document["nodes"]}
+        nodes["norm"]["comment"] = "frozen"
+        nodes["lstm_parameters"]["attrs"]["__lr_mult__"] = "0"
+
+    source, target = altered(FUSED.entry, tmp_path, annotate), tmp_path / "out-0000.params"
+    source.write_bytes(source.read_bytes() + b"vocabulary")
+    cudnn_convert.convert(source, target)
+    document = json.loads((tmp_path / "out-symbol.json").read_text())
+    nodes = {node["name"]: node for node in document["nodes"]}
+    assert (document["labels"], nodes["norm"]["comment"]) == (["cat", "dog"], "frozen")
+    assert nodes["lstm_r1_h2h_bias"]["attrs"]["__lr_mult__"] == "0"
+    assert target.read_bytes().endswith(b"vocabulary")
+
+    before, options = cudnn_convert.load(source), Options(layout="gemm")
+    (other := tmp_path / "other").mkdir()
+    unlabelled = altered(target, other, lambda document: document.pop("labels"))
+    with pytest.raises(CheckFailed, match="attributes of the output's symbol"):
+        check_structure(before, cudnn_convert.load(unlabelled), options)
+    target.write_bytes(target.read_bytes()[:-1])
+    with pytest.raises(CheckFailed, match="follows the source's arrays"):
+        check_structure(before, cudnn_convert.load(target), options)

@@ -19,7 +19,9 @@ def test_the_symbol_runs_each_stack(seed, layout, tmp_path):
     facts = {"cell": shape.cell, "go_backwards": backwards}
     target = tmp_path / "model-0000.params"
     cudnn_convert.convert(tmp_path / "source.safetensors", target, layout=layout, facts=facts)
-    (stack,) = cudnn_convert.load(target).stacks
+    output = cudnn_convert.load(target)
+    (stack,) = output.stacks
+    assert not output.other_computation
     assert (stack.name, stack.layout, stack.go_backwards) == ("net.rnn", layout, backwards)
     expected = output_of(module, x[::-1].copy())[::-1] if backwards else output_of(module, x)
     assert_close(onnx_session(target, tmp_path).run(None, {"data": x})[0], expected)

@@ -328,6 +328,93 @@ def summed_halves():
 
 
 @model
+def ranges():
+    """Counts and casts that depend on rounding, and ranges of integers."""
+    x = S.var("data", shape=(0, 2))
+    heads = [S.arange(0, 0.9, 0.3), S.arange(0, 2.1, 0.7), S.arange(1, 0.1, -0.3, repeat=2)]
+    heads += [S.arange(0.9, 6, 1.5, dtype="int32"), S.relu(S.cast(x * 9, "int64"))]
+    heads += [S.FullyConnected(x, num_hidden=1, name="dense")]
+    heads += [(S.cast(S.cast(x, "float16"), "float32") - x) * 1000]
+    record("ranges", S.Group(heads), {"data": (3, 2)})
+
+
+@model
+def reversals():
+    """Each stack's input and output are reversed in another spelling; the last one's input only."""
+    x = S.var("data")
+    spellings = {
+        "sliced": ("TNC", lambda v: S.slice(v, (None,), (None,), (-1,))),
+        "flipped": ("NTC", lambda v: S.flip(v, 1)),
+        "sequence": ("TNC", S.SequenceReverse),
+    }
+    heads = []
+    for name, (layout, flip) in spellings.items():
+        cell = mx.rnn.FusedRNNCell(2, mode="gru", prefix=f"{name}_")
+        heads.append(flip(cell.unroll(1, flip(x), None, layout, True)[0]))
+    cell = mx.rnn.FusedRNNCell(2, mode="gru", prefix="unrestored_")
+    heads.append(cell.unroll(1, S.reverse(x, 0), None, "TNC", True)[0])
+    record("reversals", S.Group(heads), {"data": (3, 2, 4)})
+
+
+@model
+def both_ways():
+    """One cell reads the steps in both directions, and a decoder is tied to its input matrix."""
+    steps, cell = list(S.split(S.var("data"), 3, axis=0, squeeze_axis=True)), mx.rnn.GRUCell(2)
+    ahead, back = cell.unroll(3, steps)[0], cell.unroll(3, steps[::-1])[0]
+    tied = S.FullyConnected(steps[0], cell.params.get("i2h_weight"), no_bias=True, num_hidden=6)
+    heads = [S.stack(*ahead), S.stack(*back[::-1]), tied]
+    record("both_ways", S.Group(heads), {"data": (3, 2, 4)})
+
+
+@model
+def residual():
+    cell = rnn.ResidualCell(rnn.GRUCell(2, prefix="gru_"))
+    y, _ = cell.unroll(3, S.var("data"), layout="TNC", merge_outputs=True)
+    record("residual", y, {"data": (3, 2, 2)})
+
+
+@model
+def loops():
+    """Cells inside `_foreach`, which has no ONNX form here. So they have a folder of their own."""
+    for name, between in (("plain", lambda state: state), ("halved", lambda state: state / 2)):
+        cell = rnn.RNNCell(3, "relu", prefix="rnn_")
+
+        def step(x, states, cell=cell, between=between):
+            y, (state,) = cell(x, states)
+            return y, [between(state)]
+
+        y, _ = S.contrib.foreach(step, S.var("data"), [S.zeros((2, 3))])
+        record(f"loops/{name}", y, {"data": (4, 2, 5)})
+
+
+@model
+def saved_cells():
+    """Gluon's save_parameters, which writes no symbol."""
+
+    class Normalised(rnn.GRUCell):
+        def __init__(self):
+            super().__init__(3)
+            self.norm = nn.LayerNorm()
+            self.norm.reset = lambda: None  # a cell resets its children
+
+        def hybrid_forward(self, F, x, states, **weights):
+            return super().hybrid_forward(F, self.norm(x), states, **weights)
+
+    cells = {
+        "relu_lstm": rnn.LSTMCell(3, activation="relu"),
+        "sigmoid_rnn": rnn.RNNCell(3, "sigmoid"),
+        "zoneout": rnn.ZoneoutCell(rnn.GRUCell(3), 0.2, 0.2),
+        "normalised": Normalised(),
+    }
+    for name, cell in cells.items():
+        x = values("x", (4, 2, 3))
+        cell.initialize(mx.init.Uniform(0.6))
+        y, _ = cell.unroll(4, mx.nd.array(x), layout="TNC", merge_outputs=True)
+        cell.save_parameters(f"saved_cells/{name}.params")
+        np.savez_compressed(f"saved_cells/{name}", x=x, y=y.asnumpy())
+
+
+@model
 def parts():
     """The input's rank follows from its Reshape; that of the offset is the usual one."""
     x = S.reshape(S.var("data"), (-4, -1, 1, 0, 0))
