@@ -44,6 +44,8 @@ class _Part:
     """The same for the two directions of one layer, and for nothing else."""
     direction: str = ""
     class_stated: bool = False
+    half: str = ""
+    """The name that shows its direction, where only a name does."""
 
 
 def discover(document: Document) -> None:
@@ -88,7 +90,8 @@ def _adopt(owner: KerasLayer, parts: list[_Part], alone: bool) -> None:
             for part in members
         ]
         directions = [part.direction for part in members]
-        if {"forward", "backward"} == set(directions):
+        # A Bidirectional has two halves. More such names are the user's, and prove nothing.
+        if {"forward", "backward"} == set(directions) and len({p.half for p in members}) <= 2:
             for layer, direction in zip(layers, directions, strict=True):
                 layer.config["go_backwards"] = direction == "backward"
         if directions == ["forward", "backward"]:
@@ -167,7 +170,7 @@ def _legacy_cells(
         both = len(runs) == 2 and "bidirectional" in scope
         directions = ["forward", "backward"] if both else [""] * len(runs)
     return [
-        _Part(str(kind), run, unit, key, direction)
+        _Part(str(kind), run, unit, key, direction, half=steps[turn] if turn else "")
         for kind, run, direction in zip(kinds, runs, directions, strict=True)
     ]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from cudnn_convert.containers.limits import MAX_TEXT_BYTES
 from cudnn_convert.containers.probe import Probe
 from cudnn_convert.dialects import keras as dialect
 from cudnn_convert.errors import ConvertError, reading
@@ -48,9 +49,10 @@ def _matching_files(
     for file in sorted(folder.glob("*.json")):
         try:
             with reading(file):
-                if b'"class_name"' not in Probe(file).head:
+                probe = Probe(file)
+                if b'"class_name"' not in probe.head or len(probe.data) > MAX_TEXT_BYTES:
                     continue
-                described = describe(load_json(Probe(file).data.tobytes(), str(file)))
+                described = describe(load_json(probe.data.tobytes(), str(file)))
                 if _is_same_model(described, bare):
                     yield file, _settings(described)
         except ConvertError:

@@ -68,6 +68,12 @@ def usage(
     return f"Bidirectional({layer})" if stack.shape.bidirectional else layer
 
 
+def is_norm_constraint(key: str, value: object) -> bool:
+    """These act on a kernel's columns and on a whole bias, which differ between the layouts."""
+    class_name = value.get("class_name") if isinstance(value, dict) else None
+    return key.endswith("_constraint") and class_name in ("MaxNorm", "MinMaxNorm", "UnitNorm")
+
+
 def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> Iterator[Note]:
     """Gives one direction of a layer the other layout."""
     layer, holder = half.runner, half.holder
@@ -86,6 +92,10 @@ def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> 
         config = config | settings_of(stack, layout)
         if stack.cell == "lstm" and weights.br:
             yield Note("merged", stack.name, "its two biases are summed, as Keras's LSTM has one")
+    for key in [key for key in config if is_norm_constraint(key, config[key])]:
+        del config[key]
+        message = f"its {key}: in this layout it would limit other values, and change the weights"
+        yield Note("dropped", stack.name, message)
     layer.class_name, layer.config, layer.layers = class_for(stack, layout), config, []
     layer.weights = _replaced(holder, stack, weights, layout)
 

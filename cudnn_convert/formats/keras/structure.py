@@ -19,7 +19,7 @@ from cudnn_convert.formats.keras.mask_calls import MASK_REMOVER
 from cudnn_convert.formats.keras.model import Document, KerasLayer, Port, ports_in
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.naming import new_names
-from cudnn_convert.formats.keras.relayout import CUDNN_KEYS
+from cudnn_convert.formats.keras.relayout import CUDNN_KEYS, is_norm_constraint
 from cudnn_convert.notes import listed
 from cudnn_convert.options import Options
 
@@ -98,6 +98,8 @@ def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], maj
     kept = {_SYNONYMS.get(key, key): value for key, value in new.config.items()}
     for key, value in old.config.items():
         if key in _SET_BY_US or (swapped and not CUDNN_KEYS.fullmatch(key)):
+            continue
+        if swapped and is_norm_constraint(key, value):
             continue
         if not (old.builtin and is_needless(old, key, major)):
             same = _plain(kept.get(_SYNONYMS.get(key, key), "missing")) == _plain(value)

@@ -4,6 +4,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
+import tf_keras
 from keras import layers
 
 import cudnn_convert
@@ -200,3 +201,38 @@ def test_the_structure_check_notices_a_change(old, new, what, tmp_path):
         file.attrs["model_config"] = file.attrs["model_config"].replace(old, new)
     with pytest.raises(CheckFailed, match=what):
         check_structure(cudnn_convert.load(source), cudnn_convert.load(path), Options())
+
+
+def test_a_norm_constraint_does_not_follow_its_weights_into_the_other_layout(tmp_path):
+    path, recorded = copy_of("cudnn_lstm_model", tmp_path), case("keras/cudnn_lstm_model")
+    with edited_config(path) as config:
+        unit_norm = {"class_name": "UnitNorm", "config": {"axis": 0}}
+        config["layers"][1]["config"]["kernel_constraint"] = unit_norm
+    report = cudnn_convert.convert(path, tmp_path / "model.keras")
+    assert "kernel_constraint" in messages(report, "dropped")
+    model = assert_runs(tmp_path / "model.keras", recorded.probes)
+    assert not any(weight.constraint for weight in model.weights)
+
+
+def test_a_custom_layer_that_still_creates_the_old_layout_fails_to_load(tmp_path):
+    class Encoder(tf_keras.layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.inner = tf_keras.layers.LSTM(3, name="inner")
+
+        def call(self, x):
+            return self.inner(x)
+
+    model = tf_keras.Sequential([tf_keras.Input((4, 2)), Encoder(name="encoder")])
+    model.save(tmp_path / "cpu.h5")
+    facts = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    report = cudnn_convert.convert(
+        tmp_path / "cpu.h5", tmp_path / "gpu.h5", layout="cudnn", facts=facts
+    )
+    assert "creates it as CuDNNLSTM(3)" in messages(report, "caution")
+    with pytest.raises(ValueError, match="shape"):
+        tf_keras.models.load_model(tmp_path / "gpu.h5", {"Encoder": Encoder})
+    cudnn_convert.convert(tmp_path / "gpu.h5", tmp_path / "again.h5", strict=True)
+    again = tf_keras.models.load_model(tmp_path / "again.h5", {"Encoder": Encoder})
+    x = np.random.default_rng(0).normal(size=(2, 4, 2)).astype(np.float32)
+    assert_close(again(x), model(x))
