@@ -7,21 +7,14 @@ freed initializer or dtype policy. An object that has a `shared_object_id` is ne
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 
-def steady_bidirectionals(config: dict[str, Any]) -> None:
-    """Changes a config of Keras 3 in place, and states both halves as Keras's own files do."""
-    numbers = itertools.count(1)  # no address is this small
-    for wrapper in list(_bidirectionals(config)):
-        forward = wrapper["layer"]
-        if "backward_layer" not in wrapper:
-            name = "backward_" + forward["config"]["name"].removeprefix("forward_")
-            turned = forward["config"] | {"name": name, "go_backwards": True}
-            wrapper["backward_layer"] = forward | {"config": turned}
-        forward["shared_object_id"] = next(numbers)
+def keep_wrapped_layers_alive(config: dict[str, Any]) -> None:
+    """Changes a config of Keras 3 in place. No address is as small as these numbers."""
+    for number, wrapper in enumerate(_bidirectionals(config), 1):
+        wrapper["layer"]["shared_object_id"] = number
 
 
 def _bidirectionals(value: object) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from cudnn_convert.containers.archive import new_member
 from cudnn_convert.errors import UsageError
 from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, extras, legacy, store
-from cudnn_convert.formats.keras.bidirectional import steady_bidirectionals
+from cudnn_convert.formats.keras.bidirectional import keep_wrapped_layers_alive
 from cudnn_convert.formats.keras.hdf5_write import new_file, put_text
 from cudnn_convert.formats.keras.model import Document
 from cudnn_convert.formats.keras.precision import avoid_orthogonal
@@ -75,7 +75,7 @@ def save(document: Document, destination: Path, form: Form) -> None:
 def _config_text(document: Document, form: Form) -> str:
     config = serialize(document.model, form.major)
     if form is Form.ARCHIVE and document.model.is_model:
-        steady_bidirectionals(config)
+        keep_wrapped_layers_alive(config)
     return json.dumps(config)
 
 

@@ -40,14 +40,16 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     form, layout = form_for(destination, options), options.layout or "gemm"
     _refuse_what_cannot_be_written(source, source.document, form, layout)
     with reading(source.path):  # a config may hold anything
-        is_copy = unchanged.needs_no_change(source, source.document, form, options)
-    if is_copy:
+        may_copy = unchanged.may_be_copied(source, source.document, form, options)
+    if may_copy and (form is Form.LISTS or not source.document.model.is_model):
         return unchanged.copy(source, source.document, destination)
     _refuse_lost_members(source.document, form)
     for stack in source.stacks:
         # The direction changes no weight, and a layer that keeps its layout keeps its weights.
         keys = EQUATION_KEYS if stack.layout == layout else ()
-        source.facts.about(stack.name).dismiss("go_backwards", "keras_version", *keys)
+        source.facts.about(stack.name).dismiss("go_backwards", *keys)
+        if not source.document.states_generation:
+            source.facts.about(stack.name).dismiss("keras_version")
     with reading(source.path):
         document, sites = _working_copy(source.document, source.stacks)
         dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
@@ -59,6 +61,9 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             precision.set_dtype(document.model, dtype)
         notes += loading_notes(document.model, destination, form)
         notes += [Note("carried", "", f"left as it is: {reason}") for reason in source.refusals]
+        is_copy = may_copy and unchanged.came_out_alike(source.document.model, document.model)
+    if is_copy:
+        return unchanged.copy(source, source.document, destination)
     if document.training:
         notes.append(Note("dropped", "", f"{document.training}: compile again to go on training"))
     names = {site.halves[0].holder: site.name for site in sites_in(document.model)}

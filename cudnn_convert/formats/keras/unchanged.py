@@ -13,9 +13,10 @@ from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, relayout, standalone
 from cudnn_convert.formats.keras.hard_sigmoid import uses_hard_sigmoid
 from cudnn_convert.formats.keras.mask_calls import fragile_readers
-from cudnn_convert.formats.keras.model import Document
+from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.keras.output import Form
+from cudnn_convert.formats.keras.serialize import serialize
 from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
 
@@ -27,7 +28,8 @@ _FORMS = {
 }
 
 
-def needs_no_change(source: Checkpoint, document: Document, form: Form, options: Options) -> bool:
+def may_be_copied(source: Checkpoint, document: Document, form: Form, options: Options) -> bool:
+    """For a whole model in one of Keras 3's forms, `came_out_alike` has the last word."""
     if _FORMS.get(source.form) is not form or options.dtype or options.architecture:
         return False
     if any(stack.layout != (options.layout or "gemm") for stack in source.stacks):
@@ -48,11 +50,28 @@ def needs_no_change(source: Checkpoint, document: Document, form: Form, options:
     return has_input and not _keras_3_computes_otherwise(document)
 
 
+def came_out_alike(before: KerasLayer, after: KerasLayer) -> bool:
+    """Whether adapting a model of Keras 3 to today's release has changed nothing."""
+    tensors = [[w.tensor for each in m.walk() for w in each.weights] for m in (before, after)]
+    return tensors[0] == tensors[1] and serialize(before, 3) == serialize(after, 3)
+
+
+def _is_misread(layer: KerasLayer) -> bool:
+    """Keras 3 ignores `mask=None` and several axes, and connects nested models in another way."""
+    if any(call.kwargs.get("mask", "") is None for call in layer.calls):
+        return True
+    if layer.is_model:
+        by_name = any(isinstance(argument, dict) for call in layer.calls for argument in call.args)
+        return by_name or len(layer.calls) > 1
+    axis = layer.config.get("axis", 0)
+    return layer.builtin and (axis is None or (isinstance(axis, list) and len(axis) > 1))
+
+
 def _keras_3_computes_otherwise(document: Document) -> bool:
     model = document.model
     return bool(
         document.backend == "theano"
-        or any(map(uses_hard_sigmoid, model.walk()))
+        or any(uses_hard_sigmoid(layer) or _is_misread(layer) for layer in model.walk())
         or fragile_readers(model)
         or list(standalone.differences(document, 2))
     )
