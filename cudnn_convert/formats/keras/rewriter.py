@@ -64,7 +64,9 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         is_copy = may_copy and unchanged.came_out_alike(source.document.model, document.model)
     if is_copy:
         return unchanged.copy(source, source.document, destination)
-    if document.training:
+    if training := unchanged.training_state(source.document, document, form):
+        document.extras = [*document.extras, training]
+    elif document.training:
         notes.append(Note("dropped", "", f"{document.training}: compile again to go on training"))
     names = {site.halves[0].holder: site.name for site in sites_in(document.model)}
     save(document, destination, form)

@@ -11,6 +11,7 @@ from cudnn_convert.containers.archive import new_member
 from cudnn_convert.containers.binary import inside, map_file
 from cudnn_convert.export import Placed, Written
 from cudnn_convert.formats.keras import CONFIG, METADATA, WEIGHTS, legacy, relayout, standalone
+from cudnn_convert.formats.keras.extras import Extra, Extras
 from cudnn_convert.formats.keras.hard_sigmoid import uses_hard_sigmoid
 from cudnn_convert.formats.keras.mask_calls import fragile_readers
 from cudnn_convert.formats.keras.model import Document, KerasLayer
@@ -19,6 +20,7 @@ from cudnn_convert.formats.keras.output import Form
 from cudnn_convert.formats.keras.serialize import serialize
 from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
+from cudnn_convert.tensor import Tensor
 
 _FORMS = {
     "archive": Form.ARCHIVE,
@@ -52,8 +54,27 @@ def may_be_copied(source: Checkpoint, document: Document, form: Form, options: O
 
 def came_out_alike(before: KerasLayer, after: KerasLayer) -> bool:
     """Whether adapting a model of Keras 3 to today's release has changed nothing."""
-    tensors = [[w.tensor for each in m.walk() for w in each.weights] for m in (before, after)]
-    return tensors[0] == tensors[1] and serialize(before, 3) == serialize(after, 3)
+    return _tensors(before) == _tensors(after) and serialize(before, 3) == serialize(after, 3)
+
+
+def training_state(before: Document, after: Document, form: Form) -> Extras | None:
+    """That of a Keras 2 .h5, if it still fits: it goes by the weights' order and layers' names."""
+    old, new = before.model, after.model
+    if (before.container, before.major, form) != ("legacy", 2, Form.LISTS) or not before.training:
+        return None
+    renamed = not {layer.name for layer in old.layers} <= {layer.name for layer in new.layers}
+    if renamed or _tensors(old) != _tensors(new) or not legacy.loads_as_read(before):
+        return None
+    file = before.extras[0].file
+    parts = {
+        Extra("", "training_config"): "training_config" in file.root.attributes,
+        Extra("optimizer_weights"): "optimizer_weights" in file.root.groups,
+    }
+    return Extras(file, tuple(part for part, present in parts.items() if present))
+
+
+def _tensors(model: KerasLayer) -> list[Tensor]:
+    return [weight.tensor for layer in model.walk() for weight in layer.weights]
 
 
 def _is_misread(layer: KerasLayer) -> bool:

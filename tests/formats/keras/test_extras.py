@@ -150,6 +150,22 @@ def test_a_file_that_needs_no_change_keeps_its_optimizer(library, name, tmp_path
     assert type(library.models.load_model(output).loss).__name__ == "Huber"
 
 
+def test_an_h5_whose_weights_stay_keeps_its_optimizer_although_its_config_changes(tmp_path):
+    gru = tf_keras.layers.GRU(2, recurrent_activation="hard_sigmoid", unroll=True)
+    model = tf_keras.Sequential([tf_keras.Input((2, 3)), gru])
+    model.compile("adam", "mse", run_eagerly=True)
+    batch = np.ones((1, 2, 3)), np.ones((1, 2))
+    model.train_on_batch(*batch)
+    model.save(tmp_path / "m.h5")
+    cudnn_convert.convert(tmp_path / "m.h5", tmp_path / "out.h5")
+    loaded = tf_keras.models.load_model(tmp_path / "out.h5")
+    assert loaded.loss.__name__ == "mean_squared_error"
+    for found, due in zip(loaded.optimizer.variables, model.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(found, due)
+    with pytest.raises(Exception, match="for Keras 2"):
+        keras.models.load_model(tmp_path / "out.h5")
+
+
 def test_an_unzipped_archive_is_zipped(tmp_path):
     recorded = case("keras/keras3_archive")
     with zipfile.ZipFile(recorded.entry) as archive:
