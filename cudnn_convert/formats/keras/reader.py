@@ -119,7 +119,7 @@ def _read_hdf5(checkpoint: Checkpoint, architecture: Path | None) -> Document:
         raise
     checkpoint.form = "whole model" if whole else "weights only"
     if document.container == "store":
-        checkpoint.form = "sharded weights" if isinstance(file, Shards) else "Keras 3 weights"
+        checkpoint.form = "Keras 3 shards" if isinstance(file, Shards) else "Keras 3 weights"
     if architecture:
         document.evidence = architecture.name
     elif not config:
