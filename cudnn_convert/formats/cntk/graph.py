@@ -13,6 +13,7 @@ from cudnn_convert.formats.cntk.ops import CONSTANT, OP_NAMES, PARAMETER, PLACEH
 from cudnn_convert.formats.cntk.schema import Record
 from cudnn_convert.tensor import Tensor
 
+CUSTOM_ATTRIBUTES = "customAttributes"
 BLOCK_KIND = "block_function_op_name"
 BLOCK_BODY = "block_function_composite"
 BLOCK_KEYS = "block_function_composite_arguments_map_keys"
@@ -27,6 +28,12 @@ def op_of(function: Record) -> str:
     if "op" not in function:
         return f"the user function {function.get('name') or function['uid']}"
     return OP_NAMES.get(function["op"], f"operation {function['op']}")
+
+
+def custom_attributes(function: Record) -> object:
+    """What its user stored on a function, or None."""
+    attributes = function.get("attributes")
+    return attributes.get(CUSTOM_ATTRIBUTES) or None if isinstance(attributes, dict) else None
 
 
 def operands(function: Record) -> list[str]:

@@ -111,6 +111,8 @@ def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
             key = weights, shapes[node]
             unpacked[key] = unpacked.get(key) or unpack_node(name, parameters[weights], key[1])
             checkpoint.stacks.append(replace(unpacked[key], name=name))
+    computed = (node for node, values in inputs.items() if values and node not in shapes)
+    checkpoint.other_computation = list(dict.fromkeys(map(_plain, computed)))
     packed = {weights for weights, _ in unpacked}
     for node, tensor in parameters.items():
         if node not in packed:

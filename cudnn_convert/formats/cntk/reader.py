@@ -13,12 +13,14 @@ from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.facts import Facts
 from cudnn_convert.formats.cntk import LEGACY_MAGIC, SPLIT_MAGIC
 from cudnn_convert.formats.cntk.decode import decode
-from cudnn_convert.formats.cntk.graph import Graph
+from cudnn_convert.formats.cntk.graph import Graph, Node
 from cudnn_convert.formats.cntk.legacy import read_legacy
+from cudnn_convert.formats.cntk.ops import IDENTITIES
 from cudnn_convert.formats.cntk.schema import DTYPE_CODES, Record
 from cudnn_convert.formats.cntk.stacks import StackFinder, sites_of
 from cudnn_convert.formats.cntk.statics import Statics
 from cudnn_convert.formats.cntk.weights import LayerFinder, name_weights
+from cudnn_convert.rnn.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,26 @@ def read_document(path: Path, document: Record, *, split: bool = False) -> Check
     names = name_weights(graph, statics, in_stacks)
     checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
     LayerFinder(checkpoint, graph, names).find(n for n in graph.nodes if n not in in_stacks)
+    checkpoint.other_computation = _other_computation(checkpoint.stacks, graph, in_stacks)
     checkpoint.gpu_only += without_cpu_kernel(graph)
     checkpoint.document = Model(graph, statics, names, split, finder.unsound)
     return checkpoint
+
+
+def _other_computation(stacks: list[Stack], graph: Graph, in_stacks: set[Node]) -> list[str]:
+    """The layers and operations outside the stacks, and outputs from the inside of one."""
+    found = [
+        f"{node.label} ({node.scope[-1].kind if node.scope else node.op})"
+        for node in graph.nodes
+        if node not in in_stacks and node.op not in IDENTITIES
+    ]
+    for stack in stacks:
+        sites = sites_of(stack)
+        inner = {node.output for node in sites.nodes} - {sites.last.output}
+        passed_on = (n.inputs[0] for n in graph.nodes if n.op in IDENTITIES and n not in in_stacks)
+        if not inner.isdisjoint([*graph.outputs, *passed_on]):
+            found.append(f"{stack.name} (an output of its cell state, or of one direction)")
+    return list(dict.fromkeys(found))
 
 
 def without_cpu_kernel(graph: Graph, dtype: DType | None = None) -> list[str]:

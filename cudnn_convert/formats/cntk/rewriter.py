@@ -11,9 +11,15 @@ from cudnn_convert.export import Written
 from cudnn_convert.formats.cntk.editing import nearest_uid, pruned, retyped
 from cudnn_convert.formats.cntk.emit import Emitter
 from cudnn_convert.formats.cntk.encode import encode
-from cudnn_convert.formats.cntk.graph import output_of
+from cudnn_convert.formats.cntk.graph import CUSTOM_ATTRIBUTES, custom_attributes, output_of
 from cudnn_convert.formats.cntk.legacy import TO_V2
-from cudnn_convert.formats.cntk.ops import CONSTANT, DELAYS, PARAMETER, PLACEHOLDER, STACK_OP
+from cudnn_convert.formats.cntk.ops import (
+    CONSTANT,
+    DELAYS,
+    PARAMETER,
+    PLACEHOLDER,
+    STACK_OP,
+)
 from cudnn_convert.formats.cntk.reader import Model, read_document, without_cpu_kernel
 from cudnn_convert.formats.cntk.schema import Dims, Record
 from cudnn_convert.formats.cntk.stacks import outer_scope, sites_of
@@ -50,6 +56,11 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     weights = {variable["uid"]: variable.get("value") for variable in document["inputs"]}
     written.tensors = {name: weights[uid] for uid, name in model.names.items() if uid in weights}
     written.notes = _notes(source, changing, options)
+    kept = {function["uid"] for function in document["primitive_functions"]}
+    for uid, function in model.graph.functions.items():
+        if uid not in kept and custom_attributes(function):
+            message = "its custom attributes: it was part of a stack that is now one node"
+            written.notes.append(Note("dropped", function.get("name") or uid, message))
     if options.dtype is not None:
         # What a cell computes from its weights is now computed from the rounded ones.
         after = {stack.name: stack for stack in read_document(destination, document).stacks}
@@ -86,6 +97,8 @@ class _Edit:
         replacements: dict[str, list[Record]] = {}
         for stack in stacks:
             uid = self._to_gemm(stack) if stack.layout == "cudnn" else self._to_cudnn(stack)
+            if custom := custom_attributes(self.functions[uid]):
+                self.emitter.functions[-1]["attributes"][CUSTOM_ATTRIBUTES] = custom
             replacements[uid], self.emitter.functions = self.emitter.functions, []
         functions = (f for uid, old in self.functions.items() for f in replacements.get(uid, [old]))
         variables = [*self.variables.values(), *self.emitter.variables]

@@ -8,6 +8,7 @@ from cudnn_convert.arrays import identical
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import CheckFailed
 from cudnn_convert.formats.cntk.editing import retyped
+from cudnn_convert.formats.cntk.graph import custom_attributes
 from cudnn_convert.formats.cntk.reader import Model
 from cudnn_convert.formats.cntk.stacks import sites_of
 from cudnn_convert.options import Options
@@ -27,6 +28,13 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     ends = {new.last.output: (old, new) for old, new in replaced}
     variables, functions = retyped(before, options.dtype)
     resized = {old.x for old, _ in replaced}
+
+    for key in before.document.keys() - {"inputs", "primitive_functions"}:
+        _demand(_same(before.document[key], after.document.get(key)), f"the model's {key}")
+    # This covers Blocks and aliases, which the walk sees through, and the replaced nodes.
+    for uid in functions.keys() & after.functions.keys():
+        custom = (custom_attributes(side[uid]) for side in (functions, after.functions))
+        _demand(_same(*custom), f"the custom attributes of {uid}")
 
     # Both graphs are walked from their outputs together, stepping over the replaced stacks.
     _demand(len(before.outputs) == len(after.outputs), "the number of outputs")

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from cudnn_convert.checkpoint import Checkpoint, Layer, unique_name
 from cudnn_convert.dialects import torch_layers
 from cudnn_convert.formats.cntk.graph import Graph, Node
-from cudnn_convert.formats.cntk.ops import CONSTANT, DELAYS
+from cudnn_convert.formats.cntk.ops import CONSTANT, DELAYS, SUM_OVER_TIME
+from cudnn_convert.formats.cntk.schema import Record
 from cudnn_convert.formats.cntk.statics import Statics
 from cudnn_convert.notes import Note
 from cudnn_convert.tensor import Tensor
@@ -107,6 +108,8 @@ class LayerFinder:
             return None
         outputs = math.prod(weight.shape[-rank:])
         matrix = weight.reshape(weight.size // outputs, outputs)
+        if node.attributes.get("inferInputRankToMap") == SUM_OVER_TIME:
+            return None
         added, producer = self._bias(node, weight.shape[-rank:]), self.graph.producer(x)
         one_hot = producer.op == "OneHot" if producer else self.graph.variables[x].get("is_sparse")
         kind = node.scope[-1].kind if node.scope else ""
@@ -128,22 +131,26 @@ class LayerFinder:
         if weight is None or not 3 <= weight.ndim <= 5 or not all(attributes["sharing"]):
             return None
         rank, transposed = weight.ndim - 2, bool(attributes.get("transpose"))
-        channels = weight.shape[transposed]
+        channels, shape = weight.shape[transposed], self.graph.stored_shapes.get(node.inputs[1])
+        depth = weight.shape[not transposed] * (1 if transposed else attributes.get("groups", 1))
+        if (
+            shape
+            and not attributes.get("sequential")
+            and (len(shape), shape[0]) != (rank + 1, depth)
+        ):
+            return None  # its kernel slides along the channels too, or has no axis of outputs
         last, delayed = self._along_time(node)
         spread = (self._bias(last, (channels, *[1] * ones)) for ones in (rank, rank - 1))
         added = next(filter(None, spread), None)
-        strides, dilations, padded = (
-            per_axis(attributes.get(key, [1]), rank)
-            for key in ("strides", "dilation", "autoPadding")
+        strides, dilations = (
+            per_axis(attributes.get(key, [1]), rank) for key in ("strides", "dilation")
         )
-        padded[0] |= delayed
         spans = [step * (size - 1) for step, size in zip(dilations, weight.shape[2:], strict=True)]
         head, bias = self._head(node, node.inputs[0], added), self._tensor(added)
-        uneven = (p and (s > 1 or n % 2) for p, s, n in zip(padded, strides, spans, strict=True))
-        if any(uneven) or max(attributes.get("outputShape") or [0]) > 0:
-            message = "CNTK pads to fit its sizes, perhaps unevenly; check `padding` against it"
+        padding = _padding(attributes, strides, spans, delayed)
+        if padding is torch_layers.UNKNOWN:
+            message = "no `padding` of torch.nn pads as CNTK does here; ONNX holds the exact layer"
             self.checkpoint.export_notes.append(Note("surroundings", head[0], message))
-        padding = [span // 2 * pad for span, pad in zip(spans, padded, strict=True)]
         return torch_layers.convolution(
             *head,
             weight,
@@ -151,7 +158,7 @@ class LayerFinder:
             groups=attributes.get("groups", 1),
             transposed=transposed,
             stride=tuple(strides) if set(strides) != {1} else None,
-            padding=tuple(padding) if any(padding) else None,
+            padding=padding,
             dilation=tuple(dilations) if set(dilations) != {1} else None,
         )
 
@@ -171,6 +178,26 @@ class LayerFinder:
             eps=node.attributes["epsilon"],
             dimensions=dimensions if node.attributes["spatial"] else 1,
         )
+
+
+def _padding(attributes: Record, strides: list[int], spans: list[int], delayed: bool) -> object:
+    """torch.nn's `padding`, if one equals CNTK's for every size of input. A span is a width - 1."""
+    automatic, lower, upper = (
+        per_axis(attributes.get(key) or [0], len(spans))
+        for key in ("autoPadding", "lowerPad", "upperPad")
+    )
+    if max(attributes.get("outputShape") or [0]) > 0 or lower != upper:
+        return torch_layers.UNKNOWN
+    if delayed and (strides[0] > 1 or spans[0] % 2):
+        return torch_layers.UNKNOWN
+    automatic[0] |= delayed
+    axes = list(zip(automatic, strides, spans, lower, strict=True))
+    # CNTK centres the windows in the input, which shifts them from a stride of 3 on.
+    if not any(auto and (stride > 2 or span % 2) for auto, stride, span, _ in axes):
+        pads = tuple(span // 2 if auto else stated for auto, _, span, stated in axes)
+        return pads if any(pads) else None
+    keeps_size = all(stride == 1 and (auto or not span) for auto, stride, span, _ in axes)
+    return "same" if keeps_size and not attributes.get("transpose") else torch_layers.UNKNOWN
 
 
 def per_axis(values: list[int] | tuple[int, ...], rank: int) -> list[int]:

@@ -51,10 +51,11 @@ def clip(x: Value, low: Value, high: Value) -> Value:
 
 
 def cast(node: Node, x: Item) -> Item:
-    """The whole graph has one floating-point type."""
-    if DTYPES[node.attributes["newDataType"]].kind != "f":
+    """The whole graph has one floating-point type, so a narrower one only rounds."""
+    dtype, own = DTYPES[node.attributes["newDataType"]], x.value.dtype
+    if dtype.kind != "f":
         raise Unsupported("it casts to integers")
-    return x
+    return x.holding(x.value.cast(dtype).cast(own)) if dtype.itemsize < own.itemsize else x
 
 
 def constant_like(node: Node, x: Item) -> Item:

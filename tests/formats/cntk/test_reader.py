@@ -123,6 +123,40 @@ def test_convolutions_along_time_load_into_torch(tmp_path):
     assert_close(y, arrays("sentence", "y")[0])
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_padding_is_printed_only_where_it_is_exact(tmp_path):
+    modules = cudnn_convert.convert(model("paddings"), tmp_path / "out.safetensors").modules
+    state, x = load_file(tmp_path / "out.safetensors"), torch.from_numpy(arrays("paddings", "x")[0])
+    for name, y in zip(("even", "same", "transposed"), arrays("paddings", "y"), strict=False):
+        layer = eval(modules[name], {"nn": torch.nn}).requires_grad_(False)
+        layer.load_state_dict({key: state[f"{name}.{key}"] for key in ("weight", "bias")})
+        assert_close(layer(x), y)
+    assert all("padding=..." in modules[name] for name in ("shifted", "uneven"))
+
+
+def test_what_the_model_computes_besides_its_stacks_is_listed(tmp_path):
+    for source in (model("tagger"), FOLDER / "tagger.dnn"):
+        assert cudnn_convert.load(source).other_computation
+    assert "tags (Dense)" in cudnn_convert.load(model("tagger")).other_computation
+    for layout in ("gemm", "cudnn"):
+        source = case("cntk/gru_bi_2").entry
+        cudnn_convert.convert(source, tmp_path / f"{layout}.cntk", layout=layout, stacks_only=True)
+        assert cudnn_convert.load(tmp_path / f"{layout}.cntk").other_computation == []
+
+
+def test_a_layer_without_weights_is_not_left_out_silently(tmp_path):
+    def add_softmax(document):
+        last = document["primitive_functions"][-1]
+        inputs = [f"{last['uid']}_Output_0"]
+        softmax = last | {"uid": "top", "name": "", "op": 10, "inputs": inputs, "attributes": {}}
+        document["primitive_functions"].append(softmax)
+        document["root"] = "top"
+
+    source = altered(case("cntk/lstm_uni_1").entry, tmp_path / "model", add_softmax)
+    with pytest.raises(Refused, match=r"Softmax.*--stacks-only"):
+        cudnn_convert.convert(source, tmp_path / "out.t7")
+
+
 def test_a_transposed_convolution_with_a_given_output_shape_is_reported(tmp_path):
     def lengthen(document):
         for attributes in (function["attributes"] for function in functions(document, 33)):
@@ -131,7 +165,7 @@ def test_a_transposed_convolution_with_a_given_output_shape_is_reported(tmp_path
 
     sources = model("convolutions"), altered(model("convolutions"), tmp_path / "model", lengthen)
     before, after = (set(cudnn_convert.load(source).export_notes) for source in sources)
-    assert ["check `padding`" in note.message for note in after - before] == [True]
+    assert ["no `padding`" in note.message for note in after - before] == [True]
 
 
 def test_an_argument_of_a_block_must_be_a_placeholder_of_its_own(tmp_path):

@@ -160,3 +160,24 @@ def test_the_structure_check_compares(source, change, tmp_path):
     spoilt = altered(rewritten(source, tmp_path), tmp_path / "spoilt", change)
     with pytest.raises(CheckFailed, match="had to keep"):
         rewriter.check_structure(*map(cudnn_convert.load, (source, spoilt)), Options(layout="gemm"))
+
+
+def test_custom_attributes_of_a_replaced_node_stay(tmp_path):
+    def label(document):
+        functions(document, 49)[0]["attributes"]["customAttributes"] = {"labels": "cat,dog"}
+
+    def labels(path):
+        found = document_of(path)["primitive_functions"]
+        return [f["attributes"] for f in found if "customAttributes" in f["attributes"]]
+
+    source = altered(case("cntk/lstm_uni_1").entry, tmp_path / "source.cntk", label)
+    cudnn_convert.convert(source, tmp_path / "cpu.cntk")
+    assert labels(tmp_path / "cpu.cntk") == [{"customAttributes": {"labels": "cat,dog"}}]
+
+    def strip(document):
+        for function in document["primitive_functions"]:
+            function["attributes"].pop("customAttributes", None)
+
+    stripped = cudnn_convert.load(altered(tmp_path / "cpu.cntk", tmp_path / "bare.cntk", strip))
+    with pytest.raises(CheckFailed, match="custom attributes"):
+        rewriter.check_structure(cudnn_convert.load(source), stripped, Options(layout="gemm"))

@@ -187,6 +187,24 @@ def convolutions():
 
 
 @model
+def paddings():
+    """Named by the padding that torch.nn has for them."""
+    x = C.input_variable((2, 10, 9), name="x")
+    return [
+        L.Convolution2D((3, 5), 2, pad=True, strides=2, name="even")(x),
+        L.Convolution2D((2, 4), 2, pad=True, name="same")(x),
+        L.ConvolutionTranspose2D(3, 2, pad=True, strides=2, name="transposed")(x),
+        L.Convolution2D(3, 2, pad=True, strides=3, name="shifted")(x),
+        L.Convolution2D(2, 2, pad=True, strides=2, name="uneven")(x),
+    ]
+
+
+@model
+def rounding():
+    return C.cast(C.cast(C.input_variable(4) * 1000, np.float16), np.float32)
+
+
+@model
 def poolings():
     x, volume = steps((2, 9, 8)), C.input_variable((2, 4, 5, 3), name="volume")
     return [
