@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -9,7 +10,6 @@ from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.formats.torch7.objects import Function
 from tests.cases import assert_close, cases
 from tests.formats.torch7.assembling import (
-    batch_norm,
     chain,
     cudnn_rnn,
     forward,
@@ -23,6 +23,7 @@ from tests.formats.torch7.assembling import (
     seq_lstm,
     window,
 )
+from tests.lowering.torch7_layers import LAYERS, RECORDING, each, numbers, sequencer
 
 RECORDED = [
     pytest.param(recorded, path, id=f"{recorded}/{path.name}")
@@ -50,14 +51,6 @@ def lowered(tmp_path):
     return lower
 
 
-def each(*branches):
-    return module("ConcatTable", *branches)
-
-
-def sequencer(*layers):
-    return module("Sequencer", module("Recursor", chain(*layers)))
-
-
 @pytest.mark.parametrize(("recorded", "path"), RECORDED)
 def test_the_model_gives_the_recorded_output(recorded, path, tmp_path):
     y = forward(path, tmp_path, recorded.probes["model.x"])
@@ -65,121 +58,37 @@ def test_the_model_gives_the_recorded_output(recorded, path, tmp_path):
     onnx.checker.check_model(tmp_path / "lowered.onnx", full_check=True)
 
 
-ON_SEQUENCES = [
-    (module("Narrow", dimension=1, index=2, length=-2), lambda x: x[1:-1]),
-    (module("Narrow", dimension=-1, index=2, length=3), lambda x: x[..., 1:4]),
-    (module("Select", dimension=1, index=-1), lambda x: x[-1]),
-    (module("View", size=(-1, 6)), lambda x: x.view(-1, 6)),
-    (module("View", size=(2, 3), numInputDims=1), lambda x: x.view(-1, 2, 3)),
-    (module("View", size=(-1,), numInputDims=2), lambda x: x.flatten(1)),
-    (module("Reshape", size=(-1, 3), batchMode=True), lambda x: x.view(len(x), -1, 3)),
-    (module("Collapse", nInputDim=2), lambda x: x.flatten(1)),
-    (module("Transpose", permutations=[[1, 3], [1, 2]]), lambda x: x.permute(1, 2, 0)),
-    (module("Unsqueeze", pos=2, numInputDims=2), lambda x: x[:, :, None]),
-    (chain(module("Unsqueeze", pos=1), module("Squeeze", dim=1)), lambda x: x),
-    (module("Replicate", nfeatures=2, dim=2), lambda x: torch.stack([x, x], 1)),
-    (module("SeqReverseSequence", dim=2), lambda x: x.flip(1)),
-    (
-        module("Padding", dim=1, pad=-2, nInputDim=2, value=0.5),
-        lambda x: functional.pad(x, (0, 0, 2, 0), value=0.5),
-    ),
-    (module("Sum", dimension=-1), lambda x: x.sum(-1)),
-    (module("Mean", dimension=1, nInputDims=2), lambda x: x.mean(1)),
-    (module("Max", dimension=1), lambda x: x.amax(0)),
-    (module("SoftMax"), lambda x: x.softmax(0)),
-    (module("TemporalMaxPooling", kW=2, dW=1), lambda x: functional.max_pool1d(x.mT, 2, 1).mT),
-    (module("Bottle", module("LogSoftMax"), nInputDim=2, nOutputDim=2), lambda x: x.log_softmax(2)),
-    (sequencer(module("Normalize", p=2, eps=0)), lambda x: functional.normalize(x, dim=2)),
-    (sequencer(module("Sum", dimension=1)), lambda x: x.sum(1)),
-    (sequencer(module("View", size=(1, -1, 6))), lambda x: x[:, None]),
-    (module("Convert", inputShape="fbh", outputShape="bhf"), lambda x: x.permute(1, 2, 0)),
-    (module("Convert", inputShape="fbh", outputShape="bf"), lambda x: x.transpose(0, 1).flatten(1)),
-    (module("WhiteNoise", mean=0.5, std=1), lambda x: x + 0.5),
-    (
-        sequencer(each(module("Tanh"), module("Exp")), module("CosineDistance")),
-        lambda x: functional.cosine_similarity(x.tanh(), x.exp(), 2),
-    ),
-    (
-        sequencer(each(module("Tanh"), module("Exp")), module("PairwiseDistance", norm=3)),
-        lambda x: (x.tanh() - x.exp()).norm(3, 2),
-    ),
-    (module("Repeater", module("Tanh"), rho=2), lambda x: torch.stack([x, x]).tanh()),
-    (
-        chain(each(module("Tanh", inplace=True), module("Identity")), module("CAddTable")),
-        lambda x: x.tanh() + x,
-    ),
-    (module("GatedLinearUnit"), functional.glu),
-    (module("Dropout", p=0.25, v2=True), lambda x: x),
-    (module("Dropout", p=0.25), lambda x: x * 0.75),
-    (module("ELU", alpha=0.7), lambda x: functional.elu(x, 0.7)),
-    (module("SoftPlus", beta=2), lambda x: functional.softplus(x, 2)),
-    (module("Threshold", threshold=0.1, val=-2), lambda x: functional.threshold(x, 0.1, -2)),
-    (module("RReLU", lower=0.1, upper=0.3), lambda x: functional.rrelu(x, 0.1, 0.3)),
-    (module("SoftShrink", **{"lambda": 0.2}), lambda x: functional.softshrink(x, 0.2)),
-    (module("Clamp", min_val=-0.2, max_val=0.3), lambda x: x.clamp(-0.2, 0.3)),
-    (chain(each(module("Tanh"), module("Exp")), module("CDivTable")), lambda x: x.tanh() / x.exp()),
-    (
-        module("Concat", module("Abs"), module("Square"), dimension=3),
-        lambda x: torch.cat([x.abs(), x * x], 2),
-    ),
-    (
-        chain(each(module("Identity"), module("Tanh")), module("MM", transB=True)),
-        lambda x: x @ x.tanh().mT,
-    ),
-    (
-        chain(
-            module("SplitTable", dimension=1),
-            module("ReverseTable"),
-            module("NarrowTable", offset=2, length=2),
-            module("MapTable", module("Sigmoid")),
-            module("JoinTable", dimension=2),
-        ),
-        lambda x: torch.cat([x[-2], x[-3]], 1).sigmoid(),
-    ),
-    (chain(module("SplitTable", dimension=2), module("CMaxTable")), lambda x: x.amax(1)),
-    (
-        chain(each(module("ReLU", inplace=True), module("Identity")), module("CAddTable")),
-        lambda x: 2 * x.relu(),
-    ),
-]
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_computes_what_torch7_did_at_any_size(name, lowered):
+    layer, shapes = LAYERS[name]
+    free = tuple(first if first == second else None for first, second in zip(*shapes, strict=True))
+    model, recorded = lowered(layer, input_shapes=[free]), np.load(RECORDING)
+    for index, shape in enumerate(shapes, 1):
+        assert_close(model(numbers(*shape)), recorded[f"{name}.{index}"])
 
 
-@pytest.mark.parametrize(
-    ("layer", "expected"), ON_SEQUENCES, ids=lambda value: getattr(value, "name", "")
-)
-def test_a_layer_on_sequences_of_any_length(layer, expected, lowered):
-    model = lowered(layer, input_shapes=[(None, None, 6)])
-    for x in (torch.randn(5, 3, 6), torch.randn(8, 2, 6)):
-        assert_close(model(x), expected(x))
+def test_whether_a_free_axis_is_squeezed_can_be_open(lowered):
+    root, x, shapes = module("Squeeze", dim=2), numbers(2, 1, 3), [(None, None, 3)]
+    with pytest.raises(Refused, match="removes_axis"):
+        lowered(root, input_shapes=shapes)
+    assert_close(lowered(root, input_shapes=shapes, facts={"removes_axis": True})(x), x[:, 0])
 
 
-def test_layers_on_images_of_any_size(lowered):
-    slopes, norm = torch.rand(3), nn.BatchNorm2d(3)
-    pool = nn.AvgPool2d((3, 2), 2, (1, 0), ceil_mode=True, count_include_pad=False)
-    pairs = [
-        (batch_norm("SpatialBatchNormalization", norm), norm),
-        (
-            module("SpatialAveragePooling", **window(pool), divide=True, count_include_pad=False),
-            pool,
-        ),
-        (module("SpatialAdaptiveMaxPooling", H=1, W=1), nn.AdaptiveMaxPool2d(1)),
-        (
-            module("SpatialCrossMapLRN", size=3, alpha=0.5, beta=0.7, k=2),
-            nn.LocalResponseNorm(3, 0.5, 0.7, 2),
-        ),
-        (module("SpatialUpSamplingNearest", scale_factor=2), nn.Upsample(scale_factor=2)),
-        (
-            module("SpatialReflectionPadding", pad_l=1, pad_r=2, pad_t=0, pad_b=3),
-            nn.ReflectionPad2d((1, 2, 0, 3)),
-        ),
-        (module("PReLU", weight=slopes), lambda x: functional.prelu(x, slopes)),
-        (module("CMul", weight=slopes.view(1, 3, 1, 1)), lambda x: x * slopes.view(3, 1, 1)),
-        (module("cudnn.LogSoftMax"), lambda x: x.flatten(1).log_softmax(1).view_as(x)),
-    ]
-    model = lowered(each(*(layer for layer, _ in pairs)))
-    for x in (torch.randn(2, 3, 6, 7), torch.randn(1, 3, 9, 8)):
-        for y, (_, expected) in zip(model(x), pairs, strict=True):
-            assert_close(y, expected(x))
+def test_a_batch_axis_that_view_may_drop_is_open_only_where_it_matters(lowered):
+    view, x, shapes = module("View", size=(2, 3)), torch.randn(1, 6), [(None, 6)]
+    harmless = chain(view, module("Tanh"), module("Sum", dimension=1, nInputDims=2))
+    assert_close(lowered(harmless, input_shapes=shapes)(x), x.view(1, 2, 3).tanh().sum(1))
+    for layer in (module("SoftMax"), module("Sum", dimension=2)):
+        with pytest.raises(Refused, match="adds_batch_axis"):
+            lowered(chain(view, module("Tanh"), layer), input_shapes=shapes)
+    lone = lowered(chain(view, module("SoftMax")), input_shapes=[(1, 6)])
+    assert_close(lone(x), x.view(2, 3).softmax(1))
+
+
+def test_no_rank_is_chosen_at_which_softmax_would_mix_the_batch(lowered):
+    fields = {"weight": numbers(4, 10), "kW": 2, "dW": 1, "inputFrameSize": 5}
+    with pytest.raises(Refused, match="--input-shape"):
+        lowered(chain(module("TemporalConvolution", **fields), module("SoftMax")))
 
 
 def test_ids_are_integers_from_one_and_the_last_step_is_selected(tmp_path):

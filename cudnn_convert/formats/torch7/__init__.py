@@ -15,7 +15,7 @@ from cudnn_convert.settings import BOOLEAN
 _START = re.compile(rb"\x03\0\0\0\x01\0\0\0|\x04\0\0\0\x01\0\0\0.\0\0\0|[34]\n1\n\d+\n", re.DOTALL)
 
 FACT_KEYS = {
-    # Whether an nn.View gets several samples, so that it puts a batch axis before its sizes.
+    # Whether an nn.View or Reshape gets several samples, and puts a batch axis before its sizes.
     "adds_batch_axis": BOOLEAN,
     # Whether another layer reads the input of a cudnn.Tanh or Sigmoid that works in place.
     "input_reused": BOOLEAN,

@@ -126,11 +126,12 @@ def _softmax(module: Instance, document: Document) -> Instance:
         return plain
     # One or three axes are a lone sample. An nn.Squeeze that takes its input for a batch leaves
     # the first axis alone, so each pair adds a batch axis at exactly that rank.
+    # nn.Unsqueeze would not do in place of nn.Replicate: it keeps the rank of its first input.
     batching = [
         layer
         for rank in (3, 1)
         for layer in (
-            make.module("nn.Unsqueeze", pos=1),
+            make.module("nn.Replicate", nfeatures=1, dim=1),
             make.module("nn.Squeeze", dim=1, numInputDims=rank),
         )
     ]

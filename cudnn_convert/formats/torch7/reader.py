@@ -40,10 +40,11 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     )
     _add_layers(checkpoint, document, modules)
     for stack in checkpoint.stacks:
-        messages = list(around(stack, document))
+        notes = checkpoint.export_notes
+        notes += (Note("surroundings", stack.name, what) for what in around(stack, document))
         if dropout := site_of(stack).dropout:
-            messages.append(f"dropout of {dropout:g} between its layers, in training")
-        checkpoint.export_notes += (Note("surroundings", stack.name, m) for m in messages)
+            message = f"dropout of {dropout:g} between its layers, which only training applies"
+            notes.append(Note("dropped", stack.name, message))
     if stale := [slot.name for slot in (*document.weights.flat, *document.weights.optimizer)]:
         message = f"optimizer state and flat copies of the parameters: {listed(stale)}"
         checkpoint.export_notes.append(Note("dropped", "", message))

@@ -13,7 +13,7 @@ from cudnn_convert.lowering.torch7.containers import sample_axes
 from cudnn_convert.lowering.torch7.uncertain_axes import Question
 from cudnn_convert.lowering.torch7.walk import Lowering, Walk, as_tensor
 
-_BATCH_FOUND_IN = "whether this nn.View gets several samples at once, or give all of --input-shape"
+_BATCH_FOUND_IN = "whether this layer gets several samples at once, or give all of --input-shape"
 _SIZE_FOUND_IN = "whether this nn.Squeeze finds a free axis of size 1, or give all of --input-shape"
 
 
@@ -41,14 +41,12 @@ def view(walk: Walk, module: Instance, x: Any) -> Value:
     if -1 in size or _count(x, leading) == math.prod(size):
         y = shaping.regroup(x, leading, x.rank, size)
         return shaping.regroup(y, 0, leading) if leading > 1 else y
-    if leading == 0 and axes is not None and _count(x) is None:
-        return shaping.reshape(x, size)
     is_one_sample = _count(x, 1) == math.prod(size)
     if leading == 0 and _count(x) is None:
         # Torch7 adds no batch axis where it would have the size 1.
         question = Question(module, "adds_batch_axis", True, _BATCH_FOUND_IN)
         adds, last = walk.axes.answer(question), module.view("output")
-        may_include_batch = len(size) > 1 and not is_one_sample
+        may_include_batch = not is_one_sample and (len(size) > 1 or axes is not None)
         if adds is None and last and (may_include_batch or len(last.size) > len(size)):
             adds = len(last.size) > len(size)
         if adds is False:
@@ -84,11 +82,24 @@ def copy(walk: Walk, module: Instance, x: Any) -> Value:
 
 def reshape(walk: Walk, module: Instance, x: Any) -> Value:
     size = _target(module)
-    whole = _count(as_tensor(x)) == math.prod(size) and x.shape[0] != 1
-    last = module.view("output")
-    if last and _count(x) is None and _count(x, 1) != math.prod(size):
-        whole = len(last.size) == len(size)
-    return shaping.regroup(x, int(module.flag("batchMode", not whole)), x.rank, size)
+    x, batched = as_tensor(x), module.get("batchMode")
+    if batched is None:
+        batched = x.shape[0] == 1 or not _takes_whole(walk, module, x, size)
+    return shaping.regroup(x, int(batched is not False), x.rank, size)
+
+
+def _takes_whole(walk: Walk, module: Instance, x: Value, size: list[int]) -> bool:
+    """Whether the sizes of an nn.Reshape account for its whole input, and not for one sample."""
+    if _count(x) is not None or _count(x, 1) == math.prod(size) or -1 in size:
+        return _count(x) == math.prod(size)
+    question = Question(module, "adds_batch_axis", True, _BATCH_FOUND_IN)
+    if (adds := walk.axes.answer(question)) is not None:
+        return not adds
+    if last := module.view("output"):
+        return len(last.size) == len(size)
+    if x.shape[0] or len(size) > 1:  # otherwise it flattens each sample of a free batch
+        walk.axes.ask(question)
+    return False
 
 
 def collapse(walk: Walk, module: Instance, x: Any) -> Value:

@@ -9,6 +9,7 @@ model = model.model or model
 local parameters = model:parameters()
 local x = parameters and parameters[1] and job.input:typeAs(parameters[1]) or job.input
 model:evaluate()
+if job.earlier then model:forward(job.earlier) end
 local y = model:forward(x):clone()
 torch.save(arg[2], y:float())
 

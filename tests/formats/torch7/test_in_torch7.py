@@ -29,11 +29,13 @@ pytestmark = pytest.mark.skipif("TORCH7" not in os.environ, reason="TORCH7 does 
 FROM_A_GPU = [recorded for recorded in cases("torch7") if b"Cuda" in recorded.entry.read_bytes()]
 
 
-def in_torch7(source, x, folder, **facts):
+def in_torch7(source, x, folder, earlier=None, **facts):
     model, output = folder / "model.t7", folder / "y.t7"
     cudnn_convert.convert(source, model, facts=facts)
     mode = "ascii" if "ASCII" in cudnn_convert.load(model).form else "binary"
-    job = save({"path": str(model), "mode": mode, "input": x}, folder / "job.t7")
+    job = save(
+        {"path": str(model), "mode": mode, "input": x, "earlier": earlier}, folder / "job.t7"
+    )
     command = [os.environ["TORCH7"], Path(__file__).with_name("run_model.lua"), job, output]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -62,7 +64,9 @@ def test_ceil_mode_fails_where_cudnn_does_not_define_it(kind, tmp_path):
 @pytest.mark.parametrize("shape", SOFTMAX_SHAPES, ids=str)
 def test_softmax_at_every_rank(shape, tmp_path):
     source, x = save(module("cudnn.LogSoftMax"), tmp_path / "a.t7"), torch.randn(shape)
-    assert_close(in_torch7(source, x, tmp_path), log_softmax_of_samples(x))
+    assert_close(
+        in_torch7(source, x, tmp_path, earlier=torch.ones(2, 2)), log_softmax_of_samples(x)
+    )
 
 
 def test_batch_brnn_which_skips_its_input(tmp_path):
