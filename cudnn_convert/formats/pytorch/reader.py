@@ -28,6 +28,8 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, Instance)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _OPTIMIZER_KEYS = ("state", "param_groups")
 _TORCH_RECURRENT = "torch.nn.modules.rnn"
+_IDLE_MODULES = (".dropout", ".loss", ".container")
+"""Their classes do nothing to a trained model's output."""
 _CELL_CLASSES = {"LSTMCell": "lstm", "GRUCell": "gru"}
 _ZIPPED_CHECKPOINT = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
 _Path = tuple[str, ...]
@@ -157,6 +159,8 @@ class _Walk:
         self._evidence.modules.append(prefix)
         if described := _described(module, state):
             self._evidence.described[prefix] = described
+        if _computes_without_weights(module, state):
+            self._checkpoint.other_computation.append(f"{prefix} ({module.name})")
         if own_code := _own_code(module, state):
             self._evidence.own_code[prefix] = own_code
 
@@ -186,6 +190,13 @@ def _described(module: Instance, state: dict[Any, Any]) -> Described | None:
     if nonlinearity in ("tanh", "relu"):
         return Described(f"rnn_{nonlinearity}")
     return Described(_CELL_CLASSES[module.name]) if module.name in _CELL_CLASSES else None
+
+
+def _computes_without_weights(module: Instance, state: dict[Any, Any]) -> bool:
+    """Such as an activation. No tensor shows that an export of the stacks lacks it."""
+    is_empty = not any(as_mapping(state.get(table)) for table in _MODULE_TABLES)
+    is_idle = module.module.startswith("torch.") and module.module.endswith(_IDLE_MODULES)
+    return is_empty and not is_idle and module.name != "Identity"
 
 
 def _own_code(module: Instance, state: dict[Any, Any]) -> str | None:

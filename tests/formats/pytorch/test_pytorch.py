@@ -145,6 +145,14 @@ def test_a_module_with_a_mode_attribute_keeps_the_layers_in_its_lists(tmp_path):
     assert_equal(round_trip(tmp_path, model), model.layers[0].state_dict(prefix="layers.0."))
 
 
+def test_a_runnable_export_does_not_lose_a_modules_activation(tmp_path):
+    layers = {"rnn": torch.nn.GRU(3, 4), "drop": torch.nn.Dropout(), "out": torch.nn.Softmax(-1)}
+    torch.save(torch.nn.ModuleDict(layers), tmp_path / "in.pt")
+    assert cudnn_convert.load(tmp_path / "in.pt").other_computation == ["out (Softmax)"]
+    with pytest.raises(Refused, match="--stacks-only"):
+        cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.onnx")
+
+
 def test_values_that_are_no_tensors_are_reported(tmp_path, model):
     torch.save({"net": model.state_dict(), "labels": ["yes", "no"], "epoch": 3}, tmp_path / "in.pt")
     (note,) = cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pt").notes
