@@ -20,7 +20,7 @@ from cudnn_convert.arrays import Array, contiguous
 from cudnn_convert.containers.binary import inside
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_expansion, check_limit
 from cudnn_convert.containers.probe import refuse_mistake
-from cudnn_convert.errors import EnvironmentFault, UnreadableSource
+from cudnn_convert.errors import EnvironmentFault, Refused, UnreadableSource
 from cudnn_convert.formats.tensorflow import parts_of
 from cudnn_convert.formats.tensorflow.files import beside, companion
 from cudnn_convert.formats.tensorflow.library import (
@@ -33,6 +33,7 @@ from cudnn_convert.formats.tensorflow.library import (
     tf,
 )
 from cudnn_convert.formats.tensorflow.table import table_entries
+from cudnn_convert.notes import listed
 from cudnn_convert.tensor import Tensor
 
 _SHARD_BYTES = 256 << 20
@@ -159,6 +160,16 @@ class Bundle:
             for name, (code, shape) in self.others.items()
             if code == STRING
         }
+
+    def everything(self) -> dict[str, Tensor]:
+        """Every entry, to be saved again."""
+        strings = self.strings()
+        if lost := [key for key in self.others if key not in strings]:
+            raise Refused(
+                f"a rewritten checkpoint cannot keep {listed(lost, 3)}, which holds neither "
+                "numbers nor text; --stacks-only writes the recurrent weights alone"
+            )
+        return self.tensors | strings
 
     @contextmanager
     def _plain_prefix(self) -> Iterator[bytes]:

@@ -239,7 +239,7 @@ class NamePlanner(_Planner):
         return about.ask("residual", (False, True), "a ResidualWrapper around any of its cells")
 
     def _wrapped(self, cells: list[NamedCell]) -> bool:
-        """Highway and projection wrappers keep their variables in their layer's scope."""
-        scopes = (re.match(r".*[Cc]ell_?[0-9]+/", cell.scope) for cell in cells)
+        """Highway and projection wrappers keep their variables in a layer's numbered scope."""
+        scopes = (re.match(r".*[Cc]ell_?(?=[0-9]+/)", cell.scope) for cell in cells)
         prefixes, own = tuple(found[0] for found in scopes if found), set(self.group.names)
         return any(name.startswith(prefixes) and name not in own for name in self.finder.named)

@@ -64,6 +64,9 @@ def _companions(
         found = files_in(
             root, [name for name in entries if name not in MODEL_FILES] or MODEL_FOLDERS
         )
+        bundle = document_of(source).bundle
+        own = set(bundle.files.values()) if bundle else set()
+        found = [path for path in found if root / path not in own]
     else:
         assert files.prefix
         found = files_in(root, [name for name in entries if name != detection.STATE_NAME])

@@ -142,7 +142,8 @@ def _joined(view: View) -> list[View]:
 def _before_sequence(view: View, axis: int) -> list[View]:
     op = view.op
     if moved := wiring.moved(op, axis):
-        masked = view.masked or op.kind == "ReverseSequence"
+        # Keras fills in the full length where it has no mask.
+        masked = view.masked or (op.kind == "ReverseSequence" and op.source(1).op.kind != "Fill")
         return [View((op.source(0),), moved[0], view.reversed != moved[1], masked)]
     if op.kind == "Pack" and op.attribute("axis", "i", 0) % 3 == axis:
         return [view._replace(values=tuple(op.inputs), time_axis=None)]

@@ -126,6 +126,11 @@ class Graph:
             self._variables = {
                 n for n, node in enumerate(objects.nodes) if node.HasField("variable")
             }
+            self._constants = {
+                n: node.constant.operation
+                for n, node in enumerate(objects.nodes)
+                if node.HasField("constant")
+            }
             self._add_nodes(graph.node, "", self._top_level[self._number], ())
             self._expand()
             for name in self._bound:
@@ -137,8 +142,8 @@ class Graph:
         self._sort()
 
     def tensor(self, number: int, name: str) -> Value:
-        """A signature's tensor, by the number of its graph and its name there."""
-        return self._resolve(name, self._top_level[number], "a signature")
+        """A top-level tensor, by the number of its graph and its name there."""
+        return self._resolve(name, self._top_level[number], "the SavedModel")
 
     def _new(self, kind: str, name: str, *inputs: Value) -> Op:
         check_limit(len(self.ops), self._limit, "the number of nodes, with all calls expanded,")
@@ -152,11 +157,14 @@ class Graph:
         self._calls.append(_Call(function, arguments, [], callers))
 
     def _bind(self, call: _Call) -> None:
-        """A function's captured variables are those that `tf.saved_model.load` gives it."""
+        """Gives a function what it captures, as `tf.saved_model.load` does."""
         bound = self._bound.get(call.function.signature.name, [])
         for op, number in zip(reversed(call.arguments), reversed(bound), strict=False):
             if number in self._variables:
                 op.kind, self.objects[op] = "Argument", number
+            elif number in self._constants and not op.inputs:
+                op.kind = "Identity"
+                op.take(self.tensor(self._number, self._constants[number]))
 
     def _expand(self) -> None:
         while self._calls:

@@ -16,7 +16,7 @@ from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.document import Document
 from cudnn_convert.formats.tensorflow.finding import Finder, Sites
 from cudnn_convert.formats.tensorflow.graph import without_calls
-from cudnn_convert.formats.tensorflow.keras_metadata import CPU_NAMES
+from cudnn_convert.formats.tensorflow.keras_metadata import PLAIN_CLASSES
 from cudnn_convert.formats.tensorflow.runs import Run, StepEnds, runs_of
 from cudnn_convert.formats.tensorflow.steps import Step
 from cudnn_convert.notes import listed
@@ -25,7 +25,6 @@ from cudnn_convert.rnn.stack import Stack
 EQUATIONS_KEY = "_CUDNN_CONVERT_CUDNN_EQUATIONS"
 """A rewritten checkpoint lists here the recurrent kernels that came from CuDNN layers."""
 
-_CUDNN_CLASSES = (*CPU_NAMES, *CPU_NAMES.values())
 _STATES = re.compile(r"(\A|/)(_?states/[0-9/]+|[Vv]ariable(_[0-9]+)?)\Z")
 _CELL = re.compile(r"(\A|/)(cell|(lstm|gru|simple_rnn)_cell(_[0-9]+)*)\Z")
 _DIRECTION = re.compile(r"(?:(.*)/)?(forward|backward)_[^/]*")
@@ -153,7 +152,7 @@ class KerasStacks:
             settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
         slope = self.defaults.hard_sigmoid_slope
         kind = (described[-1] or {}).get("class_name")
-        if kind in _CUDNN_CLASSES or (kind in _CLASSES and "activation" in settings):
+        if kind in PLAIN_CLASSES or (kind in _CLASSES and "activation" in settings):
             return settings, slope, False
         cell, _ = keras.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
         steps = [s for s in self._steps(keys[1]) if cell.startswith(s.equations.cell)]

@@ -17,7 +17,7 @@ _CONVOLUTIONS = {
     **dict.fromkeys(("Conv", "Conv2D", "Conv3D"), ""),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), "Transpose"),
 }
-_DEFAULT_NAME = re.compile(r"(?:\A|/)conv[123]d(_transpose)?(?:_[0-9]+)?/kernel\Z")
+_DEFAULT_NAME = re.compile(r"(depthwise_)?conv[123]d(_transpose)?(_[0-9]+)?")
 
 
 def other_weights(
@@ -51,12 +51,12 @@ def _by_roles(
         config = described.get("config") or {}
         if not (scope and kind):
             continue
-        found = keras_layers.adapt_layer(scope, kind, config, roles, sources)
-        if found and not config and kind not in ("Dense", "Embedding"):
-            finder.surround(
-                scope, "its stride, padding or epsilon are not read: check the constructor"
-            )
-        elif found and (caveat := keras_layers.padding_caveat(kind, config)):
+        built = described.get("build_input_shape") or {}
+        rank = len(built.get("items", ())) if isinstance(built, dict) else 0
+        found = keras_layers.adapt_layer(
+            scope, kind, config, roles, sources, input_rank=rank or None
+        )
+        if found and (caveat := keras_layers.padding_caveat(kind, config)):
             finder.surround(scope, caveat)
         layers += found
     return layers
@@ -77,11 +77,14 @@ def _class_of(
         # The gradient of either is the other, and comes later.
         first = min(users, key=lambda op: op.number, default=None)
         return plain + _CONVOLUTIONS[first.kind] if first else None
-    if bias and kernel.shape[-1] != kernel.shape[-2]:
-        return keras_layers.class_by_roles(roles)
     label = objects.labels.get(key, "") if objects else f"{scope}/kernel"
-    named = _DEFAULT_NAME.search(label)
-    return named and plain + "Transpose" * bool(named[1])
+    name = label.rpartition("/")[0].rpartition("/")[2]
+    bias_tells = bias is not None and kernel.shape[-1] != kernel.shape[-2]
+    return (
+        keras_layers.class_by_roles(roles, name)
+        if bias_tells or _DEFAULT_NAME.fullmatch(name)
+        else None
+    )
 
 
 def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:

@@ -15,6 +15,8 @@ from cudnn_convert.tensor import Tensor
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+CUDNN_WEIGHTS = "_cudnn_convert_weights"
+"""Where a rewrite puts the old variables of a Keras CuDNN layer. They keep their names."""
 
 # Lists that repeat an object's variables by position.
 _ALIASES = re.compile(r"_?(all_|trainable_|non_trainable_)?(variables|weights)|keras_api|_tracked")
@@ -48,7 +50,10 @@ class Objects:
         listed = self._walk(through_aliases=True)
         # Keras 3.0 saves a second, unused copy of each variable.
         used = {label for number, label in labels.items() if number in captured}
+        spare = self._spare_copies(captured)
         for number, key in self.keys.items():
+            if number in spare:
+                continue
             if number in self.paths:
                 self.names[unique_name(self.paths[number], self.names)] = key
             elif number in listed and (number in captured or labels[number] not in used):
@@ -57,6 +62,19 @@ class Objects:
         self.described = frozenset(described)
         children = {child.local_name for node in nodes for child in node.children}
         self.is_keras_3 = bool(children & _KERAS_3_PARTS)
+
+    def _spare_copies(self, captured: Container[int]) -> set[int]:
+        """A rewritten CuDNN layer has its weights twice. The old ones count if they are used."""
+        nodes, spare = self.proto.nodes, set()
+        for node in nodes:
+            parts = {child.local_name: child.node_id for child in node.children}
+            if parts.keys() >= {"cell", CUDNN_WEIGHTS}:
+                old, new = (
+                    {child.node_id for child in nodes[parts[name]].children}
+                    for name in (CUDNN_WEIGHTS, "cell")
+                )
+                spare |= new if any(number in captured for number in old) else old
+        return spare
 
     def _name_cells(self, labels: Mapping[int, str], stored: Mapping[str, Tensor]) -> None:
         """A path does not say that an object is a TensorFlow 1 cell; its variables' names do."""
@@ -98,6 +116,8 @@ class Objects:
                     # Keras 3 keeps some weights in private attributes, such as `_kernel`.
                     step = name.lstrip("_") if found in self.keys else name
                     paths[found] = f"{paths[number]}/{step}".lstrip("/")
+                    if name == CUDNN_WEIGHTS:
+                        paths[found] = paths[number]
                     pending.append(found)
         return paths
 

@@ -15,7 +15,7 @@ from cudnn_convert.formats.tensorflow.cudnn_stacks import CudnnStacks
 from cudnn_convert.formats.tensorflow.document import Document, open_document, training_note
 from cudnn_convert.formats.tensorflow.finding import Finder, sites_of
 from cudnn_convert.formats.tensorflow.graph import Op
-from cudnn_convert.formats.tensorflow.keras_metadata import CPU_NAMES, layer_configs
+from cudnn_convert.formats.tensorflow.keras_metadata import PLAIN_CLASSES, layer_configs
 from cudnn_convert.formats.tensorflow.keras_stacks import KerasStacks
 from cudnn_convert.formats.tensorflow.layers import other_weights
 from cudnn_convert.formats.tensorflow.steps import Step
@@ -38,14 +38,16 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     finder = Finder(checkpoint, document, facts)
     configs = layer_configs(document)
     _plan_lowering(document, _find_stacks(finder, KerasStacks(finder, configs)))
+    rebuilt = [entry for entry in configs.values() if entry.get("class_name") in PLAIN_CLASSES]
     document.obstacles += [
         f"no op of the graph runs {stack.name}, so there is none to replace; pass --stacks-only"
         for stack in checkpoint.stacks
-        if stack.layout == "cudnn" and not any(map(sites.needs_gpu, sites_of(stack).ops))
+        if stack.layout == "cudnn"
+        and not any(map(sites.needs_gpu, sites_of(stack).ops))
+        and not (rebuilt and sites_of(stack).keras)  # saved without traces, for `load_model` alone
     ]
     checkpoint.stacks.sort(key=_place_in_flow)
     _find_gpu_only(checkpoint, document)
-    rebuilt = (entry for entry in configs.values() if entry.get("class_name") in CPU_NAMES)
     checkpoint.gpu_only += [f"{entry['class_name']} {entry.get('name')}" for entry in rebuilt]
     checkpoint.other_computation += other_computation(document, checkpoint.stacks)
     checkpoint.tensors, checkpoint.layers = other_weights(finder, configs)

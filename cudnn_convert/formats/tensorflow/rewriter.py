@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from google.protobuf import text_format
 
 from cudnn_convert.arrays import identical, is_float
@@ -25,19 +26,18 @@ from cudnn_convert.formats.tensorflow.bundle import save, stale_parts
 from cudnn_convert.formats.tensorflow.document import Document, document_of
 from cudnn_convert.formats.tensorflow.endpoints import tf2onnx_hint
 from cudnn_convert.formats.tensorflow.files import beside
-from cudnn_convert.formats.tensorflow.keras_metadata import (
-    METADATA_NAME,
-    cpu_metadata,
-    layer_configs,
-)
+from cudnn_convert.formats.tensorflow.keras_metadata import METADATA_NAME, read_metadata
 from cudnn_convert.formats.tensorflow.keras_stacks import EQUATIONS_KEY
 from cudnn_convert.formats.tensorflow.library import CheckpointState
+from cudnn_convert.formats.tensorflow.plain_layers import PlainLayers, plain_layers
 from cudnn_convert.formats.tensorflow.surgery import Edit, compare_graphs, lower_graphs
 from cudnn_convert.formats.tensorflow.writer import checkpoint_contents, checkpoint_prefix
 from cudnn_convert.notes import Note
 from cudnn_convert.open_facts import WEIGHT_NEUTRAL
 from cudnn_convert.options import Options
+from cudnn_convert.tensor import Tensor
 
+_VARIABLES = "variables/variables"
 _ALWAYS_NEEDED = ("step", "skip_input_bias")
 """These decide which checkpoint is copied, and what a replaced op computes."""
 
@@ -217,16 +217,25 @@ def _write_saved_model(
             f"a SavedModel stays a SavedModel: name a folder, such as {destination.stem}"
         )
     folder.mkdir(exist_ok=True)
+    plain = plain_layers(document) if options.layout == "gemm" else None
+    if plain:
+        edit.proto.meta_graphs[0].object_graph_def.CopyFrom(plain.saved_objects)
+        _write_plain_layers(plain, folder)
+        message = (
+            "for Keras's load_model, its CuDNN layers are plain ones with copies of the weights"
+        )
+        written.notes.append(Note("changed", "", message))
     _write_graph(edit, folder / name, name.endswith("txt"))
-    if edit.proto is document.proto:
-        kept = companions.files_in(graph.parent, [METADATA_NAME, companions.FINGERPRINT])
-    elif metadata := cpu_metadata(document):
-        kept = []
-        (folder / METADATA_NAME).write_bytes(metadata)
-    else:  # a fingerprint would describe the old graph
-        kept = companions.files_in(graph.parent, [METADATA_NAME])
-    for relative in kept:
+    # A fingerprint would describe the old graph.
+    kept = [companions.FINGERPRINT] if edit.proto is document.proto else []
+    for relative in companions.files_in(graph.parent, [] if plain else [METADATA_NAME, *kept]):
         shutil.copyfile(graph.parent / relative, folder / relative)
+    stale = []
+    if not plain and document.bundle:
+        (folder / "variables").mkdir(exist_ok=True)
+        document.bundle.copy_to(folder / _VARIABLES)
+    if document.bundle:
+        stale = _stale(folder / _VARIABLES, destination, options)
     copied = {path.parts[0] for path in companions.files_in(graph.parent, companions.MODEL_FOLDERS)}
     own = (*companions.MODEL_FOLDERS, *companions.MODEL_FILES)
     place = folder.relative_to(destination.parent)
@@ -236,8 +245,15 @@ def _write_saved_model(
         if entry not in copied
         and not (folder / entry).exists()
         and (options.destination.parent / place / entry).exists()
-    ]
+    ] + stale
     return folder
+
+
+def _write_plain_layers(plain: PlainLayers, folder: Path) -> None:
+    (folder / "variables").mkdir(exist_ok=True)
+    save(folder / _VARIABLES, plain.variables)
+    if plain.metadata:
+        (folder / METADATA_NAME).write_bytes(plain.metadata.SerializeToString(deterministic=True))
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
@@ -246,33 +262,36 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     if _keeps_folder(source, options, job):
         companions.compare_companions(source, _folder(output.path), options)
     if job == "graph":
-        if options.layout == "gemm":
-            compare_graphs(before, after)
-        elif before.proto != after.proto:
-            raise CheckFailed("the graph changed")
-        old, new = (
-            document.bundle.files if document.bundle else {} for document in (before, after)
-        )
-        if old.keys() != new.keys() or not all(filecmp.cmp(old[k], new[k], False) for k in old):
-            raise CheckFailed("the variables' files changed")
-        if layer_configs(before).keys() != layer_configs(after).keys():
-            raise CheckFailed("the output's Keras metadata describes other layers")
+        _compare_models(before, after, options)
         return
-    assert after.bundle
-    if job == "weights":
-        kept, found = source.tensors, after.bundle.tensors
-    else:
-        kept, found = variables.kept_variables(source, before, options), after.bundle.tensors
-        _compare_strings(before, after)
-    for key, tensor in kept.items():
-        if key not in found or not identical(
-            tensor.astype(options.dtype).load(), found[key].load()
-        ):
-            raise CheckFailed(f"the rewrite changed {key}")
+    kept = source.tensors if job == "weights" else variables.kept_variables(source, before, options)
+    kept = {key: tensor.astype(options.dtype) for key, tensor in kept.items()}
+    if job == "variables" and before.bundle:
+        strings = before.bundle.strings().items()
+        kept |= {key: text for key, text in strings if key not in (objects.KEY, EQUATIONS_KEY)}
+    _compare_variables(kept, after)
 
 
-def _compare_strings(before: Document, after: Document) -> None:
-    old, new = (d.bundle.strings() if d.bundle else {} for d in (before, after))
-    for key in sorted(old.keys() - {objects.KEY, EQUATIONS_KEY}):
-        if key not in new or old[key].load().tolist() != new[key].load().tolist():
+def _compare_models(before: Document, after: Document, options: Options) -> None:
+    plain = plain_layers(before) if options.layout == "gemm" else None
+    if options.layout == "gemm":
+        compare_graphs(before, after, plain and plain.saved_objects)
+    elif before.proto != after.proto:
+        raise CheckFailed("the graph changed")
+    if before.files.form == "SavedModel":
+        metadata = plain.metadata if plain else read_metadata(before)
+        if metadata != read_metadata(after):
+            raise CheckFailed(f"{METADATA_NAME} changed")
+    old, new = (document.bundle.files if document.bundle else {} for document in (before, after))
+    if plain:
+        _compare_variables(plain.variables, after)
+    elif old.keys() != new.keys() or not all(filecmp.cmp(old[k], new[k], False) for k in old):
+        raise CheckFailed("the variables' files changed")
+
+
+def _compare_variables(expected: dict[str, Tensor], output: Document) -> None:
+    found = output.bundle.tensors | output.bundle.strings() if output.bundle else {}
+    for key, tensor in expected.items():
+        same = np.array_equal if tensor.dtype == object else identical
+        if key not in found or not same(tensor.load(), found[key].load()):
             raise CheckFailed(f"the rewrite changed {key}")

@@ -12,7 +12,6 @@ from cudnn_convert.errors import CheckFailed, Refused, reading
 from cudnn_convert.formats.tensorflow.document import Document, NodeKey, metas_of
 from cudnn_convert.formats.tensorflow.functions import add_shape
 from cudnn_convert.formats.tensorflow.graph import producer_name
-from cudnn_convert.formats.tensorflow.keras_metadata import cpu_objects
 from cudnn_convert.formats.tensorflow.library import CondContext, VariableDef, WhileContext
 from cudnn_convert.formats.tensorflow.lowering import lower, output_shapes
 from cudnn_convert.formats.tensorflow.sites import is_gpu_training, is_pinned, role_of
@@ -50,8 +49,6 @@ def lower_graphs(document: Document) -> Edit:
                 node.device, unpinned = "", unpinned + 1
         if document.objects:
             _inline_loops(functions)
-        if meta.object_graph_def.nodes:
-            meta.object_graph_def.CopyFrom(cpu_objects(meta.object_graph_def))
         if functions:
             graph.library.function.extend(functions)
         if hasattr(meta, "collection_def") and (functions or dropped):
@@ -206,8 +203,8 @@ def _named_nodes(collection: str, data: bytes) -> Iterator[str]:
                     pending.append(item)
 
 
-def compare_graphs(source: Document, output: Document) -> None:
-    """Raises unless every node that had to stay is as it was."""
+def compare_graphs(source: Document, output: Document, saved_objects: Any) -> None:
+    """Raises unless all that had to stay is as it was. `saved_objects` replace the source's."""
     before, after = metas_of(source.proto), metas_of(output.proto)
     if len(before) != len(after):
         raise CheckFailed(f"the output has {len(after)} graphs for the source's {len(before)}")
@@ -215,7 +212,7 @@ def compare_graphs(source: Document, output: Document) -> None:
         dropped = training_nodes(old.graph_def)
         _compare_nodes(source.specs, dropped, number, old.graph_def, new.graph_def)
         if hasattr(old, "collection_def"):
-            _compare_around_graph(old, new, dropped)
+            _compare_around_graph(old, new, dropped, None if number else saved_objects)
         if _without_nodes(old.graph_def) != _without_nodes(new.graph_def):
             raise CheckFailed("the rewrite changed the graph's versions or gradients")
 
@@ -226,7 +223,7 @@ def _without_nodes(graph: Any) -> list[object]:
     return [*own, *library]
 
 
-def _compare_around_graph(old: Any, new: Any, dropped: set[str]) -> None:
+def _compare_around_graph(old: Any, new: Any, dropped: set[str], saved_objects: Any) -> None:
     """Signatures, collections, assets, objects and whatever else a MetaGraphDef holds."""
     due, found = (
         type(meta)(**{f.name: value for f, value in meta.ListFields() if f.name != "graph_def"})
@@ -234,8 +231,8 @@ def _compare_around_graph(old: Any, new: Any, dropped: set[str]) -> None:
     )
     _tidy(due, dropped)
     _tidy(found, set())
-    if due.object_graph_def.nodes:
-        due.object_graph_def.CopyFrom(cpu_objects(due.object_graph_def))
+    if saved_objects:
+        due.object_graph_def.CopyFrom(saved_objects)
     for part in due.DESCRIPTOR.fields_by_name:
         if getattr(due, part) != getattr(found, part):
             raise CheckFailed(f"the output's {part} changed")

@@ -88,8 +88,8 @@ def _around_stack(
 ) -> Iterator[str]:
     if not uses:
         yield f"whatever the graph does with {stack.name}"
-    inputs = set()
     for layers in uses:
+        inputs = set()
         for run in (run for row in layers for run in row):
             if not run.starts_from_zero:
                 yield f"the initial state of {stack.name}"
@@ -105,8 +105,8 @@ def _around_stack(
                     yield _described(view.op)
                 elif view.reversed != run.backwards:
                     yield f"the reversal of the input of {stack.name}"
-    if len(inputs) > 1:
-        yield f"the several inputs of {stack.name}"
+        if len(inputs) > 1:
+            yield f"the several inputs of {stack.name}"
 
 
 def _is_input(op: Op) -> bool:

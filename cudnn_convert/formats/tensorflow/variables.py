@@ -17,7 +17,7 @@ from cudnn_convert.formats.tensorflow.document import Document, training_note
 from cudnn_convert.formats.tensorflow.finding import sites_of
 from cudnn_convert.formats.tensorflow.keras_stacks import EQUATIONS_KEY, listed_kernels
 from cudnn_convert.formats.tensorflow.writer import add_tensors, place_stacks
-from cudnn_convert.notes import Note, listed
+from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.tensor import Tensor
@@ -50,12 +50,7 @@ def rewritten_variables(
     tensors = kept_variables(source, document, options)
     written = Written([], {name: t.astype(options.dtype) for name, t in source.tensors.items()})
     written.notes += training_note([key for key in document.training if key not in tensors])
-    strings = document.bundle.strings()
-    if lost := [key for key in document.bundle.others if key not in strings]:
-        raise Refused(
-            f"a rewritten checkpoint cannot keep {listed(lost, 3)}, which holds neither numbers "
-            "nor text; --stacks-only writes the recurrent weights alone"
-        )
+    strings = {k: t for k, t in document.bundle.everything().items() if k in document.bundle.others}
     from_cudnn = listed_kernels(document)
     graph = copy.deepcopy(document.objects.proto) if document.objects else None
     for stack in source.stacks:

@@ -41,6 +41,8 @@ class Model:
         self.is_plain = True
         """Whether one torch.nn module computes it."""
         self.is_described = True
+        self.layers_feed = True
+        """Whether nothing lies between its layers, or goes round one."""
         self.width, self.units = dice.choice([(4, 4), (4, 4), (3, 4), (8, 4)])
         kinds = ["basic", "basic", "lstm", "lstm", "rnn", "rnn", "gru"]
         self.kind = dice.choice(kinds + ["block", "cudnn_lstm", "cudnn_gru"] * IS_TF1)
@@ -119,6 +121,9 @@ class Model:
             cell = made.setdefault((letter, inputs), self.cell())
             names.append(list(made).index((letter, inputs)))
             cells.append(self.wrapped(cell, wrapper, inputs))
+            outer = {"input_projection": 1, "output_projection": len(self.pattern)}
+            if cells[-1] is not cell and wrapper != "dropout" and outer.get(wrapper) != len(cells):
+                self.layers_feed = False
             inputs = directions * cell.output_size
         self.facts["num_layers"] = len(cells)
         self.is_described &= names == sorted(names)
@@ -154,6 +159,7 @@ class Model:
         for number, pair in enumerate(zip(self.layers(2), self.layers(2))):  # noqa: B905
             if number and self.between:
                 x, self.is_plain, self.is_described = self.between(x), False, False
+                self.layers_feed = False
             with v1.variable_scope(f"stack_bidirectional_rnn/cell_{number}"):
                 x = self.both_ways(*pair, x, options)
         return x
@@ -200,7 +206,7 @@ def record(seed, folder):
         "is_plain": model.is_plain,
         "has_surroundings": bool(model.before or model.after or model.has_state),
         "is_standard": model.is_standard(),
-        "has_projection_wrapper": any("projection" in str(name) for name in model.wrappers),
+        "layers_feed": model.layers_feed,
         "has_lengths": model.has_lengths,
         "summary": {key: str(value) for key, value in vars(model).items() if key != "dice"},
     }

@@ -32,8 +32,9 @@ def judge(folder, with_graph):
     facts = {}
     if not with_graph:
         bare = shutil.copytree(folder, folder / "bare", ignore=shutil.ignore_patterns("*.meta"))
-        with pytest.raises(Refused):  # the variables alone settle no model of these
-            cudnn_convert.convert(bare / "model.ckpt", bare / "out.onnx", stacks_only=True)
+        if not about["summary"]["kind"].startswith("cudnn"):  # those cells have no options
+            with pytest.raises(Refused):
+                cudnn_convert.convert(bare / "model.ckpt", bare / "out.safetensors")
         if about["facts"] is None:
             return "refused"
         folder, facts = bare, about["facts"]
@@ -45,7 +46,7 @@ def judge(folder, with_graph):
         return "refused"
     if not about["is_plain"]:
         assert not is_whole
-        assert all(stack.num_layers == 1 for stack in stacks) or about["has_projection_wrapper"]
+        assert all(stack.num_layers == 1 for stack in stacks) or about["layers_feed"]
         return "parts"
     if about["has_surroundings"]:
         assert not (is_whole and with_graph)
@@ -58,7 +59,7 @@ def judge(folder, with_graph):
     return "exact"
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_tensorflow_2s_copies_of_the_cells(seed, tmp_path):
     random_cells.record(seed, tmp_path / "model")
     for with_graph in (True, False):

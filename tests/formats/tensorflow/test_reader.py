@@ -147,3 +147,22 @@ def test_a_keras_2_model_with_unused_cudnn_functions_is_not_called_broken():
 def test_onnx_points_to_tf2onnx(tmp_path):
     with pytest.raises(Refused, match="tf2onnx"):
         cudnn_convert.convert(case("tf2export/frozen").entry, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"),
+    {
+        "dropout": "",
+        "repeated_static": "",
+        "same_bi": "",
+        "reversed": "",
+        "k_bi": "",
+        "residual": "add",
+        "relu_between": "Relu",
+        "widths": "connection",
+    }.items(),
+)
+def test_what_a_graph_computes_besides_its_stacks(name, listed):
+    found = " ".join(variant(name)[0].other_computation)
+    assert listed in found
+    assert bool(found) == bool(listed)
