@@ -45,7 +45,8 @@ def _signature_outputs(document: Document) -> list[Value]:
     number, graph = serving[0], document.graph
     signatures = sorted(metas_of(document.proto)[number].signature_def.items())
     ports = (p for key, s in signatures if not key.startswith("__") for p in s.outputs.values())
-    names = sorted({port.name or port.coo_sparse.values_tensor_name for port in ports})
+    parts = (part for port in ports for part in port.composite_tensor.components or [port])
+    names = sorted({part.name or part.coo_sparse.values_tensor_name for part in parts})
     return [graph.tensor(number, name) for name in names if name]
 
 
@@ -67,6 +68,8 @@ def _loose_ends(document: Document, runs: Sequence[Run]) -> list[Value]:
 
 def _after_stack(flow: Flow, tops: dict[Run, Stack], output: Value) -> list[str]:
     """Nothing if this output is a stack's, in the order of time."""
+    if _is_input(origin(output).op):  # another name for an input
+        return []
     for axis in (0, 1):
         views = flow.parts(View((output,), axis))
         row = [run for run in map(flow.run_at, views) if run and run in tops]
