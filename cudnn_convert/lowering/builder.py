@@ -21,6 +21,7 @@ from cudnn_convert.formats.onnx.recurrent import (
     runnable_dtype,
 )
 from cudnn_convert.formats.onnx.saving import save
+from cudnn_convert.lowering.layers import Activations
 from cudnn_convert.lowering.loops import stepwise
 from cudnn_convert.notes import Note, counted
 from cudnn_convert.options import Options
@@ -113,12 +114,14 @@ class Builder(Graph):
         initial_c: States = (),
         lengths: Value | None = None,
         reset: Value | None = None,
+        activations: Activations | None = None,
     ) -> Recurrence:
         """Runs a stack over (time, batch, input), or batch first; `y` has the same order.
 
         Initial states come by layer and then direction; each is None for zeros, or broadcasts to
         (batch, size). Past `lengths` (batch) the output is zero and the state stays. Where `reset`,
         a boolean with the first two axes of `x`, holds, the output and the states become zero.
+        `activations` defines those that only the source's framework has.
         """
         if stack.variant.opaque:
             raise Unsupported(f"it has {' and '.join(stack.variant.opaque)}")
@@ -129,7 +132,7 @@ class Builder(Graph):
             x, reset = shaping.swap(x, 0, 1), reset and shaping.swap(reset, 0, 1)
         projected_start = stack.shape.proj_size and any(initial_h)
         if obstacles(stack) or reset or projected_start or stack.name not in self._stacks:
-            result = stepwise(stack, x, initial_h, initial_c, lengths, reset)
+            result = stepwise(stack, x, initial_h, initial_c, lengths, reset, activations or {})
             self._looped.add(stack.name)
             message = "no native node computes this, so it runs step by step in a Scan"
             self.notes.append(Note("changed", stack.name, message))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from cudnn_convert.arrays import FLOAT32
 from cudnn_convert.formats.onnx import shaping
@@ -11,6 +11,7 @@ from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.tensor import Tensor
 
 Weight = Tensor | Value
+Activations = Mapping[str, Callable[[Value], Value]]
 
 
 def dense(x: Value, weight: Tensor, bias: Weight | None = None) -> Value:
@@ -61,8 +62,13 @@ def standardise(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     """Layer normalisation without its scale and offset. Squares would overflow float16."""
     wide = x.cast(FLOAT32)
     centred = wide - reduce(wide, "Mean", axes, keep=True)
-    variance = reduce(centred * centred, "Mean", axes, keep=True)
-    return (centred / (variance + epsilon).op("Sqrt")).cast(x.dtype)
+    spread = reduce(centred * centred, "Mean", axes, keep=True)
+    return (centred / (spread + epsilon).op("Sqrt")).cast(x.dtype)
+
+
+def variance(x: Value, axes: Sequence[int], keep: bool = False) -> Value:
+    centred = x - reduce(x, "Mean", axes, keep=True)
+    return reduce(centred * centred, "Mean", axes, keep)
 
 
 def reduce(x: Value, kind: str, axes: Sequence[int], keep: bool = False) -> Value:
@@ -104,7 +110,7 @@ def _gelu_tanh(x: Value) -> Value:
     return x * 0.5 * (inner.op("Tanh") + 1)
 
 
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+ACTIVATIONS: Activations = {
     "linear": lambda x: x,
     "relu": lambda x: x.op("Relu"),
     "relu6": lambda x: clip(x, 0, 6),

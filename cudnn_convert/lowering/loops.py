@@ -61,6 +61,7 @@ def stepwise(
     initial_c: States,
     lengths: Value | None,
     reset: Value | None,
+    activations: layers.Activations,
 ) -> Recurrence:
     """`Builder.stack` for time-major input, from elementary nodes."""
     shape = stack.shape
@@ -80,7 +81,8 @@ def stepwise(
             ]
             sequences = [layers.dense(x, weights.w, weights.bw)]
             sequences += [shaping.unsqueeze(flag, 2) for flag in flags.values()]
-            step = functools.partial(_step, stack, weights, list(flags))
+            cell = functools.partial(_cell, stack, weights, activations)
+            step = functools.partial(_step, cell, list(flags))
             finals, outputs = scan(step, states, sequences, stack.runs_backwards(direction))
             halves += outputs
             h.append(finals[0])
@@ -90,10 +92,13 @@ def stepwise(
 
 
 def _step(
-    stack: Stack, weights: CellWeights, names: list[str], states: list[Value], items: list[Value]
+    cell: Callable[[Value, list[Value]], list[Value]],
+    names: list[str],
+    states: list[Value],
+    items: list[Value],
 ) -> tuple[list[Value], list[Value]]:
     driven, flags = items[0], dict(zip(names, items[1:], strict=True))
-    new = _cell(stack, weights, driven, states)
+    new = cell(driven, states)
     zero = driven.like(0)
     if reset := flags.get("reset"):
         new = [reset.op("Where", zero, state) for state in new]
@@ -103,13 +108,19 @@ def _step(
     return new, new[:1]
 
 
-def _cell(stack: Stack, weights: CellWeights, driven: Value, states: list[Value]) -> list[Value]:
+def _cell(
+    stack: Stack,
+    weights: CellWeights,
+    activations: layers.Activations,
+    driven: Value,
+    states: list[Value],
+) -> list[Value]:
     variant, size, h = stack.variant, stack.shape.hidden_size, states[0]
 
     def act(x: Value, name: str = own_activation(stack)) -> Value:
         if name == "hard_sigmoid":
             return x.op("HardSigmoid", alpha=variant.hard_sigmoid_slope, beta=0.5)
-        return layers.activation(x, name)
+        return activations[name](x) if name in activations else layers.activation(x, name)
 
     def gate(x: Value) -> Value:
         return act(x, variant.recurrent_activation)

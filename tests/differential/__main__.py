@@ -13,6 +13,8 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+
 
 def seeds(text):
     """`7`, `0:100` or `3,8,20:30`"""
@@ -48,6 +50,10 @@ def main():
             folder.mkdir(parents=True, exist_ok=True)
             sample = random_sample(seed)
             source = save(sample, folder)
+            if options.keep:
+                (folder / "recipe.txt").write_text("\n".join(sample.recipe))
+                np.savez(folder / "inputs.npz", *sample.inputs)
+                np.savez(folder / "outputs.npz", *sample.outputs)
             if options.show:
                 print(f"seed {seed}:", *sample.recipe, sep="\n    ")
             for target in options.targets:

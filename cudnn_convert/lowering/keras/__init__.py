@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
 from cudnn_convert.arrays import FLOAT32, DType
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import Refused
-from cudnn_convert.formats.keras.mask_calls import fragile_readers
 from cudnn_convert.formats.keras.model import Document, KerasLayer, ports_in
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
 from cudnn_convert.formats.onnx.graph import Dims, Unsupported
 from cudnn_convert.formats.onnx.saving import live_nodes
 from cudnn_convert.lowering.builder import Builder
+from cudnn_convert.lowering.keras.releases import with_release
 from cudnn_convert.lowering.keras.site import Context, Flow, flat
 from cudnn_convert.lowering.keras.walk import input_layers, run_model
-from cudnn_convert.notes import Note, listed
+from cudnn_convert.notes import Note
 from cudnn_convert.options import Options
 
 _MOST_TRIALS = 8
@@ -32,23 +33,18 @@ def lower(source: Checkpoint, options: Options) -> Builder:
     shapes = [_stated_dims(layer, source) for layer in input_layers(model)]
     if shapes == [None] and not options.input_shapes:
         shapes = [_settled_dims(source, options, model)]
+
+    def build_as(document: Document) -> Builder:
+        return _build(replace(source, document=document), options, model, shapes).builder
+
+    source = replace(source, document=with_release(source.document, source.facts, build_as))
     first = _build(source, options, model, shapes)
     builder = first.builder
     if not builder.failures:
         builder = _with_free_time(first, model, shapes)
     if model is not stated:
         builder.notes.append(Note("changed", "", "multi_gpu_model is replaced by the model in it"))
-    builder.notes += _assumed_release(source.document)
     return builder
-
-
-def _assumed_release(document: Document) -> Iterator[Note]:
-    if document.version == "3" and (readers := fragile_readers(document.model)):
-        message = (
-            "the releases of Keras 3 differ in the masks that they give these layers, and the "
-            'file names none: assumed 3.15. Add "keras_version" to the JSON config to name another'
-        )
-        yield Note("assumed", listed([layer.path for layer in readers]), message)
 
 
 def _stated_dims(layer: KerasLayer, source: Checkpoint) -> Dims | None:

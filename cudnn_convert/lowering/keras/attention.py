@@ -12,7 +12,8 @@ from cudnn_convert.lowering.keras.elementwise import masked_softmax
 from cudnn_convert.lowering.keras.masks import zeroed
 from cudnn_convert.lowering.keras.site import Flow, LayerFunction, Site
 
-_ROLES = ("query", "value", "key")
+_STRIPS_MASKS = (3, 8)
+"""From then, MultiHeadAttention takes the masks off its inputs, and ignores `query_mask`."""
 
 
 def _attention(at: Site) -> list[Flow]:
@@ -20,12 +21,9 @@ def _attention(at: Site) -> list[Flow]:
     query, value, *rest = (flow.value.cast(at.builder.dtype) for flow in at.flows)
     if query.rank != 3 or value.rank != 3:
         raise Misfit(f"it takes two batches of sequences, not {query} and {value}")
-    given = at.keyword("mask")
-    query_mask, value_mask = (
-        [flow and flow.value.cast(BOOL) for flow in given[:2]]
-        if given
-        else [flow.mask for flow in at.flows[:2]]
-    )
+    query_mask, value_mask = (None if at.is_mask_off else flow.mask for flow in at.flows[:2])
+    if given := at.keyword("mask"):
+        query_mask, value_mask = (flow and flow.value.cast(BOOL) for flow in given[:2])
     scores = _scores(at, query, rest[0] if rest else value)
     allowed = value_mask and shaping.unsqueeze(value_mask, 1)
     if any([at.option("causal"), at.keyword("use_causal_mask")]):
@@ -34,7 +32,8 @@ def _attention(at: Site) -> list[Flow]:
     weights = masked_softmax(scores, allowed, [-1], replace=strict)
     weights = zeroed(weights, allowed) if allowed and strict else weights
     y = weights.op("MatMul", value)
-    result = Flow(zeroed(y, shaping.unsqueeze(query_mask, 2)) if query_mask else y, query_mask)
+    y = zeroed(y, shaping.unsqueeze(query_mask, 2)) if query_mask else y
+    result = Flow(y, query_mask if at.onward_follows_argument else at.flows[0].mask)
     return [result, Flow(weights)] if at.keyword("return_attention_scores") else [result]
 
 
@@ -59,19 +58,12 @@ def _causal(query: Value, value: Value) -> Value:
 def _multi_head(at: Site) -> list[Flow]:
     at.ignore("num_heads", "value_dim", "dropout", "output_shape", "flash_attention")
     at.ignore("query_shape", "key_shape", "value_shape")
-    passed = dict(zip(_ROLES, at.flows, strict=False))
-    query, value, key = (passed.get(role) or at.keyword(role) for role in _ROLES)
+    query, value, key = at.flows[0], at.keyword("value"), at.keyword("key")
     x = query.value
     if x.rank != 3 or value.value.rank != 3 or at.option("attention_axes") not in (None, 1, [1]):
         raise Unsupported("attention over other axes than time")
-    if at.release >= (3,) and any(flow and flow.mask for flow in (query, value, key)):
-        raise Unsupported("an input with a mask, which Keras 3 then takes away from other layers")
-    allowed = []
-    for role, flow in zip(_ROLES, (query, value, key), strict=True):
-        given = at.keyword(f"{role}_mask")
-        # Keras 2 takes these masks from release 2.10.
-        if mask := given.value if given else flow and at.release >= (2, 10) and flow.mask:
-            allowed.append(shaping.unsqueeze(mask.cast(BOOL), 2 if role == "query" else 1))
+    onward = query.mask if at.release >= (2, 10) else None
+    allowed = _padding_masks(at, [query, value, key])
     if given := at.keyword("attention_mask"):
         allowed.append(given.value.cast(BOOL))
     if at.keyword("use_causal_mask"):
@@ -87,7 +79,23 @@ def _multi_head(at: Site) -> list[Flow]:
         weights = zeroed(weights, mask)
     joined = shaping.swap(weights.op("MatMul", _heads(at, "value", value.value)), 1, 2)
     y = _projected(at, "output", shaping.regroup(joined, 2, 4), 2)
-    return [Flow(y, query.mask if at.release >= (2, 10) else None), *[Flow(weights)] * bool(shown)]
+    return [Flow(y, onward), *[Flow(weights)] * bool(shown)]
+
+
+def _padding_masks(at: Site, flows: list[Flow | None]) -> list[Value]:
+    """Those of the query, the value and the key, to broadcast to (batch, query, value)."""
+    masks = []
+    for role, flow in zip(("query", "value", "key"), flows, strict=True):
+        mask = flow.mask if flow and at.release >= (2, 10) else None
+        given = at.keyword(f"{role}_mask")
+        if given and not (role == "query" and at.release >= _STRIPS_MASKS):
+            mask = given.value
+        if mask:
+            masks.append(shaping.unsqueeze(mask.cast(BOOL), 2 if role == "query" else 1))
+    if at.release >= _STRIPS_MASKS:
+        for flow in filter(None, flows):
+            flow.mask = None
+    return masks
 
 
 def _heads(at: Site, role: str, x: Value) -> Value:

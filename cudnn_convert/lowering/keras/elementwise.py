@@ -10,6 +10,7 @@ import numpy as np
 
 from cudnn_convert.arrays import FLOAT16, FLOAT32, Array
 from cudnn_convert.dialects.keras import activation_name
+from cudnn_convert.formats.keras.classes import is_builtin
 from cudnn_convert.formats.keras.model import KerasLayer
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import Unsupported, Value
@@ -21,7 +22,7 @@ from cudnn_convert.tensor import Tensor
 _EPSILON = 1e-7
 """Keras's `epsilon()`."""
 
-_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+KERAS_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "softmax": layers.softmax,
     "softmax_v2": layers.softmax,
     "log_softmax": lambda x: layers.softmax(x, log=True),
@@ -34,13 +35,26 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "soft_shrink": lambda x: x.op("Shrink", lambd=0.5, bias=0.5),
     "squareplus": lambda x: (x + (x * x + 4).op("Sqrt")) / 2,
 }
+"""Beside those that all frameworks share."""
 
 
-def activate(at: Site, x: Value) -> Value:
+def is_activation_layer(given: object) -> bool:
+    """Whether an `activation` in a config is one of Keras's layers, such as LeakyReLU(0.1)."""
+    if not isinstance(given, dict):
+        return False
+    kind = given.get("class_name")
+    return (
+        kind in ACTIVATION_LAYERS
+        and is_builtin(kind, given.get("module"), given["config"])
+        and given.get("registered_name") in (None, kind)
+    )
+
+
+def activate(at: Site, x: Value, key: str = "activation") -> Value:
     """Applies the layer's `activation`, which may itself be a layer."""
-    given = at.option("activation")
-    kind = given.get("class_name") if isinstance(given, dict) else None
-    if kind in ACTIVATION_LAYERS and given.get("registered_name") in (None, kind):
+    given = at.option(key)
+    if is_activation_layer(given):
+        kind = given["class_name"]
         inner = Site(at.context, KerasLayer(kind, kind, given["config"]), [Flow(x)], {})
         y = ACTIVATION_LAYERS[kind](inner)
         inner.refuse_unread()
@@ -49,7 +63,7 @@ def activate(at: Site, x: Value) -> Value:
         raise Unsupported("a custom activation")
     if name == "hard_sigmoid":
         return x.op("HardSigmoid", alpha=at.context.document.defaults.hard_sigmoid_slope, beta=0.5)
-    return _ACTIVATIONS[name](x) if name in _ACTIVATIONS else layers.activation(x, name)
+    return KERAS_ACTIVATIONS[name](x) if name in KERAS_ACTIVATIONS else layers.activation(x, name)
 
 
 def _dense(at: Site) -> Value:
@@ -102,9 +116,14 @@ def masked_softmax(x: Value, mask: Value | None, axes: Sequence[int], replace: b
     if mask:
         low = x.like(-3e4 if x.dtype == FLOAT16 else -1e9)
         x = mask.op("Where", x, low if replace else x + low)
+    return softmax_over(x, axes)
+
+
+def softmax_over(x: Value, axes: Sequence[int], log: bool = False) -> Value:
     if len(axes) == 1:
-        return layers.softmax(x, axes[0])
-    return (x - layers.reduce(x, "LogSumExp", axes, keep=True)).op("Exp")
+        return layers.softmax(x, axes[0], log)
+    logarithm = x - layers.reduce(x, "LogSumExp", axes, keep=True)
+    return logarithm if log else logarithm.op("Exp")
 
 
 def _softmax(at: Site) -> Value:
@@ -116,7 +135,9 @@ def _softmax(at: Site) -> Value:
     if at.release < (2, 4):
         mask = None
     replace = at.option("robust_masking")
-    y = masked_softmax(at.x, mask, _axes(at), replace)
+    if not _axes(at) and at.release < (3,):
+        raise Unsupported("axis=None, which is not the same in all releases of Keras 2")
+    y = masked_softmax(at.x, mask, _axes(at) or range(at.x.rank), replace)
     return zeroed(y, mask) if mask and at.release >= (3, 10) else y
 
 
@@ -149,6 +170,7 @@ def _scaled(at: Site, y: Value, axes: Sequence[int]) -> Value:
 
 def _batch_norm(at: Site) -> Value:
     at.ignore("momentum", "synchronized", "renorm", "renorm_clipping", "renorm_momentum", "fused")
+    at.ignore("virtual_batch_size", "adjustment", "moving_stddev", "renorm_mean", "renorm_stddev")
     axes, epsilon = _axes(at), _number(at, "epsilon", 1e-3)
     mean, variance = at.weight("moving_mean"), at.weight("moving_variance")
     if len(axes) == mean.ndim == 1:
@@ -160,8 +182,14 @@ def _batch_norm(at: Site) -> Value:
 
 
 def _layer_norm(at: Site) -> Value:
-    axes = _axes(at)
-    return _scaled(at, layers.standardise(at.x, axes, _number(at, "epsilon", 1e-3)), axes)
+    axes, epsilon = _axes(at), _number(at, "epsilon", 1e-3)
+    if not at.option("rms_scaling"):
+        return _scaled(at, layers.standardise(at.x, axes, epsilon), axes)
+    at.ignore("scale", "center")
+    # Despite the name, Keras divides by the deviation from the mean.
+    wide = at.x.cast(FLOAT32)
+    y = (wide / (layers.variance(wide, axes, keep=True) + epsilon).op("Sqrt")).cast(at.x.dtype)
+    return y * _spread(at, at.weight("gamma"), axes, "gamma")
 
 
 def unit_norm(x: Value, axes: Sequence[int], least_square: float) -> Value:
@@ -175,6 +203,7 @@ def _unit_norm(at: Site) -> Value:
 
 
 def _normalization(at: Site) -> Value:
+    at.ignore("count")
     axes = sorted(_axes(at))
 
     def statistic(role: str) -> Value:

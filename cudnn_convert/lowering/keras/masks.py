@@ -31,10 +31,10 @@ def zeroed(x: Value, keep: Value) -> Value:
     return keep.op("Where", x, x.like(0))
 
 
-def handed_on(at: Site, mask: Value | None) -> Value | None:
+def handed_on(at: Site) -> Value | None:
     """The mask that a recurrent layer or TimeDistributed leaves on its output."""
+    mask = at.onward_mask
     if mask and at.release >= (3, 16):
-        version = at.context.document.version
-        at.caution(f"the mask ends here, as in Keras {version}; up to 3.15 later layers got it")
+        at.hint(f"the mask ends here, as it does in Keras {at.context.document.version}")
         return None
     return mask

@@ -84,7 +84,8 @@ def _concatenate(at: Site) -> Flow:
     if not any(flow.mask for flow in at.flows) or (3,) <= at.release < _UNITES_MASKS:
         return Flow(y)
     parts = []
-    for x, mask in at.flows:
+    for flow in at.flows:
+        x, mask = flow.value, flow.mask
         full = shaping.sizes(x)
         if mask and mask.rank == x.rank:
             parts.append(mask)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from cudnn_convert.formats.keras.model import KerasLayer
-from cudnn_convert.formats.keras.stacks import idle_half
+from cudnn_convert.formats.keras.stacks import halves_of, idle_half
 from cudnn_convert.formats.onnx import shaping
 from cudnn_convert.formats.onnx.graph import INT64, Misfit, Unsupported, Value
 from cudnn_convert.lowering import layers
 from cudnn_convert.lowering.builder import MISSING
+from cudnn_convert.lowering.keras.elementwise import (
+    KERAS_ACTIVATIONS,
+    activate,
+    is_activation_layer,
+)
 from cudnn_convert.lowering.keras.masks import handed_on, zeroed
 from cudnn_convert.lowering.keras.site import Flow, LayerFunction, Site, flat
 from cudnn_convert.notes import Note
@@ -19,8 +26,9 @@ from cudnn_convert.rnn.stack import Stack
 _IN_THE_STACK = (
     *("units", "activation", "recurrent_activation", "use_bias", "reset_after", "go_backwards"),
     *("unit_forget_bias", "dropout", "recurrent_dropout", "implementation", "use_cudnn"),
-    "enable_caching_device",
+    *("enable_caching_device", "kernel", "recurrent_kernel", "bias"),
 )
+_DROPOUTS = ("dropout", "recurrent_dropout")
 
 
 class Pass(NamedTuple):
@@ -73,7 +81,9 @@ def _recurrent(at: Site) -> list[Flow]:
         bool(halves[0].option(key)) for key in ("return_sequences", "return_state", "time_major")
     )
     initial = [flow.value.cast(at.builder.dtype) for flow in flat(at.keyword("initial_state"))]
-    mask, (x, incoming) = _mask(at, bool(initial)), at.flows[0]
+    x, mask = at.flows[0].value, _mask(at, bool(initial))
+    if not any(inner.config.get(key) for inner in at.layer.walk() for key in _DROPOUTS):
+        at.keyword("training")  # which then changes nothing
     if at.flows[1:] or x.rank != 3 or (mask and mask.rank != 2):
         raise Misfit(f"it takes one batch of sequences and a mask of its steps, not {x}")
     at.require_sizes(x, 2)
@@ -87,15 +97,16 @@ def _recurrent(at: Site) -> list[Flow]:
         for index, chain in enumerate(chains)
         for each in _run(at, chain, x, initial[index * share :][:share], packing)
     ]
+    repeats = at.release < (2, 4)
     outputs = [
-        _output(half, each, packing, index + bool(idle) if wrapped else None)
+        _output(half, each, packing, index + bool(idle) if wrapped else None, repeats)
         for index, (half, each) in enumerate(zip(halves, passes, strict=True))
     ]
     if idle:
         at.ignore("merge_mode")
         return [Flow(MISSING), Flow(outputs[0])]  # nothing takes the idle half's output
     outputs = _merged(at, outputs) if wrapped else outputs
-    kept = handed_on(at, mask or incoming) if sequences else None
+    kept = handed_on(at) if sequences else None
     flows = [Flow(shaping.swap(y, 0, 1) if time_major and sequences else y, kept) for y in outputs]
     return flows + [Flow(state) for each in passes for state in each.states if states]
 
@@ -114,7 +125,7 @@ def _stacks(at: Site, layer: KerasLayer) -> list[Stack]:
 def _mask(at: Site, has_initial_state: bool) -> Value | None:
     mask = at.mask
     if mask and has_initial_state and at.release >= (3,) and not flat(at.keyword("mask")):
-        at.caution("it ignores its input's mask, as Keras 3 does in a call with an initial state")
+        at.hint("it ignores its input's mask, as Keras 3 does in a call with an initial state")
         return None
     return shaping.squeeze(mask, 2) if mask and mask.shape[2:] == (1,) else mask
 
@@ -130,13 +141,15 @@ def _run(
     finals: list[list[Value]] = [[] for _ in range(directions)]
     for stack, count in zip(chain, counts, strict=True):
         own, initial = initial[: count * directions], initial[count * directions :]
+        runnable, activations = _with_activation_layers(at, stack)
         result = at.builder.stack(
-            stack,
+            runnable,
             x,
             batch_first=True,
             initial_h=own[::count],
             initial_c=own[1::2] if count == 2 else (),
             lengths=packing.lengths if packing else None,
+            activations=activations,
         )
         x = result.y
         for direction, states in enumerate(finals):
@@ -153,8 +166,25 @@ def _run(
     ]
 
 
-def _output(at: Site, each: Pass, packing: Packing | None, half: int | None) -> Value:
-    """What one layer gives; `half` is its place in a Bidirectional."""
+def _with_activation_layers(at: Site, stack: Stack) -> tuple[Stack, layers.Activations]:
+    """To a stack, an activation such as LeakyReLU(0.1) is opaque. A loop can apply that layer."""
+    cell, variant = _part(at, halves_of(stack)[0].holder), stack.variant
+    activations = dict(KERAS_ACTIVATIONS)
+    for key in ("activation", "recurrent_activation"):
+        if is_activation_layer(cell.option(key)):
+            activations[key] = functools.partial(activate, cell, key=key)
+            opaque = tuple(cause for cause in variant.opaque if cause != f"a custom {key}")
+            changes: dict[str, Any] = {key: key, "opaque": opaque}
+            variant = replace(variant, **changes)
+    return replace(stack, variant=variant), activations
+
+
+def _output(
+    at: Site, each: Pass, packing: Packing | None, half: int | None, repeats: bool
+) -> Value:
+    """What one layer gives; `half` is its place in a Bidirectional, which gives zeros at padded
+    steps unless it `repeats` its latest output there.
+    """
     at.ignore(*_IN_THE_STACK, "return_state", "time_major")
     sequences, zeros = at.option("return_sequences"), at.option("zero_output_for_mask")
     unrolled, y = at.option("unroll"), each.y
@@ -168,8 +198,12 @@ def _output(at: Site, each: Pass, packing: Packing | None, half: int | None) -> 
         cell.refuse_unread()
     if half is not None:
         at.refuse_unread()
-        zeros = sequences and at.release >= (2, 4)
-    if packing:
+        zeros = sequences and not repeats
+    if packing and zeros and unrolled and sequences and each.backwards:
+        # Unrolled on TensorFlow, Keras zeroes the reversed steps by the mask that is not reversed.
+        y = packing.unpack(each, zeros=False, before=None)
+        y = zeroed(y, shaping.unsqueeze(shaping.reverse(packing.mask, 1), 2))
+    elif packing:
         repeats_state = at.release < (2, 2, 5) and not unrolled
         y = packing.unpack(each, zeros, each.start if repeats_state else None)
     if not sequences:

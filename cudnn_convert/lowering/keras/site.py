@@ -5,26 +5,31 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any
 
 from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.formats.onnx.graph import BOOL, Misfit, Unsupported, Value
 from cudnn_convert.lowering.builder import Builder
+from cudnn_convert.lowering.keras.extra_weights import as_builtin
 from cudnn_convert.notes import Note
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.tensor import Tensor
 
 _IDLE_OPTION = re.compile(
     r".*_(initializer|regularizer|constraint)|name|trainable|seed|autocast|dynamic"
-    r"|batch_shape|batch_input_shape|input_shape|input_dim|input_length"
+    r"|batch_shape|batch_input_shape|input_shape|input_dim|input_length|lora_rank|lora_alpha"
 )
-"""Options that have no effect on inference, in any layer."""
+"""Options that have no effect on inference, in any layer. Keras saves LoRA merged into a kernel."""
 _FLOAT_POLICY = re.compile(r"(mixed_)?b?float(16|32|64)|_?infer")
 
 
-class Flow(NamedTuple):
-    """A tensor, and the mask that Keras attaches to it."""
+@dataclass(eq=False)
+class Flow:
+    """A tensor, and the mask that Keras attaches to it.
+
+    A few layers change the mask on their input, which then holds for every later use of it.
+    """
 
     value: Value
     mask: Value | None = None
@@ -41,6 +46,10 @@ class Context:
     ids: list[str] = field(default_factory=list)
     """The values that index an embedding."""
     calls: int = 0
+    known_form: Callable[[KerasLayer], KerasLayer] = field(
+        default_factory=lambda: cache(as_builtin)
+    )
+    """Cached, so that a shared layer keeps one copy of its weights."""
 
     @cached_property
     def stacks(self) -> dict[str, Stack]:
@@ -48,7 +57,10 @@ class Context:
 
 
 class Site:
-    """Remembers which options were looked at: any other that is set makes a layer unsupported."""
+    """Remembers which options, arguments and weights were looked at.
+
+    Any other one makes the layer unsupported, unless it is switched off or empty.
+    """
 
     def __init__(
         self, context: Context, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
@@ -58,15 +70,17 @@ class Site:
         self.kwargs = kwargs
         self._unread_options = dict(layer.config)
         self._unread_keywords = dict(kwargs)
+        self._unread_weights = dict.fromkeys(layer.tensors)
 
     def option(self, key: str, default: Any = None) -> Any:
         self._unread_options.pop(key, None)
         return self.layer.config.get(key, default)
 
     def ignore(self, *keys: str) -> None:
-        """For options that only training uses, or that the weights' shapes repeat."""
+        """For options and weights that only training uses, or that are read elsewhere."""
         for key in keys:
             self.option(key)
+            self._unread_weights.pop(key, None)
 
     def keyword(self, key: str) -> Any:
         self._unread_keywords.pop(key, None)
@@ -90,10 +104,12 @@ class Site:
             for key, value in (self._unread_options | self._unread_keywords).items()
             if not _is_unset(value) and not _IDLE_OPTION.fullmatch(key)
         ]
+        unread += [f"the weight {role}" for role in self._unread_weights]
         if unread:
             raise Unsupported(f"{', '.join(unread)} is not supported")
 
     def weight(self, role: str) -> Tensor:
+        self._unread_weights.pop(role, None)
         return self.layer.tensors[role]
 
     def optional(self, role: str, flag: str) -> Tensor | None:
@@ -118,16 +134,33 @@ class Site:
 
     @property
     def mask(self) -> Value | None:
-        """The one that was passed, or else the first input's."""
-        given = flat(self.keyword("mask"))
-        return given[0].value.cast(BOOL) if given else self.flows[0].mask
+        """What the layer works with: the one that was passed, or else the first input's."""
+        if given := flat(self.keyword("mask")):
+            return given[0].value.cast(BOOL)
+        return None if self.is_mask_off else self.flows[0].mask
+
+    @property
+    def is_mask_off(self) -> bool:
+        """In Keras 2, `mask=None` switches the inputs' masks off. In Keras 3 it says nothing."""
+        return self.release < (3,) and "mask" in self.kwargs and not flat(self.kwargs["mask"])
+
+    @property
+    def onward_follows_argument(self) -> bool:
+        """Whether a `mask=` also decides the output's mask. Otherwise the input's own goes on."""
+        return (2, 4) <= self.release < (3,) or self.release >= (3, 11)
+
+    @property
+    def onward_mask(self) -> Value | None:
+        """What a layer that keeps masks puts on its output."""
+        mask = self.mask
+        return mask if self.onward_follows_argument else self.flows[0].mask
 
     def require_sizes(self, x: Value, *axes: int) -> None:
         if self.context.on_trial and any(x.shape[axis] is None for axis in axes):
             raise Misfit("it needs the size of a free axis")
 
-    def caution(self, message: str) -> None:
-        self.builder.notes.append(Note("caution", self.layer.path, message))
+    def hint(self, message: str) -> None:
+        self.builder.notes.append(Note("hint", self.layer.path, message))
 
 
 LayerFunction = Callable[[Site], Value | Flow | list[Flow]]
@@ -136,7 +169,14 @@ LayerFunction = Callable[[Site], Value | Flow | list[Flow]]
 
 def keeping_mask(function: Callable[[Site], Value], since: int = 0) -> LayerFunction:
     """For a layer that hands its input's mask on, from that major release."""
-    return lambda at: Flow(function(at), at.mask if at.release[0] >= since else None)
+
+    def apply(at: Site) -> Flow:
+        y, mask = function(at), at.onward_mask if at.release[0] >= since else None
+        # Keras 2's Dropout and Identity copy their input. The others return that very tensor.
+        copies = at.release < (3,) and re.fullmatch(r"(Spatial)?Dropout.*|Identity", at.layer.kind)
+        return at.flows[0] if y is at.flows[0].value and not copies else Flow(y, mask)
+
+    return apply
 
 
 def flat(nested: Any) -> list[Flow]:

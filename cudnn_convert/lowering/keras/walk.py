@@ -10,22 +10,23 @@ import numpy as np
 
 from cudnn_convert.containers.limits import check_limit
 from cudnn_convert.formats.keras.classes import is_namesake
-from cudnn_convert.formats.keras.graph import calls_in_order
-from cudnn_convert.formats.keras.model import KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.formats.keras.graph import bound_inputs, calls_as_run
+from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.formats.keras.parse import with_keywords
 from cudnn_convert.formats.onnx import shaping
-from cudnn_convert.formats.onnx.graph import Misfit, Unsupported, Value
+from cudnn_convert.formats.onnx.graph import BOOL, Misfit, Unsupported, Value
 from cudnn_convert.lowering.builder import MISSING
 from cudnn_convert.lowering.keras import (
     attention,
+    augmentation,
     elementwise,
     merges,
-    operations,
     recurrent,
     reshaping,
     spatial,
 )
 from cudnn_convert.lowering.keras.masks import any_along, handed_on
-from cudnn_convert.lowering.keras.op_layers import op_layer
+from cudnn_convert.lowering.keras.op_layers import operation_for
 from cudnn_convert.lowering.keras.site import Context, Flow, LayerFunction, Site, flat
 
 _MOST_CALLS = 100_000
@@ -57,7 +58,7 @@ def run_model(context: Context, model: KerasLayer, flows: list[Flow]) -> list[Fl
         outputs = results[port.layer, port.call]
         return _LOST if outputs[0] is _LOST else outputs[port.output]
 
-    for layer, index in calls_in_order(model):
+    for layer, index in calls_as_run(model):
         if index < len(layer.calls):
             call = layer.calls[index]
             args, kwargs = map_ports(call.args, resolve), map_ports(call.kwargs, resolve)
@@ -70,18 +71,20 @@ def call_layer(
 ) -> list[Flow]:
     context.calls += 1
     check_limit(context.calls, _MOST_CALLS, "the number of calls of layers")
-    function = LAYERS.get(layer.kind) or operations.function_for(layer)
-    if layer.class_name == "TensorFlowOpLayer":
-        function = op_layer
+    layer = context.known_form(layer)
+    operation = operation_for(layer)
+    function = operation or LAYERS.get(layer.kind) or augmentation.function_for(layer)
 
     def run() -> list[Flow]:
         if function is None:
-            if is_namesake(layer.class_name, layer.config):
-                raise Unsupported("it is a custom layer with the name of one of Keras's")
-            opaque = layer.class_name == "Lambda"
-            raise Unsupported("it holds Python code, which is never opened" if opaque else "")
-        at = Site(context, layer, args, kwargs)
-        if _LOST in at.flows and function not in (_model, _time_distributed):
+            raise Unsupported(_why_unknown(layer))
+        if operation:
+            at = Site(context, layer, args, kwargs)
+        else:
+            call = with_keywords(layer, Call(args, dict(kwargs)))
+            at = Site(context, layer, call.args, call.kwargs)
+            at.refuse_constants()
+        if _LOST in flat([args, dict(kwargs)]) and function not in (_model, _time_distributed):
             return _rehearse(function, at)
         return _results(function, at)
 
@@ -89,9 +92,17 @@ def call_layer(
     return [_LOST] if flows is MISSING or not flows else flows
 
 
+def _why_unknown(layer: KerasLayer) -> str:
+    if layer.class_name == "Lambda":
+        return "it holds Python code, which is never opened"
+    if is_namesake(layer.class_name, layer.config):
+        return "it is a custom layer with the name of one of Keras's"
+    if layer.config.get("quantization_config") or "_from_" in str(layer.config.get("dtype")):
+        return "it is quantized: convert the model as it was before quantize()"
+    return ""
+
+
 def _results(function: LayerFunction, at: Site) -> list[Flow]:
-    if at.layer.kind:
-        at.refuse_constants()
     result = function(at)
     at.refuse_unread()
     return [Flow(result)] if isinstance(result, Value) else flat(result)
@@ -101,28 +112,50 @@ def _rehearse(function: LayerFunction, at: Site) -> list[Flow]:
     """After an unsupported layer shapes are unknown, but a layer's options can still be judged."""
     for rank in (3, 4, 5, 2):
         stand_in = Flow(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
-        args = [
-            [stand_in if x is _LOST else x for x in arg] if isinstance(arg, list) else arg
-            for arg in (stand_in if arg is _LOST else arg for arg in at.args)
-        ]
+        args, kwargs = _replace_lost([at.args, dict(at.kwargs)], stand_in)
         with suppress(Misfit, ValueError):
-            _results(function, Site(at.context, at.layer, args, at.kwargs))
+            _results(function, Site(at.context, at.layer, args, kwargs))
             break
     return [_LOST]
 
 
+def _replace_lost(nested: Any, stand_in: Flow) -> Any:
+    if isinstance(nested, dict):
+        return {key: _replace_lost(item, stand_in) for key, item in nested.items()}
+    if isinstance(nested, list):
+        return [_replace_lost(item, stand_in) for item in nested]
+    return stand_in if nested is _LOST else nested
+
+
 def _model(at: Site) -> list[Flow]:
     at.ignore("build_input_shape")
-    flows, given = at.flows, at.keyword("mask")
-    # Keras 3 records the inputs' own masks here, with None for those that have none.
+    inputs, given = at.args[0], at.keyword("mask")
+    if _LOST in flat([inputs, given]):
+        return run_model(at.context, at.layer, [_LOST] * len(input_layers(at.layer)))
+    by_name = isinstance(inputs, dict) and len(inputs) == len(at.flows)
+    flows = bound_inputs(at.layer, inputs, at.release) if by_name else at.flows
+    if given is None and by_name and at.release >= (3,):
+        given = {key: flow.mask and Flow(flow.mask) for key, flow in inputs.items()}
+    if given is None and not at.is_mask_off:
+        return run_model(at.context, at.layer, flows)
+    if at.release < (2, 4):
+        flows = [Flow(flow.value) for flow in flows]
+    elif at.release < (3,) and at.layer.kind == "Sequential" and not _states_input(at.layer):
+        raise Unsupported("mask= for a Sequential that states no input")
+    if isinstance(given, dict):
+        # Keras 3 matches the inputs by name, but their masks in the order of the keys.
+        by_key = [given[key] for key in sorted(given)]
+        given = bound_inputs(at.layer, given, at.release) if at.release < (3, 4) else by_key
     masks = given if isinstance(given, list) else [given] * len(flows)
-    flows = [
-        Flow(flow.value, mask.value) if isinstance(mask, Flow) else flow
-        for flow, mask in zip(flows, masks, strict=True)
-    ]
-    if _LOST in flows:
-        flows = [_LOST] * len(input_layers(at.layer))
+    # The model puts these masks on the caller's own tensors. In Keras 3, None leaves one as it is.
+    for flow, mask in zip(flows, masks, strict=True):
+        if mask or at.release < (3,):
+            flow.mask = mask and mask.value.cast(BOOL)
     return run_model(at.context, at.layer, flows)
+
+
+def _states_input(model: KerasLayer) -> bool:
+    return any(layer.kind == "InputLayer" for layer in model.layers)
 
 
 def _input(at: Site) -> Flow:
@@ -133,13 +166,18 @@ def _input(at: Site) -> Flow:
         x = shaping.squeeze(x, -1)
     elif shape and x.rank == len(shape) - 1 and shape[-1] == 1:
         x = shaping.unsqueeze(x, -1)
-    return Flow(x.cast(np.dtype(dtype)) if dtype.startswith("int") else x, at.mask)
+    if dtype.startswith(("int", "uint", "bool")):
+        x = x.cast(np.dtype(dtype))
+    if x is at.raw:
+        return at.flows[0]
+    return Flow(x, None if (2, 4) <= at.release < (3,) else at.mask)
 
 
 def _time_distributed(at: Site) -> list[Flow]:
     (inner,) = at.layer.layers
-    if _LOST in at.flows:
+    if _LOST in flat([at.args, dict(at.kwargs)]):
         call_layer(at.context, inner, [_LOST], {})
+        return [_LOST]
     x, mask = at.flows[0].value, at.mask
     if x.rank < 2 or (mask and mask.rank < 2):
         raise Misfit(f"its input {x} is no batch of sequences")
@@ -155,14 +193,21 @@ def _time_distributed(at: Site) -> list[Flow]:
         return shaping.reshape(y, [*shaping.sizes(x)[:2], *shaping.sizes(y)[1:]])
 
     results = []
-    for y, inner_mask in call_layer(at.context, inner, [steps] if steps[1:] else list(steps), {}):
+    own_mask = steps[0].mask
+    inner_input = at.args[0]
+    if isinstance(inner_input, dict):
+        inner_input = dict(zip(sorted(inner_input), steps, strict=True))
+    else:
+        inner_input = steps if steps[1:] else steps[0]
+    for flow in call_layer(at.context, inner, [inner_input], {}):
         if at.release >= (3,):
-            results.append(Flow(apart(y), handed_on(at, mask)))
-        elif inner_mask and inner_mask is not steps[0].mask:
-            results.append(Flow(apart(y), apart(inner_mask)))
+            kept = handed_on(at)
+        elif flow.mask and flow.mask is not own_mask:
+            kept = apart(flow.mask)
         else:
-            kept = mask if inner_mask or not mask else any_along(mask, range(2, mask.rank))
-            results.append(Flow(apart(y), kept))
+            kept = at.onward_mask
+            kept = kept if flow.mask or not kept else any_along(kept, range(2, kept.rank))
+        results.append(Flow(apart(flow.value), kept))
     return results
 
 

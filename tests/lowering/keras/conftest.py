@@ -1,4 +1,4 @@
-"""Keras 3 builds, saves and runs each model. With KERAS_PACKAGE=tf_keras, Keras 2 does."""
+"""Keras 3 builds, saves and runs each model. A test's mark, or KERAS_PACKAGE, chooses Keras 2."""
 
 import importlib
 import os
@@ -15,10 +15,10 @@ PACKAGE = os.environ.get("KERAS_PACKAGE", "keras")
 
 
 @pytest.fixture
-def keras():
+def keras(request):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield importlib.import_module(PACKAGE)
+        yield importlib.import_module(getattr(request, "param", PACKAGE))
 
 
 @pytest.fixture
@@ -32,15 +32,15 @@ def ops(keras):
 
 
 @pytest.fixture
-def saved(tmp_path):
+def saved(keras, tmp_path):
     """Gives the model seeded weights, none of them zero, and saves it."""
 
-    def save(model):
+    def save(model, suffix=None):
         dice = np.random.default_rng(0)
         for weight in model.weights:
             low = 0.3 if "variance" in weight.name else -0.6
             weight.assign(dice.uniform(low, 0.6, weight.shape).astype(weight.numpy().dtype))
-        path = tmp_path / ("model.keras" if PACKAGE == "keras" else "model.h5")
+        path = tmp_path / f"model.{suffix or ('keras' if hasattr(keras, 'ops') else 'h5')}"
         model.save(path)
         return path
 
@@ -52,11 +52,11 @@ def compare(saved, tmp_path):
     """Converts the model; onnxruntime must give every output that Keras gives."""
     import tensorflow as tf
 
-    def check(model, *inputs, tolerance=5e-5, **options):
+    def check(model, *inputs, tolerance=5e-5, suffix=None, **options):
         output = tmp_path / "model.onnx"
-        report = cudnn_convert.convert(saved(model), output, force=True, **options)
+        report = cudnn_convert.convert(saved(model, suffix), output, force=True, **options)
         tensors = [tf.constant(x) for x in inputs]
-        expected = tf.nest.flatten(model(tensors if tensors[1:] else tensors[0]))
+        expected = tf.nest.flatten(model(tensors if tensors[1:] else tensors[0], training=False))
         pairs = zip(run_onnx(output, *inputs), expected, strict=True)
         errors = {index: error(found, due.numpy()) for index, (found, due) in enumerate(pairs)}
         assert {index: off for index, off in errors.items() if off > tolerance} == {}

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.lowering.keras.samples import numbers
+import cudnn_convert
+from tests.lowering.keras.samples import IDS, in_both, in_keras_2, numbers
 
 
 def side_by_side(keras, shape, layers):
@@ -159,55 +160,42 @@ def test_attention(keras, nn, compare):
     compare(keras.Model([query, value], outputs), numbers(2, 4, 5), numbers(2, 7, 5))
 
 
-def test_slices_and_arithmetic_on_tensors(keras, compare):
-    x = keras.Input((None, 5))
-    outputs = [
-        x[:, -1],
-        x[:, ::-1, 1:4],
-        x[..., 0],
-        x[:, None, 2:-1:2],
-        x * 2 - 0.5,
-        -x / (x * x + 1),
+def test_layer_norm_by_the_root_mean_square(keras, nn, ops, compare):
+    layers = [nn.LayerNormalization(axis=axis, rms_scaling=True) for axis in (1, -1)]
+    compare(side_by_side(keras, (6, 5), layers), numbers(2, 6, 5) + 1)
+
+
+def test_softmax_without_an_axis(keras, nn, ops, compare):
+    compare(side_by_side(keras, (6, 5), [nn.Softmax(axis=None), nn.GRU(2)]), numbers(2, 6, 5))
+
+
+@in_both
+def test_augmentation_does_nothing_outside_training(keras, nn, compare):
+    layers = [
+        *(nn.RandomFlip(), nn.RandomRotation(0.2), nn.RandomZoom(0.2)),
+        *(nn.RandomTranslation(0.2, 0.2), nn.RandomContrast(0.2), nn.RandomBrightness(0.2)),
     ]
-    compare(keras.Model(x, outputs), numbers(2, 7, 5))
+    compare(side_by_side(keras, (6, 5, 3), layers), numbers(2, 6, 5, 3))
 
 
-def test_keras_operations(keras, ops, compare):
-    x = keras.Input((6, 5))
-    outputs = [
-        ops.concatenate([x, ops.tanh(x)], axis=-1),
-        ops.stack([x, 1 - x], axis=1),
-        ops.mean(x, axis=1),
-        ops.sum(x, axis=(1, 2), keepdims=True),
-        ops.softmax(x, axis=1),
-        ops.squeeze(ops.expand_dims(x, 2), 2),
-        ops.transpose(x, (0, 2, 1)),
-        ops.reshape(x, (-1, 10, 3)),
-        ops.flip(x, 1),
-        ops.matmul(x, ops.transpose(x, (0, 2, 1))),
-        ops.cast(ops.any(ops.greater(x, 1), axis=-1), "float32"),
-        ops.sqrt(ops.abs(x)) + ops.ones_like(x),
-    ]
-    compare(keras.Model(x, outputs), numbers(2, 6, 5))
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_lora(keras, nn, ops, compare, suffix):
+    layers = [nn.Embedding(9, 4), nn.Conv1D(3, 2), nn.GRU(3), nn.Dense(2)]
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), *layers])
+    for index in (0, 1, 3):
+        layers[index].enable_lora(2, lora_alpha=3)
+    compare(model, IDS, suffix=suffix)
 
 
-def test_tensorflow_operations(keras, compare):
-    if hasattr(keras, "ops"):
-        pytest.skip("needs Keras 2")
-    import tensorflow as tf
+@in_keras_2
+def test_batch_renormalisation(keras, nn, compare):
+    layers = [keras.Input((6, 4)), nn.GRU(3), nn.BatchNormalization(renorm=True)]
+    compare(keras.Sequential(layers), numbers(2, 6, 4))
 
-    x = keras.Input((6, 5))
-    outputs = [
-        tf.concat([x, tf.tanh(x)], -1),
-        tf.stack([x, 1 - x], axis=1),
-        tf.reduce_mean(x, axis=1),
-        tf.reduce_sum(x, (1, 2), keepdims=True),
-        tf.nn.softmax(x, axis=1),
-        tf.squeeze(tf.expand_dims(x, 2), 2),
-        tf.transpose(x, (0, 2, 1)),
-        tf.reshape(x, (-1, 10, 3)),
-        tf.reverse(x, [1]),
-        tf.matmul(x, tf.transpose(x, perm=(0, 2, 1))),
-        tf.cast(tf.reduce_any(x > 1, axis=-1), "float32"),
-    ]
-    compare(keras.Model(x, outputs), numbers(2, 6, 5))
+
+def test_a_quantized_layer_is_refused_by_name(keras, nn, ops, tmp_path):
+    model = keras.Sequential([keras.Input((6, 4)), nn.GRU(3), nn.Dense(2, name="head")])
+    model.layers[-1].quantize("int8")
+    model.save(tmp_path / "model.keras")
+    with pytest.raises(cudnn_convert.Refused, match=r"head .*quantized"):
+        cudnn_convert.convert(tmp_path / "model.keras", tmp_path / "model.onnx")

@@ -163,14 +163,3 @@ def test_an_unknown_option_is_never_ignored(index, tmp_path):
     path = edited("plain_hard_sigmoid", tmp_path, lambda ls: ls[index]["config"].update(gain=0))
     with pytest.raises(cudnn_convert.Refused, match="gain=0"):
         cudnn_convert.convert(path, tmp_path / "model.onnx")
-
-
-def test_masks_of_an_unnamed_release_are_assumed(keras, nn, ops, tmp_path):
-    stacked = [nn.GRU(2, return_sequences=True), nn.GRU(2)]
-    model = keras.Sequential([keras.Input((4, 3)), nn.Masking(), *stacked])
-    model.save_weights(tmp_path / "model.weights.h5")
-    (tmp_path / "model.json").write_text(model.to_json())
-    report = cudnn_convert.convert(
-        tmp_path / "model.weights.h5", tmp_path / "model.onnx", architecture=tmp_path / "model.json"
-    )
-    assert [note.where for note in report.notes if note.kind == "assumed"] == [stacked[1].name]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.lowering.keras.samples import IDS, numbers
+from tests.lowering.keras.samples import IDS, in_both, in_keras_2, numbers
 
 WHOLE = {"return_sequences": True, "return_state": True}
 
@@ -111,8 +111,7 @@ def test_masked_attention(keras, nn, compare):
         nn.Attention()([query, value], return_attention_scores=True),
         nn.AdditiveAttention()([query, query], use_causal_mask=True),
     ]
-    if not hasattr(keras, "ops"):
-        outputs.append(nn.MultiHeadAttention(2, 3)(query, value))
+    outputs.append(nn.MultiHeadAttention(2, 3)(query, value))
     compare(keras.Model(ids, flattened(outputs)), IDS, IDS[::-1, 1:].copy())
 
 
@@ -126,9 +125,40 @@ def test_documents_of_sentences(keras, nn, compare):
     compare(keras.Model(ids, outputs), np.stack([IDS, IDS[::-1]]))
 
 
+@in_both
+def test_unrolled_layers_with_padding(keras, nn, compare):
+    ids, options = keras.Input((6,), dtype="int32"), {"unroll": True, "return_sequences": True}
+    layers = [
+        nn.Bidirectional(nn.SimpleRNN(2, **options)),
+        nn.SimpleRNN(2, go_backwards=True, zero_output_for_mask=True, **options),
+    ]
+    x = nn.Embedding(9, 4, mask_zero=True)(ids)
+    compare(keras.Model(ids, [layer(x) for layer in layers]), IDS)
+
+
+@in_both
+def test_leaky_relu_by_name_and_as_a_layer(keras, nn, compare):
+    x = keras.Input((None, 4))
+    layers = [
+        nn.LSTM(3, activation="leaky_relu", **WHOLE),
+        nn.SimpleRNN(3, activation="softmax"),
+        nn.GRU(3, activation=nn.LeakyReLU(0.05), recurrent_activation=nn.ReLU(max_value=1.0)),
+        nn.Bidirectional(nn.SimpleRNN(2, activation=nn.LeakyReLU(0.4))),
+    ]
+    compare(keras.Model(x, flattened([layer(x) for layer in layers])), numbers(3, 6, 4))
+
+
+@in_both
+@pytest.mark.parametrize("half", ["forward_layer", "backward_layer"])
+def test_one_frozen_half(keras, nn, compare, half):
+    both = nn.Bidirectional(nn.GRU(3, return_sequences=True))
+    model = keras.Sequential([keras.Input((6, 4)), both])
+    getattr(both, half).trainable = False
+    compare(model, numbers(3, 6, 4))
+
+
+@in_keras_2
 def test_time_major(keras, nn, compare):
-    if hasattr(keras, "ops"):
-        pytest.skip("needs Keras 2")
     x = keras.Input((None, 4))
     outputs = [
         nn.LSTM(3, time_major=True, go_backwards=True, **WHOLE)(x),

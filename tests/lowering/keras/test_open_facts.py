@@ -1,0 +1,49 @@
+"""What a file does not show is asked for, but only where the outputs depend on it."""
+
+import h5py
+import pytest
+
+import cudnn_convert
+from tests.cases import assert_close
+from tests.formats.onnx.running import run_onnx
+from tests.lowering.keras.samples import IDS
+
+
+def without_release(model, folder):
+    """Keras 3 signs neither its weights nor what `to_json` returns."""
+    model.save_weights(folder / "model.weights.h5")
+    (folder / "model.json").write_text(model.to_json())
+    return lambda **options: cudnn_convert.convert(
+        folder / "model.weights.h5",
+        folder / "model.onnx",
+        architecture=folder / "model.json",
+        **options,
+    )
+
+
+def signed(path, version):
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = version
+    return path
+
+
+def tagger(keras, *layers):
+    embedding = keras.layers.Embedding(9, 4, mask_zero=True)
+    return keras.Sequential([keras.Input((6,), dtype="int32"), embedding, *layers])
+
+
+def test_a_release_that_changes_the_masks_is_asked_for(keras, nn, ops, tmp_path):
+    model = tagger(keras, nn.GRU(2, return_sequences=True), nn.GRU(2))
+    convert = without_release(model, tmp_path)
+    with pytest.raises(cudnn_convert.Refused, match="--set keras_version="):
+        convert()
+    with pytest.raises(cudnn_convert.UsageError, match="contradicts"):
+        convert(facts={"keras_version": "2.15"})
+    convert(facts={"keras_version": ".".join(keras.__version__.split(".")[:2])}, strict=True)
+    assert_close(run_onnx(tmp_path / "model.onnx", IDS)[0], model(IDS).numpy())
+
+
+def test_a_release_that_changes_nothing_is_not_asked_for(keras, nn, ops, tmp_path):
+    model = tagger(keras, nn.GRU(2, return_sequences=True), nn.TimeDistributed(nn.Dense(2)))
+    without_release(model, tmp_path)(strict=True)
+    assert_close(run_onnx(tmp_path / "model.onnx", IDS)[0], model(IDS).numpy())
