@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from cudnn_convert.errors import CheckFailed, Refused
 from cudnn_convert.formats import parse_setting
+from cudnn_convert.notes import counted, listed
 from cudnn_convert.report import Report
 from cudnn_convert.verification.report import Comparison, VerifyReport
 
@@ -25,7 +30,13 @@ Examples:
   cudnn-convert verify weights.npy --inputs x.npy --expect y.npy    finds a bare buffer's shape
   cudnn-convert verify model.onnx --runtime --inputs x.npy --expect y.npy
 """
-_CHECKS = {"outputs": "outputs", "runtime": "runtime (ran in its real library)"}
+_CHECKS = {
+    "outputs": "outputs",
+    "weights": "weights (outside the stacks)",
+    "runtime": "runtime (ran in its real library)",
+}
+_SECONDS_BEFORE_VERDICT = 1.0
+"""A quick search prints the verdict and the cause together."""
 
 
 @click.command(epilog=_EXAMPLES, short_help="Compare checkpoints, and name what is wrong.")
@@ -54,7 +65,7 @@ _CHECKS = {"outputs": "outputs", "runtime": "runtime (ran in its real library)"}
 @flags.json_flag
 @click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
 def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) -> int:
-    """Do the recurrent stacks of A compute what those of B do, or what was recorded?
+    """Does A have the stacks and the other weights of B, or compute what was recorded?
 
     On a mismatch the exit code is 1, and the fault is named if undoing it makes the outputs agree.
     """
@@ -71,17 +82,46 @@ def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) 
     if DASH in (*options["inputs"], *options["expect"]) or a == b == DASH:
         raise click.UsageError("only one of A and B can be standard input")
 
+    terminal = Terminal(as_json, quiet)
+
     def run(piped: Path) -> Report:
         path_a, path_b = (a, piped) if b == DASH else (piped, b)
         side_b = Side(path_b, *about_b) if path_b else None
         request = Request(Side(path_a, *about_a), side_b, **options)
-        return run_one(Job(str(path_a), lambda _: job.verify(request)))
+        work = Job(str(path_a), lambda tell: job.verify(replace(request, announce=tell)))
+        verdict = _EarlyVerdict(terminal)
+        return verdict.kept_in(run_one(work, verdict.watch))
 
     report = with_source(DASH if b == DASH else a, run)
     if b == DASH and report.target:
         report.source.path, report.target.path = str(a), "-"
-    Terminal(as_json, quiet).show(report, _lines)
+    terminal.show(report, _lines)
     return report.exit_code
+
+
+@dataclass
+class _EarlyVerdict:
+    """A mismatch, which the worker tells before it searches for the cause."""
+
+    terminal: Terminal
+    text: str = ""
+    show_at: float = math.inf
+
+    def watch(self, stages: dict[int, str]) -> None:
+        if not self.text and stages.get(0, "starting") != "starting":
+            self.text, self.show_at = stages[0], time.monotonic() + _SECONDS_BEFORE_VERDICT
+        if time.monotonic() > self.show_at and not self.terminal.quiet:
+            self.show_at = math.inf
+            self.terminal.message("mismatch", f"{self.text}\nsearching for the cause", "red")
+
+    def kept_in(self, report: Report) -> Report:
+        """The search may end the worker, as when the system kills it for its memory."""
+        if not self.text or not report.error or report.exit_code == CheckFailed.exit_code:
+            return report
+        kept = VerifyReport(report.source)
+        ending = f"the search for a cause was given up: {report.error.message}"
+        kept.fail(CheckFailed(f"{self.text}\n{ending}"))
+        return kept
 
 
 def _lines(report: Report) -> Iterator[str]:
@@ -90,12 +130,20 @@ def _lines(report: Report) -> Iterator[str]:
     yield f"A: {file_label(report.source)}"
     if report.target:
         yield f"B: {file_label(report.target)}"
+    if report.exit_code == Refused.exit_code:
+        return  # an "ok" would rest on what the error says is missing
     if report.comparisons or report.unpaired:
         header = ["A", "B" if report.target else "against", "difference", "tolerance", ""]
         yield ""
         yield from table([header, *map(_row, report.comparisons)] if report.comparisons else [])
         yield from (f"  no partner for {what}" for what in report.unpaired)
         yield ""
+    if report.weights:
+        equal = sum(weight.ok for weight in report.weights)
+        verdict = "ok" if equal == len(report.weights) else "DIFFER"
+        yield f"other weights: {verdict}, {equal:,} of {counted(len(report.weights), 'pair')} equal"
+    if report.unpaired_weights:
+        yield f"not compared, for lack of a partner: {listed(report.unpaired_weights, 20)}"
     for found in report.identified:
         yield f"{found.name} is {found.description}:"
         yield f"  {found.flags}"

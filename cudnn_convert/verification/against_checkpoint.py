@@ -1,58 +1,63 @@
-"""`verify A B`: pairs the stacks, compares each pair, and lists those without a partner."""
+"""`verify A B`: pairs the stacks and the other weights, and compares each pair."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
-from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.checkpoint import Buffer, Checkpoint
 from cudnn_convert.dialects.flat import shape_flags
 from cudnn_convert.errors import Refused, UsageError
-from cudnn_convert.facts import Facts
-from cudnn_convert.notes import Note, counted, listed
+from cudnn_convert.notes import Note, listed
 from cudnn_convert.report import FileReport, Report, StackReport
 from cudnn_convert.rnn.compare import StackCell, cells_of
 from cudnn_convert.rnn.packed import describe
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.verification import choices
-from cudnn_convert.verification.between import compare
+from cudnn_convert.verification.between import compare, diagnose
+from cudnn_convert.verification.budget import Budget
 from cudnn_convert.verification.folding import folded_for
 from cudnn_convert.verification.pairing import Match, pair
 from cudnn_convert.verification.report import VerifyReport
 from cudnn_convert.verification.request import Request, Side, chosen
-from cudnn_convert.verification.search import Budget
+from cudnn_convert.verification.undecided import (
+    OpenSide,
+    can_agree,
+    note_needed_facts,
+    refuse_undecided,
+)
 from cudnn_convert.verification.verdict import judge, run_in_library
+from cudnn_convert.verification.weight_pairing import WeightSide, pair_weights
+from cudnn_convert.verification.weights import weights_of
 
 
 def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: VerifyReport) -> None:
     b = _load_b(side, a, report)
-    for stack in _adopt_shapes(a, b, request.a, report.notes):
-        a.stacks.append(stack)
-        report.stacks.append(StackReport.of(stack, None))
-    stacks_a, lacking_a = folded_for(chosen(a, request.stacks), b)
-    stacks_b, lacking_b = folded_for(b.stacks, a)
+    for buffer in a.buffers:
+        a.stacks.append(_with_partners_shape(buffer, a, b, report.notes))
+        report.stacks.append(StackReport.of(a.stacks[-1], None))
+    report.open_facts = [*a.facts.open, *(replace(f, where=_in_b(f.where)) for f in b.facts.open)]
+    matches = _compare(request, a, b, report)
     refusals = [f"{n}: {why}" for n, c in (("A", a), ("B", b)) for why in c.refusals]
-    if not stacks_a and not stacks_b:
+    if not (report.checked or report.unpaired):
         raise Refused("\n".join(["neither has a recurrent stack to compare", *refusals]))
-    pairing, budget = pair(stacks_a, stacks_b), Budget()
-    names_b = {stack.name for stack in stacks_b}
-    for match in pairing.matches:
-        report.comparisons.append(compare(match, request.tolerance, budget))
-        if report.comparisons[-1].ok:
-            report.notes += _cautions(match, names_b)
-    # A layer that is called twice is two stacks in ONNX and one in Keras, whatever the source had.
-    calls_differ = bool({a.format, b.format} & {"onnx", "keras", "keras-h5"})
-    report.unpaired = [
-        f"A: {what}" for what in (*_lonely(pairing.lonely_a, stacks_a, calls_differ), *lacking_a)
-    ]
-    if not request.stacks:
-        report.unpaired += [
-            f"B: {what}"
-            for what in (*_lonely(pairing.lonely_b, stacks_b, calls_differ), *lacking_b)
-        ]
-    if a.tensors or b.tensors:
-        counts = f"A has {counted(len(a.tensors), 'other tensor')} and B has {len(b.tensors):,}"
-        report.notes.append(Note("surroundings", "", f"only stacks are compared; {counts}"))
-    judge(report, budget, refusals)
+    sides = OpenSide("A", request.a, a), OpenSide("B", side, b)
+    results = list(zip(matches, report.comparisons, strict=True))
+    for match, result in results:
+        note_needed_facts(*sides, match, result.ok)
+    mismatches = [(match, result) for match, result in results if not result.ok]
+
+    def agrees(match: Match) -> bool:
+        return compare(match, request.tolerance).ok
+
+    def find_causes(budget: Budget) -> None:
+        for match, result in mismatches:
+            diagnose(match, result, budget)
+
+    rest_agrees = not report.unpaired and all(weight.ok for weight in report.weights)
+    if rest_agrees and all(can_agree(*sides, match, agrees) for match, _ in mismatches):
+        refuse_undecided(sides)
+    judge(report, request.announce, find_causes, [*refusals, *sides[0].lines(), *sides[1].lines()])
     if refusals and not request.stacks:
         lines = ["the stacks agree, but not all that is recurrent could be compared", *refusals]
         raise Refused("\n".join([*lines, "--stack NAME limits the comparison"]))
@@ -60,41 +65,78 @@ def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Veri
         run_in_library(report, b, a)
 
 
+def _compare(request: Request, a: Checkpoint, b: Checkpoint, report: VerifyReport) -> list[Match]:
+    """Fills in the report, and returns the match of each of its comparisons."""
+    ours, theirs = folded_for(chosen(a, request.stacks), b), folded_for(b.stacks, a)
+    pairing = pair(ours.stacks, theirs.stacks)
+    names_b = {stack.name for stack in theirs.stacks}
+    for match in pairing.matches:
+        report.comparisons.append(compare(match, request.tolerance))
+        if report.comparisons[-1].ok:
+            report.notes += _cautions(match, names_b)
+    # A layer that is called twice is two stacks in ONNX and one in Keras, whatever the source had.
+    calls_differ = bool({a.format, b.format} & {"onnx", "keras", "keras-h5"})
+    lonely = [*_lonely(pairing.lonely_a, ours.stacks, calls_differ), *ours.missing]
+    report.unpaired = [f"A: {what}" for what in lonely]
+    if not request.stacks:
+        lonely = [*_lonely(pairing.lonely_b, theirs.stacks, calls_differ), *theirs.missing]
+        report.unpaired += [f"B: {what}" for what in lonely]
+        others = pair_weights(
+            WeightSide(weights_of(a, theirs.kernels), a.has_graph),
+            WeightSide(weights_of(b, ours.kernels), b.has_graph),
+            request.tolerance,
+        )
+        report.weights = others.comparisons
+        report.unpaired_weights = [f"A: {weight.name}" for weight in others.lonely_a]
+        report.unpaired_weights += [f"B: {weight.name}" for weight in others.lonely_b]
+    elif a.tensors or b.tensors:
+        report.notes.append(Note("surroundings", "", "--stack leaves the other weights out"))
+    report.checked += ["outputs"] * bool(report.comparisons) + ["weights"] * bool(report.weights)
+    return pairing.matches
+
+
 def _load_b(side: Side, a: Checkpoint, report: VerifyReport) -> Checkpoint:
     described = Report(FileReport(str(side.path)))
     report.target = described.source
     try:
         b = side.load()
-        b.stacks += _adopt_shapes(b, a, side, b.notes)
+        b.stacks += [_with_partners_shape(buffer, b, a, b.notes) for buffer in b.buffers]
     except (UsageError, Refused) as fault:
         raise type(fault)(_for_b(str(fault))) from fault
     described.describe(b)
     report.stacks_b = described.stacks
-    for note in b.notes:
-        where = f"B: {note.where}" if note.where else "B"
-        report.notes.append(Note(note.kind, where, _for_b(note.message)))
+    report.notes += [replace(n, where=_in_b(n.where), message=_for_b(n.message)) for n in b.notes]
     return b
+
+
+def _in_b(where: str) -> str:
+    return f"B: {where}" if where else "B"
 
 
 def _for_b(message: str) -> str:
     return message.replace("--set ", "--set-b ")
 
 
-def _adopt_shapes(own: Checkpoint, other: Checkpoint, side: Side, notes: list[Note]) -> list[Stack]:
-    """Reads each undescribed buffer with a shape that the other checkpoint has."""
-    facts = Facts(side.settings)
-    stacks = []
-    for buffer in own.buffers:
-        shapes = choices.shapes_like(buffer, facts, other.stacks)
-        if not shapes:
-            raise Refused(buffer.problem)
-        if len(shapes) > 1:
-            lines = "".join(f"\n  {shape_flags(own, buffer.name, shape)}" for shape in shapes)
-            raise Refused(f"{buffer.name} does not say which of these it is; pass one:{lines}")
-        stacks.append(choices.buffer_stack(buffer, shapes[0], facts))
-        message = f"inferred {describe(shapes[0])}: the other checkpoint has one, and it fits"
-        notes.append(Note("inferred", buffer.name, message))
-    return stacks
+def _with_partners_shape(
+    buffer: Buffer, own: Checkpoint, other: Checkpoint, notes: list[Note]
+) -> Stack:
+    """Reads an undescribed buffer with a shape that the other checkpoint has."""
+    shapes = choices.shapes_like(buffer, own.facts, other.stacks)
+    if not shapes:
+        raise Refused(buffer.problem)
+    shape, about = shapes[0], own.facts.about(buffer.name)
+    if any(replace(one, cell=shape.cell) != shape for one in shapes):
+        lines = "".join(f"\n  {shape_flags(own, buffer.name, one)}" for one in shapes)
+        raise Refused(f"{buffer.name} does not say which of these it is; pass one:{lines}")
+    if len(shapes) > 1:  # the same weights run as tanh and as ReLU, so no partner can tell
+        found_in = "the mode or nonlinearity that the layer was built with"
+        shape = replace(shape, cell=about.plain_cell("rnn_tanh", found_in, has_default=False))
+    stack = choices.buffer_stack(buffer, shape, own.facts)
+    stack = replace(stack, origins={**stack.origins, **about.origins})
+    what = describe(shape).replace(shape.cell, stack.known_cell)
+    message = f"inferred {what}: the other checkpoint has one, and it fits"
+    notes.append(Note("inferred", buffer.name, message))
+    return stack
 
 
 def _lonely(cells: list[StackCell], stacks: list[Stack], calls_differ: bool) -> list[str]:

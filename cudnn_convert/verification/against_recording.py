@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from cudnn_convert.checkpoint import Checkpoint
+import numpy as np
+
+from cudnn_convert.checkpoint import Buffer, Checkpoint
 from cudnn_convert.dialects.flat import shape_flags
 from cudnn_convert.errors import Refused, UsageError
-from cudnn_convert.facts import Facts
+from cudnn_convert.facts import Facts, OpenFact
 from cudnn_convert.formats import FORMATS, TORCH_FAMILY
 from cudnn_convert.notes import Note, listed
 from cudnn_convert.report import StackReport
 from cudnn_convert.rnn.compare import rows_of
 from cudnn_convert.rnn.packed import describe
-from cudnn_convert.verification import choices
+from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.settings import Setting, value_text
+from cudnn_convert.verification import choices, readings
+from cudnn_convert.verification.budget import Budget
 from cudnn_convert.verification.network import Cells
 from cudnn_convert.verification.recording import Recording, load_recording
 from cudnn_convert.verification.replay import Replay, runs_only_backwards
 from cudnn_convert.verification.report import Identified, VerifyReport
 from cudnn_convert.verification.request import Request, chosen
-from cudnn_convert.verification.search import Budget
 from cudnn_convert.verification.verdict import judge, run_in_library
 from cudnn_convert.verification.whole_model import compare_model
 
@@ -33,38 +39,158 @@ def against_recording(request: Request, a: Checkpoint, report: VerifyReport) -> 
             message = "a whole model takes its arrays as they are; name a --stack to reshape them"
             report.notes.append(Note("unused", "", f"--batch-first and --lengths: {message}"))
         report.comparisons = compare_model(a, request.inputs, request.expect, request.tolerance)
-        report.checked.append("runtime")
-        judge(report, Budget())
+        report.checked += ["outputs", "runtime"]
+        judge(report, request.announce)
         return
     if len(request.inputs) > 1 or len(request.expect) > 1:
         raise UsageError("a stack has one input and one output; a whole model takes --runtime")
     (x,), (y,) = request.inputs, request.expect
-    recording = load_recording(x, y, request.lengths, request.batch_first)
-    budget = Budget()
-    cells, replay = _best_replay(_replays(request, a, recording), budget)
-    report.comparisons.append(replay.result)
-    stack = cells[0][0].stack
-    if replay.flipped and replay.result.ok:
+    runs = _Runs(request, a, load_recording(x, y, request.lengths, request.batch_first))
+    tried = _closest_first(runs)
+    cells, replay = tried[0]
+    report.comparisons = [replay.result]
+    report.checked.append("outputs")
+    if replay.result.ok:
+        _record_agreement(runs, cells, replay, report)
+    else:
+        _explain_mismatch(runs, tried, report)
+    if request.runtime:
+        run_in_library(report, a)
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """Replays the recording on cells of one checkpoint."""
+
+    request: Request
+    checkpoint: Checkpoint
+    recording: Recording
+
+    def replays(self, cells: Cells) -> Iterator[Replay]:
+        yield Replay(cells, self.recording, self.request.tolerance)
+        if self.checkpoint.format in _HOLD_KERAS_LAYERS and any(map(runs_only_backwards, cells)):
+            yield Replay(cells, self.recording, self.request.tolerance, flipped=True)
+
+    def open_facts(self, cells: Cells) -> list[OpenFact]:
+        return readings.facts_of_stacks(self.checkpoint, readings.stack_names(cells))
+
+    def agrees_with(self, cells: Cells, settings: Sequence[Setting]) -> bool:
+        """Whether these cells reproduce the recording once their file is read with `settings`."""
+        reread = readings.same_cells(cells, readings.read_with(self.request.a, settings))
+        if reread is None:
+            return False
+        forward = not any(cell.backwards for row in reread for cell in row)
+        steps = 4 if forward and self.recording.y.ndim == 3 else None
+        # Most values are wrong, and a little of the recording shows that.
+        few = replace(self.recording.part(np.arange(1), steps), states=None)
+        stages = (
+            [self] if self.recording.states is not None else [replace(self, recording=few), self]
+        )
+        try:
+            return all(any(r.result.ok for r in runs.replays(reread)) for runs in stages)
+        except Refused:  # a value that the forward pass does not know
+            return False
+
+
+def _closest_first(runs: _Runs) -> list[tuple[Cells, Replay]]:
+    options = _options(runs.request, runs.checkpoint, runs.recording)
+    tried = [(cells, replay) for cells in options for replay in runs.replays(cells)]
+    tried.sort(key=lambda t: math.inf if t[1].result.difference is None else t[1].result.difference)
+    agreeing = [cells[0][0].stack for cells, replay in tried if replay.result.ok]
+    rivals = dict.fromkeys(
+        _described(stack) for stack in agreeing if stack.name == agreeing[0].name
+    )
+    if len(rivals) > 1:
+        shapes = listed(list(rivals))
+        raise Refused(f"the recording cannot tell these apart: {shapes}. Record more steps")
+    return tried
+
+
+def _record_agreement(runs: _Runs, cells: Cells, replay: Replay, report: VerifyReport) -> None:
+    if replay.flipped:
         message = (
             "the recording is in the order of processing, as Keras leaves a go_backwards layer's; "
             "in an export, output t belongs to input t"
         )
         report.notes.append(Note("surroundings", replay.result.label, message))
-    if stack not in a.stacks and (replay.result.ok or replay.result.diagnoses):
-        flags = shape_flags(a, stack.name, stack.shape)
-        report.stacks.append(StackReport.of(stack, None))
-        report.identified.append(Identified(stack.name, describe(stack.shape), flags))
-    elif stack not in a.stacks:
-        replay.result.remark = f"no shape that fits does better than {describe(stack.shape)}"
-    judge(report, budget)
-    if request.runtime:
-        run_in_library(report, a)
+    _record_shape(runs.checkpoint, cells[0][0].stack, report)
+    for fact in runs.open_facts(cells):
+        others = [[fact.setting(value)] for value in fact.choices[1:]]
+        if not any(runs.agrees_with(cells, settings) for settings in others):
+            runs.checkpoint.facts.about(fact.where).dismiss(fact.key)
+            _record_inferred(fact, runs.checkpoint, report)
+    report.open_facts = runs.checkpoint.facts.open
+
+
+def _record_inferred(fact: OpenFact, checkpoint: Checkpoint, report: VerifyReport) -> None:
+    value = f"{fact.key}={value_text(fact.choices[0])}"
+    message = f"{value}, from the recording: no other usual value reproduces it"
+    report.notes.append(Note("inferred", fact.where, message, certain=True))
+    for index, stack in enumerate(checkpoint.stacks):
+        if stack.name == fact.where:
+            entry = report.stacks[index]
+            known = replace(stack, origins={**entry.origins, fact.key: "inferred"})
+            report.stacks[index] = StackReport.of(known, entry.shares_weights_with)
+
+
+def _explain_mismatch(
+    runs: _Runs, tried: Sequence[tuple[Cells, Replay]], report: VerifyReport
+) -> None:
+    ending: list[str] = []
+
+    def find_causes(budget: Budget) -> None:
+        for cells, replay in tried:
+            for settings in readings.other_values(runs.open_facts(cells)):
+                if runs.agrees_with(cells, settings):
+                    report.comparisons = [replay.result]
+                    replay.blame_open_facts(settings)
+                    return
+        cells, replay = tried[0]
+        for candidate in tried:
+            candidate[1].diagnose(budget)
+            if candidate[1].result.diagnoses:
+                cells, replay = candidate
+                break
+        report.comparisons = [replay.result]
+        stack = cells[0][0].stack
+        if replay.result.diagnoses:
+            _record_shape(runs.checkpoint, stack, report)
+        elif stack not in runs.checkpoint.stacks:
+            replay.result.remark = f"no shape that fits does better than {_described(stack)}"
+        ending.extend(readings.open_lines(runs.open_facts(cells), str(runs.checkpoint.path)))
+
+    judge(report, runs.request.announce, find_causes, ending)
+
+
+def _record_shape(checkpoint: Checkpoint, stack: Stack, report: VerifyReport) -> None:
+    """If the stack was made from an undescribed buffer."""
+    if stack in checkpoint.stacks or not (shape := stack.buffer_shape):
+        return
+    flags = shape_flags(checkpoint, stack.name, shape)
+    if shape.keeps_unused_matrices:
+        flags += f" {Setting(stack.name, 'skip_input_bias', bool(stack.layers[0][0].bw))}"
+    report.stacks.append(StackReport.of(stack, None))
+    report.identified.append(Identified(stack.name, describe(shape), flags))
+
+
+def _described(stack: Stack) -> str:
+    return describe(stack.buffer_shape or stack.shape)
+
+
+def _buffer_stacks(request: Request, buffer: Buffer, recording: Recording) -> Iterator[Stack]:
+    facts = Facts(request.a.settings, assume_defaults=request.a.assume_defaults)
+    for outputs in recording.output_sizes:
+        for shape in choices.buffer_shapes(buffer, facts, recording.x.shape[2], outputs):
+            yield choices.buffer_stack(buffer, shape, facts)
+            if shape.keeps_unused_matrices and not facts.find(buffer.name, "skip_input_bias"):
+                no_bias = Setting(buffer.name, "skip_input_bias", False)
+                yield choices.buffer_stack(buffer, shape, Facts([*request.a.settings, no_bias]))
 
 
 def _options(request: Request, a: Checkpoint, recording: Recording) -> list[Cells]:
     """Whatever in the checkpoint could have given the recording, judging by the widths."""
     inputs, outputs = recording.x.shape[2], recording.y.shape[-1]
-    stacks, facts = chosen(a, request.stacks), Facts(request.a.settings)
+    stacks = chosen(a, request.stacks)
     buffers = [b for b in a.buffers if not request.stacks or b.name in request.stacks]
     if buffers and len(request.stacks) > 1:
         raise Refused(buffers[0].problem)
@@ -72,10 +198,9 @@ def _options(request: Request, a: Checkpoint, recording: Recording) -> list[Cell
         runs = choices.named_chains(stacks, inputs)
     else:
         runs = [cells for _, cells in choices.chains(stacks, inputs)]
-    options: list[Cells] = [cells for cells in runs if choices.output_size(cells) == outputs]
+    options: list[Cells] = [c for c in runs if choices.output_size(c) in recording.output_sizes]
     for buffer in buffers:
-        shapes = choices.buffer_shapes(buffer, facts, inputs, outputs)
-        options += [rows_of(choices.buffer_stack(buffer, s, facts)) for s in shapes]
+        options += map(rows_of, _buffer_stacks(request, buffer, recording))
     if options or runs:
         return options or runs
     if buffers:
@@ -88,27 +213,3 @@ def _options(request: Request, a: Checkpoint, recording: Recording) -> list[Cell
         f"--inputs has {inputs} features a step, but {takes}. Record the stack's own input, or "
         "pass --runtime to run the whole model"
     )
-
-
-def _replays(request: Request, a: Checkpoint, recording: Recording) -> list[tuple[Cells, Replay]]:
-    tried = []
-    for cells in _options(request, a, recording):
-        tried.append((cells, Replay(cells, recording, request.tolerance)))
-        if a.format in _HOLD_KERAS_LAYERS and any(map(runs_only_backwards, cells)):
-            tried.append((cells, Replay(cells, recording, request.tolerance, flipped=True)))
-    return tried
-
-
-def _best_replay(tried: list[tuple[Cells, Replay]], budget: Budget) -> tuple[Cells, Replay]:
-    """The option that reproduces the recording; else one with a diagnosis; else the closest."""
-    tried.sort(key=lambda t: math.inf if t[1].result.difference is None else t[1].result.difference)
-    agreeing = [cells[0][0].stack for cells, replay in tried if replay.result.ok]
-    rivals = [stack for stack in agreeing if stack.name == agreeing[0].name]
-    if len({stack.shape for stack in rivals}) > 1:
-        shapes = listed([describe(stack.shape) for stack in rivals])
-        raise Refused(f"the recording cannot tell these apart: {shapes}. Record more steps")
-    for cells, replay in () if agreeing else tried:
-        replay.diagnose(budget)
-        if replay.result.diagnoses:
-            return cells, replay
-    return tried[0]

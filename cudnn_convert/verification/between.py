@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT64, Array, epsilon
-from cudnn_convert.rnn.compare import nudged, seeded_input, tolerance_for
+from cudnn_convert.arrays import FLOAT32, FLOAT64, Array, DType, epsilon
+from cudnn_convert.rnn.compare import seeded_input, tolerance_for
+from cudnn_convert.verification.budget import Budget
 from cudnn_convert.verification.faults import ROW_FAULTS
 from cudnn_convert.verification.network import (
-    Cells,
     Network,
     Row,
     Unit,
@@ -23,50 +23,74 @@ from cudnn_convert.verification.network import (
     run_row,
 )
 from cudnn_convert.verification.pairing import Match, fingerprint, related
+from cudnn_convert.verification.readings import stack_names
 from cudnn_convert.verification.report import Comparison, Place
-from cudnn_convert.verification.search import Budget, Step, Subject, diagnoses, search
+from cudnn_convert.verification.search import Step, diagnoses, search
+from cudnn_convert.verification.subject import Subject
 
 _STEPS, _BATCH = 12, 3
+_CHANGE_THE_VALUES = ("update_gate", "direction_missing")
+"""The only faults that can explain matrices which hold other values."""
 _Found = list[tuple[Step, Place]]
 
 
-def compare(match: Match, tolerance: float | None, budget: Budget) -> Comparison:
-    a, b = load_network(match.a), load_network(match.b)
-    x = seeded_input(_STEPS, _BATCH, a[0][0].input_size, FLOAT64)
-    usual = _tolerance(match, a, x)
-    tolerance = usual if tolerance is None else tolerance
-    result = Comparison.of(_names(match.a), _names(match.b), _error(a, b, x), tolerance)
-    if result.ok:
-        return result
+def compare(match: Match, tolerance: float | None) -> Comparison:
+    a, b, x = _loaded(match)
+    tolerance = _tolerance(match, a, x) if tolerance is None else tolerance
+    return Comparison.of(stack_names(match.a), stack_names(match.b), _error(a, b, x), tolerance)
+
+
+def diagnose(match: Match, result: Comparison, budget: Budget) -> None:
+    """Fills in the diagnoses of a mismatch, or what is known without one."""
 
     def moved(place: Place) -> Place:
         return replace(place, layer=place.layer + match.first_layer)
 
-    limit = min(tolerance, usual)
+    a, b, x = _loaded(match)
+    limit = min(result.tolerance, _tolerance(match, a, x))
     result.starts = (start := _first_difference(a, b, x, limit)) and moved(start)
     for name, network in (("A", a), ("B", b)):
         if not all(np.isfinite(v).all() for row in network for u in row for v in u.arrays.values()):
             result.remark = f"{name} has weights that are NaN or infinite"
-            return result
+            return
     # Small differences may add up to a large one, so look closer if the plain ones do not explain.
     for cell_limit in (limit, limit / 30):
         if found := _Diagnosis(cell_limit, limit, budget).run(a, b, x):
             result.diagnoses = diagnoses((step, moved(place)) for step, place in found)
             result.starts = result.diagnoses[0].places[0]
-            return result
+            return
     if start and not _related(a[start.layer], b[start.layer]):
         result.remark = "the matrices there hold other values, not the same ones rearranged"
-    return result
+
+
+def _loaded(match: Match) -> tuple[Network, Network, Array]:
+    """Both sides and their input. Beside 16-bit weights float32 is exact enough, and smaller."""
+    a, b = load_network(match.a), load_network(match.b)
+    dtype = FLOAT64 if _coarsest(match).itemsize > 2 else FLOAT32
+    return a, b, seeded_input(_STEPS, _BATCH, a[0][0].input_size, dtype)
+
+
+def _coarsest(match: Match) -> DType:
+    return max((c.stack.dtype for row in (*match.a, *match.b) for c in row), key=tolerance_for)
 
 
 def _tolerance(match: Match, a: Network, x: Array) -> float:
     """The coarsest type's. That of a 16-bit type could hide a lost bias, so it is cut to fit."""
-    dtype = max((c.stack.dtype for row in (*match.a, *match.b) for c in row), key=tolerance_for)
+    dtype = _coarsest(match)
     if dtype.itemsize > 2:
         return tolerance_for(dtype)
     step = epsilon(dtype)
-    shaken = tuple(tuple(unit.changed(**nudged(unit.arrays, step)) for unit in row) for row in a)
+    shaken = (tuple(_nudged(unit, step) for unit in row) for row in a)
     return min(tolerance_for(dtype), 2 * max(_error(a, shaken, x), step))
+
+
+def _nudged(unit: Unit, share: float) -> Unit:
+    """With each value off by this share, up or down. It goes row by row to need no more memory."""
+    dice = np.random.default_rng(1)
+    arrays = {part: array.astype(FLOAT32) for part, array in unit.arrays.items()}
+    for row in (row for array in arrays.values() for row in np.atleast_2d(array)):
+        row *= 1 + share * (2 * dice.integers(2, size=len(row)) - 1)
+    return unit.changed(**arrays)
 
 
 @dataclass
@@ -111,13 +135,16 @@ class _Diagnosis:
         error = error_of(y_b, y_a)
         if error <= self.cell_limit:
             return (), a, b
+        is_related = _related((a,), (b,))
+        may_be_scaled = any(unit.variant.recurrent_activation == "hard_sigmoid" for unit in (a, b))
+        kinds = () if is_related or may_be_scaled else _CHANGE_THE_VALUES
         subjects = [
-            Subject("A", "B", False, ((a,),), x, y_b, other=b),
-            Subject("B", "A", True, ((b,),), x, y_a, other=a),
+            Subject("A", "B", False, ((a,),), x, y_b, other=b, kinds=kinds),
+            Subject("B", "A", True, ((b,),), x, y_a, other=a, kinds=kinds),
         ]
-        deep = error > self.limit and _related((a,), (b,))
+        deep = error > self.limit and is_related
         if trial := search(subjects, self.limit, self.budget, depth=3 if deep else 1):
-            new = trial.network[0][0]
+            new = trial.network()[0][0]
             return (trial.steps, a, new) if trial.subject.suspect else (trial.steps, new, b)
         return ((), a, b) if error <= self.limit else None
 
@@ -127,7 +154,7 @@ def _arrangements(a: Row, b: Row) -> Iterator[tuple[list[tuple[Step, int]], Row,
     if len(a) == 2 and not _related(a, b):
         if _related(a, b[::-1]):
             fault = ROW_FAULTS[0]
-            step = Step(fault.kind, fault.text.format(bad="B"), ())
+            step = Step(fault.kind, fault.text.format(bad="B"), (), fix=fault.fix)
             yield [(step, 0), (step, 1)], a, fault.change(b)
             return
         for name, bad, good in (("B", b, a), ("A", a, b)):
@@ -183,11 +210,7 @@ def _first_difference(a: Network, b: Network, x: Array, limit: float) -> Place |
     return None
 
 
-def _error(a: Network, b: Network, x: Array) -> float:
+def _error(a: Network, b: Iterable[Row], x: Array) -> float:
     """Of the worst layer: later ones can damp a difference."""
     expected = run_network(a, x)
     return max(map(error_of, run_network(b, x), expected)) if expected[-1].size else np.inf
-
-
-def _names(cells: Cells) -> list[str]:
-    return list(dict.fromkeys(cell.stack.name for row in cells for cell in row))

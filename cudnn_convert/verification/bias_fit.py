@@ -10,8 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from cudnn_convert.arrays import Array
+from cudnn_convert.verification.budget import Budget, seconds_for
 from cudnn_convert.verification.network import Network, Unit, error_of, run_network
-from cudnn_convert.verification.search import Budget, Scope, Step, Subject
+from cudnn_convert.verification.search import Step
+from cudnn_convert.verification.subject import Scope, Subject
 
 _MOST_BIASES = 2048
 _ROUNDS = 40
@@ -22,6 +24,8 @@ _NUDGE = 1e-6
 def fit_biases(subject: Subject, limit: float, budget: Budget) -> tuple[list[Step], Network] | None:
     """What is wrong with the biases, and the network with right ones, if they are all that is."""
     network = subject.network
+    if not subject.resembles(run_network(network, subject.x, subject.lengths)[-1]):
+        return None
     scope = tuple((layer, way) for layer, row in enumerate(network) for way in range(len(row)))
     shifts = _fit(subject, scope, limit, budget)
     if shifts is None:
@@ -43,6 +47,9 @@ def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[A
     count, batch, cuts = sum(sizes), subject.x.shape[1], np.cumsum(sizes)[:-1]
     if count > _MOST_BIASES or np.count_nonzero(subject.expected) < 1.5 * count + 16:
         return None
+    # A sample of the recorded values determines the biases too, and needs far less memory.
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(subject.expected))
+    sample = sample[: max(3 * count, 4096)]
 
     def outputs(shifts: Array) -> Array:
         copies = len(shifts)
@@ -51,13 +58,14 @@ def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[A
         lengths = None if subject.lengths is None else np.tile(subject.lengths, copies)
         budget.charge((unit for row in subject.network for unit in row), x)
         y = run_network(network, x, lengths)[-1]
-        return np.stack([subject.view(part).ravel() for part in np.split(y, copies, axis=1)])
+        return np.stack([subject.view(part).ravel()[sample] for part in np.split(y, copies, 1)])
 
-    expected, shift, damping = subject.expected.ravel(), np.zeros(count), 1e-2
+    expected, shift, damping = subject.expected.ravel()[sample], np.zeros(count), 1e-2
     found = outputs(shift[None])[0]
     enough = min(limit, error_of(found, expected) / 50)
+    one_round = count / _AT_ONCE * seconds_for(subject.units, np.tile(subject.x, (1, _AT_ONCE, 1)))
     for _ in range(_ROUNDS):
-        if budget.spent or not np.isfinite(found).all():
+        if budget.left < one_round or not np.isfinite(found).all():
             return None
         nudged = np.array_split(shift + _NUDGE * np.eye(count), -(-count // _AT_ONCE))
         slopes = (np.concatenate([outputs(part) for part in nudged]) - found) / _NUDGE

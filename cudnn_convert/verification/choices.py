@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from cudnn_convert.arrays import FLOAT64
 from cudnn_convert.checkpoint import Buffer
+from cudnn_convert.dialects.flat import USUAL_PACKING, unpack_with_facts
 from cudnn_convert.errors import UsageError
 from cudnn_convert.facts import Facts
 from cudnn_convert.notes import listed
-from cudnn_convert.rnn.compare import cells_of, rows_of
+from cudnn_convert.rnn.compare import StackCell, cells_of, rows_of
 from cudnn_convert.rnn.infer import FIELDS, shapes_that_fit
-from cudnn_convert.rnn.packed import packed_size, unpack
-from cudnn_convert.rnn.stack import Shape, Stack
+from cudnn_convert.rnn.packed import unpack
+from cudnn_convert.rnn.stack import BufferShape, Shape, Stack
 from cudnn_convert.verification.network import Cells
 
 _LONGEST_CHAIN = 32
@@ -42,10 +47,12 @@ def output_size(cells: Cells) -> int:
     return sum(cell.stack.shape.state_size for cell in cells[-1])
 
 
-def buffer_shapes(buffer: Buffer, facts: Facts, inputs: int, outputs: int) -> list[Shape]:
+def buffer_shapes(buffer: Buffer, facts: Facts, inputs: int, outputs: int) -> list[BufferShape]:
     """The candidates with these widths. The output's width also gives a projection's size."""
     settings = (facts.find(buffer.name, key) for key in FIELDS)
     given = {setting.key: setting.value for setting in settings if setting}
+    if facts.assume_defaults:
+        given = USUAL_PACKING | given
     shapes = list(buffer.candidates)
     for both in (False, True):
         known = {"cell": "lstm", "input_size": inputs, "bidirectional": both}
@@ -56,29 +63,47 @@ def buffer_shapes(buffer: Buffer, facts: Facts, inputs: int, outputs: int) -> li
     return list(dict.fromkeys(fitting))
 
 
-def shapes_like(buffer: Buffer, facts: Facts, stacks: Sequence[Stack]) -> list[Shape]:
-    """The candidates that some stacks make up. tanh against ReLU stays open."""
-    found: dict[Shape, None] = {}
+def shapes_like(buffer: Buffer, facts: Facts, stacks: Sequence[Stack]) -> list[BufferShape]:
+    """The candidates that some stacks make up. tanh against ReLU stays open.
+
+    Where the sizes leave several, as a GRU's lone bias does, those with the stacks' values win.
+    """
+    found: dict[BufferShape, bool] = {}
     for width in dict.fromkeys(stack.shape.input_size for stack in stacks):
+        fitting = functools.cache(functools.partial(buffer_shapes, buffer, facts, width))
         for _, cells in chains(stacks, width):
             first = cells[0][0].stack.shape
-            due = replace(first, num_layers=len(cells), bidirectional=len(cells[0]) == 2)
-            if packed_size(due) == buffer.tensor.size:
-                fitting = buffer_shapes(buffer, facts, width, due.output_size)
-                plain = due.cell.startswith("rnn")
-                like = (s for s in fitting if replace(s, cell=due.cell if plain else s.cell) == due)
-                found |= dict.fromkeys(like)
-    return list(found)
+            sizes = replace(first, num_layers=len(cells), bidirectional=len(cells[0]) == 2)
+            for shape in fitting(sizes.output_size):
+                if _sizes(shape) == _sizes(sizes):
+                    same = _same_biases(unpack(buffer.name, buffer.tensor, shape), cells[0][0])
+                    found[shape] = found.get(shape, False) or same
+    return [shape for shape, same in found.items() if same] or list(found)
 
 
 def buffer_stack(buffer: Buffer, shape: Shape, facts: Facts) -> Stack:
     backwards = facts.find(buffer.name, "go_backwards")
     return replace(
-        unpack(buffer.name, buffer.tensor, shape),
+        unpack_with_facts(buffer.tensor, BufferShape.of(shape), facts.about(buffer.name)),
         layout="cudnn",
         go_backwards=bool(backwards and backwards.value) and not shape.bidirectional,
         origins={key: "given" if facts.find(buffer.name, key) else "inferred" for key in FIELDS},
     )
+
+
+def _sizes(shape: Shape) -> tuple[int, ...]:
+    """What a stack and a buffer can have in common, whatever the activation."""
+    return shape.gate_rows, shape.hidden_size, shape.num_layers, shape.directions, shape.proj_size
+
+
+def _same_biases(stack: Stack, other: StackCell) -> bool:
+    """Whether the first cell has the other's recurrent bias of the candidate, roughly."""
+    hidden = stack.shape.hidden_size
+    ours, theirs = (
+        weights.br.load()[-hidden:].astype(FLOAT64) if weights.br else np.zeros(hidden)
+        for weights in (stack.layers[0][0], other.weights)
+    )
+    return bool(np.allclose(ours, theirs, rtol=0.01, atol=1e-6))
 
 
 def _chains_from(stacks: Sequence[Stack], width: int) -> Iterator[tuple[int, Cells]]:

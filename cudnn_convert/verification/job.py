@@ -6,11 +6,11 @@ import numpy as np
 
 from cudnn_convert.errors import ConvertError
 from cudnn_convert.report import FileReport
-from cudnn_convert.runtime import check_file
 from cudnn_convert.verification.against_checkpoint import against_checkpoint
 from cudnn_convert.verification.against_recording import against_recording
 from cudnn_convert.verification.report import VerifyReport
 from cudnn_convert.verification.request import Request, check_usage
+from cudnn_convert.verification.verdict import check_in_library
 
 
 @np.errstate(all="ignore")  # damaged weights and wrong guesses overflow; the verdict says so
@@ -26,7 +26,7 @@ def verify(request: Request) -> VerifyReport:
         elif request.inputs:
             against_recording(request, a, report)
         else:
-            report.notes += check_file(a)
+            report.notes += check_in_library(a)
             report.checked.append("runtime")
     except ConvertError as fault:
         report.fail(fault)

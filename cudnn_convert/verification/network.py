@@ -57,8 +57,8 @@ class Unit:
         return replace(self, arrays={**self.arrays, **arrays})
 
     def run(self, x: Array, lengths: Array | None = None) -> Array:
-        arrays = {part: array.astype(FLOAT64, copy=False) for part, array in self.arrays.items()}
-        y = run_cell(self.cell, self.variant, arrays, x, self.backwards, lengths)
+        """Computes in the type of `x`."""
+        y = run_cell(self.cell, self.variant, self.arrays, x, self.backwards, lengths)
         if not self.flipped:
             return y
         steps = np.arange(len(y))[:, None]

@@ -20,8 +20,8 @@ from cudnn_convert.rnn.stack import CellWeights, Stack
 from cudnn_convert.tensor import Tensor
 from cudnn_convert.verification.network import Cells
 
-_IDENTICAL, _RELATED = 1e-9, 0.05
-"""Distances between fingerprints: of equal values, and of values that were rounded."""
+_IDENTICAL, _RELATED, _SCALED = 1e-9, 0.05, 0.6
+"""Distances between fingerprints: of values that are equal, rounded, or scaled to a new slope."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,17 @@ def fingerprint(matrices: Iterable[Array]) -> Array:
     return np.array([total / squares**0.5, cubes / sixths**0.5, np.log(squares)])
 
 
-def related(first: Array, second: Array) -> bool:
-    return bool(np.abs(first - second).max() <= _RELATED)
+def related(first: Array, second: Array, scaled: bool = False) -> bool:
+    return bool(np.abs(first - second).max() <= (_SCALED if scaled else _RELATED))
+
+
+def has_related_weights(match: Match) -> bool:
+    """Whether both sides' recurrent matrices hold the same values, perhaps scaled or rearranged."""
+    first, second = (
+        fingerprint(cell.weights.r.load() for row in cells for cell in row)
+        for cells in (match.a, match.b)
+    )
+    return related(first, second, scaled=True)
 
 
 def _partners(a: list[StackCell], b: list[StackCell]) -> dict[StackCell, StackCell]:

@@ -32,6 +32,28 @@ class Recording:
     """The precision of the recorded output."""
     last_step: bool = False
     """Whether a final output is `y[-1]`, and not each direction's last state."""
+    states: Array | None = None
+    """The recorded output, if it can be torch.nn's h_n: (layers * directions, batch, features)."""
+
+    @property
+    def output_sizes(self) -> set[int]:
+        """The widths that the output of the recorded stack can have."""
+        sizes = {self.y.shape[-1]}
+        can_be_bidirectional = self.states is not None and len(self.states) % 2 == 0
+        return sizes | {2 * self.y.shape[-1]} if can_be_bidirectional else sizes
+
+    def readings(self, directions: Sequence[int]) -> list[Recording]:
+        """What the output can be, for layers that have these numbers of directions."""
+        plain = replace(self, states=None)
+        if self.y.ndim == 3:
+            found = [plain]
+        elif self.states is None or len(self.states) == 1:
+            found = [plain, replace(plain, last_step=True)]
+        else:
+            found = [self]
+        if self.states is not None and len(self.states) in (directions[-1], sum(directions)):
+            found.append(replace(self, y=np.hstack(list(self.states[-directions[-1] :]))))
+        return found
 
     def view(self, output: Array, backwards: Sequence[bool]) -> Array:
         """What the recording kept of an output whose equal parts ran in these directions."""
@@ -48,7 +70,8 @@ class Recording:
         lengths = (
             None if self.lengths is None else self.lengths[rows].clip(max=steps or len(self.x))
         )
-        return replace(self, x=self.x[:steps, rows], y=y, lengths=lengths)
+        states = None if self.states is None else self.states[:, rows]
+        return replace(self, x=self.x[:steps, rows], y=y, lengths=lengths, states=states)
 
 
 def load_recording(
@@ -62,9 +85,14 @@ def load_recording(
             f"--inputs has the shape {x.shape} and --expect {y.shape}, but a stack takes and gives "
             "(time, batch, features). To run a whole model, pass --runtime"
         )
-    if batch_first:
-        x = x.swapaxes(0, 1) if x_lengths is None else x
-        y = y.swapaxes(0, 1) if y_lengths is None and y.ndim == 3 else y
+    x = x.swapaxes(0, 1) if batch_first and x_lengths is None else x
+    # batch_first=True does not apply to h_n.
+    states = y.astype(FLOAT64) if y_lengths is None and y.shape[1:-1] == x.shape[1:2] else None
+    y = y.swapaxes(0, 1) if batch_first and y_lengths is None and y.ndim == 3 else y
+    has_all_steps = len(y) == len(x) if x_lengths is None else len(y) >= len(x)
+    is_sequence = has_all_steps and y.shape[1] == x.shape[1]
+    if states is not None and not is_sequence:
+        y = states[-1].astype(y.dtype)
     known = [n for n in (x_lengths, y_lengths, _lengths(lengths)) if n is not None]
     if any(not np.array_equal(known[0], other) for other in known):
         raise UsageError("--inputs, --expect and --lengths disagree on the sequences' lengths")
@@ -88,7 +116,7 @@ def load_recording(
     for flag, array in (("--inputs", _masked(x, ends)), ("--expect", wide)):
         if not np.isfinite(array).all():
             raise UsageError(f"{flag} holds values that are NaN or infinite")
-    return Recording(x, wide, ends, precision_of(y))
+    return Recording(x, wide, ends, precision_of(y), states=states)
 
 
 def precision_of(array: Array) -> DType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,7 +10,10 @@ import numpy as np
 
 from cudnn_convert.arrays import FLOAT16, Array, dtype_named
 from cudnn_convert.rnn.compare import StackCell, tolerance_for
+from cudnn_convert.settings import Setting, value_text
 from cudnn_convert.verification.bias_fit import fit_biases
+from cudnn_convert.verification.budget import Budget
+from cudnn_convert.verification.faults.biases import FORGET_BIAS_STARTS, with_twin_bias
 from cudnn_convert.verification.network import (
     Cells,
     Network,
@@ -20,14 +24,24 @@ from cudnn_convert.verification.network import (
     place_of,
     run_network,
 )
+from cudnn_convert.verification.readings import flags
 from cudnn_convert.verification.recording import Recording
 from cudnn_convert.verification.report import Comparison, Place
-from cudnn_convert.verification.search import Budget, Scope, Step, Subject, diagnoses, search
+from cudnn_convert.verification.search import REVERSALS, Step, Trial, diagnoses, rounds, search
+from cudnn_convert.verification.subject import Scope, Subject
 
 _CHECKPOINT, _RECORDING = "the checkpoint", "the recorded model"
-_REVERSALS = ("direction_reversed", "output_reversed")
-_SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS = 2, 8, 8
+_SEARCH_ROWS, _FIT_ROWS, _SEARCH_STEPS, _FIT_VALUES = 2, 8, 8, 8192
 """A search runs on the worst part of a recording; its result is then held to all of it."""
+_KINDS = {
+    "cell": "activation",
+    "activation": "activation",
+    "recurrent_activation": "hard_sigmoid",
+    "forget_bias": "forget_bias",
+    "reset_after": "reset_before",
+    "go_backwards": "direction_reversed",
+}
+"""The kind of fault that a wrong placeholder of each open fact is."""
 
 
 def runs_only_backwards(row: Sequence[StackCell]) -> bool:
@@ -42,6 +56,7 @@ class Replay:
     ) -> None:
         """`flipped` leaves the output of a lone backward layer in the order of processing."""
         self.flipped = flipped
+        self._names = [[cell.stack.name for cell in row] for row in cells]
         stacks = list(dict.fromkeys(cell.stack for row in cells for cell in row))
         usual = coarsest_tolerance([recording.dtype, *(stack.dtype for stack in stacks)])
         tolerance = usual if tolerance is None else tolerance
@@ -50,10 +65,11 @@ class Replay:
             for row, own in zip(load_network(cells), cells, strict=True)
         )
         self._limit = min(tolerance, usual)
-        self._output = run_network(network, recording.x, recording.lengths)[-1]
-        readings = [recording, replace(recording, last_step=True)][: 4 - recording.y.ndim]
+        outputs = run_network(network, recording.x, recording.lengths)
+        self._output = outputs[-1]
+        readings = recording.readings([len(row) for row in network])
         self._recording = min(readings, key=lambda reading: self._error(self._output, reading))
-        error = self._error(self._output)
+        error = max(self._error(self._output), self._error_of_states(outputs))
         self.result = Comparison.of([s.name for s in stacks], ["recording"], error, tolerance)
 
     def diagnose(self, budget: Budget) -> None:
@@ -72,36 +88,58 @@ class Replay:
             (found.places[0] for found in result.diagnoses), key=lambda place: place.layer
         )
 
+    def blame_open_facts(self, settings: Sequence[Setting]) -> None:
+        """Fills in the diagnosis that the file agrees once it is read with these values."""
+        values = " ".join(dict.fromkeys(f"{s.key}={value_text(s.value)}" for s in settings))
+        text = f"the recording needs {values}, which the file does not show"
+        step = Step(_KINDS.get(settings[0].key, "open_fact"), text, (), fix=flags(settings))
+        self.result.diagnoses = diagnoses(
+            (step, place_of(self._network, layer, way))
+            for layer, names in enumerate(self._names)
+            for way, name in enumerate(names)
+            if any(setting.stack in (None, name) for setting in settings)
+        )
+        self.result.starts = self.result.diagnoses[0].places[0]
+
     def _explanations(self, budget: Budget) -> Iterator[list[Step]]:
         yield from self._missing_directions()
         if self.result.difference is None:
             return
         yield from self._misread_recordings()
         subject = self._subject(_SEARCH_ROWS, cut=True)
-        if (trial := search([subject], self._limit, budget, 1)) and self._agrees(trial.network):
-            yield list(trial.steps)
+        by_count = rounds([subject], self._limit, budget)
+        yield from self._confirmed(next(by_count))
         if len(subject.x) < len(self._recording.x):  # these two need the sequence's end
-            whole = replace(self._subject(1, cut=False), kinds=_REVERSALS)
-            if (trial := search([whole], self._limit, budget, 2)) and self._agrees(trial.network):
-                yield list(trial.steps)
-        fit = fit_biases(self._subject(_FIT_ROWS, cut=False), self._limit, budget)
+            whole = replace(self._subject(1, cut=False), kinds=REVERSALS)
+            yield from self._confirmed(search([whole], self._limit, budget, 2))
+        rows = min(
+            _FIT_ROWS, 1 + _FIT_VALUES * self._recording.x.shape[1] // self._recording.y.size
+        )
+        fit = fit_biases(self._subject(rows, cut=False), self._limit, budget)
         # A fit explains any two faults of the biases as one that has no name.
         named = fit and all(step.kind != "bias" for step in fit[0])
         if fit and named and self._agrees(fit[1]):
             yield fit[0]
-        if (trial := search([subject], self._limit, budget)) and self._agrees(trial.network):
-            yield list(trial.steps)
+        for trial in by_count:
+            yield from self._confirmed(trial)
         if fit and self._agrees(fit[1]):
             yield fit[0]
 
+    def _confirmed(self, trial: Trial | None) -> Iterator[list[Step]]:
+        if trial and self._agrees(trial.network()):
+            yield list(trial.steps)
+
     def _misread_recordings(self) -> Iterator[list[Step]]:
         recording, first = self._recording, ((0, 0),)
-        if recording.lengths is None and recording.y.ndim == 3:
-            other = replace(recording, x=recording.x.swapaxes(0, 1), y=recording.y.swapaxes(0, 1))
-            if self._agrees(self._network, other):
-                text = "time and batch are swapped in the recording: add or drop --batch-first"
+        if recording.lengths is None:
+            y = recording.y.swapaxes(0, 1) if recording.y.ndim == 3 else recording.y
+            if self._agrees(self._network, replace(recording, x=recording.x.swapaxes(0, 1), y=y)):
+                text = (
+                    f"time and batch are swapped: {_RECORDING} ran along the other axis, as a "
+                    "port without batch_first=True does, or --batch-first is missing or wrong"
+                )
                 yield [Step("batch_first", text, first)]
-        elif recording.lengths is not None:
+        else:
             unbounded = run_network(self._network, recording.x)[-1]
             if self._error(unbounded) <= self._limit:
                 text = "the recorded model ignored the lengths and ran over the padding"
@@ -179,9 +217,18 @@ class Replay:
     def _remark(self) -> str | None:
         difference, recording = self.result.difference, self._recording
         if difference is None:
+            if recording.states is not None and np.isfinite(recording.states).all():
+                count = sum(map(len, self._network))
+                shape = count, recording.x.shape[1], self._network[-1][0].output_size
+                return f"the checkpoint's h_n has the shape {shape}, not {recording.states.shape}"
             widths = self._output.shape[2], recording.y.shape[-1]
             text = f"the checkpoint gives {widths[0]} values a step, the recording {widths[1]}"
             return f"{text}: one may lack a direction" if max(widths) == 2 * min(widths) else text
+        if self._lacks_a_twin_bias(difference):
+            return (
+                f"a dropped bias is likely: one of {_CHECKPOINT}'s is all zeros, and a copy of the "
+                "other in its place comes ten times closer. Fix: copy both biases from the source"
+            )
         matrices = [u.arrays[part] for row in self._network for u in row for part in ("w", "r")]
         for dtype in (dtype_named("bfloat16"), FLOAT16):
             small = difference <= tolerance_for(dtype)
@@ -193,6 +240,31 @@ class Replay:
         if difference <= tolerance_for(FLOAT16):
             return "arithmetic in float16 or TF32, as on a GPU, causes differences of this size"
         return None
+
+    def _lacks_a_twin_bias(self, difference: float) -> bool:
+        recording = self._recording
+        is_lstm = all(unit.cell == "lstm" for row in self._network for unit in row)
+        for part, start in itertools.product(
+            ("br", "bw"), FORGET_BIAS_STARTS[: 3 if is_lstm else 1]
+        ):
+            network = tuple(
+                tuple(with_twin_bias(part, start, unit) or unit for unit in row)
+                for row in self._network
+            )
+            if network != self._network:
+                output = run_network(network, recording.x, recording.lengths)[-1]
+                if self._error(output) < difference / 10:
+                    return True
+        return False
+
+    def _error_of_states(self, outputs: Sequence[Array]) -> float:
+        """Of the lower layers, where the recording is the final state of every layer."""
+        recording = self._recording
+        if recording.states is None or len(recording.states) <= len(self._network[-1]):
+            return 0.0
+        rows = zip(outputs, self._network, strict=True)
+        found = [recording.view(y, [unit.backwards for unit in row]) for y, row in rows]
+        return error_of(np.hstack(found), np.hstack(list(recording.states)))
 
     def _view(self, output: Array, recording: Recording | None = None) -> Array:
         row = self._network[-1]

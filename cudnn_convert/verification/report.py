@@ -27,6 +27,7 @@ class Diagnosis:
 
     kind: str
     message: str
+    """The fault, and then its fix."""
     layer: int
     direction: Direction
     """With `layer`, where it starts."""
@@ -71,6 +72,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class WeightComparison:
+    """A weight outside the stacks, and its partner in B."""
+
+    name: str
+    partner: str
+    ok: bool
+    remark: str | None = None
+    """How they differ."""
+
+
+@dataclass(frozen=True)
 class Identified:
     """An undescribed buffer, and the shape under which it agreed with the other side."""
 
@@ -88,6 +100,14 @@ class VerifyReport(Report):
     unpaired: list[str] = field(default_factory=list)
     """Stacks, or their layers, that have no partner."""
     identified: list[Identified] = field(default_factory=list)
+    weights: list[WeightComparison] = field(default_factory=list)
+    unpaired_weights: list[str] = field(default_factory=list)
+    """Weights outside the stacks that only one side holds. They are no mismatch."""
+
+    @property
+    def agrees(self) -> bool:
+        same_weights = all(weight.ok for weight in self.weights)
+        return same_weights and not self.unpaired and all(c.ok for c in self.comparisons)
 
 
 def _where(places: list[Place]) -> str:

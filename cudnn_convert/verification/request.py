@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudnn_convert.checkpoint import Checkpoint
@@ -27,6 +27,11 @@ class Side:
     architecture: Path | None = None
     assume_defaults: bool = False
 
+    def also_given(self, settings: Iterable[Setting]) -> Side:
+        """These replace earlier ones for the same place and key, such as `cell=rnn`."""
+        by_place = {(s.stack, s.key): s for s in (*self.settings, *settings)}
+        return replace(self, settings=list(by_place.values()))
+
     def load(self) -> Checkpoint:
         facts = Facts(self.settings, self.architecture, self.assume_defaults)
         return load_checkpoint(self.path, self.format, facts)
@@ -45,6 +50,8 @@ class Request:
     lengths: Path | Sequence[int] | None = None
     tolerance: float | None = None
     runtime: bool = False
+    announce: Callable[[str], None] = lambda _: None
+    """No flag. It gets the text of a mismatch before the long search for its cause."""
 
 
 def check_usage(request: Request) -> None:

@@ -2,63 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from cudnn_convert.arrays import FLOAT64, Array
-from cudnn_convert.verification.faults import ROW_FAULTS, Change, faults_between, faults_of
-from cudnn_convert.verification.network import Network, Unit, error_of, run_network
+from cudnn_convert.verification.budget import Budget
+from cudnn_convert.verification.faults import FIXES, ROW_FAULTS, Change, faults_between, faults_of
+from cudnn_convert.verification.network import Network, Row, Unit, error_of, run_network
 from cudnn_convert.verification.report import Diagnosis, Place
-
-Scope: TypeAlias = tuple[tuple[int, int], ...]
-"""Units, by layer and position in the row."""
+from cudnn_convert.verification.subject import Scope, Subject
 
 _BEAM = 3
-
-
-class Budget:
-    """Bounds a search by an estimate of its seconds, so that the result is the same everywhere."""
-
-    def __init__(self, seconds: float = 40.0) -> None:
-        self.left = seconds
-
-    @property
-    def spent(self) -> bool:
-        return self.left <= 0
-
-    def charge(self, units: Iterable[Unit], x: Array) -> None:
-        steps, batch, _ = x.shape
-        self.left -= sum(
-            steps * (6e-5 + batch * len(u.arrays["w"]) * 2e-8)
-            + u.size * (4e-9 + steps * (batch + 2) * 1e-10)
-            for u in units
-        )
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A network to alter, and the output that it should then give."""
-
-    name: str
-    other_name: str
-    suspect: bool
-    """Whether this side is blamed for a fault that could be either's."""
-    network: Network
-    x: Array
-    expected: Array
-    lengths: Array | None = None
-    view: Callable[[Array], Array] = lambda output: output
-    """The part of an output that `expected` stands for."""
-    other: Unit | None = None
-    """The unit that gave `expected`, if it is at hand."""
-    kinds: Collection[str] = ()
-    """The only kinds of fault to try, if not all."""
-    suspected: Scope = ()
-    """The only units that can be at fault, where that is known."""
+REVERSALS = ("direction_reversed", "output_reversed")
+"""The faults that only whole sequences show."""
+_Edit: TypeAlias = Callable[[Network], Network]
 
 
 @dataclass(frozen=True)
@@ -67,84 +29,135 @@ class Step:
     message: str
     scope: Scope
     hides: str = ""
+    fix: str = ""
+    """Empty for the usual one of its kind."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
-    """A subject after some changes."""
+    """A subject after some changes. It holds no weights, because a search keeps many trials."""
 
     subject: Subject
-    network: Network
+    edits: tuple[_Edit, ...]
     steps: tuple[Step, ...]
     outputs: list[Array]
     error: float
     spread: float
     """The mean difference, which shows progress better than the largest."""
+    resemblance: float
     only: str = ""
     """The one kind of fault to try next, if the search is narrowed."""
+
+    @property
+    def resembles(self) -> bool:
+        return self.resemblance > 1 or not self.subject.can_tell_resemblance
+
+    def network(self) -> Network:
+        return functools.reduce(lambda rows, edit: edit(rows), self.edits, self.subject.network)
 
 
 def search(
     subjects: Sequence[Subject], limit: float, budget: Budget, depth: int = 3
 ) -> Trial | None:
     """The fewest changes, up to `depth`, that bring some subject within `limit`."""
-    beam = [_measure(s, s.network, (), run_network(s.network, s.x, s.lengths)) for s in subjects]
+    return next(filter(None, itertools.islice(rounds(subjects, limit, budget), depth)), None)
+
+
+def rounds(subjects: Sequence[Subject], limit: float, budget: Budget) -> Iterator[Trial | None]:
+    """The best trial of one change that comes within `limit`, if any; then of two, and of three."""
+    if limit > 1e-5:
+        subjects = [subject.in_own_precision() for subject in subjects]
+    beam = [_measure(s, (), (), run_network(s.network, s.x, s.lengths)) for s in subjects]
     start = beam[0].error
-    for count in range(1, depth + 1):
+    for count in (1, 2, 3):
         # Among thousands of tries some come a little closer by luck.
         enough = min(limit, start / (4 if count == 1 else 8))
         best: Trial | None = None
         closest: dict[tuple[str, str], Trial] = {}
+        likest: list[Trial] = []
         hunches = []
         for trial in _trials(beam, budget):
-            if trial.error <= min(enough / 10, start / 1000):
-                return trial
             if trial.error <= enough and (best is None or trial.spread < 0.7 * best.spread):
                 best = trial
+            if trial.error <= min(enough / 10, start / 1000):
+                best = trial
+                break
             last = trial.steps[-1]
             key = trial.subject.name, last.kind
-            if count == 1 and last.hides and len(last.scope) == sum(map(len, trial.network)):
+            if count == 1 and _is_hunch(last, trial.subject):
                 hunches.append(replace(trial, only=last.hides))
-            if key not in closest or trial.spread < closest[key].spread:
-                closest[key] = trial
-        if best:
-            return best
+            if trial.resembles:
+                closest[key] = min(closest.get(key, trial), trial, key=lambda one: one.spread)
+                likest = [max([*likest, trial], key=lambda one: one.resemblance)]
+        yield best
         beam = sorted(closest.values(), key=lambda trial: trial.spread)[: _BEAM if count < 2 else 2]
-        beam += hunches
+        # A wrong bias keeps the right arrangement far off, but does not hide the resemblance.
+        beam = list(dict.fromkeys([*likest, *beam, *hunches]))
         if not beam:
-            break
-    return None
+            return
 
 
 def diagnoses(found: Iterable[tuple[Step, Place]]) -> list[Diagnosis]:
     """One for each fault, with all its places."""
     places: dict[tuple[str, str], dict[Place, None]] = {}
     for step, place in found:
-        places.setdefault((step.kind, step.message), {})[place] = None
+        message = f"{step.message}. Fix: {step.fix or FIXES[step.kind]}"
+        places.setdefault((step.kind, message), {})[place] = None
     return [
         Diagnosis(kind, message, first.layer, first.direction, [first, *others])
         for (kind, message), (first, *others) in places.items()
     ]
 
 
+def _is_hunch(step: Step, subject: Subject) -> bool:
+    """Whether to follow a change up although it does not help on its own."""
+    return bool(step.hides) and len(step.scope) == len(subject.units)
+
+
 def _trials(beam: Sequence[Trial], budget: Budget) -> Iterator[Trial]:
     """Common faults before rare ones, the whole stack before its parts, the suspect first."""
-    scopes = [beam[0].subject.suspected] if beam[0].subject.suspected else _scopes(beam[0].network)
+    first = beam[0].subject
+    scopes = [first.suspected] if first.suspected else _scopes(first.network)
+    has_lead = any(parent.resembles for parent in beam)
     for rare, scope, blame_suspect, parent in itertools.product(
         (False, True), scopes, (True, False), beam
     ):
         if parent.steps and scope not in (scopes[0], parent.steps[-1].scope):
             continue
-        for step, network in _changes(parent, scope, blame_suspect, rare):
-            if budget.spent:
+        network = parent.network()
+        for step, edit in _changes(parent, network, scope, blame_suspect, rare):
+            if budget.spent or (not has_lead and budget.is_hopeless(first.size)):
                 return
-            if step.hides or _promising(parent, network):
-                yield _rerun(parent, step, network, budget)
+            before = budget.left
+            if trial := _attempt(parent, network, step, edit, budget):
+                has_lead |= trial.resembles
+                yield trial
+            budget.blind += 0 if has_lead else before - budget.left
+        del network  # before the next one is built
 
 
-def _promising(parent: Trial, network: Network) -> bool:
+def _attempt(parent: Trial, old: Network, step: Step, edit: _Edit, budget: Budget) -> Trial | None:
+    """None for a change that does not apply, or that a quick look rules out."""
+    subject, new = parent.subject, edit(old)
+    changed = tuple((i, way) for i, way in step.scope if new[i][way] is not old[i][way])
+    if not changed:
+        return None
+    budget.charge_change((old[i][way], new[i][way]) for i, way in changed)
+    step = replace(step, scope=changed)
+    if parent.steps or not _is_hunch(step, subject):
+        if not _promising(subject.other, old[0][0], new[0][0]):
+            return None
+        if subject.can_tell_resemblance and step.kind not in REVERSALS:
+            glimpse = subject.glimpse()
+            budget.charge(glimpse.units, glimpse.x)
+            if not glimpse.resembles(run_network(new, glimpse.x, glimpse.lengths)[-1]):
+                return None
+    outputs = _rerun(parent, old, new, changed[0][0], budget)
+    return _measure(subject, (*parent.edits, edit), (*parent.steps, step), outputs)
+
+
+def _promising(other: Unit | None, old: Unit, new: Unit) -> bool:
     """Where the other side's matrices are at hand, a change to ours must bring them closer."""
-    other, old, new = parent.subject.other, parent.network[0][0], network[0][0]
     moved = [part for part in ("w", "r") if new.arrays[part] is not old.arrays[part]]
     if not other or not moved or any(old.arrays[p].shape != other.arrays[p].shape for p in moved):
         return True
@@ -169,62 +182,73 @@ def _scopes(network: Network) -> list[Scope]:
 
 
 def _changes(
-    parent: Trial, scope: Scope, blame_suspect: bool, rare: bool
-) -> Iterator[tuple[Step, Network]]:
+    parent: Trial, network: Network, scope: Scope, blame_suspect: bool, rare: bool
+) -> Iterator[tuple[Step, _Edit]]:
     """Undoing a fault blames the subject; planting it shows that the other side has it."""
-    subject, network = parent.subject, parent.network
+    subject = parent.subject
     undoing = subject.suspect == blame_suspect
     names = (subject.name, subject.other_name)
-    bad, good = names if undoing else names[::-1]
+    sides = dict(zip(("bad", "good"), names if undoing else names[::-1], strict=True))
     first = network[scope[0][0]][scope[0][1]]
     tailored = faults_between(first, subject.other) if subject.other else ()
+
+    matrices_agree = subject.other is not None and all(
+        np.array_equal(first.arrays[part][:, :8], subject.other.arrays[part][:, :8])
+        for part in ("w", "r")
+    )
+
+    def is_wanted(kind: str) -> bool:
+        return parent.only in ("", kind) and (not subject.kinds or kind in subject.kinds)
+
     for fault in (*faults_of(first.cell), *tailored):
         change = fault.undo if undoing else fault.plant
-        due = fault.rare == rare and parent.only in ("", fault.kind)
-        due &= not subject.kinds or fault.kind in subject.kinds
-        if change and due and (blame_suspect or not fault.mutual):
-            changed, rows = _applied(network, scope, change, first)
-            if changed:
-                message = fault.text.format(bad=bad, good=good)
-                yield Step(fault.kind, message, changed, fault.hides), rows
+        is_due = fault.rare == rare and is_wanted(fault.kind)
+        is_due &= not (fault.moves_matrices and matrices_agree)
+        if change and is_due and (blame_suspect or not fault.mutual):
+            text, fix = fault.text.format(**sides), fault.fix.format(**sides)
+            edit = functools.partial(_in_units, scope, change, first.cell)
+            yield Step(fault.kind, text, scope, fault.hides, fix), edit
     layers = [layer for layer, way in scope if way and (layer, 0) in scope]
     for swap in ROW_FAULTS if layers and undoing and blame_suspect and not rare else ():
-        rows = tuple(swap.change(row) if i in layers else row for i, row in enumerate(network))
         both = tuple(cell for cell in scope if cell[0] in layers)
-        yield Step(swap.kind, swap.text.format(bad=bad, good=good), both), rows
+        step = Step(swap.kind, swap.text.format(**sides), both, fix=swap.fix)
+        yield step, functools.partial(_in_rows, layers, swap.change)
 
 
-def _applied(network: Network, scope: Scope, change: Change, like: Unit) -> tuple[Scope, Network]:
+def _in_units(scope: Scope, change: Change, cell: str, network: Network) -> Network:
     rows = [list(row) for row in network]
-    changed = []
     for layer, way in scope:
         unit = rows[layer][way]
-        if unit.cell == like.cell and (new := change(unit)):
+        if unit.cell == cell and (new := change(unit)):
             rows[layer][way] = new
-            changed.append((layer, way))
-    return tuple(changed), tuple(map(tuple, rows))
+    return tuple(map(tuple, rows))
 
 
-def _rerun(parent: Trial, step: Step, network: Network, budget: Budget) -> Trial:
-    subject, first = parent.subject, step.scope[0][0]
-    outputs = parent.outputs[:first]
-    x, row = outputs[-1] if outputs else subject.x, network[first]
+def _in_rows(layers: Sequence[int], change: Callable[[Row], Row], network: Network) -> Network:
+    return tuple(change(row) if layer in layers else row for layer, row in enumerate(network))
+
+
+def _rerun(parent: Trial, old: Network, new: Network, first: int, budget: Budget) -> list[Array]:
+    """Each layer's output, where `first` is the first layer that has changed."""
+    subject, outputs = parent.subject, parent.outputs[:first]
+    x, row = outputs[-1] if outputs else subject.x, new[first]
     halves = np.split(parent.outputs[first], len(row), axis=2)
     for way, unit in enumerate(row):
-        if unit is not parent.network[first][way]:
+        if unit is not old[first][way]:
             halves[way] = unit.run(x, subject.lengths)
             budget.charge([unit], x)
     outputs.append(np.concatenate(halves, axis=2))
-    outputs += run_network(network[first + 1 :], outputs[-1], subject.lengths)
-    budget.charge((unit for row in network[first + 1 :] for unit in row), x)
-    return _measure(subject, network, (*parent.steps, step), outputs)
+    outputs += run_network(new[first + 1 :], outputs[-1], subject.lengths)
+    budget.charge((unit for row in new[first + 1 :] for unit in row), x)
+    return outputs
 
 
 def _measure(
-    subject: Subject, network: Network, steps: tuple[Step, ...], outputs: list[Array]
+    subject: Subject, edits: tuple[_Edit, ...], steps: tuple[Step, ...], outputs: list[Array]
 ) -> Trial:
     found = subject.view(outputs[-1])
-    trial = Trial(subject, network, steps, outputs, error_of(found, subject.expected), np.inf)
-    if trial.error == np.inf:
-        return trial
-    return replace(trial, spread=float(np.abs(found - subject.expected).mean()))
+    error = error_of(found, subject.expected)
+    if error == np.inf:
+        return Trial(subject, edits, steps, outputs, error, np.inf, 0.0)
+    spread = float(np.abs(found - subject.expected).mean())
+    return Trial(subject, edits, steps, outputs, error, spread, subject.resemblance(outputs[-1]))

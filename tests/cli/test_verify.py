@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -22,6 +25,33 @@ def test_a_mismatch_has_the_contracts_keys_and_a_diagnosis(command, tmp_path, mo
     assert (found["kind"], found["layer"], found["direction"]) == ("forget_bias", 1, "backward")
     with b.open("rb") as file:
         assert "ok" in command("verify", a, "-", "--tolerance", "0.9", stdin=file).stdout.split()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there a worker runs the job")
+def test_the_verdict_outlives_a_worker_that_is_killed(tmp_path, module):
+    script = (
+        "import os, signal, time, runpy; from cudnn_convert.verification import between\n"
+        "between.search = lambda *_, **__: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))\n"
+        "runpy.run_module('cudnn_convert_cli', run_name='__main__')"
+    )
+    a = saved(tmp_path / "a", rnn=module)
+    b = saved(tmp_path / "b", rnn=ported(module, FAULTS["twice"][2]))
+    words = [sys.executable, "-c", script, "verify", a, b]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("mismatch: rnn differs from rnn")
+    assert "the search for a cause was given up" in done.stderr
+
+
+def test_other_weights_are_reported(command, tmp_path, module):
+    head = {"weight": np.arange(42, dtype="f4").reshape(3, 14), "bias": np.ones(3, "f4")}
+    a = saved(tmp_path / "a", rnn=module, head=head)
+    b = saved(tmp_path / "b", rnn=module, head={"weight": head["weight"] * np.nan})
+    done = command("verify", a, b, expect=1)
+    assert "for lack of a partner: A: head.bias" in done.stdout
+    assert "head.weight differs from head.weight: B holds values that are NaN" in done.stderr
+    (weight,) = command("verify", a, b, "--json", expect=1).report["weights"]
+    assert (weight["name"], weight["ok"]) == ("head.weight", False)
 
 
 def test_json_stays_valid_when_outputs_are_nan(command, tmp_path, module):

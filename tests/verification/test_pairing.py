@@ -23,7 +23,7 @@ def test_every_case_agrees_with_its_conversion(tmp_path, recorded):
     cudnn_convert.convert(recorded.entry, output, facts=recorded.facts, verify=False)
     report = cudnn_convert.verify(recorded.entry, output, facts=recorded.facts)
     assert report.comparisons
-    assert report.checked == ["outputs"]
+    assert report.unpaired_weights == []
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_bare_buffer_takes_its_partners_shape_but_never_its_activation(tmp_pat
         raw = case(f"raw/{name}")
         cudnn_convert.convert(raw.entry, tmp_path / "a.npz", facts=raw.facts, force=True)
         if "relu" in name:
-            with pytest.raises(cudnn_convert.Refused, match="--set-b cell=rnn_relu"):
+            with pytest.raises(cudnn_convert.Refused, match="--set-b weights:cell=rnn_relu"):
                 cudnn_convert.verify(tmp_path / "a.npz", raw.entry)
         else:
             report = cudnn_convert.verify(tmp_path / "a.npz", raw.entry)

@@ -8,15 +8,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudnn_convert.rnn.stack import GATES, Cell
-from cudnn_convert.verification.faults.arrangement import gate_order_faults, reshape_faults
+from cudnn_convert.verification.faults.arrangement import (
+    gate_order_faults,
+    reshape_faults,
+    swapped_matrices,
+)
 from cudnn_convert.verification.faults.biases import bias_faults, forget_bias_fault
 from cudnn_convert.verification.faults.directions import ROW_FAULTS, direction_faults
 from cudnn_convert.verification.faults.equations import equation_faults
-from cudnn_convert.verification.faults.fault import Change, Fault, total_bias
+from cudnn_convert.verification.faults.fault import FIXES, Change, Fault, total_bias
 from cudnn_convert.verification.faults.precision import rounding_faults, roundings_to
 from cudnn_convert.verification.network import Unit
 
-__all__ = ["ROW_FAULTS", "Change", "faults_between", "faults_of"]
+__all__ = ["FIXES", "ROW_FAULTS", "Change", "faults_between", "faults_of"]
 
 
 @functools.cache
@@ -28,6 +32,7 @@ def faults_of(cell: Cell) -> tuple[Fault, ...]:
         *bias_faults(gates),
         *(forget_bias_fault(value) for value in (1, -1, 2, -2) if cell == "lstm"),
         *gate_order_faults(gates),
+        swapped_matrices(),
         *reshape_faults(gates),
         *direction_faults(),
         *rounding_faults(),

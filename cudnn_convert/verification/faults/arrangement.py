@@ -6,12 +6,15 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from cudnn_convert.arrays import Array
+import numpy as np
+
+from cudnn_convert.arrays import Array, copy_into
 from cudnn_convert.verification.faults.fault import (
     Fault,
     by_gate,
     on_parts,
 )
+from cudnn_convert.verification.network import Unit
 
 _MATRICES = {"w": "input matrix", "r": "recurrent matrix", "projection": "projection"}
 _GATE_NAMES = {
@@ -39,12 +42,24 @@ def gate_order_faults(gates: str) -> Iterator[Fault]:
             text = (
                 f"the gates are in another order: {{bad}} has {', '.join(order)} "
                 f"({', '.join(names[gate] for gate in order)}){scope} where {', '.join(gates)} "
-                "is due"
+                "is expected"
             )
+            blocks = [order.index(gate) for gate in gates]
+            fix = f"split the rows into {len(gates)} blocks, and take them in the order {blocks}"
             plant = on_parts(parts, functools.partial(_reorder, gates, order))
             undo = on_parts(parts, functools.partial(_reorder, order, gates))
             hides = "reshaped" * (order in usual and not scope)
-            yield Fault("gate_order", text, plant, undo, mutual=True, hides=hides, rare=not hides)
+            yield Fault(
+                "gate_order",
+                text,
+                plant,
+                undo,
+                mutual=True,
+                hides=hides,
+                rare=not hides,
+                fix=fix,
+                moves_matrices="bw" not in parts or not scope,
+            )
     if gates == "ifgo":
         # TensorFlow's forget gate is the third.
         text = "a forget bias of 1 is added to the candidate in {bad}, not to the forget gate"
@@ -53,6 +68,24 @@ def gate_order_faults(gates: str) -> Iterator[Fault]:
             for sign in (1, -1)
         )
         yield Fault("forget_bias", text, plant, undo)
+
+
+def swapped_matrices() -> Fault:
+    """Matrices of different widths are swapped by cutting a joined kernel at the wrong end."""
+
+    def cut_anew(forward: bool, unit: Unit) -> Unit:
+        w, r = unit.arrays["w"], unit.arrays["r"]
+        if w.shape == r.shape:
+            return unit.changed(w=r, r=w)
+        if forward:
+            r, w = np.hsplit(np.hstack([w, r]), [r.shape[1]])
+        else:
+            w, r = np.hsplit(np.hstack([r, w]), [w.shape[1]])
+        return unit.changed(w=w, r=r)
+
+    text = "weight_ih and weight_hh are swapped in {bad}"
+    plant, undo = (functools.partial(cut_anew, forward) for forward in (True, False))
+    return Fault("matrices_swapped", text, plant, undo, moves_matrices=True)
 
 
 def reshape_faults(gates: str) -> Iterator[Fault]:
@@ -71,7 +104,16 @@ def reshape_faults(gates: str) -> Iterator[Fault]:
         )
         text += ", gate by gate" * (blocks > 1)
         hides = "gate_order" * (order == gates and parts in groups[:2])
-        yield Fault("reshaped", text, plant, undo, mutual=True, hides=hides, rare=order != gates)
+        yield Fault(
+            "reshaped",
+            text,
+            plant,
+            undo,
+            mutual=True,
+            hides=hides,
+            rare=order != gates,
+            moves_matrices=parts != ("projection",),
+        )
 
 
 def _reorder(old: str, new: str, array: Array) -> Array:
@@ -85,4 +127,8 @@ def _reshaped(gates: str, order: str, count: int, outward: bool, matrix: Array) 
     blocks = _reorder(gates, order, matrix).reshape(count, -1, matrix.shape[1])
     if not outward:
         blocks = blocks.reshape(count, matrix.shape[1], -1)
-    return _reorder(order, gates, blocks.transpose(0, 2, 1).reshape(matrix.shape))
+    turned = np.empty((count, blocks.shape[2], blocks.shape[1]), matrix.dtype)
+    for index in range(count):
+        copy_into(turned[index], blocks[index].T)
+    del blocks  # it may be a copy, and another one follows
+    return _reorder(order, gates, turned.reshape(matrix.shape))

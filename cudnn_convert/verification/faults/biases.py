@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,20 @@ from cudnn_convert.verification.faults.fault import (
     on_parts,
 )
 from cudnn_convert.verification.network import Unit
+
+FORGET_BIAS_STARTS = (0, 1, -1)
+"""By how much an LSTM's two biases differ in the forget gate when training starts."""
+
+
+def with_twin_bias(part: str, start: float, unit: Unit) -> Unit | None:
+    """Restores a bias that is all zeros from the other one.
+
+    Both get the same gradient, so training keeps them equal, except for a forget bias.
+    """
+    other = unit.arrays["br" if part == "bw" else "bw"]
+    if unit.arrays[part].any() or not other.any():
+        return None
+    return unit.changed(**{part: other + by_gate(other, (0, start, 0, 0)) if start else other})
 
 
 def bias_faults(gates: str) -> Iterator[Fault]:
@@ -35,24 +49,22 @@ def bias_faults(gates: str) -> Iterator[Fault]:
 
         return Fault(kind, text, lifted(plant), lifted(undo) if undo else None)
 
-    def dropped(which: str, first: Any, second: Any) -> Fault:
-        # Of two equal biases, it is likelier that one is a copy too many.
-        return fault(
-            "bias_dropped",
-            f"a bias is dropped: {{bad}} lacks {which}",
-            lambda w, r: None if first != second and (w == r).all() else (w * first, r * second),
-        )
-
-    yield dropped("its biases", 0, 0)
-    yield dropped("the recurrent bias (bias_hh)", 1, 0)
-    yield dropped("the input bias (bias_ih)", 0, 1)
+    lacks = "a bias is dropped: {bad} lacks "
+    recurrent, first = lacks + "the recurrent bias (bias_hh)", lacks + "the input bias (bias_ih)"
+    yield fault("bias_dropped", lacks + "its biases", lambda w, r: (0 * w, 0 * r))
+    yield fault("bias_dropped", recurrent, lambda w, r: (w, 0 * r))
+    yield fault("bias_dropped", first, lambda w, r: (0 * w, r))
+    for start in FORGET_BIAS_STARTS[: 3 if gates == "ifgo" else 1]:
+        for text, part in ((recurrent, "br"), (first, "bw")):
+            yield Fault("bias_dropped", text, None, functools.partial(with_twin_bias, part, start))
     doubled, summed = "the bias is doubled: ", "the biases are wrongly summed: "
-    yield fault(
+    twice = fault(
         "bias_doubled",
         doubled + "{bad} has twice that of {good} (or two biases were averaged in {good})",
         lambda w, r: (2 * w, 2 * r),
         lambda w, r: (w / 2, r / 2),
     )
+    yield replace(twice, fix="make the sum of the two biases the same on both sides")
     yield fault(
         "bias_doubled",
         doubled + "{bad} has the whole bias in both of its places",
@@ -98,7 +110,10 @@ def forget_bias_fault(value: float, guessed: bool = False) -> Fault:
         if value > 0
         else f"a forget bias of {-value:.3g} is missing from {{bad}}"
     )
-    return Fault("forget_bias", text, shift(value), None if guessed else shift(-value), mutual=True)
+    verb = f"subtract {value:.3g} from" if value > 0 else f"add {-value:.3g} to"
+    fix = f"{verb} the forget gate's part of one bias, the second quarter in torch.nn"
+    undo = None if guessed else shift(-value)
+    return Fault("forget_bias", text, shift(value), undo, mutual=True, fix=fix)
 
 
 def _interleaved(axes: tuple[int, ...], first: Array, second: Array) -> tuple[Array, Array]:

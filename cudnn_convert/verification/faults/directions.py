@@ -20,16 +20,19 @@ ROW_FAULTS = (
         "directions_swapped",
         "the directions are swapped: each has the other's weights in {bad}",
         lambda row: tuple(replace(a, arrays=b.arrays) for a, b in zip(row, row[::-1], strict=True)),
+        "exchange the two directions' weights (in torch.nn the backward ones end in _reverse)",
     ),
     RowFault(
         "directions_swapped",
         "the directions are swapped: {bad} joins their outputs in the other order",
         lambda row: row[::-1],
+        "put the forward half of the output first",
     ),
     RowFault(
         "directions_swapped",
         "the directions are swapped: each half runs the other way in {bad}",
         lambda row: tuple(replace(unit, backwards=not unit.backwards) for unit in row),
+        "run the first half forwards and the second backwards",
     ),
 )
 
@@ -48,7 +51,8 @@ def direction_faults() -> Iterator[Fault]:
     text = (
         "the directions are swapped: {bad} takes the halves of the layer below in the other order"
     )
-    yield Fault("directions_swapped", text, halves, halves, mutual=True)
+    fix = "exchange the two halves of the columns of this layer's input matrix"
+    yield Fault("directions_swapped", text, halves, halves, mutual=True, fix=fix)
     text = "{bad} runs forwards where {good} runs backwards (go_backwards)"
     yield Fault("direction_reversed", text, turned(False), turned(True))
     text = "the output of {bad} is reversed in time, as Keras leaves that of a go_backwards layer"

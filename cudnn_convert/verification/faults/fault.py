@@ -15,6 +15,32 @@ Change: TypeAlias = Callable[[Unit], Unit | None]
 """Gives None for a unit that it does not apply to."""
 
 
+FIXES = {
+    "gate_order": "move the gates' blocks of rows into the expected order",
+    "reshaped": "transpose the source's matrix where the port reshapes it",
+    "matrices_swapped": "the input matrix goes into weight_ih, the recurrent one into weight_hh",
+    "bias_dropped": "copy both biases from the source",
+    "bias_doubled": "copy each bias once; a single bias goes into bias_ih, and zeros into bias_hh",
+    "bias_summed": "copy the input bias and the recurrent bias unchanged, each to its own place",
+    "bias": "copy the biases from the source again",
+    "forget_bias": "add the forget bias to the forget gate's part of one bias, exactly once",
+    "reset_before": "run the weights in the kind of GRU that they were trained in",
+    "update_gate": "negate the update gate's weights and biases",
+    "hard_sigmoid": "give both the same recurrent_activation, and the same slope",
+    "activation": "give both the same activation (nonlinearity= in torch.nn)",
+    "directions_swapped": "put the forward half first",
+    "direction_missing": "make both bidirectional, with the weights of both directions",
+    "direction_reversed": "flip the input of the forward one along time, and its output back",
+    "output_reversed": "flip that output along time",
+    "precision": "copy the weights at their full precision, or pass a larger --tolerance",
+    "batch_first": "if the arrays are (batch, time, features), build the port with "
+    "batch_first=True and pass --batch-first; if they are (time, batch, features), do neither",
+    "padding": "pack or mask the sequences in the recorded model, or leave out --lengths",
+    "merge": "merge the two halves of the output in the same way after the stack",
+}
+"""The usual fix for each kind of fault."""
+
+
 @dataclass(frozen=True)
 class Fault:
     kind: str
@@ -28,6 +54,10 @@ class Fault:
     """A kind of fault that often comes with this one, and keeps its undoing from helping."""
     rare: bool = False
     """Tried only after the common faults have been tried everywhere."""
+    fix: str = ""
+    """Like `text`; empty for the one that `FIXES` has for its kind."""
+    moves_matrices: bool = False
+    """Then it is not worth trying once they are the same on both sides."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +67,8 @@ class RowFault:
     kind: str
     text: str
     change: Callable[[Row], Row]
-    mutual: bool = True
-    """Whether the change undoes itself; otherwise it only plants."""
+    """It undoes itself."""
+    fix: str
 
 
 def on_parts(parts: tuple[str, ...], function: Callable[[Array], Array], *optional: str) -> Change:
@@ -52,7 +82,7 @@ def on_parts(parts: tuple[str, ...], function: Callable[[Array], Array], *option
 
 
 def by_gate(array: Array, values: tuple[float, ...]) -> Array:
-    return np.repeat(values, len(array) // len(values))
+    return np.repeat(values, len(array) // len(values)).astype(array.dtype)
 
 
 def total_bias(unit: Unit) -> Array:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT64, Array, dtype_named, epsilon
+from cudnn_convert.arrays import FLOAT32, FLOAT64, Array, chunks, dtype_named, epsilon
 from cudnn_convert.verification.faults.fault import (
     Fault,
     by_gate,
@@ -24,7 +24,7 @@ _NARROW = ("bfloat16", "float16", "float32")
 def rounding_faults() -> Iterator[Fault]:
     def int8(array: Array) -> Array:
         step = float(np.abs(array).max()) / 127 or 1.0
-        rounded: Array = np.round(array.astype(FLOAT64) / step) * step
+        rounded: Array = np.round(_wide(array) / step) * step
         return rounded
 
     ways: dict[str, Callable[[Array], Array]] = {
@@ -43,12 +43,16 @@ def roundings_to(other: Unit) -> Iterator[Fault]:
         yield Fault("precision", text, functools.partial(_as_rounded, other, dtype))
 
 
+def _wide(array: Array) -> Array:
+    return array if array.itemsize >= 4 else array.astype(FLOAT32)
+
+
 def _rounded(dtype: str, array: Array) -> Array:
-    return array.astype(dtype_named(dtype)).astype(FLOAT64)
+    return _wide(array.astype(dtype_named(dtype)))
 
 
 def _decimals(count: int, array: Array) -> Array:
-    return array.astype(FLOAT64).round(count)
+    return _wide(array).round(count)
 
 
 def _as_rounded(other: Unit, dtype: str, unit: Unit) -> Unit | None:
@@ -59,12 +63,16 @@ def _as_rounded(other: Unit, dtype: str, unit: Unit) -> Unit | None:
 
     matrices = [part for part in unit.arrays if part not in ("bw", "br")]
     coarse, exact = (
-        all(np.array_equal(_rounded(dtype, side.arrays[p]), side.arrays[p]) for p in matrices)
+        all(np.array_equal(_rounded(dtype, c), c) for p in matrices for c in chunks(side.arrays[p]))
         for side in (other, unit)
     )
     if exact or not coarse:
         return None
-    pairs = ((unit.arrays[p].astype(FLOAT64), other.arrays[p].astype(FLOAT64)) for p in matrices)
+    pairs = (
+        (mine.astype(FLOAT64), theirs.astype(FLOAT64))
+        for part in matrices
+        for mine, theirs in zip(chunks(unit.arrays[part]), chunks(other.arrays[part]), strict=True)
+    )
     size = np.abs([side.arrays[part] for side in (unit, other) for part in ("bw", "br")]).sum(0)
     apart = by_gate(size, (0, 0, 1)) * (unit.cell == "gru" and not unit.variant.reset_before)
     same = (
