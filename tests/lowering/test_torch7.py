@@ -303,6 +303,7 @@ IN_PLACE, TWICE = module("ReLU", inplace=True), module("Tanh")
         each(module("Identity"), module("Bottle", IN_PLACE, nInputDim=2, nOutputDim=2)),
         each(TWICE, chain(module("Abs"), TWICE)),
         sequencer(recurrence(nn.RNN(5, 5)), IN_PLACE),
+        chain(module("Replicate", nfeatures=2), module("ELU", inplace=True)),
         sequencer(*[recurrence(nn.RNN(5, 5))] * 2),
     ],
 )

@@ -13,6 +13,8 @@ class Memory:
     def __init__(self) -> None:
         self.states: set[Value] = set()
         """Outputs that a cell reads again at its next step."""
+        self.repeated: set[Value] = set()
+        """Values in which several elements lie at one address."""
         self._later: dict[Value, Value | None] = {}
         """What has taken a value's place; None where that is no value of ours."""
         self._wholes: dict[Value, list[Value]] = defaultdict(list)

@@ -225,7 +225,11 @@ class Walk:
             return y
         memory, output = self.memory, mapped(replace, y)
         values = wiring.flattened(output)
+        if module.name == "nn.Replicate" and module.integer("nfeatures") > 1:
+            memory.repeated.update(values)
         if wiring.overwrites_its_input(module):
+            if wiring.flattened(x)[0] in memory.repeated and module.name != "nn.ReLU":
+                raise Unsupported("it overwrites each element once for every copy of nn.Replicate")
             memory.overwrite(wiring.flattened(x)[0], values[0])
         elif wiring.shares_its_input(module) or module.name == "nn.Bottle":
             bases = wiring.flattened(y if module.name == "nn.Bottle" else x)
