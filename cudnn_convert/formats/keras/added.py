@@ -5,20 +5,8 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
+from cudnn_convert.formats.keras.classes import operation_envelope
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Names, Port
-
-_MODULE_OF = {
-    **dict.fromkeys(("Cast", "Unstack", "StopGradient"), "core"),
-    **dict.fromkeys(("Rsqrt", "Logsumexp", "Erf"), "math"),
-    **dict.fromkeys(("Sigmoid", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Gelu", "Silu"), "nn"),
-    **dict.fromkeys(("Softmax", "LogSoftmax", "LogSigmoid", "Softplus", "Softsign"), "nn"),
-    "Normalize": "nn",
-}
-
-
-def operation_envelope(class_name: str) -> dict[str, Any]:
-    module = _MODULE_OF.get(class_name, "numpy")
-    return {"module": f"keras.src.ops.{module}", "registered_name": class_name}
 
 
 def make_functional(model: KerasLayer) -> None:

@@ -97,6 +97,30 @@ _ALWAYS_STATED = {
 STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count"})
 """The roles that are never trainable."""
 
+_OPERATIONS = {
+    "core": "Cast ConvertToTensor Slice StopGradient Unstack",
+    "math": "Erf Logsumexp Rsqrt",
+    "nn": (
+        "Elu Gelu HardSigmoid LeakyRelu LogSigmoid LogSoftmax Normalize OneHot Relu Relu6 Selu "
+        "Sigmoid Silu Softmax Softplus Softsign"
+    ),
+    "numpy": (
+        "Abs Absolute Add All Any Argmax Average BroadcastTo Clip Concatenate Copy Cos Cumsum "
+        "Divide Einsum Equal Exp ExpandDims Flip Floor GetItem Greater GreaterEqual Less LessEqual "
+        "Log Log1p LogicalAnd LogicalNot LogicalOr Matmul Max Maximum Mean Min Minimum Multiply "
+        "Negative NotEqual OnesLike Pad Power Prod Repeat Reshape Sign Sin Split Sqrt Square "
+        "Squeeze Stack Std Subtract Sum Swapaxes Take Tanh Tile Transpose TrueDivide Var Where "
+        "ZerosLike"
+    ),
+}
+OPERATION_MODULES = {name: key for key, names in _OPERATIONS.items() for name in names.split()}
+"""The usual classes of `keras.ops`, each with its module."""
+
+
+def operation_envelope(class_name: str) -> dict[str, Any]:
+    module = f"keras.src.ops.{OPERATION_MODULES[class_name]}"
+    return {"module": module, "registered_name": class_name}
+
 
 def call_arguments(kind: str) -> tuple[str, ...]:
     """What a call of a known class takes after its input, in the order of Keras 3."""

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cudnn_convert.formats.keras.added import operation_envelope
-from cudnn_convert.formats.keras.classes import snake_case
+from cudnn_convert.formats.keras.classes import operation_envelope, snake_case
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.known import lacks
 from cudnn_convert.formats.keras.model import Call, KerasLayer, ports_in

@@ -10,10 +10,11 @@ from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_lim
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.formats.keras.classes import (
     CHILD_KEYS,
-    MERGES,
+    OPERATION_MODULES,
     RECURRENT,
     call_arguments,
     is_builtin,
+    operation_envelope,
 )
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in, rewire
@@ -82,9 +83,10 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     name = config.pop("name", None)
     if config.get(GUARD_KEY) == GUARD_TEXT:
         del config[GUARD_KEY]
-    if major == 3 and class_name in MERGES and "module" not in entry and "dtype" not in config:
+    has_settings = "trainable" in config
+    if major == 3 and class_name in OPERATION_MODULES and not ("module" in entry or has_settings):
         # In .h5, only the lack of a layer's settings tells `x + y` from the layer Add.
-        entry = entry | {"module": "keras.src.ops.numpy", "registered_name": class_name}
+        entry = entry | operation_envelope(class_name)
     layer = KerasLayer(
         class_name,
         str(entry.get("name") or name or class_name.lower()),
