@@ -141,6 +141,9 @@ class MaskFlow:
             return self.formulas.make(name, xs[0].place, last, rank=xs[0].rank)
         if name in ("LogicalAnd", "LogicalOr") and len(xs) == 2:
             return self.formulas.combine(name, [self._as_mask(x) for x in xs])
+        if name == "Concatenate" and isinstance(axis := operation.config.get("axis"), int):
+            parts = [self._as_mask(x) for x in xs]
+            return self.formulas.make(name, axis, *parts, rank=parts[0].rank)
         last_axis = operation.config.get("axis") in (-1, [-1])
         if name == "Any" and last_axis and not operation.config.get("keepdims"):
             return self.formulas.any_feature(self._as_mask(xs[0]))

@@ -17,6 +17,7 @@ from cudnn_convert.formats.keras.classes import (
     operation_envelope,
 )
 from cudnn_convert.formats.keras.graph import calls_in_order
+from cudnn_convert.formats.keras.known import ACTIVATIONS_SINCE
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in, rewire
 
 CONSTANT = "_CONSTANT_VALUE"
@@ -97,12 +98,22 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     )
     if "batch_input_shape" in config and layer.kind == "InputLayer":
         config["batch_shape"] = config.pop("batch_input_shape")
+    for key in ("activation", "recurrent_activation"):
+        function = config[key].get("config") if isinstance(config.get(key), dict) else None
+        unknown = isinstance(function, str) and function not in ACTIVATIONS_SINCE
+        if unknown and config[key] == users_function(str(function)):
+            config[key] = function
     policy = config.get("dtype")
     if isinstance(policy, dict) and policy.get("class_name") in _PLAIN_POLICIES:
         config["dtype"] = policy["config"]["name"]
     if layer.kind in CHILD_KEYS:
         _children(layer, major)
     return layer
+
+
+def users_function(name: str) -> dict[str, str]:
+    """How we name one for Keras 3, which does not look for a mere name in `custom_objects`."""
+    return {"module": "builtins", "class_name": "function", "config": name, "registered_name": name}
 
 
 def _children(layer: KerasLayer, major: int) -> None:

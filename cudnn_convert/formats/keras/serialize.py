@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from cudnn_convert.formats.keras.classes import CHILD_KEYS, CODE_LAYERS, RECURRENT
+from cudnn_convert.formats.keras.known import ACTIVATIONS_SINCE
 from cudnn_convert.formats.keras.model import Call, KerasLayer, Port, map_ports, ports_in
 from cudnn_convert.formats.keras.obstacles import keras_3_obstacles
-from cudnn_convert.formats.keras.parse import CONSTANT, GUARD_KEY, GUARD_TEXT
+from cudnn_convert.formats.keras.parse import CONSTANT, GUARD_KEY, GUARD_TEXT, users_function
 
 _MODULES = {"Functional": "keras.src.models.functional", "Sequential": "keras"}
 
@@ -43,6 +44,9 @@ def _entry(
     elif layer.builtin and major == 3:
         entry |= {"module": _MODULES.get(class_name, "keras.layers")}
         entry.setdefault("registered_name", None)
+        for key in ("activation", "recurrent_activation"):
+            if isinstance(name := config.get(key), str) and name not in ACTIVATIONS_SINCE:
+                config[key] = users_function(name)
         if class_name != "InputLayer" and isinstance(config.get("dtype"), str):
             policy = {"class_name": "DTypePolicy", "config": {"name": config["dtype"]}}
             config["dtype"] = {"module": "keras", **policy, "registered_name": None}
