@@ -122,6 +122,8 @@ def _lacking_argument(layer: KerasLayer, major: int) -> str | None:
         return "batch normalisation over several axes"
     if layer.kind == "SeparableConv1D" and layer.config.get("padding") == "causal":
         return "causal padding in a SeparableConv1D"
+    if major == 2 and layer.kind == "Bidirectional" and _is_cut_wrongly(layer):
+        return "halves whose weights differ in this way"
     takes = set(call_arguments(layer.kind))
     if major == 2:
         takes -= {"query_mask", "value_mask", "key_mask"}
@@ -132,3 +134,14 @@ def _lacking_argument(layer: KerasLayer, major: int) -> str | None:
         if unknown := sorted(call.kwargs.keys() - takes):
             return f"the argument {unknown[0]} in a call"
     return None
+
+
+def _is_cut_wrongly(layer: KerasLayer) -> bool:
+    """Keras 2 cuts the list of weights in the middle, although frozen ones come last."""
+    forward, backward = (
+        [weight.tensor.shape for inner in half.walk() for weight in inner.weights]
+        for half in layer.layers
+    )
+    is_frozen = [half.config.get("trainable") is False for half in layer.layers]
+    swapped = is_frozen == [True, False] and forward != backward
+    return swapped or len(forward) > len(backward)
