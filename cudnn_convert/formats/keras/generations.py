@@ -31,6 +31,9 @@ def adapt_model(document: Document, major: int, dtype: DType | None) -> Iterator
     model = document.model
     yield from configs.supply_input(model)
     crossing = document.major != major
+    for layer in model.walk() if document.container == "legacy" else ():
+        if not layer.builtin and layer.config.get("lora_rank"):
+            raise Refused(f"{layer.path} has LoRA, which an .h5 holds unmerged: save it as .keras")
     if document.major < major:
         yield from code_layers.translate(model)
     masks = MaskFlow.of(model, document.release)
