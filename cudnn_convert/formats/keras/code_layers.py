@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cudnn_convert.formats.keras.classes import operation_envelope, snake_case
+from cudnn_convert.formats.keras.classes import operation_envelope
 from cudnn_convert.formats.keras.graph import calls_in_order
 from cudnn_convert.formats.keras.known import lacks
 from cudnn_convert.formats.keras.model import Call, KerasLayer, ports_in
@@ -147,12 +146,10 @@ def translate(model: KerasLayer) -> Iterator[Note]:
 
 def _replace_calls(model: KerasLayer) -> Iterator[str]:
     types = {layer.name: str(layer.config.get("dtype") or "float32") for layer in model.layers}
-    stems = {re.sub(r"_[0-9]+$", "", layer.name) for layer in model.layers}
     for layer, _ in calls_in_order(model):
         if layer.class_name in TENSORFLOW_CALLS and len(layer.calls) == 1:
             types[layer.name] = _replace(layer, str(layer.config.get("function")), types)
-            # Without a name it loads in more releases, unless the one that it gets is taken.
-            layer.takes_name = not layer.config or snake_case(layer.class_name) in stems
+            layer.takes_name = not layer.config
             yield layer.path
 
 

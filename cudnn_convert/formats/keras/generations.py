@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from cudnn_convert.arrays import DType
@@ -15,6 +16,7 @@ from cudnn_convert.formats.keras import (
     precision,
     standalone,
 )
+from cudnn_convert.formats.keras.classes import snake_case
 from cudnn_convert.formats.keras.graph import bound_inputs, layers_by_depth
 from cudnn_convert.formats.keras.hard_sigmoid import keep_hard_sigmoid
 from cudnn_convert.formats.keras.known import refuse_unknown
@@ -48,6 +50,7 @@ def adapt_model(document: Document, major: int, dtype: DType | None) -> Iterator
     for layer in model.walk():
         if layer.kind == "Functional" and (crossing or major == 3):
             yield from _reorder(layer)
+            _name_clashing_operations(layer)
     if crossing:
         refuse_unknown(model, major)
         document.version = _VERSIONS[major]
@@ -65,6 +68,13 @@ def _settle_dict_calls(document: Document) -> None:
                     call.args[0] = inputs if inputs[1:] else inputs[0]
                 elif any(naming.legal_name(name) != name for name in given):
                     raise Refused(f"{layer.path} is called with names that Keras 3 rejects")
+
+
+def _name_clashing_operations(model: KerasLayer) -> None:
+    """Without a name an operation loads in more releases, unless the one that it gets is taken."""
+    stems = {re.sub(r"_[0-9]+$", "", layer.name) for layer in model.layers if layer.takes_name}
+    for layer in model.layers:
+        layer.takes_name |= snake_case(layer.class_name) in stems
 
 
 def _reorder(model: KerasLayer) -> Iterator[Note]:
