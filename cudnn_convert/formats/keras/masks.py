@@ -120,6 +120,8 @@ class MaskFlow:
             xs = [tensor(port) for port in ports_in(ports)]
             self._expose(map(tensor, set(call.ports) - set(ports_in(ports))))
             keywords = map_ports(call.kwargs, lambda port: self._as_mask(tensor(port)))
+            if self.release >= (3,) and keywords.get("mask") is None:
+                keywords.pop("mask", None)
             if layer.is_model and isinstance(first, dict) and self.release >= (3,):
                 # Keras 3 matches the inputs by name, but their masks in the order of the keys.
                 keywords.setdefault("mask", map_ports(first, lambda port: tensor(port).mask))
