@@ -31,7 +31,9 @@ ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("linear", "relu", "elu", "selu", "tanh", "sigmoid", "hard_sigmoid"), (2,)),
     **dict.fromkeys(("softmax", "softplus", "softsign"), (2,)),
     "exponential": (2, 2, 3),
-    **dict.fromkeys(("swish", "silu", "gelu", "leaky_relu", "relu6", "log_softmax"), (2, 4)),
+    "swish": (2, 4),
+    # TensorFlow 2.3, which has none of these, signs its files 2.4.0 as TensorFlow 2.4 does.
+    **dict.fromkeys(("silu", "gelu", "leaky_relu", "relu6", "log_softmax"), (2, 5)),
     "mish": (2, 12),
     **dict.fromkeys(("hard_silu", "hard_swish", "celu", "glu", "hard_shrink", "hard_tanh"), (3,)),
     **dict.fromkeys(("log_sigmoid", "soft_shrink", "sparse_plus", "sparse_sigmoid"), (3,)),

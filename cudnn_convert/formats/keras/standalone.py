@@ -6,9 +6,84 @@ from collections.abc import Iterator
 
 from cudnn_convert.dialects.keras import KERAS_2_2, KERAS_2_3
 from cudnn_convert.errors import Refused
+from cudnn_convert.facts import Facts
+from cudnn_convert.formats.keras.classes import CELL_OF
+from cudnn_convert.formats.keras.known import ACTIVATIONS_SINCE
 from cudnn_convert.formats.keras.masks import MaskFlow, returns_sequences
 from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.notes import Note
+
+
+OWN = "own_"
+"""Goes before the name of an author's activation, so that Keras does not take it for its own."""
+
+
+def _later_activations(document: Document) -> Iterator[tuple[KerasLayer, str]]:
+    """Layers and keys that name a function which Keras has today, and may not have had then."""
+    old = document.defaults in (KERAS_2_2, KERAS_2_3)
+    release = min(document.release, (2, 3, 1)) if old else document.release
+    for layer in document.model.walk() if document.major == 2 else ():
+        for key in ("activation", "recurrent_activation") if layer.builtin else ():
+            if ACTIVATIONS_SINCE.get(str(layer.config.get(key)), ()) > release:
+                yield layer, key
+
+
+def settle_activations(document: Document, facts: Facts) -> Iterator[Note]:
+    """A config holds only a function's name, and users' gelu is often not the one Keras adopted."""
+    for layer, key in _later_activations(document):
+        name = layer.config[key]
+        found_in = (
+            f"the author's definition of {name}, and compare it with today's keras.activations"
+        )
+        if facts.about(layer.path).ask(
+            "builtin_activations", (True, False), found_in, has_default=False
+        ):
+            continue
+        if layer.kind in CELL_OF:
+            raise Refused(f"{layer.path} has its author's own {name}, which Keras would replace")
+        layer.config[key] = OWN + name
+        message = f"its {name} is the author's own: load_model needs custom_objects[{OWN + name!r}]"
+        yield Note("changed", layer.path, message)
+
+
+def repeats_at_padding(layer: KerasLayer, document: Document, facts: Facts) -> bool:
+    """Whether a masked Bidirectional gives its latest output at padded steps, and not zeros."""
+    config = layer.layers[0].config
+    if document.version == "2.2.4-tf" and not _is_from_tensorflow_1(layer):
+        found_in = (
+            "its output at a padded step. TensorFlow 2.0 and 2.1 gave zeros on a GPU, "
+            "and on a CPU repeated the latest output of a default LSTM or GRU"
+        )
+        about = facts.about(layer.path)
+        return not about.ask("zero_output_for_mask", (True, False), found_in, has_default=False)
+    return document.release < (2, 4) or _keeps_repeating(config, document)
+
+
+def _keeps_repeating(config: dict[str, object], document: Document) -> bool:
+    """The Bidirectional of Keras 3 overrules this setting of its layers, unless it is None."""
+    return document.major == 3 and config.get("zero_output_for_mask", False) is None
+
+
+def _is_from_tensorflow_1(layer: KerasLayer) -> bool:
+    """TensorFlow 1.13 to 2.1 all sign alike, but only the initializers of 1.x state a dtype."""
+    initializers = [
+        value
+        for inner in layer.walk()
+        for key, value in inner.config.items()
+        if key.endswith("_initializer") and isinstance(value, dict)
+    ]
+    return bool(initializers) and all("dtype" in each["config"] for each in initializers)
+
+
+def repeating_layers(document: Document, masks: MaskFlow, facts: Facts) -> list[KerasLayer]:
+    """Those Bidirectional layers whose repeated outputs reach an output of the model."""
+    showing = _showing_bidirectionals(document, masks)
+    return [layer for layer in showing if repeats_at_padding(layer, document, facts)]
+
+
+def _showing_bidirectionals(document: Document, masks: MaskFlow) -> list[KerasLayer]:
+    showing = (layer for layer in document.model.walk() if layer in masks.shows_padding)
+    return [layer for layer in showing if layer.kind == "Bidirectional"]
 
 
 def authors_activations(document: Document) -> Iterator[Note]:
