@@ -13,7 +13,6 @@ from cudnn_convert.formats.keras.masks import MaskFlow, returns_sequences
 from cudnn_convert.formats.keras.model import Document, KerasLayer
 from cudnn_convert.notes import Note
 
-
 OWN = "own_"
 """Goes before the name of an author's activation, so that Keras does not take it for its own."""
 
