@@ -229,12 +229,11 @@ class Stack:
         if not departures:
             return
         message = f"{self.name} has {' and '.join(departures)}, which {target} cannot express"
-        for key in ("recurrent_activation", "activation"):
-            if self.origins.get(key) == "assumed" and getattr(self.variant, key) != getattr(
-                Variant(), key
-            ):
-                flag = f"--set {key}={'sigmoid' if key == 'recurrent_activation' else 'tanh'}"
-                message += f". The file does not state its {key}; if it differs, pass {flag}"
+        for key, usual in (("recurrent_activation", "sigmoid"), ("activation", "tanh")):
+            is_unusual = getattr(self.variant, key) != getattr(Variant(), key)
+            if is_unusual and self.origins.get(key) in ("assumed", "inferred"):
+                message += f". The weights do not show its {key}; if it is {usual}, pass "
+                message += f"--set {key}={usual}"
         raise Refused(message)
 
 

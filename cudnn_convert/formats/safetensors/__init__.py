@@ -12,7 +12,8 @@ def recognise(probe: Probe) -> str | None:
     single = head[8:9] == b"{" and head[4:8] == bytes(4) and head[:4] != bytes(4)
     # An index is JSON, which has no magic number; its own name is part of the format.
     named = probe.path.name.lower().endswith(".safetensors.index.json") and probe.path.is_file()
-    index = (named or b'"weight_map"' in head) and not probe.mistake()
+    is_map = b'"weight_map"' in head and b'.weights.h5"' not in head  # Keras's shards have one too
+    index = (named or is_map) and not probe.mistake()
     return "safetensors" if single or index or entry_in(probe.path) else None
 
 
