@@ -47,7 +47,7 @@ def judge(sample, source, target):
         verdict = _CHECKS[target](sample, output, report)
     except Exception as error:
         verdict = Verdict("unloadable", _summary(error))
-    if verdict.kind in FAULTS and target != "safetensors":
+    if verdict.kind in FAULTS and target in ("keras", "h5"):
         return _excuse(sample, source, output, verdict) or verdict
     return verdict
 
@@ -67,8 +67,6 @@ def _excuse(sample, source, output, verdict):
 
 
 def _run_file(package, path, inputs):
-    if path.suffix == ".onnx":
-        return run_onnx(path, *inputs)
     return run(importlib.import_module(package).models.load_model(path, compile=False), inputs)
 
 
@@ -81,7 +79,11 @@ def _compare(found, expected):
     return Verdict("right") if error < _TOLERANCE else Verdict("wrong", f"off by {error:.3g}")
 
 
-def _check_model(sample, output, report):
+def _check_onnx(sample, output, report):
+    return _compare(run_onnx(output, *sample.inputs), sample.outputs)
+
+
+def _check_keras(sample, output, report):
     return _compare(_run_file("keras", output, sample.inputs), sample.outputs)
 
 
@@ -146,8 +148,8 @@ def _summary(error):
 
 
 _CHECKS = {
-    "onnx": _check_model,
-    "keras": _check_model,
+    "onnx": _check_onnx,
+    "keras": _check_keras,
     "h5": _check_h5,
     "safetensors": _check_stacks,
 }

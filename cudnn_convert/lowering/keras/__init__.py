@@ -10,8 +10,10 @@ import numpy as np
 from cudnn_convert.arrays import FLOAT32, DType
 from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.errors import Refused
+from cudnn_convert.formats.keras.masks import MaskFlow
 from cudnn_convert.formats.keras.model import Document, KerasLayer, ports_in
 from cudnn_convert.formats.keras.multi_gpu import replicated_model
+from cudnn_convert.formats.keras.standalone import repeating_layers, settle_activations
 from cudnn_convert.formats.onnx.graph import Dims, Unsupported
 from cudnn_convert.formats.onnx.saving import live_nodes
 from cudnn_convert.lowering.builder import Builder
@@ -29,6 +31,8 @@ def lower(source: Checkpoint, options: Options) -> Builder:
     """Builds the model as it is stated, and then again with each time axis that can be freed."""
     assert isinstance(source.document, Document)
     stated = source.document.model
+    # An author's own function gets a name that no table has, and is refused below.
+    list(settle_activations(source.document, source.facts))
     model = replicated_model(stated) or stated
     shapes = [_stated_dims(layer, source) for layer in input_layers(model)]
     if shapes == [None] and not options.input_shapes:
@@ -101,7 +105,9 @@ def _build(
 ) -> Context:
     assert isinstance(source.document, Document)
     builder = Builder(source, options)
-    context = Context(builder, source.document, on_trial)
+    document = source.document
+    repeating = repeating_layers(document, MaskFlow.of(model, document.release), source.facts)
+    context = Context(builder, document, repeating, on_trial)
     flows = []
     for index, (layer, dims) in enumerate(zip(input_layers(model), shapes, strict=True)):
         dtype = builder.layer(layer.name, "InputLayer", _input_type, layer, index in ids)

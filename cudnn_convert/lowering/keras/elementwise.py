@@ -233,7 +233,7 @@ def _number(at: Site, key: str, default: float) -> float:
     given = at.option(key)
     if given is not None and _array(given).size != 1:
         raise Unsupported(f"several numbers as its {key}")
-    return default if given is None else float(_array(given).item())
+    return float(default if given is None else _array(given).item())
 
 
 def _array(numbers: Any) -> Array:

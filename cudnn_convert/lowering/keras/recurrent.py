@@ -91,13 +91,14 @@ def _recurrent(at: Site) -> list[Flow]:
         raise Unsupported("a mask on a time-major layer")
     packing = Packing(mask) if mask else None
     x = shaping.swap(x, 0, 1) if time_major else packing.pack(x) if packing else x
-    share = len(initial) // len(chains)
+    middle = len(initial) // len(chains)
+    shares = initial[:middle], initial[middle:]
     passes = [
         each
-        for index, chain in enumerate(chains)
-        for each in _run(at, chain, x, initial[index * share :][:share], packing)
+        for chain, share in zip(chains, shares, strict=False)
+        for each in _run(at, chain, x, share, packing)
     ]
-    repeats = at.release < (2, 4)
+    repeats = at.release < (2, 4) or at.layer in at.context.repeating
     outputs = [
         _output(half, each, packing, index + bool(idle) if wrapped else None, repeats)
         for index, (half, each) in enumerate(zip(halves, passes, strict=True))

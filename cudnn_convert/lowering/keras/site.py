@@ -41,6 +41,8 @@ class Context:
 
     builder: Builder
     document: Document
+    repeating: list[KerasLayer]
+    """The Bidirectional layers that repeat an output at padded steps, although most give zeros."""
     on_trial: bool = False
     """Whether axes are free that the file fixes: a layer that needs their size must fail."""
     ids: list[str] = field(default_factory=list)

@@ -158,6 +158,16 @@ def test_a_custom_class_with_a_known_name_is_not_taken_for_it(tmp_path):
         cudnn_convert.convert(edited("plain_hard_sigmoid", tmp_path, change), tmp_path / "m.onnx")
 
 
+def test_an_option_that_the_config_leaves_out_has_its_default(keras, nn, tmp_path):
+    """Up to Keras 3.10, the config of `ELU()` has no alpha."""
+    elu = {"class_name": "ELU", "config": {"name": "elu"}}
+    path = edited("plain_hard_sigmoid", tmp_path, lambda layers: layers.append(elu))
+    cudnn_convert.convert(path, tmp_path / "model.onnx")
+    probes = case("keras/plain_hard_sigmoid").probes
+    expected = nn.ELU()(probes["model.y"]).numpy()
+    assert_close(run_onnx(tmp_path / "model.onnx", probes["model.x"])[0], expected)
+
+
 @pytest.mark.parametrize("index", [0, -1])
 def test_an_unknown_option_is_never_ignored(index, tmp_path):
     path = edited("plain_hard_sigmoid", tmp_path, lambda ls: ls[index]["config"].update(gain=0))
