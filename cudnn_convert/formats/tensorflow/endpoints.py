@@ -39,7 +39,7 @@ def bare_endpoints(document: Document, stacks: Sequence[Stack]) -> tuple[list[Op
     """A graph without a signature does not state them: the last nodes after its stacks."""
     ops = document.graph.ops
     starts = [op for stack in stacks for op in sites_of(stack).ops]
-    inputs = reach(starts, _producers)
+    inputs = reach(starts, producers)
     excluded = [op for op in ops if is_gpu_training(op.kind)]
     if document.bundle:  # a training graph's loss also takes labels
         excluded += [op for op in ops if _TRAINING.search(op.name) or _is_total(op)]
@@ -52,9 +52,9 @@ def bare_endpoints(document: Document, stacks: Sequence[Stack]) -> tuple[list[Op
     candidates = (
         named if named and (document.bundle or named[0].name.startswith("Identity")) else results
     )
-    earlier = reach((p for op in candidates for p in _producers(op)), _producers)
+    earlier = reach((p for op in candidates for p in producers(op)), producers)
     outputs = [op for op in candidates if op not in earlier]
-    needed = reach(outputs, _producers)
+    needed = reach(outputs, producers)
     return [op for op in ops if op in needed and op.kind == "Placeholder"], outputs
 
 
@@ -94,7 +94,7 @@ def _gives_result(op: Op) -> bool:
     return op.node is not None and not _NO_RESULT.search(op.kind)
 
 
-def _producers(op: Op) -> list[Op]:
+def producers(op: Op) -> list[Op]:
     return [value.op for value in op.inputs]
 
 

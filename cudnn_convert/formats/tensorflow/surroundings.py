@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from cudnn_convert.formats.tensorflow import wiring
 from cudnn_convert.formats.tensorflow.document import Document, metas_of
-from cudnn_convert.formats.tensorflow.endpoints import reach, serving_signature
+from cudnn_convert.formats.tensorflow.endpoints import producers, reach, serving_signature
 from cudnn_convert.formats.tensorflow.finding import sites_of
 from cudnn_convert.formats.tensorflow.flow import Flow, View, is_output_of
 from cudnn_convert.formats.tensorflow.graph import Op, Value, origin, without_calls
@@ -23,7 +24,7 @@ def other_computation(document: Document, stacks: Sequence[Stack]) -> list[str]:
     runs = [run for _, layers in uses for row in layers for run in row]
     flow = Flow(runs, document.weights)
     outputs = _signature_outputs(document) or _loose_ends(document, runs)
-    needed = reach((value.op for value in outputs), lambda op: [v.op for v in op.inputs])
+    needed = reach((value.op for value in outputs), producers)
     if serving_signature(document):  # a SavedModel also has functions for training
         uses = [(stack, layers) for stack, layers in uses if _any_in(layers, needed)]
     tops = {run: stack for stack, layers in uses for run in layers[-1]}
@@ -59,19 +60,30 @@ def _loose_ends(document: Document, runs: Sequence[Run]) -> list[Value]:
     ops = document.graph.ops
     inputs = [op for op in ops if _is_input(op) and op.attribute("dtype", "type") != STRING]
     computed = reach([*inputs, *(run.ops[0] for run in runs)], users)
-    steps = {value.op for run in runs if run.time_axis is None for value in run.outputs}
-    # A final state is left over whether or not anybody wants it, and so is a call's own node.
-    unwanted = {op for op in computed if op.kind.endswith(("Exit", "While", "Call"))}
-    ends = computed - unwanted - steps - set(inputs)
-    return [Value(op) for op in ops if op in ends and not op.consumers and not op.home[1]]
+    # What leads to a run's output is judged as that run's input or state.
+    inside = reach((value.op for run in runs for value in run.outputs), producers)
+
+    def is_left_over(op: Op) -> bool:
+        """A loop puts out its final states and arrays whether or not anybody wants them."""
+        end = origin(Value(op)).op
+        if end.kind != "Exit":
+            is_argument = op.node is None and "LoopVariable" in (op.kind, end.kind)
+            return op in inside or is_argument or op.kind.endswith(("While", "Call"))
+        last = end.source(0)
+        last = wiring.fed_back(last) if wiring.is_loop_state(last) else last
+        made = (value.op for value in wiring.state_sources(last))
+        return any(maker in inside or maker.kind.startswith("Tensor") for maker in made)
+
+    ends = (op for op in ops if op in computed and not op.consumers and not op.home[1])
+    return [Value(op) for op in ends if not is_left_over(op)]
 
 
 def _after_stack(flow: Flow, tops: dict[Run, Stack], output: Value) -> list[str]:
     """Nothing if this output is a stack's, in the order of time."""
-    if _is_input(origin(output).op):  # another name for an input
-        return []
     for axis in (0, 1):
         views = flow.parts(View((output,), axis))
+        if len(views) == 1 and _is_input(views[0].op) and not views[0].reversed:
+            return []  # an input, under another name or transposed
         row = [run for run in map(flow.run_at, views) if run and run in tops]
         if len(row) < len(views):
             continue
@@ -82,7 +94,7 @@ def _after_stack(flow: Flow, tops: dict[Run, Stack], output: Value) -> list[str]
             return [f"the lengths or mask of {stack.name}"]
         if (both or len(row) == 1) and is_output_of(flow, views, row, backwards=False):
             return []
-        return [_described(origin(output).op)]
+        return [f"the order in which the outputs of {stack.name} are given"]
     return [_described(view.op) for view in views if flow.run_at(view) not in tops]
 
 

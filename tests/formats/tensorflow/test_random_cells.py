@@ -46,7 +46,11 @@ def judge(folder, with_graph):
         return "refused"
     if not about["is_plain"]:
         assert not is_whole
-        assert all(stack.num_layers == 1 for stack in stacks) or about["layers_feed"]
+        if not about["layers_feed"]:
+            # The layers on one side of a projection wrapper may still be one stack.
+            is_cut = "projection" in about["summary"]["wrappers"]
+            deepest = max(len(about["summary"]["pattern"]) - 1, 1) if is_cut else 1
+            assert all(stack.num_layers <= deepest for stack in stacks)
         return "parts"
     if about["has_surroundings"]:
         assert not (is_whole and with_graph)
@@ -59,6 +63,7 @@ def judge(folder, with_graph):
     return "exact"
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
 @pytest.mark.parametrize("seed", range(24))
 def test_tensorflow_2s_copies_of_the_cells(seed, tmp_path):
     random_cells.record(seed, tmp_path / "model")

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import cudnn_convert
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.forward import run_stack
+from cudnn_convert.rnn.stack import Shape
 from tests.cases import DATA, assert_close, assert_recorded_outputs, case, cases, convertible
-from tests.formats.tensorflow.graphs import save, stored
+from tests.formats.tensorflow.graphs import buffer_of, save, stored, v1
+from tests.modules import torch_module
 
 VARIANTS = DATA / "tensorflow/cell_variants"
 
@@ -166,3 +169,15 @@ def test_what_a_graph_computes_besides_its_stacks(name, listed):
     found = " ".join(variant(name)[0].other_computation)
     assert listed in found
     assert bool(found) == bool(listed)
+
+
+def test_a_loop_after_the_stack_is_other_computation(tmp_path):
+    with tf.Graph().as_default() as graph:
+        params = tf.constant(buffer_of(torch_module(Shape("gru", 5, 7))))
+        x, h = v1.placeholder(tf.float32, [6, 3, 5]), tf.zeros([1, 3, 7])
+        y = tf.raw_ops.CudnnRNN(input=x, input_h=h, input_c=0.0, params=params, rnn_mode="gru")[0]
+        (tmp_path / "bare.pb").write_bytes(graph.as_graph_def().SerializeToString())
+        v1.while_loop(lambda _: True, tf.exp, [y], maximum_iterations=2)
+    (tmp_path / "loop.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert not cudnn_convert.load(tmp_path / "bare.pb").other_computation
+    assert cudnn_convert.load(tmp_path / "loop.pb").other_computation

@@ -35,7 +35,7 @@ def test_a_bare_layer_is_the_whole_model(layer, gpu, tmp_path):
         (lambda x: lstm()(x, mask=x[:, :, 0] > 0), "mask|Select"),
         (lambda x: lstm()(x, initial_state=[x[:, 0, :3]] * 2), "initial state"),
         (lambda x: lstm()(lstm()(x)), "connection"),
-        (lambda x: lstm(go_backwards=True)(x), "transpose"),
+        (lambda x: lstm(go_backwards=True)(x), "the order"),
     ],
 )
 def test_a_runnable_export_does_not_drop_other_computation(build, named, tmp_path):
