@@ -152,7 +152,9 @@ def _adapt_values(layer: KerasLayer, major: int) -> None:
     for key in ("activation", "recurrent_activation"):
         value = config.get(key)
         if value and (name := activation_name(value)):
-            config[key] = _RENAMED_ACTIVATIONS.get(name, name)
+            # A stack is compared with its source by this name, which tf-keras takes too.
+            kept = name == "silu" and layer.kind in CELL_OF
+            config[key] = name if kept else _RENAMED_ACTIVATIONS.get(name, name)
         elif isinstance(value, dict) and value.get("class_name") in CLASS_BY_SNAKE_CASE.values():
             inner = KerasLayer(value["class_name"], "", dict(value["config"]))
             if isinstance(inner.config.get("dtype"), dict):

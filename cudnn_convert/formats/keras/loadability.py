@@ -28,7 +28,7 @@ def loading_notes(model: KerasLayer, destination: Path, form: Form) -> Iterator[
         if any(layer.kind in CUDNN for layer in model.walk()):
             yield Note("hint", "", message)
         else:
-            advice = "It stops Keras 3 from loading it and getting wrong numbers: write .keras"
+            advice = "To prevent wrong numbers, Keras 3 cannot load it: write .keras for Keras 3"
             yield Note("caution", "", f"{message}. {advice}")
 
 

@@ -215,3 +215,7 @@ def test_the_operations_in_an_h5_of_keras_3(tmp_path):
     keras.models.load_model(source).save(tmp_path / "source.h5")
     cudnn_convert.convert(tmp_path / "source.h5", tmp_path / "model.keras")
     assert_computes(tmp_path / "model.keras", expected)
+
+
+def test_silu_in_a_recurrent_layer(tmp_path):
+    crosses(keras, gru(NEW, activation="silu"), tmp_path)
