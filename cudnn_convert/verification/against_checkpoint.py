@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from cudnn_convert.checkpoint import Buffer, Checkpoint
@@ -14,12 +14,13 @@ from cudnn_convert.rnn.compare import StackCell, cells_of
 from cudnn_convert.rnn.packed import describe
 from cudnn_convert.rnn.stack import Stack
 from cudnn_convert.verification import choices
-from cudnn_convert.verification.between import compare, diagnose
+from cudnn_convert.verification.between import compare, diagnose, lone_departures
 from cudnn_convert.verification.budget import Budget
 from cudnn_convert.verification.folding import folded_for
 from cudnn_convert.verification.pairing import Match, pair
-from cudnn_convert.verification.report import VerifyReport
+from cudnn_convert.verification.report import VerifyReport, WeightComparison
 from cudnn_convert.verification.request import Request, Side, chosen
+from cudnn_convert.verification.swaps import EqualPair, Slot, spelling, swaps
 from cudnn_convert.verification.undecided import (
     OpenSide,
     can_agree,
@@ -74,6 +75,7 @@ def _compare(request: Request, a: Checkpoint, b: Checkpoint, report: VerifyRepor
         report.comparisons.append(compare(match, request.tolerance))
         if report.comparisons[-1].ok:
             report.notes += _cautions(match, names_b)
+    report.weights = _swapped_stacks(pairing.matches, report, a, b)
     # A layer that is called twice is two stacks in ONNX and one in Keras, whatever the source had.
     calls_differ = bool({a.format, b.format} & {"onnx", "keras", "keras-h5"})
     lonely = [*_lonely(pairing.lonely_a, ours.stacks, calls_differ), *ours.missing]
@@ -86,13 +88,32 @@ def _compare(request: Request, a: Checkpoint, b: Checkpoint, report: VerifyRepor
             WeightSide(weights_of(b, ours.kernels), b.has_graph),
             request.tolerance,
         )
-        report.weights = others.comparisons
+        report.weights += others.comparisons
         report.unpaired_weights = [f"A: {weight.name}" for weight in others.lonely_a]
         report.unpaired_weights += [f"B: {weight.name}" for weight in others.lonely_b]
     elif a.tensors or b.tensors:
         report.notes.append(Note("surroundings", "", "--stack leaves the other weights out"))
     report.checked += ["outputs"] * bool(report.comparisons) + ["weights"] * bool(report.weights)
     return pairing.matches
+
+
+def _swapped_stacks(
+    matches: list[Match], report: VerifyReport, a: Checkpoint, b: Checkpoint
+) -> list[WeightComparison]:
+    """Of the stacks that agree one to one, and share their weights with no other."""
+    slots = {
+        stack: Slot(spelling(stack.name), stack.name, index if side.has_graph else None)
+        for side in (a, b)
+        for index, stack in enumerate(side.stacks)
+    }
+    uses = Counter(stack.layers for stack in slots)
+    pairs = []
+    for match, result in zip(matches, report.comparisons, strict=True):
+        both = first, second = match.a[0][0].stack, match.b[0][0].stack
+        is_whole = first.shape == second.shape and len(match.a) == len(first.layers)
+        if result.ok and is_whole and all(s in slots and uses[s.layers] == 1 for s in both):
+            pairs.append(EqualPair(slots[first], slots[second], (first.shape, first.go_backwards)))
+    return swaps(pairs)
 
 
 def _load_b(side: Side, a: Checkpoint, report: VerifyReport) -> Checkpoint:
@@ -163,7 +184,6 @@ def _cautions(match: Match, names_b: set[str]) -> list[Note]:
     messages = []
     if a.name in names_b and all(c.stack.name != a.name for row in match.b for c in row):
         messages.append(f"agrees with B's {b.name}, not with the stack of its own name")
-    if a.variant != b.variant and a.cell == b.cell:
-        has = listed(sorted({*a.departures()} ^ {*b.departures()}))
-        messages.append(f"agrees within the tolerance, although only one side has {has}")
+    if has := lone_departures(match):
+        messages.append(f"agrees within --tolerance, although only one side has {has}")
     return [Note("caution", a.name, message) for message in messages]

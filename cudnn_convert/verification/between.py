@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cudnn_convert.arrays import FLOAT32, FLOAT64, Array, DType, epsilon
+from cudnn_convert.notes import listed
 from cudnn_convert.rnn.compare import seeded_input, tolerance_for
 from cudnn_convert.verification.budget import Budget
 from cudnn_convert.verification.faults import ROW_FAULTS
@@ -36,8 +37,24 @@ _Found = list[tuple[Step, Place]]
 
 def compare(match: Match, tolerance: float | None) -> Comparison:
     a, b, x = _loaded(match)
-    tolerance = _tolerance(match, a, x) if tolerance is None else tolerance
-    return Comparison.of(stack_names(match.a), stack_names(match.b), _error(a, b, x), tolerance)
+    limit = _tolerance(match, a, x) if tolerance is None else tolerance
+    result = Comparison.of(stack_names(match.a), stack_names(match.b), _error(a, b, x), limit)
+    if result.ok and tolerance is None and (has := lone_departures(match)):
+        result.ok = False
+        result.remark = f"only one side has {has}, which other inputs than the seeded one can show"
+    return result
+
+
+def lone_departures(match: Match) -> str:
+    """How the equations of the two sides differ, such as by a clip; empty if they do not."""
+    found = {
+        phrase
+        for rows in zip(match.a, match.b, strict=True)
+        for a, b in zip(*rows, strict=False)
+        if a.stack.cell == b.stack.cell and a.stack.variant != b.stack.variant
+        for phrase in {*a.stack.departures()} ^ {*b.stack.departures()}
+    }
+    return listed(sorted(found))
 
 
 def diagnose(match: Match, result: Comparison, budget: Budget) -> None:

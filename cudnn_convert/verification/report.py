@@ -73,7 +73,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class WeightComparison:
-    """A weight outside the stacks, and its partner in B."""
+    """A weight outside the stacks, or a stack in the wrong place, and its partner in B."""
 
     name: str
     partner: str

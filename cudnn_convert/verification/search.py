@@ -68,7 +68,7 @@ def rounds(subjects: Sequence[Subject], limit: float, budget: Budget) -> Iterato
     if limit > 1e-5:
         subjects = [subject.in_own_precision() for subject in subjects]
     beam = [_measure(s, (), (), run_network(s.network, s.x, s.lengths)) for s in subjects]
-    start = beam[0].error
+    origin, start = beam[0], beam[0].error
     for count in (1, 2, 3):
         # Among thousands of tries some come a little closer by luck.
         enough = min(limit, start / (4 if count == 1 else 8))
@@ -93,6 +93,8 @@ def rounds(subjects: Sequence[Subject], limit: float, budget: Budget) -> Iterato
         beam = sorted(closest.values(), key=lambda trial: trial.spread)[: _BEAM if count < 2 else 2]
         # A wrong bias keeps the right arrangement far off, but does not hide the resemblance.
         beam = list(dict.fromkeys([*likest, *beam, *hunches]))
+        if count == 2 and origin.subject.can_tell_resemblance:
+            beam = [trial for trial in beam if _is_progress(trial, origin)]
         if not beam:
             return
 
@@ -107,6 +109,10 @@ def diagnoses(found: Iterable[tuple[Step, Place]]) -> list[Diagnosis]:
         Diagnosis(kind, message, first.layer, first.direction, [first, *others])
         for (kind, message), (first, *others) in places.items()
     ]
+
+
+def _is_progress(trial: Trial, origin: Trial) -> bool:
+    return trial.spread < 0.8 * origin.spread or trial.resemblance > 1.2 * origin.resemblance
 
 
 def _is_hunch(step: Step, subject: Subject) -> bool:

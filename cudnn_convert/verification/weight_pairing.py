@@ -6,9 +6,10 @@ by name, and then by role, shape and order, so that its difference is shown.
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from cudnn_convert.verification.batch_norm import with_norms_folded
 from cudnn_convert.verification.pairing import related
 from cudnn_convert.verification.report import WeightComparison
+from cudnn_convert.verification.swaps import EqualPair, Slot, swaps
 from cudnn_convert.verification.weights import (
     Weight,
     by_layer,
@@ -26,6 +28,8 @@ from cudnn_convert.verification.weights import (
 
 _NEAREST = 8
 """How many weights with a similar fingerprint are compared in full."""
+_LOOK_AHEAD = 64
+"""How far out of order a partner is looked for, so that pairing takes linear time."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class WeightSide:
     weights: list[Weight]
     in_flow_order: bool
     """Whether a graph gave the order of its layers."""
+
+    def slots(self) -> dict[Weight, Slot]:
+        return {
+            weight: Slot(
+                weight.layer, weight.name, index if self.in_flow_order and weight.module else None
+            )
+            for index, weight in enumerate(self.weights)
+        }
 
 
 @dataclass(frozen=True)
@@ -53,13 +65,15 @@ def pair_weights(a: WeightSide, b: WeightSide, tolerance: float | None) -> Weigh
     pairs.by_name(only_equal=False)
     pairs.by_order()
     results = {weight: pairs.comparison(weight) for weight in a.weights if weight in pairs.partner}
-    for weight, expected in (*pairs.swapped_by_name(), *pairs.swapped_by_order(a, b)):
-        remark = (
-            f"its values are in {pairs.partner[weight].name}. Fix: swap the layers back, or "
-            "rename them if the other order is meant"
-        )
-        results[weight] = WeightComparison(weight.name, expected.name, False, remark)
-    return WeightPairing(list(results.values()), pairs.free(a.weights), pairs.free(b.weights))
+    slots = a.slots() | b.slots()
+    equal = [
+        EqualPair(slots[one], slots[other], (one.role, one.tensor.shape, other.tensor.shape))
+        for one, other in ((weight, pairs.partner[weight]) for weight in results)
+        if results[one].ok and (one.role or one.tensor.size > 1) and not one.is_constant
+    ]
+    swapped = {result.name: result for result in swaps(equal)}
+    comparisons = [swapped.get(result.name, result) for result in results.values()]
+    return WeightPairing(comparisons, pairs.free(a.weights), pairs.free(b.weights))
 
 
 def _equal_pairs(a: WeightSide, b: WeightSide, tolerance: float | None) -> _Pairs:
@@ -98,82 +112,49 @@ class _Pairs:
                 self._join(weight, other)
 
     def by_value(self) -> None:
-        alike = _by_sizes(w for w in self.free(self._b) if is_number(w.tensor))
-        for sizes, own in _by_sizes(w for w in self._a if is_number(w.tensor)).items():
-            if not (others := self.free(alike.get(sizes, ()))) or not self.free(own):
-                continue
-            table = np.array([other.fingerprint for other in others])
-            # Zeros and ones wait for the rest of their layer, unless that has nothing else.
-            for weight in sorted(self.free(own), key=lambda weight: weight.is_constant):
-                if weight in self.partner or self._has_telling_sibling(weight):
-                    continue
-                order = np.argsort(np.abs(table - weight.fingerprint).max(axis=1), kind="stable")
-                near = (others[i] for i in order if others[i] not in self.partner)
-                if found := self._equal_among(weight, near):
-                    self._join(weight, found)
-        self._by_joined_axes()
+        """Within one shape, then where axes were joined or split."""
+        theirs = _by_sizes(w for w in self._b if is_number(w.tensor))
+        ours = _by_sizes(w for w in self._a if is_number(w.tensor))
+        for sizes, own in ours.items():
+            self._by_value_among(own, theirs.get(sizes, []))
+        for sizes, own in ours.items():
+            shapes = (
+                s for s in theirs if len(s) != len(sizes) and math.prod(s) == math.prod(sizes)
+            )
+            self._by_value_among(own, [other for shape in shapes for other in theirs[shape]])
 
     def by_order(self) -> None:
         alike = _by_sizes(self.free(self._b))
         for sizes, own in _by_sizes(self.free(self._a)).items():
-            others = alike.get(sizes, [])
             for rule in (_has_same_values_somewhere, _has_same_role, _may_be_partners):
-                for weight in own:
-                    if weight not in self.partner:
-                        others = self.free(others)
-                        if found := next((o for o in others if rule(weight, o)), None):
-                            self._join(weight, found)
+                waiting = deque(self.free(alike.get(sizes, ())))
+                for weight in (weight for weight in own if weight not in self.partner):
+                    while waiting and waiting[0] in self.partner:
+                        waiting.popleft()
+                    nearest = self.free(itertools.islice(waiting, _LOOK_AHEAD))
+                    if found := next((other for other in nearest if rule(weight, other)), None):
+                        self._join(weight, found)
 
-    def swapped_by_name(self) -> Iterator[tuple[Weight, Weight]]:
-        """Weights that have each other's names. A mere renumbering makes no such circle."""
-        seen: set[Weight] = set()
-        for start in self._namesake:
-            circle = []
-            weight: Weight | None = start
-            while weight is not None and weight in self._namesake and weight not in seen:
-                seen.add(weight)
-                circle.append(weight)
-                weight = self.partner.get(self._namesake[weight])
-            if weight is start and len(circle) > 1:
-                named = ((member, self._namesake[member]) for member in circle)
-                yield from (pair for pair in named if not self._same(*pair))
-
-    def swapped_by_order(self, a: WeightSide, b: WeightSide) -> Iterator[tuple[Weight, Weight]]:
-        """Layers of one shape that are numbered, as fc1 and fc2 are, against the other's order."""
-        position = {weight: index for side in (a, b) for index, weight in enumerate(side.weights)}
-        renamed = [
-            weight
-            for weight in self._a
-            if weight.role == "weight" and weight in self.partner
-            if weight.layer != self.partner[weight].layer and weight.tensor.ndim > 1
-            if self._same(weight, self.partner[weight])
-        ]
-        groups: dict[object, list[Weight]] = defaultdict(list)
-        for weight in renamed:
-            groups[weight.tensor.shape, self.partner[weight].tensor.shape].append(weight)
-        for own in groups.values():
-            theirs = [self.partner[weight] for weight in own]
-            series = _in_numbered_order(own), _in_numbered_order(theirs)
-            first = series[0] or a.in_flow_order * sorted(own, key=position.__getitem__)
-            second = series[1] or b.in_flow_order * sorted(theirs, key=position.__getitem__)
-            if any(series) and first and second:
-                yield from (p for p in zip(first, second, strict=True) if not self._same(*p))
-
-    def _by_joined_axes(self) -> None:
-        """Equal values in shapes of another rank."""
-        alike: dict[int, list[Weight]] = defaultdict(list)
-        for other in self.free(self._b):
-            alike[other.tensor.size].append(other)
-        for weight in self.free(self._a):
-            others = self.free(alike.get(weight.tensor.size, ()))
-            reshaped = (o for o in others if len(o.sizes) != len(weight.sizes))
-            if weight not in self.partner and (found := self._equal_among(weight, reshaped)):
+    def _by_value_among(self, own: list[Weight], others: list[Weight]) -> None:
+        own, others = self.free(own), self.free(others)
+        if not own or not others:
+            return
+        table = np.array([other.fingerprint for other in others])
+        index = {other: row for row, other in enumerate(others)}
+        # Zeros and ones wait for the rest of their layer, unless that has nothing else.
+        for weight in sorted(own, key=lambda weight: weight.is_constant):
+            if weight in self.partner or self._has_telling_sibling(weight):
+                continue
+            order = np.argsort(np.abs(table - weight.fingerprint).max(axis=1), kind="stable")
+            near = (others[row] for row in order if others[row] not in self.partner)
+            if found := self._equal_among(weight, near):
                 self._join(weight, found)
+                table[index[found]] = np.inf  # to the end of every later order
 
     def _equal_among(self, weight: Weight, others: Iterable[Weight]) -> Weight | None:
         """Of tied weights, the one whose whole layer agrees."""
         fitting = (other for other in others if not _roles_conflict(weight, other))
-        nearest = (other for other, _ in zip(fitting, range(_NEAREST), strict=False))
+        nearest = itertools.islice(fitting, _NEAREST)
         equal = [
             other
             for other in nearest
@@ -234,13 +215,5 @@ def _may_be_partners(a: Weight, b: Weight) -> bool:
     if (a.role and b.role) or not (is_number(a.tensor) and is_number(b.tensor)):
         return False
     is_weight = len(a.sizes) > 1 or (bool(a.sizes) and bool(a.role or b.role))
-    return is_weight and not (a.is_constant or b.is_constant)
-
-
-def _in_numbered_order(weights: Sequence[Weight]) -> list[Weight]:
-    """Empty unless the layers' names differ in one number only. Keras leaves out the first."""
-    stems, numbers = set(), {}
-    for weight in weights:
-        stems.add(re.sub(r"_?\d+", "", weight.layer))
-        numbers[weight] = [int(digits) for digits in re.findall(r"\d{1,9}", weight.layer)]
-    return sorted(weights, key=numbers.__getitem__) if len(stems) == 1 else []
+    # Zeros are more likely an initial state, unless they are in a layer's matrix.
+    return is_weight and not any(w.is_constant and not (w.role and w.sizes[1:]) for w in (a, b))

@@ -16,6 +16,7 @@ from cudnn_convert.checkpoint import Checkpoint
 from cudnn_convert.formats import FORMATS, TORCH_FAMILY
 from cudnn_convert.tensor import Tensor
 from cudnn_convert.verification.pairing import fingerprint
+from cudnn_convert.verification.swaps import spelling
 
 _TORCH_ROLES = ("weight", "bias", "running_mean", "running_var")
 _ROLES = {
@@ -76,7 +77,7 @@ def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[W
             adapted.update(layer.sources)
             module = layer.constructor.partition("(")[0]
             weights += [
-                Weight(f"{layer.name}.{role}", tensor, _spelling(layer.name), role, True, module)
+                Weight(f"{layer.name}.{role}", tensor, spelling(layer.name), role, True, module)
                 for role, tensor in layer.state.items()
             ]
     has_torch_names = FORMATS[checkpoint.format].family == TORCH_FAMILY
@@ -86,9 +87,9 @@ def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[W
         if match := _LAYER_AND_ROLE.fullmatch(name):
             known = has_torch_names and name.rpartition(".")[2] in _TORCH_ROLES
             role = _ROLES.get(match[2].lower(), "")
-            weights.append(Weight(name, tensor, _spelling(match[1] or ""), role, known))
+            weights.append(Weight(name, tensor, spelling(match[1] or ""), role, known))
         else:
-            weights.append(Weight(name, tensor, _spelling(name)))
+            weights.append(Weight(name, tensor, spelling(name)))
     return weights
 
 
@@ -128,10 +129,6 @@ def how_they_differ(a: Weight, b: Weight, tolerance: float | None) -> str:
         return "the values differ" if a.sizes == b.sizes else shapes
     gaps = (np.abs(one - other).max() for one, other in _wide_chunks(first, second))
     return f"the values differ by up to {max(gaps):.2g}"
-
-
-def _spelling(name: str) -> str:
-    return re.sub(r"[./]+", ".", name.removesuffix(":0")).strip(".")
 
 
 def _squeezed(tensor: Tensor) -> Tensor:

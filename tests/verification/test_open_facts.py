@@ -38,6 +38,30 @@ def test_a_fact_that_is_open_on_both_sides_is_harmless(tmp_path):
     assert cudnn_convert.verify(path, runtime=True).ok
 
 
+def test_keras_weights_without_their_model(tmp_path):
+    import keras
+
+    layer = keras.layers.LSTM(7, go_backwards=True, return_sequences=True, activation="softsign")
+    model, x = keras.Sequential([keras.Input((None, 5)), layer]), recorded_input(5)
+    weights, whole, export = (tmp_path / name for name in ("m.weights.h5", "m.keras", "m.npz"))
+    model.save_weights(weights)
+    model.save(whole)
+    needed = r"--set \S+:activation=softsign .*--set \S+:go_backwards=true"
+    with pytest.raises(cudnn_convert.Refused, match=needed):
+        cudnn_convert.verify(weights, whole)
+    assert cudnn_convert.verify(weights, weights).ok
+    report = mismatch(weights, inputs=x, expect=np.asarray(model(x)), batch_first=True)
+    assert re.search(needed + "$", report.error.message)
+    # torch.nn's weights cannot state a direction.
+    facts = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    cudnn_convert.convert(weights, export, facts=facts)
+    bare = saved(
+        tmp_path / "bare",
+        rnn={k.split(".")[-1]: v for k, v in np.load(export).items() if "_l0" in k},
+    )
+    assert cudnn_convert.verify(weights, bare, facts=facts).ok
+
+
 def test_a_mismatch_under_every_value_names_the_open_facts(tmp_path):
     module, path, stated = plain_rnn(tmp_path, "rnn_tanh")
     state = arrays_of(module)

@@ -106,6 +106,16 @@ def test_a_faulty_stack_finds_its_partner_among_look_alikes(tmp_path):
     assert "not with the stack of its own name" in str(report.warnings[0])
 
 
+def test_stacks_that_changed_places(tmp_path):
+    first, second = (torch_module(Shape("gru", 5, 5), seed) for seed in (0, 1))
+    a = saved(tmp_path / "a", rnn1=first, rnn2=second)
+    for names in (("rnn1", "rnn2"), ("gru", "gru_1")):
+        b = saved(tmp_path / "b", **dict(zip(names, (first, second), strict=True)))
+        assert cudnn_convert.verify(a, b).ok
+        b = saved(tmp_path / "b", **dict(zip(names, (second, first), strict=True)))
+        assert "swap the layers back" in mismatch(a, b).error.message
+
+
 def test_stacks_that_differ_only_in_their_biases_pair_up(tmp_path):
     first = arrays_of(torch_module(Shape("gru", 5, 7)))
     second = first | {"bias_ih_l0": first["bias_ih_l0"] + 1}

@@ -1,15 +1,18 @@
 """Diagnoses that could mislead, and the limits of the search."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import cudnn_convert
-from cudnn_convert.rnn.stack import Shape
+from cudnn_convert.rnn.compare import rows_of
+from cudnn_convert.rnn.stack import Shape, Variant
 from cudnn_convert.verification import between, network, replay
 from cudnn_convert.verification.faults import FIXES, faults_of
+from cudnn_convert.verification.pairing import pair
 from tests.modules import arrays_of, output_of, torch_module
 from tests.verification.ports import (
     FAULTS,
@@ -93,6 +96,15 @@ def test_the_final_state_of_torch(tmp_path, monkeypatch, layers, both, steps, ba
     assert cudnn_convert.verify(path, expect=h_n, **options).ok
     h_n[0, 1, 2] += 0.01
     assert mismatch(path, expect=h_n, **options).comparisons[0].difference > 0.005
+
+
+def test_other_equations_differ_even_if_the_seeded_input_hides_them(tmp_path):
+    path = saved(tmp_path / "a", rnn=torch_module(Shape("lstm", 5, 7)))
+    (match,) = pair(cudnn_convert.load(path).stacks, cudnn_convert.load(path).stacks).matches
+    clipped = replace(match.b[0][0].stack, variant=Variant(cell_clip=50.0))
+    result = between.compare(replace(match, b=rows_of(clipped)), None)
+    assert (result.ok, result.difference) == (False, 0)
+    assert "clipped at 50" in result.remark
 
 
 def test_every_kind_has_a_fix():
