@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from measure import CUDNN_CONVERT, Cost, measure
 
-from cudnn_convert.formats import FORMATS, Format
+from cudnn_convert.frameworks import FORMATS, Format
 
 # Width, layers and stacks of bidirectional LSTMs: the small size, then ten times that.
 AXES = {

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from cudnn_convert import pipeline
-from cudnn_convert.destinations import plan_destinations
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.errors import EnvironmentFault, UsageError
-from cudnn_convert.options import Options
-from cudnn_convert.report import Report
+from cudnn_convert.jobs import convert as pipeline
+from cudnn_convert.jobs.destinations import plan_destinations
 
 from .pipes import DASH
 from .progress import Progress

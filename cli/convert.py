@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from cudnn_convert.arrays import FLOAT_NAMES, dtype_named
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.core.arrays import FLOAT_NAMES, dtype_named
 from cudnn_convert.errors import UsageError
-from cudnn_convert.formats import FORMATS
-from cudnn_convert.formats.detect import source_format
-from cudnn_convert.options import Options
-from cudnn_convert.report import Report
+from cudnn_convert.frameworks import FORMATS
+from cudnn_convert.frameworks.detect import source_format
 
 from . import flags
 from .batch import convert_all, convert_one
@@ -131,8 +131,11 @@ def _convert(source: Path, destination: Path, options: Options, quiet: bool) -> 
     if destination != DASH:
         return convert_one(source, destination, options, quiet)
     target = FORMATS[options.to] if options.to else source_format(source, options.source_format)
-    # Of TensorFlow's forms, only a frozen graph is one file.
-    name = "model" + (".pb" if target.name == "tensorflow" else target.extension)
-    if target.name == "keras-h5" and source.name.lower().endswith(".weights.h5"):
-        name = "model.weights.h5"
+    # A longer ending such as .weights.h5 chooses a form of the format, so the source's is kept.
+    kept = [
+        end
+        for end in target.other_extensions
+        if end.count(".") > 1 and source.name.lower().endswith(end)
+    ]
+    name = "model" + (kept[0] if kept else target.single_file_extension or target.extension)
     return to_standard_output(name, lambda path: convert_one(source, path, options, quiet))

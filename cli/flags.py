@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from cudnn_convert.checkpoint.settings import KEYS
 from cudnn_convert.errors import UsageError
-from cudnn_convert.formats import FORMATS, parse_setting
-from cudnn_convert.settings import KEYS
+from cudnn_convert.frameworks import FORMATS, parse_setting
 
 PATH = click.Path(readable=False, allow_dash=True, path_type=Path)
 """Completes as a path. Whether it exists is the library's business: a prefix does not."""

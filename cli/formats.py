@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from cudnn_convert.formats import FORMATS
-from cudnn_convert.report import SCHEMA
+from cudnn_convert.checkpoint.report import SCHEMA
+from cudnn_convert.frameworks import FORMATS
 
 from . import flags
 from .render import table

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from cudnn_convert import inspection
-from cudnn_convert.inspection import InspectReport, TensorSummary
-from cudnn_convert.notes import counted, listed
-from cudnn_convert.open_facts import describe_open
-from cudnn_convert.report import Report, StackReport
+from cudnn_convert.checkpoint.open_facts import describe_open
+from cudnn_convert.checkpoint.report import Report, StackReport
+from cudnn_convert.core.notes import counted, listed
+from cudnn_convert.jobs import inspect as inspection
+from cudnn_convert.jobs.inspect import InspectReport, TensorSummary
 
 from . import flags
 from .pipes import DASH, with_source

@@ -7,9 +7,9 @@ import signal
 import traceback
 from collections.abc import Callable
 
+from cudnn_convert.checkpoint.report import ErrorReport, FileReport, Report
+from cudnn_convert.containers.publish import STOP_SIGNALS
 from cudnn_convert.errors import ConvertError, EnvironmentFault
-from cudnn_convert.publish import STOP_SIGNALS
-from cudnn_convert.report import ErrorReport, FileReport, Report
 
 BUG_EXIT_CODE = 70
 

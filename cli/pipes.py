@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cudnn_convert.command_line import shell_word
+from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.errors import EnvironmentFault, UsageError
-from cudnn_convert.report import Report
+from cudnn_convert.jobs.command_line import shell_word
 
 from .jobs import attempt
 

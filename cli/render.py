@@ -6,9 +6,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
-from cudnn_convert.notes import Note, listed
-from cudnn_convert.open_facts import describe_open
-from cudnn_convert.report import FileReport, Report, StackReport
+from cudnn_convert.checkpoint.open_facts import describe_open
+from cudnn_convert.checkpoint.report import FileReport, Report, StackReport
+from cudnn_convert.core.notes import Note, listed
 
 _LOG_COMMAND = re.compile(r"(?<!\S):(?=:)|#(?=#(vso)?\[)")
 """How commands to GitHub Actions and Azure Pipelines start."""

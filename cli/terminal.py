@@ -12,8 +12,8 @@ from typing import Any
 
 import click
 
+from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.errors import EnvironmentFault
-from cudnn_convert.report import Report
 
 from .render import note_lines, plain, report_lines
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import click
 
+from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.checks.verify.report import Comparison, VerifyReport
+from cudnn_convert.core.notes import counted, listed
 from cudnn_convert.errors import CheckFailed, Refused
-from cudnn_convert.formats import parse_setting
-from cudnn_convert.notes import counted, listed
-from cudnn_convert.report import Report
-from cudnn_convert.verification.report import Comparison, VerifyReport
+from cudnn_convert.frameworks import parse_setting
 
 from . import flags
 from .pipes import DASH, with_source
@@ -69,8 +69,8 @@ def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) 
 
     On a mismatch the exit code is 1, and the fault is named if undoing it makes the outputs agree.
     """
-    from cudnn_convert.verification import job
-    from cudnn_convert.verification.request import Request, Side
+    from cudnn_convert.checks.verify.request import Request, Side
+    from cudnn_convert.jobs import verify as job
 
     about_a = [options.pop(key) for key in ("source_format", "settings", "architecture")]
     about_b = [options.pop(key) for key in ("from_b", "settings_b", "architecture_b")]

@@ -17,9 +17,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.containers.publish import STOP_SIGNALS, remove_leftovers
 from cudnn_convert.errors import ConvertError, EnvironmentFault, UnreadableSource
-from cudnn_convert.publish import STOP_SIGNALS, remove_leftovers
-from cudnn_convert.report import Report
 
 from .jobs import Stopped, attempt, failure, stop_on_signals
 

@@ -1,7 +1,10 @@
 """Moves recurrent weights between cuDNN's layout and the layouts that run on a CPU."""
 
-from cudnn_convert.api import convert, inspect, load, verify
-from cudnn_convert.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.checks.verify.report import Comparison, Diagnosis, VerifyReport
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import (
     CheckFailed,
     ConvertError,
@@ -10,12 +13,9 @@ from cudnn_convert.errors import (
     UnreadableSource,
     UsageError,
 )
-from cudnn_convert.inspection import InspectReport
-from cudnn_convert.notes import Note
-from cudnn_convert.report import Report
+from cudnn_convert.jobs.api import convert, inspect, load, verify
+from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import Stack
-from cudnn_convert.tensor import Tensor
-from cudnn_convert.verification.report import Comparison, Diagnosis, VerifyReport
 
 __version__ = "0.1.0"
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
-    from cudnn_convert.report import Report
+    from cudnn_convert.checkpoint.report import Report
 
 _PARSERS = frozenset(
     {

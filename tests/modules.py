@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.rnn.stack import CellWeights, Shape, Stack
-from cudnn_convert.tensor import Tensor
 
 CELLS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
 _LEAVES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")

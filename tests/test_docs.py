@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import pytest
 
-from cudnn_convert.formats import FORMATS
+from cudnn_convert.frameworks import FORMATS
 from cudnn_convert_cli.main import command
 
 ROOT = Path(__file__).parent.parent

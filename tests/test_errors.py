@@ -3,8 +3,8 @@ import json
 import pytest
 
 from cudnn_convert import Refused, UnreadableSource
+from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import reading
-from cudnn_convert.notes import listed
 
 
 def test_a_parsers_error_is_damage():

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from cudnn_convert.arrays import Array, DType
 from cudnn_convert.containers.limits import MAX_RANK, check_expansion, check_limit
+from cudnn_convert.core.arrays import Array, DType
 from cudnn_convert.errors import UnreadableSource
 
 

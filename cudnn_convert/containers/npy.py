@@ -10,11 +10,11 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from cudnn_convert.arrays import Array, DType, as_bytes, contiguous
 from cudnn_convert.containers.archive import Archive, ViewFile, new_member
 from cudnn_convert.containers.binary import Cursor
+from cudnn_convert.core.arrays import Array, DType, as_bytes, contiguous
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.tensor import Tensor
 
 MAGIC = b"\x93NUMPY"
 _ALIGNMENT = 64

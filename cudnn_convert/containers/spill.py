@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from cudnn_convert.arrays import Array, as_bytes, contiguous
 from cudnn_convert.containers.binary import Cursor, map_open_file
-from cudnn_convert.tensor import Tensor
+from cudnn_convert.core.arrays import Array, as_bytes, contiguous
+from cudnn_convert.core.tensor import Tensor
 
 _IN_MEMORY_BYTES = 256 << 20
 _ALIGNMENT = 64

@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cudnn_convert.arrays import Array, DType
 from cudnn_convert.containers.binary import Cursor
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
+from cudnn_convert.core.arrays import Array, DType
 from cudnn_convert.errors import UnreadableSource
 
 

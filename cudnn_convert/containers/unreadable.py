@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from cudnn_convert.arrays import Array
+from cudnn_convert.core.arrays import Array
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.tensor import Tensor
 
 
 def unreadable_tensor(name: str, reason: str) -> Tensor:

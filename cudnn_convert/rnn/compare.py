@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudnn_convert.arrays import (
+from cudnn_convert.core.arrays import (
     FLOAT32,
     FLOAT64,
     Array,

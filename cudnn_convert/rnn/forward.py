@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from cudnn_convert.arrays import Array
+from cudnn_convert.core.arrays import Array
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack, Variant
 

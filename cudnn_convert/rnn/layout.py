@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from cudnn_convert.arrays import FLOAT64, Array, DType, cast, copy_into
+from cudnn_convert.core.arrays import FLOAT64, Array, DType, cast, copy_into
+from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.stack import GATES, Cell, CellWeights, Stack
-from cudnn_convert.tensor import Tensor, concatenate
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.arrays import Array, copy_into
+from cudnn_convert.core.arrays import Array, copy_into
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.stack import BIAS_MODES, GATES, BufferShape, CellWeights, Shape, Stack
-from cudnn_convert.tensor import Tensor
 
 
 def packed_size(shape: Shape) -> int:

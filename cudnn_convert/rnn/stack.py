@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
-from cudnn_convert.arrays import FLOAT64, DType, common_dtype, is_float
+from cudnn_convert.core.arrays import FLOAT64, DType, common_dtype, is_float
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.tensor import Tensor
 
 Cell: TypeAlias = Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
 LayoutName: TypeAlias = Literal["gemm", "cudnn"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cudnn_convert import UsageError
-from cudnn_convert.destinations import plan_destinations
+from cudnn_convert.jobs.destinations import plan_destinations
 from tests.cases import DATA, assert_recorded_outputs, case
 
 RAW = case("raw/bigru_2layer")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load, save_file
 
-from cudnn_convert.formats import FORMATS
+from cudnn_convert.frameworks import FORMATS
 from tests.cases import assert_recorded_outputs, case
 
 RAW = case("raw/bigru_2layer")

@@ -6,8 +6,8 @@ import pytest
 
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import case
+from tests.checks.verify.ports import FAULTS, ported, saved
 from tests.modules import arrays_of, torch_module
-from tests.verification.ports import FAULTS, ported, saved
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import cudnn_convert
 from tests.differential.models import BATCH, run
-from tests.formats.onnx.running import run_onnx
+from tests.frameworks.onnx.running import run_onnx
 
 TARGETS = ("onnx", "keras", "h5", "safetensors")
 FAULTS = ("wrong", "unloadable", "failed")

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from cudnn_convert.arrays import FLOAT16
+from cudnn_convert.core.arrays import FLOAT16
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.layout import Layout, apply_layout, join_gates, split_gates, undo_layout
 from cudnn_convert.rnn.stack import CellWeights, Shape, Stack
-from cudnn_convert.tensor import Tensor
 from tests.cases import assert_close
 from tests.modules import output_of, random_shape, sequence, stack_of, torch_module
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.packed import input_size_for, pack, packed_size, unpack
 from cudnn_convert.rnn.stack import Shape
-from cudnn_convert.tensor import Tensor
 from tests.cases import assert_close, cases
 from tests.modules import random_shape, stack_of, torch_module
 

@@ -1,0 +1,79 @@
+"""What each real library offers once it has loaded a file."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from cudnn_convert.core.arrays import Array, DType
+from cudnn_convert.errors import CheckFailed, ConvertError, Refused
+
+
+class NotRunnable(Refused):
+    """No library here can run the file, or it could only by running code that the file holds."""
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stack, a layer or a direction, which the library runs on its own from a zero state."""
+
+    label: str
+    input_size: int
+    run: Callable[[Array], Array]
+    """Time-major; output t belongs to input t."""
+
+
+class Model(Protocol):
+    library: str
+    inputs: list[Port]
+    """Empty if the file holds weights alone."""
+
+    def run(self, feeds: Mapping[str, Array], wanted: Sequence[str] = ()) -> dict[str, Array]:
+        """Every output in order, and whichever of `wanted` the library can fetch as well."""
+
+    def parts(self) -> Iterator[Part]: ...
+
+
+@contextmanager
+def in_library(what: str) -> Iterator[None]:
+    """Keeps a library's noise off the terminal, and makes its failure the check's."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        with _silence():
+            yield
+    except (ConvertError, MemoryError):
+        raise
+    except Exception as fault:
+        cause = " ".join(str(fault).split())[:400]
+        raise CheckFailed(f"{what} failed ({type(fault).__name__}: {cause})") from fault
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    with ExitStack() as undo:
+        if not os.environ.get("CUDNN_CONVERT_DEBUG"):
+            # Libraries keep the stream that they find on import, so only descriptors are swapped.
+            for number, stream in ((1, sys.stdout), (2, sys.stderr)):
+                stream.flush()
+                saved = os.dup(number)
+                undo.callback(os.close, saved)
+                undo.callback(os.dup2, saved, number)
+                undo.callback(stream.flush)
+                with Path(os.devnull).open("w") as nothing:
+                    os.dup2(nothing.fileno(), number)
+            undo.enter_context(redirect_stdout(sys.stderr))
+            undo.enter_context(warnings.catch_warnings(action="ignore"))
+        yield

@@ -1,0 +1,57 @@
+"""The options of a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from cudnn_convert.checkpoint.settings import Setting
+from cudnn_convert.core.arrays import Array, DType
+from cudnn_convert.rnn.stack import LayoutName
+
+Recorded: TypeAlias = Path | Array | Sequence[Array]
+"""A file, an array, or one (time, features) array per sequence."""
+
+
+def _silent(stage: str) -> None:
+    """The library reports progress to nobody unless asked."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is the command's flag of the same name."""
+
+    to: str | None = None
+    source_format: str | None = None
+    layout: LayoutName | None = None
+    """None is the target's default; writers always get a layout that their format has."""
+    settings: Sequence[Setting] = ()
+    assume_defaults: bool = False
+    inputs: Sequence[Recorded] = ()
+    expect: Sequence[Recorded] = ()
+    """The output that was recorded for each of `inputs`."""
+    batch_first: bool = False
+    lengths: Path | Sequence[int] | None = None
+    stacks_only: bool = False
+    stacks: Sequence[str] = ()
+    """Export only the stacks of these names; implies `stacks_only`."""
+    dtype: DType | None = None
+    renames: Sequence[tuple[str, str]] = ()
+    architecture: Path | None = None
+    target_forget_bias: float | None = None
+    input_shapes: Sequence[tuple[int | None, ...]] = ()
+    """For a whole ONNX model, one per input; None is a free axis."""
+    model_key: str | None = None
+    """Which entry of a Torch7 table is the model."""
+    strict: bool = False
+    verify: bool = True
+    runtime: bool = False
+    force: bool = False
+    destination: Path = Path()
+    """Where the output will be in the end, for messages. Writers write to a staging folder."""
+    makes_folder: bool = False
+    """Whether --out-dir named the destination, whose folder may then not exist afterwards."""
+    progress: Callable[[str], None] = _silent
+    """Called with the name of each stage as it starts."""

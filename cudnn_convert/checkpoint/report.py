@@ -1,0 +1,124 @@
+"""The result of a job, and its JSON form."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.facts import OpenFact
+from cudnn_convert.core.notes import Note
+from cudnn_convert.errors import ConvertError
+from cudnn_convert.rnn.stack import Origin, Stack
+
+SCHEMA = 1
+
+
+@dataclass
+class FileReport:
+    path: str
+    format: str | None = None
+    form: str | None = None
+    files: list[str] = field(default_factory=list)
+    """Of a target: every file and folder that was written."""
+
+
+@dataclass
+class StackReport:
+    name: str
+    cell: str
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bidirectional: bool
+    proj_size: int
+    layout: str
+    dtype: str
+    go_backwards: bool | None
+    """None where it is unknown."""
+    batch_first: bool | None
+    departures: list[str]
+    """How the cell differs from cuDNN's."""
+    origins: dict[str, Origin]
+    shares_weights_with: str | None
+    target_name: str | None = None
+    usage: str | None = None
+    """The target framework's equivalent."""
+
+    @staticmethod
+    def of(stack: Stack, shares_weights_with: str | None) -> StackReport:
+        shape = asdict(stack.shape)
+        shape["cell"] = stack.known_cell
+        stated: dict[str, Origin] = dict.fromkeys(shape, "stated")
+        return StackReport(
+            name=stack.name,
+            **shape,
+            layout=stack.layout,
+            dtype=stack.dtype.name,
+            go_backwards=None if stack.is_unknown("go_backwards") else stack.go_backwards,
+            batch_first=stack.batch_first,
+            departures=stack.known_departures(),
+            origins=stated | dict(stack.origins),
+            shares_weights_with=shares_weights_with,
+        )
+
+
+@dataclass
+class ErrorReport:
+    kind: str
+    exit_code: int
+    message: str
+
+
+@dataclass
+class Report:
+    """Every field is a key of the JSON object. `inspect` and `verify` add some of their own."""
+
+    source: FileReport
+    target: FileReport | None = None
+    mode: str | None = None
+    """Of a conversion: "rewrite", "export" or "model" (a whole model as ONNX)."""
+    stacks: list[StackReport] = field(default_factory=list)
+    modules: dict[str, str] = field(default_factory=dict)
+    gpu_only: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    open_facts: list[OpenFact] = field(default_factory=list)
+    """What neither the file nor the user says. A job that succeeded does not depend on it."""
+    notes: list[Note] = field(default_factory=list)
+    error: ErrorReport | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    @property
+    def exit_code(self) -> int:
+        return self.error.exit_code if self.error else 0
+
+    @property
+    def warnings(self) -> list[Note]:
+        return [note for note in self.notes if note.is_warning]
+
+    def describe(self, checkpoint: Checkpoint) -> None:
+        """Takes over what was read from the source."""
+        self.source.format, self.source.form = checkpoint.format, checkpoint.form or None
+        owners: dict[object, str] = {}
+        for stack in checkpoint.stacks:
+            self.stacks.append(StackReport.of(stack, owners.get(stack.layers)))
+            owners.setdefault(stack.layers, stack.name)
+        self.gpu_only = list(checkpoint.gpu_only)
+        self.open_facts = checkpoint.facts.open
+        self.notes += checkpoint.notes
+
+    def fail(self, fault: ConvertError) -> None:
+        """Records a fault, and lets whoever catches it find this report."""
+        self.error = ErrorReport(fault.kind, fault.exit_code, str(fault))
+        fault.report = self
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["notes"] = [
+            {"kind": n.kind, "where": n.where, "message": n.message, "warning": n.is_warning}
+            for n in self.notes
+        ]
+        return {"schema": SCHEMA, "ok": self.ok, **fields}

@@ -1,0 +1,1 @@
+"""What an output must pass before it is published, and the comparisons of `verify`."""

@@ -1,0 +1,116 @@
+"""Biases that were dropped, doubled, wrongly summed or shifted."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from cudnn_convert.checks.verify.faults.fault import Change, Fault, by_gate, on_parts
+from cudnn_convert.checks.verify.network import Unit
+from cudnn_convert.core.arrays import Array
+
+FORGET_BIAS_STARTS = (0, 1, -1)
+"""By how much an LSTM's two biases differ in the forget gate when training starts."""
+
+
+def with_twin_bias(part: str, start: float, unit: Unit) -> Unit | None:
+    """Restores a bias that is all zeros from the other one.
+
+    Both get the same gradient, so training keeps them equal, except for a forget bias.
+    """
+    other = unit.arrays["br" if part == "bw" else "bw"]
+    if unit.arrays[part].any() or not other.any():
+        return None
+    return unit.changed(**{part: other + by_gate(other, (0, start, 0, 0)) if start else other})
+
+
+def bias_faults(gates: str) -> Iterator[Fault]:
+    _Pair: TypeAlias = Callable[[Array, Array], tuple[Array, Array] | None]
+
+    def fault(kind: str, text: str, plant: _Pair, undo: _Pair | None = None) -> Fault:
+        def lifted(function: _Pair) -> Change:
+            def change(unit: Unit) -> Unit | None:
+                old = unit.arrays["bw"], unit.arrays["br"]
+                new = function(*old)
+                if new is None or all(map(np.array_equal, old, new)):
+                    return None
+                return unit.changed(bw=new[0], br=new[1])
+
+            return change
+
+        return Fault(kind, text, lifted(plant), lifted(undo) if undo else None)
+
+    lacks = "a bias is dropped: {bad} lacks "
+    recurrent, first = lacks + "the recurrent bias (bias_hh)", lacks + "the input bias (bias_ih)"
+    yield fault("bias_dropped", lacks + "its biases", lambda w, r: (0 * w, 0 * r))
+    yield fault("bias_dropped", recurrent, lambda w, r: (w, 0 * r))
+    yield fault("bias_dropped", first, lambda w, r: (0 * w, r))
+    for start in FORGET_BIAS_STARTS[: 3 if gates == "ifgo" else 1]:
+        for text, part in ((recurrent, "br"), (first, "bw")):
+            yield Fault("bias_dropped", text, None, functools.partial(with_twin_bias, part, start))
+    doubled, summed = "the bias is doubled: ", "the biases are wrongly summed: "
+    twice = fault(
+        "bias_doubled",
+        doubled + "{bad} has twice that of {good} (or two biases were averaged in {good})",
+        lambda w, r: (2 * w, 2 * r),
+        lambda w, r: (w / 2, r / 2),
+    )
+    yield replace(twice, fix="make the sum of the two biases the same on both sides")
+    yield fault(
+        "bias_doubled",
+        doubled + "{bad} has the whole bias in both of its places",
+        lambda w, r: (w + r, w + r),
+        lambda w, r: (w, 0 * r) if (w == r).all() else None,
+    )
+
+    def holds(total: Array, part: Array) -> bool:
+        """Outside a GRU, taking the part from the total equals dropping it: go by their looks."""
+        return gates == "rzn" or bool(total @ part > 0.45 * (part @ part))
+
+    for which, plant, undo in (
+        ("recurrent", lambda w, r: (w + r, r), lambda w, r: (w - r, r) if holds(w, r) else None),
+        ("input", lambda w, r: (w, w + r), lambda w, r: (w, r - w) if holds(r, w) else None),
+    ):
+        text = doubled + f"{{bad}} has the {which} bias both in the sum and on its own"
+        yield fault("bias_doubled", text, plant, undo)
+    if gates == "rzn":
+        text = "a bias is dropped: {bad} lacks the candidate's recurrent bias"
+        yield fault("bias_dropped", text, lambda w, r: (w, r * by_gate(r, (1, 1, 0))))
+        text = summed + "{bad} merges the GRU candidate's two, which the reset gate keeps apart"
+        yield fault("bias_summed", text, lambda w, r: (w + r, 0 * r))
+        yield fault("bias_summed", text, lambda w, r: (0 * w, w + r))
+        yield fault("bias_summed", text, lambda w, r: ((w + r) / 2, (w + r) / 2))
+        text = summed + "the input and recurrent biases have changed places in {bad}"
+        yield replace(fault("bias_summed", text, *[lambda w, r: (r, w)] * 2), mutual=True)
+    text = summed + "{bad} subtracts one from the other"
+    yield replace(fault("bias_summed", text, *[lambda w, r: (w, -r)] * 2), mutual=True)
+    for how, axes in (("neighbouring values", (-1, 2, 1)), ("whole gates", (len(gates), 2, -1))):
+        yield fault(
+            "bias_summed",
+            summed + f"{{bad}} pairs {how} of the joined vector, not its two halves",
+            functools.partial(_interleaved, axes),
+        )
+
+
+def forget_bias_fault(value: float, guessed: bool = False) -> Fault:
+    def shift(amount: float) -> Change:
+        return on_parts(("bw",), lambda bias: bias + by_gate(bias, (0, amount, 0, 0)))
+
+    text = (
+        f"a forget bias of {value:.3g} is added in {{bad}} that {{good}} does not have"
+        if value > 0
+        else f"a forget bias of {-value:.3g} is missing from {{bad}}"
+    )
+    verb = f"subtract {value:.3g} from" if value > 0 else f"add {-value:.3g} to"
+    fix = f"{verb} the forget gate's part of one bias, the second quarter in torch.nn"
+    undo = None if guessed else shift(-value)
+    return Fault("forget_bias", text, shift(value), undo, mutual=True, fix=fix)
+
+
+def _interleaved(axes: tuple[int, ...], first: Array, second: Array) -> tuple[Array, Array]:
+    pairs = np.concatenate([first, second]).reshape(axes)
+    return pairs[:, 0].ravel(), pairs[:, 1].ravel()

@@ -1,0 +1,61 @@
+"""ONNX and Keras have no projection: they hold R Q in the cell, and multiply its output by Q."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.core.arrays import FLOAT64, Array, epsilon, is_float
+from cudnn_convert.rnn.stack import CellWeights, Stack
+
+_FOLDING_FORMATS = ("onnx", "keras", "keras-h5")
+
+
+@dataclass
+class Folded:
+    """Stacks as the other checkpoint can hold them."""
+
+    stacks: list[Stack] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    """The projections that the other checkpoint lacks."""
+    kernels: set[str] = field(default_factory=set)
+    """Its tensors that hold the rest."""
+
+
+def folded_for(stacks: list[Stack], other: Checkpoint) -> Folded:
+    if other.format not in _FOLDING_FORMATS:
+        return Folded(stacks)
+    result = Folded()
+    for stack in stacks:
+        if not stack.shape.proj_size:
+            result.stacks.append(stack)
+            continue
+        for index, layer in enumerate(stack.layers):
+            name = f"{stack.name}, layer {index}" if len(stack.layers) > 1 else stack.name
+            built = Stack.build(name, stack.cell, [[weights.folded() for weights in layer]])
+            result.stacks.append(replace(stack, name=name, shape=built.shape, layers=built.layers))
+            kernels = _projection_kernels(other, layer)
+            result.kernels.update(kernels)
+            if not kernels:
+                result.missing.append(f"the projection of {name}")
+    return result
+
+
+def _projection_kernels(checkpoint: Checkpoint, layer: Sequence[CellWeights]) -> list[str]:
+    """As a kernel for each direction, or as one with both on its diagonal."""
+    kernels = [w.projection.load().astype(FLOAT64).T for w in layer if w.projection]
+    diagonal = np.block([[k if k is own else 0 * k for k in kernels] for own in kernels])
+    apart = [_holders(checkpoint, kernel) for kernel in kernels]
+    return _holders(checkpoint, diagonal) or [n for names in apart if all(apart) for n in names]
+
+
+def _holders(checkpoint: Checkpoint, expected: Array) -> list[str]:
+    return [
+        name
+        for name, t in checkpoint.tensors.items()
+        if t.shape == expected.shape and is_float(t.dtype)
+        if np.allclose(t.load().astype(FLOAT64), expected, rtol=epsilon(t.dtype), atol=1e-7)
+    ]

@@ -1,0 +1,176 @@
+"""The weights outside the stacks, and whether two of them hold the same values."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checks.verify.pairing import fingerprint
+from cudnn_convert.checks.verify.swaps import spelling
+from cudnn_convert.core.arrays import FLOAT64, Array, chunks, epsilon, is_float
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks import FORMATS
+
+_TORCH_ROLES = ("weight", "bias", "running_mean", "running_var")
+_ROLES = {
+    **{role: role for role in _TORCH_ROLES},
+    **dict.fromkeys(("kernel", "embeddings", "gamma", "weights", "w"), "weight"),
+    **dict.fromkeys(("beta", "biases", "b"), "bias"),
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+    "moving_var": "running_var",
+}
+"""torch.nn's name for what each framework calls the parts of a layer."""
+_LAYER_AND_ROLE = re.compile(rf"(?:(.*?)[./_])??({'|'.join(_ROLES)})(?::0)?", re.I | re.S)
+_COUNTER = re.compile(r"(.*[./])?(num_batches_tracked|global_step|step|epoch|iterations)", re.S)
+_MOST_AXES = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    tensor: Tensor
+    layer: str
+    """Its name without the role, in one spelling for all formats."""
+    role: str = ""
+    """One of torch.nn's names, or empty where nothing tells."""
+    in_torch_shape: bool = False
+    """Whether the order of its axes is known to be torch.nn's."""
+    module: str = ""
+    """The kind of its layer, where the file states it: "nn.Linear"."""
+    slack: float = 0.0
+    """By how much values that were computed here may be off."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Equal for names that correspond, as `dense/kernel` and `dense.weight` do."""
+        return self.layer, self.role
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The same for every order of the axes."""
+        return tuple(sorted(_squeezed(self.tensor).shape))
+
+    @functools.cached_property
+    def fingerprint(self) -> Array:
+        return fingerprint([self.tensor.load()])
+
+    @functools.cached_property
+    def is_constant(self) -> bool:
+        """Zeros or ones are found in many layers, so they do not tell one from another."""
+        values = self.tensor.load()
+        return all((chunk == values.flat[0]).all() for chunk in chunks(values))
+
+
+def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[Weight]:
+    """Known layers in torch.nn's shapes, then the other tensors as they are stored."""
+    weights, adapted = [], set(left_out)
+    for layer in checkpoint.layers:
+        if not any(source in left_out for source in layer.sources):
+            adapted.update(layer.sources)
+            module = layer.constructor.partition("(")[0]
+            weights += [
+                Weight(f"{layer.name}.{role}", tensor, spelling(layer.name), role, True, module)
+                for role, tensor in layer.state.items()
+            ]
+    has_torch_names = FORMATS[checkpoint.format].is_state_dict
+    for name, tensor in checkpoint.tensors.items():
+        if name in adapted or not tensor.size or (tensor.size == 1 and _COUNTER.fullmatch(name)):
+            continue
+        if match := _LAYER_AND_ROLE.fullmatch(name):
+            known = has_torch_names and name.rpartition(".")[2] in _TORCH_ROLES
+            role = _ROLES.get(match[2].lower(), "")
+            weights.append(Weight(name, tensor, spelling(match[1] or ""), role, known))
+        else:
+            weights.append(Weight(name, tensor, spelling(name)))
+    return weights
+
+
+def by_layer(weights: Iterable[Weight]) -> dict[str, dict[str, Weight]]:
+    """Those that have a role, by layer and then role."""
+    layers: dict[str, dict[str, Weight]] = defaultdict(dict)
+    for weight in weights:
+        if weight.role:
+            layers[weight.layer][weight.role] = weight
+    return layers
+
+
+def same_values(a: Weight, b: Weight, tolerance: float | None) -> bool:
+    """Axes may be in another order only where the order of one side is unknown."""
+    is_fixed = (a.in_torch_shape and b.in_torch_shape) or a.name == b.name
+    # A product with one-hot vectors is an embedding, whose table is the other way round.
+    is_fixed &= {a.module, b.module} != {"nn.Embedding", "nn.Linear"}
+    limit = max(tolerance or 0.0, a.slack, b.slack)
+    return _equal_in_some_order(a.tensor, b.tensor, limit, is_fixed)
+
+
+def how_they_differ(a: Weight, b: Weight, tolerance: float | None) -> str:
+    shapes = f"the shapes are {a.tensor.shape} and {b.tensor.shape}"
+    if a.tensor.size != b.tensor.size:
+        return shapes
+    if not (is_number(a.tensor) and is_number(b.tensor)):
+        return "the values differ"
+    if _equal_in_some_order(a.tensor, b.tensor, tolerance, is_fixed=False):
+        return "it is transposed. Fix: transpose it back"
+    first, second = a.tensor.load(), b.tensor.load()
+    for side, values, other in (("B", second, first), ("A", first, second)):
+        if not _is_finite(values) and _is_finite(other):
+            return f"{side} holds values that are NaN or infinite"
+    if _equal(np.sort(first, axis=None), np.sort(second, axis=None), tolerance):
+        return "the same values are in another order. Fix: look for a reshape that should transpose"
+    if first.squeeze().shape != second.squeeze().shape:
+        return "the values differ" if a.sizes == b.sizes else shapes
+    gaps = (np.abs(one - other).max() for one, other in _wide_chunks(first, second))
+    return f"the values differ by up to {max(gaps):.2g}"
+
+
+def _squeezed(tensor: Tensor) -> Tensor:
+    return tensor.reshape(*(size for size in tensor.shape if size != 1))
+
+
+def is_number(tensor: Tensor) -> bool:
+    return tensor.dtype.kind in "biu" or is_float(tensor.dtype)
+
+
+def _is_finite(values: Array) -> bool:
+    return all(np.isfinite(chunk).all() for chunk in chunks(values))
+
+
+def _equal_in_some_order(a: Tensor, b: Tensor, tolerance: float | None, is_fixed: bool) -> bool:
+    a, b = _squeezed(a), _squeezed(b)
+    if a.size != b.size:
+        return False
+    first, second = a.load(), b.load()
+    if is_fixed or a.ndim > _MOST_AXES:
+        return a.shape == b.shape and _equal(first, second, tolerance)
+    orders = (first.transpose(axes) for axes in itertools.permutations(range(a.ndim)))
+    if a.ndim != b.ndim:  # axes were joined or split, as for the heads of an attention layer
+        return any(_equal(one, other, tolerance) for one in orders for other in (second, second.T))
+    return any(_equal(one, second, tolerance) for one in orders if one.shape == b.shape)
+
+
+def _equal(first: Array, second: Array, tolerance: float | None) -> bool:
+    """Element by element in C order, within the rounding of the coarser type."""
+    steps = [epsilon(array.dtype) for array in (first, second) if is_float(array.dtype)]
+    if not steps or not all(is_number(Tensor.of(array)) for array in (first, second)):
+        return bool(np.array_equal(first.ravel(), second.ravel()))
+    # Wide types get room for a little arithmetic. The floor covers subnormal numbers.
+    step = max(steps) if max(steps) > 1e-6 else 4 * max(steps)
+    for one, other in _wide_chunks(first, second):
+        limit = np.maximum(step * (np.abs(one) + 1e-4), tolerance or 0.0)
+        close = (np.abs(one - other) <= limit) & np.isfinite(one)
+        if not (close | (one == other) | (np.isnan(one) & np.isnan(other))).all():
+            return False
+    return True
+
+
+def _wide_chunks(first: Array, second: Array) -> Iterator[tuple[Array, Array]]:
+    for one, other in zip(chunks(first), chunks(second), strict=True):
+        yield one.astype(FLOAT64), other.astype(FLOAT64)

@@ -1,1 +1,0 @@
-"""Named tensors to stacks and back, whatever file holds them."""

@@ -1,0 +1,167 @@
+"""Stacks as native nodes, and any other loop as a Scan."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.frameworks.cntk.file.ops import DELAYS
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item
+from cudnn_convert.frameworks.cntk.model.sequences import start_state
+from cudnn_convert.frameworks.cntk.read.graph import Graph, Node, strong_components
+from cudnn_convert.frameworks.cntk.read.stacks import sites_of
+from cudnn_convert.graph import loops, shaping
+from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.rnn.stack import Stack
+
+_ALONG_TIME = ("Where", "UnpackSequence", "ToSequence", "ToSequenceLike", "GatherPacked")
+
+
+def final(state: str) -> str:
+    """The key of the value that a state has when its recurrence ends."""
+    return f"final state {state}"
+
+
+def stack_inputs(stack: Stack) -> list[str]:
+    sites = sites_of(stack)
+    return [sites.x, *(v for layer in sites.layers for cell in layer for v in cell.initial)]
+
+
+def stack_outputs(stack: Stack) -> list[str]:
+    """The output, its halves, and the final states by cell: the order of `lower_stack`."""
+    sites = sites_of(stack)
+    halves = [cell.states[0] for cell in sites.layers[-1]] if sites.layers else []
+    states = (state for layer in sites.layers for cell in layer for state in cell.states)
+    return [sites.last.output, *halves * stack.shape.bidirectional, *map(final, states)]
+
+
+def lower_stack(
+    builder: Builder, stack: Stack, items: Mapping[str, Item], is_zero: Callable[[str], bool]
+) -> list[Item]:
+    sites, size = sites_of(stack), stack.shape.state_size
+    cells = [cell for layer in sites.layers for cell in layer]
+    rows = _Rows(x := items[sites.x].widened(1))
+    starts = [
+        [
+            None if is_zero(value) else rows.of(start_state(items[value], cell.stack.go_backwards))
+            for cell in cells
+            for value in cell.initial[index : index + 1]
+        ]
+        for index in (0, 1)
+    ]
+    result = builder.stack(
+        stack,
+        rows.join(shaping.swap(x.sequence(), 0, 1), 1),
+        initial_h=starts[0],
+        initial_c=starts[1],
+        lengths=x.lengths and shaping.squeeze(rows.of(Item(x.lengths, BATCH)), 1),
+    )
+    wholes = [y := shaping.swap(rows.split(result.y, 1), 0, 1)]
+    if cells and stack.shape.bidirectional:
+        wholes += [shaping.cut(y, -1, start, start + size) for start in (0, size)]
+    finals = [state for at in range(len(cells)) for state in (result.h[at], *result.c[at : at + 1])]
+    return [*map(x.holding, wholes), *(Item(rows.split(state, 0), BATCH) for state in finals)]
+
+
+def _per_sequence(item: Item, rank: int) -> Value:
+    """With the batch axis and this many others: leading axes of size 1 are added or removed."""
+    value = item.widened(rank, BATCH).value
+    return shaping.regroup(value, 1, value.rank - rank, ()) if item.rank > rank else value
+
+
+class _Rows:
+    """Where a step holds a matrix, a cell takes each row by itself: they join the batch."""
+
+    def __init__(self, x: Item) -> None:
+        batch, _, *outer, _ = shaping.sizes(x.sequence())
+        self.sizes = [batch, *outer]
+
+    def join(self, value: Value, axis: int) -> Value:
+        return shaping.regroup(value, axis, value.rank - 1) if self.sizes[1:] else value
+
+    def split(self, value: Value, axis: int) -> Value:
+        own = shaping.sizes(value)
+        whole = [*own[:axis], *self.sizes, own[-1]]
+        return shaping.reshape(value, whole) if self.sizes[1:] else value
+
+    def of(self, item: Item) -> Value:
+        """What is given for each sequence, as one vector for each row."""
+        value = _per_sequence(item, len(self.sizes))
+        if self.sizes[1:]:
+            value = shaping.expand(value, [*self.sizes, shaping.sizes(value)[-1]])
+        return self.join(value, 0)
+
+
+class Loop:
+    """Inside the Scan a sequence keeps its time axis, of size 1, so that the table applies."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: list[Node],
+        lower_node: Callable[[Node, MutableMapping[str, Item]], None],
+    ) -> None:
+        self.graph, self.nodes, self.lower_node = graph, nodes, lower_node
+        self.delays = [node for node in nodes if node.op in DELAYS]
+        self._members = set(nodes)
+
+    def lower(self, items: MutableMapping[str, Item], wanted: list[str]) -> list[Item]:
+        steps = {(delay.op, delay.attributes["offset"]) for delay in self.delays}
+        if steps not in [{(op, 1)} for op in DELAYS]:
+            raise Unsupported("a loop that does not go one step at a time in one direction")
+        if odd := [node.op for node in self.nodes if node.op in _ALONG_TIME]:
+            raise Unsupported(f"{odd[0]} inside a loop")
+        backwards = self.delays[0].op == "FutureValue"
+        used = (value for node in self.nodes if node not in self.delays for value in node.inputs)
+        outer = [v for v in dict.fromkeys(used) if self.graph.producer(v) not in self._members]
+        scanned = {value: items[value] for value in outer if items[value].dynamic == SEQUENCE}
+        if not scanned:
+            raise Misfit("no sequence drives its loop")
+        driver = next((x for x in scanned.values() if x.lengths), next(iter(scanned.values())))
+        sequences = [shaping.swap(item.value, 0, 1) for item in scanned.values()]
+        if driver.lengths:
+            sequences.append(shaping.swap(driver.live(2), 0, 1))
+        batch = shaping.sizes(driver.value)[0]
+        states = [self._state(delay, items, batch, backwards) for delay in self.delays]
+
+        def step(before: list[Value], now: list[Value]) -> tuple[list[Value], list[Value]]:
+            keys = [*(delay.output for delay in self.delays), *scanned]
+            given = zip(keys, [*before, *now], strict=False)
+            inner = ChainMap({k: Item(shaping.unsqueeze(v, 1), SEQUENCE) for k, v in given}, items)
+            for node in self._in_order():
+                self.lower_node(node, inner)
+            after = [shaping.squeeze(inner[delay.inputs[0]].value, 1) for delay in self.delays]
+            if driver.lengths:
+                after = [
+                    shaping.unsqueeze(now[-1], *range(1, new.rank)).op("Where", new, old)
+                    for new, old in zip(after, before, strict=True)
+                ]
+            return after, [shaping.squeeze(inner[value].value, 1) for value in wanted]
+
+        _, outputs = loops.scan(step, states, sequences, backwards)
+        return [driver.holding(shaping.swap(y, 0, 1)) for y in outputs]
+
+    def _in_order(self) -> list[Node]:
+        body = self._members.difference(self.delays)
+
+        def upstream(node: Node) -> list[Node]:
+            return [
+                other for other in map(self.graph.producer, node.inputs) if other in body if other
+            ]
+
+        groups = list(strong_components([n for n in self.nodes if n in body], upstream))
+        if any(map(self.graph.is_loop, groups)):
+            raise Misfit("it depends on itself within one step")
+        return [node for (node,) in groups]
+
+    def _state(
+        self, delay: Node, items: Mapping[str, Item], batch: shaping.Size, backwards: bool
+    ) -> Value:
+        start = start_state(items[delay.inputs[1]], backwards)
+        stored = self.graph.stored_shapes
+        shape = stored.get(delay.inputs[0], stored.get(delay.output))
+        value = _per_sequence(start, start.rank if shape is None else len(shape))
+        return shaping.expand(
+            value, [batch, *(shaping.sizes(value)[1:] if shape is None else shape)]
+        )

@@ -1,0 +1,121 @@
+"""Operations along the time axis. `cntk.sequence` builds all of its functions from these."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cudnn_convert.core.arrays import FLOAT32
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import (
+    BATCH,
+    SEQUENCE,
+    STATIC,
+    Item,
+    aligned,
+    spread,
+)
+from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time
+from cudnn_convert.frameworks.cntk.read.weights import per_axis
+from cudnn_convert.graph import functional as layers
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported
+
+
+def start_state(initial: Item, backwards: bool) -> Item:
+    """A sequence stands for its last step, or in a backward recurrence for its first."""
+    return initial.edge(last=not backwards) if initial.dynamic == SEQUENCE else initial
+
+
+def delay(node: Node, x: Item, initial: Item) -> Item:
+    offset, backwards = node.attributes["offset"], node.op == "FutureValue"
+    if initial.dynamic == SEQUENCE and offset > 1:
+        raise Unsupported("it looks several steps into another sequence")
+    x, start = aligned([x, start_state(initial, backwards)])
+    value = x.sequence()
+    steps = layers.positions(value, 1, 1)
+    if backwards:
+        last = shaping.squeeze(value.op("Shape", start=1, end=2), 0) - 1
+        source, inside = (steps + offset).op("Min", last), x.live(value.rank, offset)
+    else:
+        source = (steps - offset).op("Max", 0)
+        inside = layers.positions(value, 1).op("GreaterOrEqual", offset)
+    moved = value.op("Gather", source, axis=1, dims=value.dims)
+    return x.holding(inside.op("Where", moved, start.value))
+
+
+def reconcile(node: Node, x: Item, like: Item) -> Item:
+    return spread(x, like)
+
+
+def where(node: Node, condition: Item) -> Item:
+    """Each step's index, as often as the condition's running sum passes a whole number there."""
+    weights = condition.holding(condition.flat()).padded(0)
+    if condition.dynamic != SEQUENCE or weights.shape[2] != 1:
+        raise Misfit(f"its condition {condition.value} is no sequence of scalars")
+    totals = shaping.squeeze(weights, 2).cast(FLOAT32).op("CumSum", 1).op("Ceil").cast(INT64)
+    lengths = shaping.select(totals, 1, -1)
+    # The step at place j is the number of steps whose total is j or less.
+    width = shaping.Free(layers.reduce(lengths, "Max", [0], keep=True) + 1)
+    zeros = shaping.expand(totals.like(0), [shaping.sizes(totals)[0], width])
+    ones = shaping.expand(totals.like(1), shaping.sizes(totals))
+    counts = zeros.op("ScatterElements", totals, ones, axis=1, reduction="add")
+    index = shaping.cut(counts.op("CumSum", 1), 1, 0, -1).op("Min", totals.op("Shape", start=1) - 1)
+    if drops_time(node):
+        return Item(shaping.select(index, 1, 0), BATCH)
+    # A slice takes the same steps of equally long sequences.
+    even = "newSequenceAxisLengthScalingFactor" in node.attributes and not condition.lengths
+    return Item(index, SEQUENCE, None if even else lengths)
+
+
+def gather_steps(node: Node, x: Item, index: Item) -> Item:
+    steps = x.steps(index.widened(dynamic=SEQUENCE).value)
+    return index.holding(steps if index.dynamic == SEQUENCE else shaping.squeeze(steps, 1))
+
+
+def scatter_steps(node: Node, x: Item, index: Item, like: Item) -> Item:
+    """Each step of x goes to the place that the index lists; other places are zero."""
+    listed = index.widened(dynamic=SEQUENCE).padded(-1)
+    places = layers.positions(like.sequence(), 1, 3)
+    hits = shaping.unsqueeze(listed.cast(INT64), 1).op("Equal", places)
+    source = x.widened(dynamic=SEQUENCE)
+    rows = hits.cast(x.value.dtype).op("MatMul", source.holding(source.padded(0)).flat())
+    sizes = [*shaping.sizes(like.value)[:2], *shaping.sizes(source.value)[2:]]
+    return like.holding(shaping.reshape(rows, sizes))
+
+
+def unpack(node: Node, x: Item) -> list[Item]:
+    values = x.padded(node.attributes["sequenceUnpackPaddingValue"])
+    mask = shaping.expand(x.live(2).cast(values.dtype), shaping.sizes(values)[:2])
+    return [Item(values, BATCH), Item(mask, BATCH)]
+
+
+def to_sequence(node: Node, x: Item, lengths: Item | None = None) -> Item:
+    if x.dynamic != BATCH or not x.rank:
+        raise Misfit(f"its input {x.value} is no batch of tensors")
+    if lengths is None or lengths.dynamic == STATIC:
+        return Item(x.value, SEQUENCE)
+    return Item(x.value, SEQUENCE, shaping.select(lengths.flat(), 1, 0).cast(INT64))
+
+
+def to_sequence_like(node: Node, x: Item, like: Item) -> Item:
+    return replace(to_sequence(node, x), lengths=like.lengths)
+
+
+def convolved_lengths(node: Node, kernel: Item, x: Item) -> Item:
+    """For `to_sequence`, which takes a value without a batch to mean whole sequences."""
+    if x.lengths is None:
+        return kernel
+    size, stride, dilation, padded = (
+        per_axis(node.attributes[key], x.rank + 1)[1]
+        for key in ("kernelShape", "strides", "dilation", "autoPadding")
+    )
+    return Item((x.lengths - (1 if padded else (size - 1) * dilation + 1)) / stride + 1, BATCH)
+
+
+def unpack_batch(node: Node, x: Item) -> Item:
+    if x.dynamic != BATCH:
+        raise Misfit(f"its input {x.value} is no batch of tensors")
+    return Item(x.value, STATIC)
+
+
+def to_batch(node: Node, x: Item) -> Item:
+    return Item(x.value, BATCH)

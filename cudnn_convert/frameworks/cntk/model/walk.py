@@ -1,0 +1,170 @@
+"""Lowers the nodes of a graph in the order of the data flow."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from functools import partial
+
+from cudnn_convert.checkpoint.builder import MISSING, Builder
+from cudnn_convert.core.notes import Note
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.cntk.file.ops import DELAYS
+from cudnn_convert.frameworks.cntk.model import arithmetic, ports
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import STATIC, Item
+from cudnn_convert.frameworks.cntk.model.recurrences import (
+    Loop,
+    final,
+    lower_stack,
+    stack_inputs,
+    stack_outputs,
+)
+from cudnn_convert.frameworks.cntk.model.table import TABLE
+from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time, output_of, strong_components
+from cudnn_convert.frameworks.cntk.read.reader import CntkModel
+from cudnn_convert.frameworks.cntk.read.stacks import sites_of
+from cudnn_convert.graph.tracing import Value
+
+_Items = MutableMapping[str, Item]
+
+
+@dataclass(frozen=True, eq=False)
+class _Unit:
+    """What is lowered in one piece: a node, a stack or a loop."""
+
+    name: str
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    lower: Callable[[_Items], Item | list[Item]] | None
+
+
+class Walk:
+    """Lowers only what the outputs need, so a stack stands in for all the nodes of its loops."""
+
+    def __init__(self, builder: Builder) -> None:
+        assert isinstance(builder.source.document, CntkModel)
+        self.builder, self.model = builder, builder.source.document
+        self.model.require_sound()
+        self.graph = self.model.graph
+        self.needed: set[str] = set()
+        self.makers: dict[str, _Unit] = {}
+        self.directions: dict[str, bool] = {}
+        """Whether each state of a stack runs backwards."""
+        for stack in builder.source.stacks:
+            run = partial(lower_stack, builder, stack, is_zero=self.model.statics.is_zero)
+            self._add(_Unit(stack.name, stack.cell, stack_inputs(stack), stack_outputs(stack), run))
+            for cell in (cell for layer in sites_of(stack).layers for cell in layer):
+                self.directions |= dict.fromkeys(cell.states, cell.stack.go_backwards)
+        for group in self.graph.groups:
+            self._add(self._loop(group) if self.graph.is_loop(group) else self._node(group[0]))
+        for value in (*self.graph.users, *self.graph.outputs):
+            # The file does not say how many outputs a user function has.
+            if value not in self.makers and (node := self.graph.producer(value)):
+                self._add(_Unit(node.label, node.op, [], [value], None))
+
+    def run(self) -> None:
+        builder, graph = self.builder, self.graph
+        outputs = ports.model_outputs(builder, graph)
+        groups = list(strong_components(self._makers([v for _, v in outputs]), self._upstream))
+        items = {
+            uid: ports.add_input(builder, graph, uid) for uid in ports.arguments(graph, self.needed)
+        }
+        for uid in graph.variables:
+            if uid in self.needed and (tensor := graph.weight(uid)):
+                weight = builder.weight(tensor, self.model.names.get(uid, uid))
+                items[uid] = Item(weight.cast(builder.dtype), STATIC)
+        for unit, *others in groups:
+            if others or not set(unit.inputs).isdisjoint(unit.outputs):
+                raise Refused(f"{unit.name} starts from its own output; pass --stacks-only")
+            self._lower(unit, items)
+        builder.notes += [note for note in builder.source.export_notes if note.kind == "merged"]
+        for name, value in outputs:
+            builder.output(name, builder.layer(name, "output", self._output, name, items[value]))
+
+    def _output(self, name: str, item: Item) -> Value:
+        if item.lengths:
+            message = "its sequences can differ in length, and are padded with zeros"
+            self.builder.notes.append(Note("changed", name, message))
+        return item.padded(0).cast(self.builder.dtype)
+
+    def _add(self, unit: _Unit) -> None:
+        for value in unit.outputs:
+            self.makers.setdefault(value, unit)
+
+    def _makers(self, values: list[str]) -> list[_Unit]:
+        self.needed.update(values)
+        return [self.makers[value] for value in values if value in self.makers]
+
+    def _upstream(self, unit: _Unit) -> list[_Unit]:
+        return self._makers(unit.inputs)
+
+    def _lower(self, unit: _Unit, items: _Items) -> None:
+        made = self.builder.layer(unit.name, unit.kind, unit.lower, items)
+        for index, value in enumerate(unit.outputs):
+            item = made if isinstance(made, Item) else made[index]
+            # A loop that a stack also computes gives only the values that the stack lacks.
+            if self.makers[value] is unit or isinstance(items, ChainMap):
+                items[value] = item
+
+    def _node(self, node: Node) -> _Unit:
+        function, inputs = TABLE.get(node.op), list(node.inputs)
+        if (last := self._edge_taken(node)) is not None:
+            if self.directions.get(inputs[0]) == (not last):
+                function, inputs = TABLE["Pass"], [final(inputs[0])]
+            else:
+                function, inputs = (lambda node, x: x.edge(last)), inputs[:1]
+        elif ids := self._looked_up(node):
+            function, inputs = arithmetic.embedding, [inputs[0], ids]
+        return self._unit(node, function, inputs)
+
+    def _unit(
+        self, node: Node, function: Callable[..., Item | list[Item]] | None, inputs: list[str]
+    ) -> _Unit:
+        kind = f"{node.op} in {node.scope[-1].kind}" if node.scope else node.op
+        run = function and (lambda items: function(node, *(items[value] for value in inputs)))
+        return _Unit(node.label, kind, inputs, self.graph.ports_of(node.uid), run)
+
+    def _loop(self, nodes: list[Node]) -> _Unit:
+        made = [output_of(node.uid) for node in nodes]
+        inputs = dict.fromkeys(value for node in nodes for value in node.inputs)
+        loop = Loop(self.graph, nodes, self._lower_inside)
+
+        def run(items: _Items) -> list[Item]:
+            wanted = [v for v in made if v in self.needed and self.makers[v] is unit]
+            found = dict(zip(wanted, loop.lower(items, wanted), strict=True))
+            return [found.get(value, MISSING) for value in made]
+
+        own = set(made)
+        outer = [value for value in inputs if value not in own]
+        unit = _Unit(nodes[0].label, "loop", outer, made, run)
+        return unit
+
+    def _lower_inside(self, node: Node, items: _Items) -> None:
+        self._lower(self._unit(node, TABLE.get(node.op), list(node.inputs)), items)
+
+    def _edge_taken(self, node: Node) -> bool | None:
+        """True for `sequence.last` and False for `sequence.first`, which are five nodes each."""
+        chain = [node]
+        for op, index in (("GatherPacked", 1), ("PackedIndex", 1), ("Where", 0)):
+            if chain[-1].op != op or not (above := self.graph.producer(chain[-1].inputs[index])):
+                return None
+            chain.append(above)
+        where, delay = chain[2:]
+        if delay.op not in DELAYS or not drops_time(where):
+            return None
+        zeros, number = self.graph.producer(delay.inputs[0]), self.model.statics.number
+        is_flag = zeros and zeros.op == "ReconcileDynamicAxis" and number(zeros.inputs[0]) == 0
+        if not is_flag or (number(delay.inputs[1]), delay.attributes["offset"]) != (1, 1):
+            return None
+        return delay.op == "FutureValue"
+
+    def _looked_up(self, node: Node) -> str | None:
+        """The ids, if a node multiplies their one-hot vectors by a matrix."""
+        if node.op != "Times" or node.attributes["outputRank"] != 1:
+            return None
+        table, hot = self.graph.weight(node.inputs[0]), self.graph.producer(node.inputs[1])
+        if not table or not hot or hot.op != "OneHot" or hot.attributes["onehotAxis"].number:
+            return None
+        return hot.inputs[0] if table.shape[:-1] == (hot.attributes["numClass"],) else None

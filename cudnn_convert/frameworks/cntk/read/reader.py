@@ -1,0 +1,110 @@
+"""Reads a CNTK model."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint, ParsedFile
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.containers.binary import map_file
+from cudnn_convert.core.arrays import FLOAT16, FLOAT32, DType
+from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.frameworks.cntk import LEGACY_MAGIC, SPLIT_MAGIC
+from cudnn_convert.frameworks.cntk.file.decode import decode
+from cudnn_convert.frameworks.cntk.file.legacy import read_legacy
+from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
+from cudnn_convert.frameworks.cntk.file.schema import DTYPE_CODES, Record
+from cudnn_convert.frameworks.cntk.read.constants import Statics
+from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.frameworks.cntk.read.stacks import StackFinder, sites_of
+from cudnn_convert.frameworks.cntk.read.weights import LayerFinder, name_weights
+from cudnn_convert.rnn.stack import Stack
+
+
+@dataclass(frozen=True)
+class CntkModel(ParsedFile):
+    """The document of a v2 checkpoint."""
+
+    graph: Graph
+    statics: Statics
+    names: dict[str, str]
+    """By uid, each weight's name in `Checkpoint.tensors`."""
+    split: bool
+    """Whether the file has the form for 2 GB and more."""
+    unsound: list[str]
+
+    def require_sound(self) -> None:
+        if self.unsound:
+            raise Refused("; ".join(self.unsound))
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    data = map_file(path)
+    if data[: len(LEGACY_MAGIC)] == LEGACY_MAGIC:
+        checkpoint = Checkpoint(path, form="v1 model")
+        read_legacy(checkpoint, data)
+        return checkpoint
+    document = decode(data, str(path))
+    _demand_model(document, path)
+    return read_document(path, document, split=data[:4] == SPLIT_MAGIC)
+
+
+def read_document(path: Path, document: Record, *, split: bool = False) -> Checkpoint:
+    graph = Graph(document)
+    statics = Statics(graph)
+    checkpoint = Checkpoint(path, form="v2 model", has_graph=True)
+    finder = StackFinder(checkpoint, graph, statics)
+    finder.find()
+    in_stacks = {node for stack in checkpoint.stacks for node in sites_of(stack).nodes}
+    names = name_weights(graph, statics, in_stacks)
+    checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
+    LayerFinder(checkpoint, graph, names).find(n for n in graph.nodes if n not in in_stacks)
+    checkpoint.other_computation = _other_computation(checkpoint.stacks, graph, in_stacks)
+    checkpoint.gpu_only += without_cpu_kernel(graph)
+    checkpoint.document = CntkModel(graph, statics, names, split, finder.unsound)
+    return checkpoint
+
+
+def _other_computation(stacks: list[Stack], graph: Graph, in_stacks: set[Node]) -> list[str]:
+    """The layers and operations outside the stacks, and outputs from the inside of one."""
+    found = [
+        f"{node.label} ({node.scope[-1].kind if node.scope else node.op})"
+        for node in graph.nodes
+        if node not in in_stacks and node.op not in IDENTITIES
+    ]
+    for stack in stacks:
+        sites = sites_of(stack)
+        inner = {node.output for node in sites.nodes} - {sites.last.output}
+        passed_on = (n.inputs[0] for n in graph.nodes if n.op in IDENTITIES and n not in in_stacks)
+        if not inner.isdisjoint([*graph.outputs, *passed_on]):
+            found.append(f"{stack.name} (an output of its cell state, or of one direction)")
+    return list(dict.fromkeys(found))
+
+
+def without_cpu_kernel(graph: Graph, dtype: DType | None = None) -> list[str]:
+    """Other nodes that CNTK runs only through cuDNN, as they are or with every float replaced."""
+    has_half = any(v.get("data_type") == DTYPE_CODES[FLOAT16] for v in graph.variables.values())
+    all_half = has_half and all(node.op != "Cast" for node in graph.nodes)
+    found = []
+    for node in (node for node in graph.nodes if node.op in ("Convolution", "Pooling")):
+        kernel = graph.weight(node.inputs[0])
+        if max(node.attributes.get("dilation") or [1]) > 1:
+            found.append(f"{node.label} (dilated convolution)")
+        elif (dtype or (kernel.dtype if kernel else FLOAT16 if all_half else FLOAT32)) == FLOAT16:
+            found.append(f"{node.label} (float16 {node.op.lower()})")
+    return found
+
+
+def _demand_model(document: Record, path: Path) -> None:
+    if "Learners" in document:
+        model = shlex.quote(str(path.with_suffix(""))) if path.suffix.lower() == ".ckp" else ""
+        raise UnreadableSource(
+            f"{path} is the learner state of a CNTK trainer (.ckp) and holds no weights; "
+            f"convert the model that was saved with it{model and ', '}{model}"
+        )
+    if missing := sorted({"root", "uid", "inputs", "primitive_functions"} - document.keys()):
+        raise UnreadableSource(
+            f"{path} is cut off, or is a CNTK dictionary that is no model: it has no {missing[0]!r}"
+        )

@@ -1,0 +1,97 @@
+"""Writes stacks as a v2 model with one input and one output for each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cudnn_convert.checkpoint.export import Export, Placed, Written
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, cast
+from cudnn_convert.core.notes import Note
+from cudnn_convert.frameworks.cntk.file.encode import encode
+from cudnn_convert.frameworks.cntk.file.ops import DYNAMIC_AXIS, INPUT, PARAMETER, RECURRENT_OPS
+from cudnn_convert.frameworks.cntk.file.schema import Axis
+from cudnn_convert.frameworks.cntk.write.emit import Emitter, composite
+from cudnn_convert.rnn.stack import Stack
+
+FLOATS = (FLOAT16, FLOAT32, FLOAT64)
+
+
+def write(export: Export, destination: Path, options: Options) -> Written:
+    stacks = export.limited_to(FLOATS, "CNTK", options).stacks
+    emitter, outputs, written = Emitter(), [], Written([])
+    for index, stack in enumerate(stacks):
+        # Inputs that share a sequence axis would have to be equally long.
+        time = Axis(DYNAMIC_AXIS, f"sequence_{index}" if index else "defaultDynamicAxis", True)
+        axes = time, Axis(DYNAMIC_AXIS, "defaultBatchAxis", False)
+        size, name = stack.shape.input_size, f"{stack.name}_input"
+        x = emitter.variable(INPUT, stack.dtype, [size], axes, name=name)
+        if options.layout == "cudnn":
+            outputs.append(emitter.optimized(stack, x, PARAMETER, name=stack.name))
+        else:
+            y = emitter.recurrences(stack, x, PARAMETER)
+            outputs.append(emitter.function("NoOp", y, name=stack.name))
+            written.notes += bias_notes(stack)
+        written.stacks.append(placed(stack, options))
+    if len(outputs) > 1:
+        emitter.function("Combine", *outputs)
+    document = composite(emitter.uid("CompositeFunction"), emitter.functions[-1]["uid"])
+    document |= {"inputs": emitter.variables, "primitive_functions": emitter.functions}
+    if len(stacks) == 1:
+        document["name"] = stacks[0].name
+    encode(document, destination)
+    return written
+
+
+def bias_notes(stack: Stack) -> list[Note]:
+    summed = stack.cell != "gru" or stack.variant.reset_before
+    if summed and any(weights.br for _, _, weights in stack.cells()):
+        return [Note("merged", stack.name, "its two biases are summed")]
+    return []
+
+
+def placed(stack: Stack, options: Options) -> Placed:
+    usage = _optimized_usage(stack) if options.layout == "cudnn" else _layers_usage(stack)
+    expected = None
+    if (clip := stack.variant.cell_clip) is not None:  # it is a constant of the stack's type
+        rounded = float(cast(np.array(clip), stack.dtype))
+        expected = replace(stack, variant=replace(stack.variant, cell_clip=rounded))
+    return Placed(stack.name, usage, (stack.name,), expected)
+
+
+def _optimized_usage(stack: Stack) -> str:
+    shape = stack.shape
+    op = next(op for op, cell in RECURRENT_OPS.items() if cell == stack.cell)
+    return (
+        f"C.optimized_rnnstack(x, weights, {shape.hidden_size}, {shape.num_layers}, "
+        f"bidirectional={shape.bidirectional}, recurrent_op={op!r})"
+    )
+
+
+def _layers_usage(stack: Stack) -> str:
+    """In the names of `cntk.layers`, or else how to take the stack out of the file."""
+    shape, variant = stack.shape, stack.variant
+    activation = variant.activation or ("relu" if stack.cell == "rnn_relu" else "tanh")
+    if (
+        variant.recurrent_activation != "sigmoid"
+        or variant.cell_clip is not None
+        or activation in ("linear", "hard_sigmoid")
+        or (stack.cell == "gru" and not variant.reset_before)
+    ):
+        return f"C.load_model(path).find_by_name({stack.name!r}, -1)"
+    arguments = [
+        str(shape.state_size),
+        shape.proj_size > 0 and f"cell_shape={shape.hidden_size}",
+        (activation != "tanh" or stack.cell == "rnn_tanh") and f"activation=C.{activation}",
+        stack.has_peepholes and "use_peepholes=True",
+    ]
+    kind = {"lstm": "LSTM", "gru": "GRU"}.get(stack.cell, "RNNStep")
+    cell = f"{kind}({', '.join(text for text in arguments if isinstance(text, str))})"
+    ahead, behind = f"Recurrence({cell})", f"Recurrence({cell}, go_backwards=True)"
+    layer = behind if stack.go_backwards else ahead
+    if shape.bidirectional:
+        layer = f"Sequential([({ahead}, {behind}), C.splice])"
+    return f"For(range({shape.num_layers}), lambda: {layer})" if shape.num_layers > 1 else layer

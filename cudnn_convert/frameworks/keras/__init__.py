@@ -1,0 +1,79 @@
+"""Keras: HDF5 files and .keras archives."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.format import Format, Parts
+from cudnn_convert.checkpoint.settings import BOOLEAN, Key
+from cudnn_convert.containers.probe import Probe
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+CONFIG, WEIGHTS, METADATA = "config.json", "model.weights.h5", "metadata.json"
+
+
+def _version(text: str) -> str:
+    if not re.fullmatch(r"[23]\.[0-9]{1,3}(\.[0-9]{1,3})?(-tf)?", text):
+        raise ValueError
+    return text
+
+
+FACT_KEYS = {
+    # Whether a gelu, swish or mish from before Keras had one is the function that it has today.
+    "builtin_activations": BOOLEAN,
+    "keras_version": Key(_version, "a version of Keras, such as 2.3.1 or 3.10"),
+    # Whether a masked Bidirectional gives zeros at padded steps. If not, it repeats a state.
+    "zero_output_for_mask": BOOLEAN,
+}
+
+
+def _format_of(probe: Probe) -> str | None:
+    if probe.head.startswith(HDF5_MAGIC):
+        return "keras-h5"
+    if b'"weight_map"' in probe.head and b'.weights.h5"' in probe.head:
+        return "keras-h5"  # the index of sharded weights
+    zipped = {CONFIG, WEIGHTS} <= set(probe.zip_names)
+    unzipped = (probe.path / CONFIG).is_file() and (probe.path / WEIGHTS).is_file()
+    return "keras" if zipped or unzipped else None
+
+
+def _rewritten_ending(checkpoint: Checkpoint) -> str:
+    return ".keras" if checkpoint.has_graph else ".weights.h5" if "3" in checkpoint.form else ".h5"
+
+
+ARCHIVE = Format(
+    "keras",
+    "Keras 3 archive",
+    (".keras",),
+    lambda probe: _format_of(probe) == "keras",
+    Parts(
+        __name__,
+        read="read.reader",
+        write="write.writer",
+        rewrite="rewrite.rewriter",
+        read_model="model.build",
+        run="run.runner",
+        folder="file.folder",
+    ),
+    layouts=("gemm",),
+    family="keras",
+    source_flags=frozenset({"--architecture"}),
+    fact_keys=FACT_KEYS,
+    runnable=True,
+    folds_projections=True,
+    regroups_calls=True,
+    reverses_backward_output=True,
+    needs_extension=True,
+    rewritten_ending=_rewritten_ending,
+)
+HDF5 = replace(
+    ARCHIVE,
+    name="keras-h5",
+    summary="Keras HDF5: whole model, weights only or .weights.h5",
+    extensions=(".h5", ".hdf5"),
+    recognise=lambda probe: _format_of(probe) == "keras-h5",
+    layouts=("gemm", "cudnn"),
+    other_extensions=(".weights.h5", ".hd5", ".hdf"),
+)

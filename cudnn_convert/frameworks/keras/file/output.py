@@ -1,0 +1,92 @@
+"""The forms of file that can be written, and which one a destination's name asks for."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import zipfile
+from enum import Enum
+from pathlib import Path
+
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.containers.archive import new_member
+from cudnn_convert.errors import UsageError
+from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
+from cudnn_convert.frameworks.keras.file import extras, legacy, store
+from cudnn_convert.frameworks.keras.file.bidirectional import keep_wrapped_layers_alive
+from cudnn_convert.frameworks.keras.file.hdf5_write import new_file, put_text
+from cudnn_convert.frameworks.keras.file.model import KerasFile
+from cudnn_convert.frameworks.keras.file.serialize import serialize
+from cudnn_convert.frameworks.keras.read.reader import ARCHITECTURE, STATED
+from cudnn_convert.frameworks.keras.rewrite.precision import avoid_orthogonal
+
+VERSIONS = {2: "2.2.4", 3: "3.0.0"}
+"""What an output claims when its source was not written by that generation."""
+
+
+class Form(Enum):
+    ARCHIVE = ".keras"
+    TREE = ".weights.h5"
+    LISTS = ".h5"
+
+    @property
+    def major(self) -> int:
+        return 2 if self is Form.LISTS else 3
+
+
+def form_for(destination: Path, options: Options) -> Form:
+    """Keras 3 goes by a file's name, so the name has to fit the content."""
+    name = destination.name.lower()
+    if (options.to == "keras") != name.endswith(".keras"):
+        due = "ends in .keras" if options.to == "keras" else "does not end in .keras"
+        raise UsageError(f"Keras loads the format {options.to} only under a name that {due}")
+    form = next((form for form in Form if name.endswith(form.value)), Form.LISTS)
+    if form is Form.TREE and options.layout == "cudnn":
+        raise UsageError(".weights.h5 is Keras 3's, which has no CuDNN layers: choose another name")
+    return form
+
+
+def save(document: KerasFile, destination: Path, form: Form) -> None:
+    avoid_orthogonal(document.model)
+    config = _config_text(document, form) if document.has_config else None
+    weights = destination.with_name("weights") if form is Form.ARCHIVE else destination
+    with new_file(weights) as file:
+        if form is not Form.LISTS:
+            store.write_tree(file, document)
+        elif config:
+            put_text(file, "keras_version", document.version)
+            put_text(file, "backend", document.backend)
+            put_text(file, "model_config", config)
+            legacy.write_groups(file.create_group("model_weights"), document)
+        else:
+            legacy.write_groups(file, document)
+        if config and form is Form.TREE:
+            put_text(file, ARCHITECTURE, config)
+        if document.stated:
+            put_text(file, STATED, json.dumps(document.stated))
+        for beside in document.extras:
+            extras.copy_into(file, beside)
+    if form is Form.ARCHIVE:
+        metadata = {"keras_version": document.version, **document.metadata}
+        texts = {METADATA: json.dumps(metadata), CONFIG: str(config)}
+        _zip(destination, texts, weights, document)
+        weights.unlink()
+
+
+def _config_text(document: KerasFile, form: Form) -> str:
+    config = serialize(document.model, form.major)
+    if form is Form.ARCHIVE and document.model.is_model:
+        keep_wrapped_layers_alive(config)
+    return json.dumps(config)
+
+
+def _zip(destination: Path, texts: dict[str, str], weights: Path, document: KerasFile) -> None:
+    with zipfile.ZipFile(destination, "w") as archive:
+        for name, text in texts.items():
+            with new_member(archive, name) as member:
+                member.write(text.encode())
+        with new_member(archive, WEIGHTS) as member, weights.open("rb") as file:
+            shutil.copyfileobj(file, member, 1 << 20)
+        for name, load in document.assets.items():
+            with new_member(archive, name) as member:
+                member.write(load())

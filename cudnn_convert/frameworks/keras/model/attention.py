@@ -1,0 +1,120 @@
+"""The attention layers that sit on top of recurrent ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from cudnn_convert.frameworks.keras.model.elementwise import masked_softmax
+from cudnn_convert.frameworks.keras.model.masks import zeroed
+from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
+from cudnn_convert.graph import functional as layers
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.tracing import BOOL, Misfit, Unsupported, Value
+
+_STRIPS_MASKS = (3, 8)
+"""From then, MultiHeadAttention takes the masks off its inputs, and ignores `query_mask`."""
+
+
+def _attention(at: Site) -> list[Flow]:
+    at.ignore("dropout")
+    query, value, *rest = (flow.value.cast(at.builder.dtype) for flow in at.flows)
+    if query.rank != 3 or value.rank != 3:
+        raise Misfit(f"it takes two batches of sequences, not {query} and {value}")
+    query_mask, value_mask = (None if at.is_mask_off else flow.mask for flow in at.flows[:2])
+    if given := at.keyword("mask"):
+        query_mask, value_mask = (flow and flow.value.cast(BOOL) for flow in given[:2])
+    scores = _scores(at, query, rest[0] if rest else value)
+    allowed = value_mask and shaping.unsqueeze(value_mask, 1)
+    if any([at.option("causal"), at.keyword("use_causal_mask")]):
+        allowed = allowed.op("And", _causal(query, value)) if allowed else _causal(query, value)
+    strict = at.release >= (3, 16)
+    weights = masked_softmax(scores, allowed, [-1], replace=strict)
+    weights = zeroed(weights, allowed) if allowed and strict else weights
+    y = weights.op("MatMul", value)
+    y = zeroed(y, shaping.unsqueeze(query_mask, 2)) if query_mask else y
+    result = Flow(y, query_mask if at.onward_follows_argument else at.flows[0].mask)
+    return [result, Flow(weights)] if at.keyword("return_attention_scores") else [result]
+
+
+def _scores(at: Site, query: Value, key: Value) -> Value:
+    additive, mode = at.layer.kind == "AdditiveAttention", at.option("score_mode", "dot")
+    scale = at.weight("scale") if at.option("use_scale", additive) else query.like(1)
+    if mode == "dot" and not additive:
+        return query.op("MatMul", shaping.swap(key, 1, 2)) * scale
+    pairs = shaping.unsqueeze(query, 2) + shaping.unsqueeze(key, 1)
+    if additive:
+        return layers.reduce(pairs.op("Tanh") * scale, "Sum", [-1])
+    if mode != "concat":
+        raise Unsupported(f"the score mode {mode}")
+    return layers.reduce((pairs * scale).op("Tanh"), "Sum", [-1]) * at.weight("concat_score_weight")
+
+
+def _causal(query: Value, value: Value) -> Value:
+    """(query steps, value steps): where the value is not later than the query."""
+    return layers.positions(value, 1, 2).op("LessOrEqual", layers.positions(query, 1, 3))
+
+
+def _multi_head(at: Site) -> list[Flow]:
+    at.ignore("num_heads", "value_dim", "dropout", "output_shape", "flash_attention")
+    at.ignore("query_shape", "key_shape", "value_shape")
+    query, value, key = at.flows[0], at.keyword("value"), at.keyword("key")
+    x = query.value
+    if x.rank != 3 or value.value.rank != 3 or at.option("attention_axes") not in (None, 1, [1]):
+        raise Unsupported("attention over other axes than time")
+    onward = query.mask if at.release >= (2, 10) else None
+    allowed = _padding_masks(at, [query, value, key])
+    if given := at.keyword("attention_mask"):
+        allowed.append(given.value.cast(BOOL))
+    if at.keyword("use_causal_mask"):
+        allowed.append(_causal(x, value.value))
+    by_head = [shaping.unsqueeze(mask, -3) if mask.rank < 4 else mask for mask in allowed]
+    mask = functools.reduce(lambda a, b: a.op("And", b), by_head) if by_head else None
+    keys = shaping.swap(_heads(at, "key", (key or value).value), 2, 3)
+    scores = (_heads(at, "query", x) / math.sqrt(at.option("key_dim"))).op("MatMul", keys)
+    weights = masked_softmax(scores, mask, [-1], replace=at.release >= (3,))
+    shown = at.keyword("return_attention_scores")
+    # Keras 3's Softmax zeroes what is masked, but a fused path without dropout does not use it.
+    if mask and at.release >= (3, 10) and (shown or at.option("dropout")):
+        weights = zeroed(weights, mask)
+    joined = shaping.swap(weights.op("MatMul", _heads(at, "value", value.value)), 1, 2)
+    y = _projected(at, "output", shaping.regroup(joined, 2, 4), 2)
+    return [Flow(y, onward), *[Flow(weights)] * bool(shown)]
+
+
+def _padding_masks(at: Site, flows: list[Flow | None]) -> list[Value]:
+    """Those of the query, the value and the key, to broadcast to (batch, query, value)."""
+    masks = []
+    for role, flow in zip(("query", "value", "key"), flows, strict=True):
+        mask = flow.mask if flow and at.release >= (2, 10) else None
+        given = at.keyword(f"{role}_mask")
+        if given and not (role == "query" and at.release >= _STRIPS_MASKS):
+            mask = given.value
+        if mask:
+            masks.append(shaping.unsqueeze(mask.cast(BOOL), 2 if role == "query" else 1))
+    if at.release >= _STRIPS_MASKS:
+        for flow in filter(None, flows):
+            flow.mask = None
+    return masks
+
+
+def _heads(at: Site, role: str, x: Value) -> Value:
+    """(batch, heads, steps, size)"""
+    return shaping.swap(_projected(at, role, x.cast(at.builder.dtype), 1), 1, 2)
+
+
+def _projected(at: Site, role: str, x: Value, input_axes: int) -> Value:
+    at.require_sizes(x, 2)
+    kernel = at.builder.weight(at.weight(f"{role}_dense/kernel"), role)
+    outputs = [size or 0 for size in kernel.shape[input_axes:]]
+    matrix = shaping.reshape(kernel, [-1, math.prod(outputs)])
+    y = shaping.regroup(x.op("MatMul", matrix), 2, 3, outputs)
+    bias = at.optional(f"{role}_dense/bias", "use_bias")
+    return y + bias if bias else y
+
+
+LAYERS: dict[str, LayerFunction] = {
+    "Attention": _attention,
+    "AdditiveAttention": _attention,
+    "MultiHeadAttention": _multi_head,
+}

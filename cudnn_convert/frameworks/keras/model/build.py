@@ -1,0 +1,132 @@
+"""Keras models: Sequential and functional, as the release that wrote them computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+
+import numpy as np
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.arrays import FLOAT32, DType
+from cudnn_convert.core.notes import Note
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
+from cudnn_convert.frameworks.keras.model.releases import with_release
+from cudnn_convert.frameworks.keras.model.site import Context, Flow, flat
+from cudnn_convert.frameworks.keras.model.walk import input_layers, run_model
+from cudnn_convert.frameworks.keras.read.masks import MaskFlow
+from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
+from cudnn_convert.frameworks.keras.rewrite.standalone import repeating_layers, settle_activations
+from cudnn_convert.frameworks.onnx.write.saving import live_nodes
+from cudnn_convert.graph.tracing import Dims, Unsupported
+
+_MOST_TRIALS = 8
+_INTEGER_TYPES = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+
+
+def build(source: Checkpoint, options: Options) -> Builder:
+    """Builds the model as it is stated, and then again with each time axis that can be freed."""
+    assert isinstance(source.document, KerasFile)
+    stated = source.document.model
+    # An author's own function gets a name that no table has, and is refused below.
+    list(settle_activations(source.document, source.facts))
+    model = replicated_model(stated) or stated
+    shapes = [_stated_dims(layer, source) for layer in input_layers(model)]
+    if shapes == [None] and not options.input_shapes:
+        shapes = [_settled_dims(source, options, model)]
+
+    def build_as(document: KerasFile) -> Builder:
+        return _build(replace(source, document=document), options, model, shapes).builder
+
+    source = replace(source, document=with_release(source.document, source.facts, build_as))
+    first = _build(source, options, model, shapes)
+    builder = first.builder
+    if not builder.failures:
+        builder = _with_free_time(first, model, shapes)
+    if model is not stated:
+        builder.notes.append(Note("changed", "", "multi_gpu_model is replaced by the model in it"))
+    return builder
+
+
+def _stated_dims(layer: KerasLayer, source: Checkpoint) -> Dims | None:
+    shape = layer.config.get("batch_shape")
+    if shape is None:
+        return None
+    if not all(size is None or (type(size) is int and 0 < size < 2**31) for size in shape):
+        raise Refused(f"the input {layer.name} has the impossible shape {shape}")
+    if any(stack.batch_first is False for stack in source.stacks):
+        return list(shape)
+    return ["batch", *shape[1:]]
+
+
+def _settled_dims(source: Checkpoint, options: Options, model: KerasLayer) -> Dims | None:
+    """For a Sequential that states no input: the one rank that its layers take."""
+    candidates: list[Dims] = [["batch", *[None] * axes] for axes in range(1, 5)]
+    fitting = [d for d in candidates if not _build(source, options, model, [d]).builder.failures]
+    return None if fitting[1:] else (fitting or candidates[1:])[0]
+
+
+def _with_free_time(first: Context, model: KerasLayer, shapes: list[Dims | None]) -> Builder:
+    source, options, inputs = first.builder.source, first.builder.options, first.builder.inputs
+    live_nodes(first.builder.nodes, needed := set(first.ids))
+    ids = {index for index, value in enumerate(inputs) if value.name in needed}
+    fixed = [
+        index
+        for index, dims in enumerate(shapes)
+        if dims and dims[0] == "batch" and len(dims) > 2 - (index in ids) and dims[1]
+    ]
+
+    def attempt(freed: list[int]) -> Builder:
+        trial = [
+            [dims[0], None, *dims[2:]] if dims and index in freed else dims
+            for index, dims in enumerate(shapes)
+        ]
+        return _build(source, options, model, trial, ids, on_trial=bool(freed)).builder
+
+    if not (builder := attempt(fixed)).failures:
+        return builder
+    freed: list[int] = []
+    for index in fixed[:_MOST_TRIALS] if fixed[1:] else ():
+        if not attempt([*freed, index]).failures:
+            freed.append(index)
+    return attempt(freed)
+
+
+def _build(
+    source: Checkpoint,
+    options: Options,
+    model: KerasLayer,
+    shapes: list[Dims | None],
+    ids: Container[int] = (),
+    on_trial: bool = False,
+) -> Context:
+    assert isinstance(source.document, KerasFile)
+    builder = Builder(source, options)
+    document = source.document
+    repeating = repeating_layers(document, MaskFlow.of(model, document.release), source.facts)
+    context = Context(builder, document, repeating, on_trial)
+    flows = []
+    for index, (layer, dims) in enumerate(zip(input_layers(model), shapes, strict=True)):
+        dtype = builder.layer(layer.name, "InputLayer", _input_type, layer, index in ids)
+        if dims and dims[0] == "batch" and len(dims) > 1 and dims[1] is None:
+            dims = ["batch", f"time{index or ''}", *dims[2:]]
+        flows.append(Flow(builder.input(layer.name, dims, None if builder.failures else dtype)))
+    results = run_model(context, model, flows)
+    if not builder.failures:
+        names = [port.layer for port in ports_in(model.outputs)]
+        outputs = flat(results)
+        last = model.layers[-1].name if model.layers else "output"
+        for name, flow in zip(names or [last] * len(outputs), outputs, strict=True):
+            builder.output(name, flow.value)
+    return context
+
+
+def _input_type(layer: KerasLayer, holds_ids: bool) -> DType | None:
+    """None is the type of the weights, which may be too narrow for ids."""
+    name = str(layer.config.get("dtype") or "float32")
+    if layer.config.get("ragged") or not (name in _INTEGER_TYPES or "float" in name):
+        raise Unsupported("a ragged input" if layer.config.get("ragged") else f"the type {name}")
+    return np.dtype(name) if name in _INTEGER_TYPES else FLOAT32 if holds_ids else None

@@ -1,0 +1,54 @@
+"""A file that names no release of Keras: its release is an open fact only where it matters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.errors import UsageError
+from cudnn_convert.frameworks.keras.file.model import KerasFile
+from cudnn_convert.frameworks.onnx.write.saving import live_nodes
+
+_CANDIDATES = {
+    2: ("2.15", "2.9", "2.4", "2.3.1", "2.2.4", "2.2.2"),
+    3: ("3.15", "3.16", "3.10", "3.8", "3.7", "3.5", "3.4", "3.3"),
+}
+"""One release for each set of rules in this package. The first is that of most files."""
+_FOUND_IN = (
+    "keras.__version__ where the model was saved. The file names none, and the releases "
+    "compute this model differently, mostly by their rules for masks"
+)
+
+
+def with_release(
+    document: KerasFile, facts: Facts, build: Callable[[KerasFile], Builder]
+) -> KerasFile:
+    """Builds the model by the rules of each release, and asks if the graphs differ."""
+    if "." in document.version:
+        return document
+    about, candidates = facts.about(""), _CANDIDATES[document.major]
+    version = about.given("keras_version")
+    if version is None:
+        graphs = (_computation(build(replace(document, version=each))) for each in candidates)
+        first = next(graphs)
+        if all(graph == first for graph in graphs):
+            return document
+        version = about.ask("keras_version", candidates, _FOUND_IN)
+    if not version.startswith(f"{document.major}."):
+        raise UsageError(f"keras_version={version} contradicts the file, of Keras {document.major}")
+    return replace(document, version=version)
+
+
+def _computation(builder: Builder) -> list[object]:
+    """What the outputs depend on, without the names, which unused nodes may have shifted."""
+    needed = {value.name for value in builder.outputs}
+    nodes = live_nodes([*builder.constants, *builder.nodes], needed)
+    terms: dict[str, object] = {}
+    for node in nodes:
+        # A loop's body follows from its layer alone.
+        settings = tuple(a.SerializeToString() for a in node.attribute if not a.HasField("g"))
+        term = hash((node.op_type, settings, *(terms.get(name, name) for name in node.input)))
+        terms |= {name: (term, index) for index, name in enumerate(node.output)}
+    return [*builder.failures, *(terms[value.name] for value in builder.outputs)]

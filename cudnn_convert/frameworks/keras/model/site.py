@@ -1,0 +1,200 @@
+"""One call of one layer, as the functions in the table see it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
+from cudnn_convert.frameworks.keras.model.extra_weights import as_builtin
+from cudnn_convert.graph.tracing import BOOL, Misfit, Unsupported, Value
+from cudnn_convert.rnn.stack import Stack
+
+_IDLE_OPTION = re.compile(
+    r".*_(initializer|regularizer|constraint)|name|trainable|seed|autocast|dynamic"
+    r"|batch_shape|batch_input_shape|input_shape|input_dim|input_length|lora_rank|lora_alpha"
+)
+"""Options that have no effect on inference, in any layer. Keras saves LoRA merged into a kernel."""
+_FLOAT_POLICY = re.compile(r"(mixed_)?b?float(16|32|64)|_?infer")
+
+
+@dataclass(eq=False)
+class Flow:
+    """A tensor, and the mask that Keras attaches to it.
+
+    A few layers change the mask on their input, which then holds for every later use of it.
+    """
+
+    value: Value
+    mask: Value | None = None
+
+
+@dataclass
+class Context:
+    """One pass over a model."""
+
+    builder: Builder
+    document: KerasFile
+    repeating: list[KerasLayer]
+    """The Bidirectional layers that repeat an output at padded steps, although most give zeros."""
+    on_trial: bool = False
+    """Whether axes are free that the file fixes: a layer that needs their size must fail."""
+    ids: list[str] = field(default_factory=list)
+    """The values that index an embedding."""
+    calls: int = 0
+    known_form: Callable[[KerasLayer], KerasLayer] = field(
+        default_factory=lambda: cache(as_builtin)
+    )
+    """Cached, so that a shared layer keeps one copy of its weights."""
+
+    @cached_property
+    def stacks(self) -> dict[str, Stack]:
+        return {stack.name: stack for stack in self.builder.source.stacks}
+
+
+class Site:
+    """Remembers which options, arguments and weights were looked at.
+
+    Any other one makes the layer unsupported, unless it is switched off or empty.
+    """
+
+    def __init__(
+        self, context: Context, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.context, self.layer, self.args = context, layer, args
+        self.builder, self.release = context.builder, context.document.release
+        self.kwargs = kwargs
+        self._unread_options = dict(layer.config)
+        self._unread_keywords = dict(kwargs)
+        self._unread_weights = dict.fromkeys(layer.tensors)
+
+    def option(self, key: str, default: Any = None) -> Any:
+        self._unread_options.pop(key, None)
+        return self.layer.config.get(key, default)
+
+    def ignore(self, *keys: str) -> None:
+        """For options and weights that only training uses, or that are read elsewhere."""
+        for key in keys:
+            self.option(key)
+            self._unread_weights.pop(key, None)
+
+    def keyword(self, key: str) -> Any:
+        self._unread_keywords.pop(key, None)
+        return self.kwargs.get(key)
+
+    def refuse_constants(self) -> None:
+        """Where tensors are due, `flat` would pass over anything else."""
+        if not _only_tensors(
+            [self.args, self.kwargs.get("initial_state"), self.kwargs.get("mask")]
+        ):
+            raise Unsupported("a constant among its inputs")
+
+    def refuse_unread(self) -> None:
+        policy = self.option("dtype")
+        if isinstance(policy, dict):
+            policy = policy.get("config", {}).get("name")
+        if policy and self.layer.weights and not _FLOAT_POLICY.fullmatch(str(policy)):
+            raise Unsupported(f"the dtype policy {policy}")
+        unread = [
+            f"{key}={str(value)[:40]}"
+            for key, value in (self._unread_options | self._unread_keywords).items()
+            if not _is_unset(value) and not _IDLE_OPTION.fullmatch(key)
+        ]
+        unread += [f"the weight {role}" for role in self._unread_weights]
+        if unread:
+            raise Unsupported(f"{', '.join(unread)} is not supported")
+
+    def weight(self, role: str) -> Tensor:
+        self._unread_weights.pop(role, None)
+        return self.layer.tensors[role]
+
+    def optional(self, role: str, flag: str) -> Tensor | None:
+        """A weight that an option, which is on by default, switches off."""
+        return self.weight(role) if self.option(flag, True) else None
+
+    @property
+    def flows(self) -> list[Flow]:
+        return flat(self.args)
+
+    @property
+    def raw(self) -> Value:
+        """The one input, in its own type."""
+        if len(self.flows) != 1:
+            raise Misfit(f"it takes one input, not {len(self.flows)}")
+        return self.flows[0].value
+
+    @property
+    def x(self) -> Value:
+        """The one input, as floating-point numbers."""
+        return self.raw.cast(self.builder.dtype)
+
+    @property
+    def mask(self) -> Value | None:
+        """What the layer works with: the one that was passed, or else the first input's."""
+        if given := flat(self.keyword("mask")):
+            return given[0].value.cast(BOOL)
+        return None if self.is_mask_off else self.flows[0].mask
+
+    @property
+    def is_mask_off(self) -> bool:
+        """In Keras 2, `mask=None` switches the inputs' masks off. In Keras 3 it says nothing."""
+        return self.release < (3,) and "mask" in self.kwargs and not flat(self.kwargs["mask"])
+
+    @property
+    def onward_follows_argument(self) -> bool:
+        """Whether a `mask=` also decides the output's mask. Otherwise the input's own goes on."""
+        return (2, 4) <= self.release < (3,) or self.release >= (3, 11)
+
+    @property
+    def onward_mask(self) -> Value | None:
+        """What a layer that keeps masks puts on its output."""
+        mask = self.mask
+        return mask if self.onward_follows_argument else self.flows[0].mask
+
+    def require_sizes(self, x: Value, *axes: int) -> None:
+        if self.context.on_trial and any(x.shape[axis] is None for axis in axes):
+            raise Misfit("it needs the size of a free axis")
+
+    def hint(self, message: str) -> None:
+        self.builder.notes.append(Note("hint", self.layer.path, message))
+
+
+LayerFunction = Callable[[Site], Value | Flow | list[Flow]]
+"""A bare value has no mask."""
+
+
+def keeping_mask(function: Callable[[Site], Value], since: int = 0) -> LayerFunction:
+    """For a layer that hands its input's mask on, from that major release."""
+
+    def apply(at: Site) -> Flow:
+        y, mask = function(at), at.onward_mask if at.release[0] >= since else None
+        # Keras 2's Dropout and Identity copy their input. The others return that very tensor.
+        copies = at.release < (3,) and re.fullmatch(r"(Spatial)?Dropout.*|Identity", at.layer.kind)
+        return at.flows[0] if y is at.flows[0].value and not copies else Flow(y, mask)
+
+    return apply
+
+
+def flat(nested: Any) -> list[Flow]:
+    """In the order in which Keras flattens lists and dicts. Anything else is no tensor."""
+    if isinstance(nested, Flow):
+        return [nested]
+    if isinstance(nested, dict):
+        nested = [nested[key] for key in sorted(nested)]
+    return [flow for item in nested for flow in flat(item)] if isinstance(nested, list) else []
+
+
+def _only_tensors(nested: Any) -> bool:
+    if isinstance(nested, dict | list):
+        return all(map(_only_tensors, nested.values() if isinstance(nested, dict) else nested))
+    return isinstance(nested, Flow) or _is_unset(nested)
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or value is False or value in ([], {})

@@ -1,0 +1,229 @@
+"""Follows a model's wiring, and holds the table from a layer's class to its function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from cudnn_convert.checkpoint.builder import MISSING
+from cudnn_convert.containers.limits import check_limit
+from cudnn_convert.frameworks.keras.file.classes import is_namesake
+from cudnn_convert.frameworks.keras.file.graph import bound_inputs, calls_as_run
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.frameworks.keras.file.parse import with_keywords
+from cudnn_convert.frameworks.keras.model import (
+    attention,
+    augmentation,
+    elementwise,
+    merges,
+    recurrent,
+    reshaping,
+    spatial,
+)
+from cudnn_convert.frameworks.keras.model.masks import any_along, handed_on
+from cudnn_convert.frameworks.keras.model.op_layers import operation_for
+from cudnn_convert.frameworks.keras.model.site import Context, Flow, LayerFunction, Site, flat
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.tracing import BOOL, Misfit, Unsupported, Value
+
+_MOST_CALLS = 100_000
+_LOST = Flow(MISSING)
+
+
+def input_layers(model: KerasLayer) -> list[KerasLayer]:
+    """A Sequential that has none takes its first layer's, or one that states nothing."""
+    if model.kind == "Functional":
+        by_name = {layer.name: layer for layer in model.layers}
+        return [by_name[port.layer] for port in ports_in(model.inputs)]
+    if model.layers and model.layers[0].is_model:
+        return input_layers(model.layers[0])
+    stated = [layer for layer in model.layers[:1] if layer.kind == "InputLayer"]
+    return stated or [KerasLayer("InputLayer", "input")]
+
+
+def run_model(context: Context, model: KerasLayer, flows: list[Flow]) -> list[Flow]:
+    if model.kind == "Sequential":
+        for layer in model.layers:
+            flows = call_layer(context, layer, [flows] if flows[1:] else list(flows), {})
+        return flows
+    results: dict[tuple[str, int], list[Flow]] = {
+        (layer.name, 0): call_layer(context, layer, [flow], {})
+        for layer, flow in zip(input_layers(model), flows, strict=True)
+    }
+
+    def resolve(port: Port) -> Flow:
+        outputs = results[port.layer, port.call]
+        return _LOST if outputs[0] is _LOST else outputs[port.output]
+
+    for layer, index in calls_as_run(model):
+        if index < len(layer.calls):
+            call = layer.calls[index]
+            args, kwargs = map_ports(call.args, resolve), map_ports(call.kwargs, resolve)
+            results[layer.name, index] = call_layer(context, layer, args, kwargs)
+    return [resolve(port) for port in ports_in(model.outputs)]
+
+
+def call_layer(
+    context: Context, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
+) -> list[Flow]:
+    context.calls += 1
+    check_limit(context.calls, _MOST_CALLS, "the number of calls of layers")
+    layer = context.known_form(layer)
+    operation = operation_for(layer)
+    function = operation or LAYERS.get(layer.kind) or augmentation.function_for(layer)
+
+    def run() -> list[Flow]:
+        if function is None:
+            raise Unsupported(_why_unknown(layer))
+        if operation:
+            at = Site(context, layer, args, kwargs)
+        else:
+            call = with_keywords(layer, Call(args, dict(kwargs)))
+            at = Site(context, layer, call.args, call.kwargs)
+            at.refuse_constants()
+        if _LOST in flat([args, dict(kwargs)]) and function not in (_model, _time_distributed):
+            return _rehearse(function, at)
+        return _results(function, at)
+
+    flows = context.builder.layer(layer.path or layer.name, layer.class_name, run)
+    return [_LOST] if flows is MISSING or not flows else flows
+
+
+def _why_unknown(layer: KerasLayer) -> str:
+    if layer.class_name == "Lambda":
+        return "it holds Python code, which is never opened"
+    if is_namesake(layer.class_name, layer.config):
+        return "it is a custom layer with the name of one of Keras's"
+    if layer.config.get("quantization_config") or "_from_" in str(layer.config.get("dtype")):
+        return "it is quantized: convert the model as it was before quantize()"
+    return ""
+
+
+def _results(function: LayerFunction, at: Site) -> list[Flow]:
+    result = function(at)
+    at.refuse_unread()
+    return [Flow(result)] if isinstance(result, Value) else flat(result)
+
+
+def _rehearse(function: LayerFunction, at: Site) -> list[Flow]:
+    """After an unsupported layer shapes are unknown, but a layer's options can still be judged."""
+    for rank in (3, 4, 5, 2):
+        stand_in = Flow(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
+        args, kwargs = _replace_lost([at.args, dict(at.kwargs)], stand_in)
+        with suppress(Misfit, ValueError):
+            _results(function, Site(at.context, at.layer, args, kwargs))
+            break
+    return [_LOST]
+
+
+def _replace_lost(nested: Any, stand_in: Flow) -> Any:
+    if isinstance(nested, dict):
+        return {key: _replace_lost(item, stand_in) for key, item in nested.items()}
+    if isinstance(nested, list):
+        return [_replace_lost(item, stand_in) for item in nested]
+    return stand_in if nested is _LOST else nested
+
+
+def _model(at: Site) -> list[Flow]:
+    at.ignore("build_input_shape")
+    inputs, given = at.args[0], at.keyword("mask")
+    if _LOST in flat([inputs, given]):
+        return run_model(at.context, at.layer, [_LOST] * len(input_layers(at.layer)))
+    by_name = isinstance(inputs, dict) and len(inputs) == len(at.flows)
+    flows = bound_inputs(at.layer, inputs, at.release) if by_name else at.flows
+    if given is None and by_name and at.release >= (3,):
+        given = {key: flow.mask and Flow(flow.mask) for key, flow in inputs.items()}
+    if given is None and not at.is_mask_off:
+        return run_model(at.context, at.layer, flows)
+    if at.release < (2, 4):
+        flows = [Flow(flow.value) for flow in flows]
+    elif at.release < (3,) and at.layer.kind == "Sequential" and not _states_input(at.layer):
+        raise Unsupported("mask= for a Sequential that states no input")
+    if isinstance(given, dict):
+        # Keras 3 matches the inputs by name, but their masks in the order of the keys.
+        by_key = [given[key] for key in sorted(given)]
+        given = bound_inputs(at.layer, given, at.release) if at.release < (3, 4) else by_key
+    masks = given if isinstance(given, list) else [given] * len(flows)
+    # The model puts these masks on the caller's own tensors. In Keras 3, None leaves one as it is.
+    for flow, mask in zip(flows, masks, strict=True):
+        if mask or at.release < (3,):
+            flow.mask = mask and mask.value.cast(BOOL)
+    return run_model(at.context, at.layer, flows)
+
+
+def _states_input(model: KerasLayer) -> bool:
+    return any(layer.kind == "InputLayer" for layer in model.layers)
+
+
+def _input(at: Site) -> Flow:
+    """A nested model converts its input to the stated type, and to the rank by an axis of 1."""
+    at.ignore("sparse", "ragged", "optional", "batch_size")
+    x, shape, dtype = at.raw, at.option("batch_shape"), str(at.option("dtype"))
+    if shape and x.rank == len(shape) + 1 and x.shape[-1] == 1:
+        x = shaping.squeeze(x, -1)
+    elif shape and x.rank == len(shape) - 1 and shape[-1] == 1:
+        x = shaping.unsqueeze(x, -1)
+    if dtype.startswith(("int", "uint", "bool")):
+        x = x.cast(np.dtype(dtype))
+    if x is at.raw:
+        return at.flows[0]
+    return Flow(x, None if (2, 4) <= at.release < (3,) else at.mask)
+
+
+def _time_distributed(at: Site) -> list[Flow]:
+    (inner,) = at.layer.layers
+    if _LOST in flat([at.args, dict(at.kwargs)]):
+        call_layer(at.context, inner, [_LOST], {})
+        return [_LOST]
+    x, mask = at.flows[0].value, at.mask
+    if x.rank < 2 or (mask and mask.rank < 2):
+        raise Misfit(f"its input {x} is no batch of sequences")
+    if mask and at.release < (2, 4) and _has_fixed_batch(at.context.document.model):
+        raise Unsupported("a mask with a fixed batch size, before Keras 2.4")
+    masks = [mask, *(flow.mask for flow in at.flows[1:])]
+    steps = [
+        Flow(shaping.regroup(flow.value, 0, 2), own and shaping.regroup(own, 0, 2))
+        for flow, own in zip(at.flows, masks, strict=True)
+    ]
+
+    def apart(y: Value) -> Value:
+        return shaping.reshape(y, [*shaping.sizes(x)[:2], *shaping.sizes(y)[1:]])
+
+    results = []
+    own_mask = steps[0].mask
+    inner_input = at.args[0]
+    if isinstance(inner_input, dict):
+        inner_input = dict(zip(sorted(inner_input), steps, strict=True))
+    else:
+        inner_input = steps if steps[1:] else steps[0]
+    for flow in call_layer(at.context, inner, [inner_input], {}):
+        if at.release >= (3,):
+            kept = handed_on(at)
+        elif flow.mask and flow.mask is not own_mask:
+            kept = apart(flow.mask)
+        else:
+            kept = at.onward_mask
+            kept = kept if flow.mask or not kept else any_along(kept, range(2, kept.rank))
+        results.append(Flow(apart(flow.value), kept))
+    return results
+
+
+def _has_fixed_batch(model: KerasLayer) -> bool:
+    return any((layer.config.get("batch_shape") or [None])[0] for layer in input_layers(model))
+
+
+LAYERS: dict[str, LayerFunction] = {
+    "Functional": _model,
+    "Sequential": _model,
+    "InputLayer": _input,
+    "TimeDistributed": _time_distributed,
+    **attention.LAYERS,
+    **elementwise.LAYERS,
+    **merges.LAYERS,
+    **recurrent.LAYERS,
+    **reshaping.LAYERS,
+    **spatial.LAYERS,
+}

@@ -1,0 +1,104 @@
+"""Takes facts about bare weights from a `to_json()` file that lies beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from cudnn_convert.containers.limits import MAX_TEXT_BYTES
+from cudnn_convert.containers.probe import Probe
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import ConvertError, reading
+from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CUDNN
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
+from cudnn_convert.frameworks.keras.file.parse import load_json
+from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.ranks import input_ranks
+from cudnn_convert.frameworks.keras.read.sizes import size_mismatch
+from cudnn_convert.frameworks.keras.read.stacks import sites_in
+
+_LAYER_SETTINGS = (
+    *("kernel_size", "strides", "padding", "output_padding", "dilation_rate", "groups"),
+    *("axis", "epsilon", "rms_scaling"),
+)
+Shown = dict[Tensor, dict[str, Any]]
+"""By a layer's first weight, its settings."""
+
+
+def use_evidence(
+    path: Path, bare: KerasFile, describe: Callable[[dict[str, Any]], KerasFile]
+) -> None:
+    """Fills `shown` in the layers that were found in `bare`, if the files that match it agree.
+
+    `describe` pairs a config with the same weights, and raises an error if they do not fit.
+    """
+    matches = list(_matching_files(path.parent, bare, describe))
+    if not matches or any(shown != matches[0][1] for _, shown in matches):
+        return
+    file, shown = matches[0]
+    bare.evidence = f"{file.name} beside the weights"
+    for layer in bare.model.walk():
+        if layer.builtin and layer.weights:
+            layer.shown = shown.get(layer.weights[0].tensor, {})
+
+
+def _matching_files(
+    folder: Path, bare: KerasFile, describe: Callable[[dict[str, Any]], KerasFile]
+) -> Iterator[tuple[Path, Shown]]:
+    for file in sorted(folder.glob("*.json")):
+        try:
+            with reading(file):
+                probe = Probe(file)
+                if b'"class_name"' not in probe.head or len(probe.data) > MAX_TEXT_BYTES:
+                    continue
+                described = describe(load_json(probe.data.tobytes(), str(file)))
+                if _is_same_model(described, bare):
+                    yield file, _settings(described)
+        except ConvertError:
+            continue  # nobody said that this file is about the weights
+
+
+def _is_same_model(described: KerasFile, bare: KerasFile) -> bool:
+    """Stricter than Keras, which pairs by order and converts between CuDNN and plain layers."""
+    model = described.model
+    if not model.is_model or size_mismatch(model):
+        return False
+    if bare.states_generation and described.major != bare.major:
+        return False
+    if bare.container == "legacy":
+        groups = {group.name for group in bare.model.layers if _has_weights(group)}
+        names_agree = groups == {layer.name for layer in model.layers if _has_weights(layer)}
+    else:
+        labels = set(bare.model.labels.values())
+        layers = (layer for each in model.walk() if each.is_model for layer in each.layers)
+        names_agree = not labels or all(a.name in labels for a in layers if _has_weights(a))
+    return names_agree and all(
+        (layer.kind in CUDNN)
+        == (dialect.stored_form("", list(layer.tensors.values()))[1] is dialect.CUDNN)
+        for layer in model.walk()
+        if layer.kind in CELL_OF
+    )
+
+
+def _has_weights(layer: KerasLayer) -> bool:
+    return any(inner.weights for inner in layer.walk())
+
+
+def _settings(described: KerasFile) -> Shown:
+    ranks = input_ranks(described.model)
+    shown = {
+        layer.weights[0].tensor: {
+            "class_name": layer.kind,
+            "input_rank": ranks.get(layer),
+            **{key: layer.config[key] for key in _LAYER_SETTINGS if key in layer.config},
+        }
+        for layer in described.model.walk()
+        if layer.builtin and layer.weights
+    }
+    for site in sites_in(described.model):
+        for half in site.halves:
+            if half.holder.kind in CELL_OF:
+                generation = {"keras_version": str(described.major)}
+                shown[half.holder.weights[0].tensor] = half.settings | generation
+    return shown

@@ -1,0 +1,40 @@
+"""Recognises what `multi_gpu_model` builds: slices of the batch, one model, and concatenations."""
+
+from __future__ import annotations
+
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port, ports_in
+
+
+def replicated_model(model: KerasLayer) -> KerasLayer | None:
+    """The model inside, if this one only shares each batch among calls of it."""
+    nested = [layer for layer in model.layers if layer.is_model]
+    if model.kind != "Functional" or len(nested) != 1 or len(nested[0].calls) < 2:
+        return None
+    inner, by_name = nested[0], {layer.name: layer for layer in model.layers}
+    parts, inputs, outputs = len(inner.calls), ports_in(model.inputs), ports_in(model.outputs)
+
+    def slices(port: Port, whole: Port, part: int) -> bool:
+        layer = by_name[port.layer]
+        return (
+            layer.class_name == "Lambda"
+            and layer.config.get("arguments") == {"i": part, "parts": parts}
+            and [call.ports for call in layer.calls] == [[whole]]
+        )
+
+    def joins(port: Port, output: int) -> bool:
+        layer, due = by_name[port.layer], [Port(inner.name, part, output) for part in range(parts)]
+        return (
+            layer.kind == "Concatenate"
+            and layer.config.get("axis") == 0
+            and [call.ports for call in layer.calls] == [due]
+        )
+
+    sliced = all(
+        len(call.ports) == len(inputs)
+        and all(map(slices, call.ports, inputs, [part] * len(inputs)))
+        for part, call in enumerate(inner.calls)
+    )
+    joined = all(joins(port, index) for index, port in enumerate(outputs))
+    return (
+        inner if sliced and joined and len(outputs) == (len(ports_in(inner.outputs)) or 1) else None
+    )

@@ -1,0 +1,203 @@
+"""Gives each layer the mask that it had in the source, in a release that has other rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cudnn_convert.core.notes import Note
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras.file.classes import ATTENTION, CUDNN, call_arguments
+from cudnn_convert.frameworks.keras.file.graph import bound_inputs, calls_in_order
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.frameworks.keras.read.mask_terms import Mask, Place
+from cudnn_convert.frameworks.keras.read.masks import (
+    ENDS_MASKS,
+    KERAS_2,
+    UNITES_MASKS,
+    MaskFlow,
+    Masks,
+    Release,
+    Use,
+)
+from cudnn_convert.frameworks.keras.rewrite.added import (
+    Additions,
+    can_be_functional,
+    make_functional,
+)
+
+MASK_REMOVER = "Copy"
+"""No operation passes a mask on."""
+_ROUNDS = 4
+"""A correction changes what later layers get, so the flow is followed again after each round."""
+_ZEROES_MASKED_WEIGHTS: Release = (3, 10)
+
+
+def fragile_readers(model: KerasLayer, since: Release = (3, 0)) -> list[KerasLayer]:
+    """The layers that some release of Keras 3, left to itself, masks otherwise than Keras 2."""
+    source = MaskFlow.of(model)
+    flows = [MaskFlow.of(model, at, source.formulas) for at in (since, UNITES_MASKS, ENDS_MASKS)]
+    uses = [use for flow in flows for use in source.disagreements(flow)]
+    uses += [use for use in source.taken if use.layer.kind == "Softmax" and source.read_by(use)]
+    return list(dict.fromkeys([*(use.layer for use in uses), *_attention_on_padding(source)]))
+
+
+def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note]:
+    """`source` is the flow in the release that wrote the model, from before any layer changed."""
+    releases = [KERAS_2] if major == 2 else [max(source.release, UNITES_MASKS), ENDS_MASKS]
+    if major == 2 and source.release >= (3,):
+        _forget_recorded_masks(model)
+    editor = _Editor(model, source, major)
+    if source.release < (3,) and major == 3:
+        editor.spell_out()
+    for rounds_left in reversed(range(_ROUNDS)):
+        flows = [MaskFlow.of(model, release, source.formulas) for release in releases]
+        wrong = [use for flow in flows for use in source.disagreements(flow)]
+        if not wrong:
+            break
+        if not rounds_left:
+            raise _refusal(wrong[0].layer, major, "would get another mask")
+        editor.correct(flows, set(wrong))
+    for use, masks in source.taken.items():
+        if use.layer.kind in CUDNN and any(masks) and source.release >= (3,):
+            raise Refused(f"{use.layer.path} is masked, and CuDNN layers take no mask")
+    if (source.release >= _ZEROES_MASKED_WEIGHTS) != (major == 3):
+        for layer in _attention_on_padding(source):
+            raise _refusal(layer, major, "would give other weights where all is masked")
+    for each in model.walk():
+        if major == 2 and each.kind == "Functional":
+            needed = {layer for layer, _ in calls_in_order(each)}
+            each.layers = [one for one in each.layers if one in needed or not one.is_operation]
+    yield from editor.notes
+
+
+def _refusal(layer: KerasLayer, major: int, what: str) -> Refused:
+    return Refused(
+        f"in today's Keras {major}, {layer.path} {what}, and so compute something else on padded "
+        f"input: write {'.h5 or .onnx' if major == 3 else '.keras'}"
+    )
+
+
+def _attention_on_padding(flow: MaskFlow) -> list[KerasLayer]:
+    """A padded query attends evenly. From 3.10 it gets zeros, unless a fused routine is used."""
+    return [
+        layer
+        for layer in dict.fromkeys(use.layer for use in flow.taken if flow.read_by(use))
+        if layer.kind == "MultiHeadAttention"
+        and (
+            (layer.config.get("dropout") and layer in flow.shows_padding)
+            or any(call.kwargs.get("return_attention_scores") for call in layer.calls)
+        )
+    ]
+
+
+def _forget_recorded_masks(model: KerasLayer) -> None:
+    """Keras 2 has no `keras.ops`, and mostly arrives at the same masks without being told."""
+    for each in model.walk():
+        operations = {layer.name for layer in each.layers if layer.is_operation}
+        for call in (call for layer in each.layers for call in layer.calls):
+            if any(port.layer in operations for port in ports_in(call.kwargs.get("mask"))):
+                del call.kwargs["mask"]
+
+
+class _Editor:
+    """Changes calls so that they take the masks that they took in the source."""
+
+    def __init__(self, model: KerasLayer, source: MaskFlow, major: int) -> None:
+        self._top, self._source, self._major = model, source, major
+        self._additions: dict[KerasLayer, Additions] = {}
+        self._passed: dict[tuple[Any, Mask], Port | None] = {}
+        self.notes: list[Note] = []
+
+    def spell_out(self, only: KerasLayer | None = None) -> None:
+        """Up to 3.15, Keras 3 would add operations of its own, and so reorder the layers."""
+        for use, masks in self._source.taken.items():
+            model = self._model_of(use)
+            takes_part = any(masks) and "mask" in call_arguments(use.layer.kind)
+            if takes_part and model.kind == "Functional" and only in (None, model):
+                self._give(use, masks)
+
+    def correct(self, flows: Sequence[MaskFlow], wrong: set[Use]) -> None:
+        """Also corrects the nested models and wrappers around the calls that are wrong."""
+        around = {Use(use.scope[:i], *node) for use in wrong for i, node in enumerate(use.scope)}
+        for use, masks in self._source.taken.items():
+            model = self._model_of(use)
+            needed = use in around and any(flow.taken.get(use) != masks for flow in flows)
+            if not (needed or use in wrong) or not can_be_functional(model):
+                continue
+            if model.kind == "Sequential":
+                make_functional(model)
+                message = "is now a functional model, so that each layer gets the mask that it had"
+                self.notes.append(Note("changed", model.path or model.name, message))
+                if self._major == 3:
+                    self.spell_out(model)
+            unread = use not in around and not self._source.read_by(use)
+            self._give(use, (None,) * len(masks) if unread else masks, flows)
+
+    def _model_of(self, use: Use) -> KerasLayer:
+        return use.scope[-1][0] if use.scope else self._top
+
+    def _give(self, use: Use, masks: Masks, flows: Sequence[MaskFlow] = ()) -> None:
+        layer, call = use.layer, use.layer.calls[use.call]
+        takes_argument = "mask" in call_arguments(layer.kind) or layer.class_name == "Lambda"
+        ports = [mask and self._port(use, mask) for mask in masks]
+        can_pass = takes_argument and all(p for p, m in zip(ports, masks, strict=True) if m)
+        argument = ports if ports[1:] or layer.kind in ATTENTION else ports[0]
+        if self._major == 2:
+            if takes_argument and all(flow.attached.get(use) == masks for flow in flows):
+                call.kwargs.pop("mask", None)
+            elif can_pass or (layer.kind == "GroupNormalization" and not any(masks)):
+                call.kwargs["mask"] = argument if any(masks) else None
+            return
+        if can_pass and any(masks):
+            call.kwargs["mask"] = argument
+        elif not any(masks):
+            call.kwargs.pop("mask", None)
+        if flows:
+            self._attach(use, call, masks)
+
+    def _attach(self, use: Use, call: Call, masks: Masks) -> None:
+        """Takes the masks off the inputs that must have none."""
+        layer, additions = use.layer, self._additions_to(use)
+        first = call.args[0] if call.args else []
+        inputs = bound_inputs(layer, first, KERAS_2) if layer.is_model else call.inputs
+        bare = {port for port, mask in zip(inputs, masks, strict=False) if not mask}
+        call.args = map_ports(
+            call.args, lambda x: additions.operation(MASK_REMOVER, x) if x in bare else x
+        )
+
+    def _additions_to(self, use: Use) -> Additions:
+        model = self._model_of(use)
+        if model not in self._additions:
+            self._additions[model] = Additions(model, "padding_mask")
+        return self._additions[model]
+
+    def _port(self, use: Use, mask: Mask) -> Port | None:
+        """The mask as a tensor of the model that the call is in, if that has all it needs."""
+        if (use.scope, mask) not in self._passed:
+            self._passed[use.scope, mask] = self._computed(use, mask)
+        return self._passed[use.scope, mask]
+
+    def _computed(self, use: Use, mask: Mask) -> Port | None:
+        if mask.operation == "Unknown" or (self._major == 2 and mask.operation != "Given"):
+            return None
+        tensors = self._source.ports[use.scope]
+        args: list[Any] = [
+            self._port(use, x)
+            if isinstance(x, Mask)
+            else tensors.get(x)
+            if isinstance(x, Place)
+            else x
+            for x in mask.operands
+        ]
+        if None in args:
+            return None
+        add = self._additions_to(use).operation
+        if mask.operation == "Any":
+            return add("Any", *args, axis=-1, keepdims=False)
+        if mask.operation == "Concatenate":
+            return add("Concatenate", args[1:], axis=args[0])
+        result: Port = args[0]
+        for other in args[1:]:
+            result = add(mask.operation, result, other)
+        return result

@@ -1,0 +1,116 @@
+"""Swaps CuDNN layers for plain ones, or the reverse, with their weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from cudnn_convert.core.notes import Note
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras.file.classes import PLAIN_CLASS
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
+from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.stacks import Half
+from cudnn_convert.rnn.stack import CellWeights, LayoutName, Stack
+
+CUDNN_KEYS = re.compile(
+    r"trainable|dtype|units|return_sequences|return_state|go_backwards|stateful|time_major"
+    r"|unit_forget_bias|num_constants|.*_(initializer|regularizer|constraint)"
+)
+"""All that a CuDNN layer's config may hold."""
+_OLD_HARD_SIGMOID = "lambda x: keras.activations.relu(0.2 * x + 0.5, max_value=1.0)"
+"""Keras 2's hard_sigmoid, in a form that computes the same in Keras 3."""
+
+
+def class_for(stack: Stack, layout: LayoutName) -> str:
+    """Refuses a stack that the class would compute differently."""
+    plain = PLAIN_CLASS[stack.cell]
+    if layout == "gemm":
+        return plain
+    if plain == "SimpleRNN":
+        raise Refused(f"{stack.name} is a plain RNN, and Keras has only CuDNNLSTM and CuDNNGRU")
+    stack.require_standard(f"CuDNN{plain}")
+    return f"CuDNN{plain}"
+
+
+def settings_of(stack: Stack, layout: LayoutName) -> dict[str, object]:
+    """The constructor's arguments that choose a layer's equations."""
+    if layout == "cudnn":
+        return {}
+    variant = stack.variant
+    own = "relu" if stack.cell == "rnn_relu" else "tanh"
+    settings: dict[str, object] = {"activation": variant.activation or own}
+    if stack.cell in ("lstm", "gru"):
+        settings["recurrent_activation"] = variant.recurrent_activation
+    if stack.cell == "gru":
+        settings["reset_after"] = not variant.reset_before
+    return settings
+
+
+def usage(
+    stack: Stack, layout: LayoutName, *, as_stored: bool = False, return_sequences: bool = False
+) -> str:
+    """The Keras layer for one layer of a stack. Dots stand for an argument that is not known.
+
+    `as_stored` says that the weights were not scaled to the hard_sigmoid of the target's Keras.
+    """
+    arguments = {key: repr(value) for key, value in settings_of(stack, layout).items()}
+    if as_stored and stack.variant.hard_sigmoid_slope == dialect.TF_2.hard_sigmoid_slope:
+        hard = [key for key, text in arguments.items() if text == "'hard_sigmoid'"]
+        arguments |= dict.fromkeys(hard, _OLD_HARD_SIGMOID)
+    arguments |= dict.fromkeys(filter(stack.is_unknown, arguments), "...")
+    flags = {"return_sequences": return_sequences, "go_backwards": stack.go_backwards}
+    arguments |= {key: "True" for key, value in flags.items() if value}
+    if layout == "gemm" and not stack.has_bias:
+        arguments["use_bias"] = "False"
+    texts = [str(stack.shape.hidden_size), *(f"{key}={text}" for key, text in arguments.items())]
+    layer = f"{class_for(stack, layout)}({', '.join(texts)})"
+    return f"Bidirectional({layer})" if stack.shape.bidirectional else layer
+
+
+def is_norm_constraint(key: str, value: object) -> bool:
+    """These act on a kernel's columns and on a whole bias, which differ between the layouts."""
+    class_name = value.get("class_name") if isinstance(value, dict) else None
+    return key.endswith("_constraint") and class_name in ("MaxNorm", "MinMaxNorm", "UnitNorm")
+
+
+def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> Iterator[Note]:
+    """Gives one direction of a layer the other layout."""
+    layer, holder = half.runner, half.holder
+    if holder is not layer and layer.layers != [holder]:
+        raise Refused(f"{stack.name} is one of several stacked cells, which no CuDNN layer holds")
+    if layer.kind.endswith("Cell"):
+        raise Refused(f"{stack.name} is a single cell, which no CuDNN layer holds")
+    config = holder.config | layer.config
+    if layout == "cudnn":
+        if config.get("dropout") or config.get("recurrent_dropout"):
+            yield Note("dropped", stack.name, "its dropout, which CuDNN layers do not have")
+        if not stack.has_bias:
+            yield Note("changed", stack.name, "has no biases, so zeros are written")
+        config = {key: value for key, value in config.items() if CUDNN_KEYS.fullmatch(key)}
+    else:
+        config = config | settings_of(stack, layout)
+        if stack.cell == "lstm" and weights.br:
+            yield Note("merged", stack.name, "its two biases are summed, as Keras's LSTM has one")
+    for key in [key for key in config if is_norm_constraint(key, config[key])]:
+        del config[key]
+        message = f"its {key}: in this layout it would limit other values, and change the weights"
+        yield Note("dropped", stack.name, message)
+    layer.class_name, layer.config, layer.layers = class_for(stack, layout), config, []
+    layer.weights = _replaced(holder, stack, weights, layout)
+
+
+def _replaced(
+    holder: KerasLayer, stack: Stack, weights: CellWeights, layout: LayoutName
+) -> list[Weight]:
+    """Each new weight takes the name and place of the old; an added bias follows the last."""
+    old = list(holder.weights)
+    if len(old) == 2:
+        name = old[1].name.replace("recurrent_kernel", "bias")
+        old.append(
+            Weight("bias", old[1].tensor, name + "_bias" * (name == old[1].name), old[1].position)
+        )
+    tensors = dialect.store_cell(stack, weights, layout)
+    return [
+        Weight(w.role, tensor, w.name, w.position) for w, tensor in zip(old, tensors, strict=True)
+    ]

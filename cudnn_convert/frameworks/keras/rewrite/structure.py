@@ -1,0 +1,184 @@
+"""Holds a rewritten model to its source: the same layers, settings and wiring."""
+
+from __future__ import annotations
+
+import filecmp
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.notes import listed
+from cudnn_convert.errors import CheckFailed
+from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CUDNN
+from cudnn_convert.frameworks.keras.file.extras import fingerprints
+from cudnn_convert.frameworks.keras.file.graph import layers_by_depth
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Port, ports_in
+from cudnn_convert.frameworks.keras.file.naming import new_names
+from cudnn_convert.frameworks.keras.read.cells import activation_name
+from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
+from cudnn_convert.frameworks.keras.rewrite.code_layers import TENSORFLOW_CALLS, lambda_for_keras_3
+from cudnn_convert.frameworks.keras.rewrite.configs import is_needless
+from cudnn_convert.frameworks.keras.rewrite.mask_calls import MASK_REMOVER
+from cudnn_convert.frameworks.keras.rewrite.relayout import CUDNN_KEYS, is_norm_constraint
+
+_SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape", "rng_type")
+_SYNONYMS = {
+    "alpha": "negative_slope",
+    "theta": "threshold",
+    "silu": "swish",
+    "softmax_v2": "softmax",
+    "log_softmax_v2": "log_softmax",
+}
+
+
+def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
+    before, after = source.document, output.document
+    assert isinstance(before, KerasFile)
+    assert isinstance(after, KerasFile)
+    if source.path.is_file() and filecmp.cmp(source.path, output.path, shallow=False):
+        return
+    _compare_extras(before, after)
+    if before.model.is_model:
+        model = replicated_model(before.model) or before.model
+        _compare(model, after.model, new_names(model), after.major)
+    elif (
+        _datasets(before.model) != _datasets(after.model)
+        or before.model.config != after.model.config
+    ):
+        raise CheckFailed("the output does not hold the source's layers and weights in their order")
+
+
+def _compare_extras(before: KerasFile, after: KerasFile) -> None:
+    """What an application stored beside the model is looked up at its old path."""
+    for beside in before.extras:
+        due = fingerprints(beside)
+        found = fingerprints(replace(beside, file=after.extras[0].file))
+        if lost := [str(extra) for extra in due if found.get(extra) != due[extra]]:
+            raise CheckFailed(f"the rewrite lost or changed {listed(lost)}")
+    for name, load in before.assets.items():
+        if name not in after.assets or after.assets[name]() != load():
+            raise CheckFailed(f"the rewrite lost or changed {name}")
+    if before.metadata != after.metadata:
+        raise CheckFailed("the rewrite changed the archive's metadata")
+
+
+def _datasets(model: KerasLayer) -> list[list[str]]:
+    """By group, without the recurrent biases, which a CuDNN layer may have gained."""
+    groups = []
+    for group in (*model.layers, replace(model, layers=[])):
+        weights = [
+            weight
+            for layer in group.walk()
+            for weight in layer.weights
+            if layer.kind not in CELL_OF or weight.role != "bias"
+        ]
+        groups.append([group.name, *(w.name for w in sorted(weights, key=lambda w: w.position))])
+    return groups
+
+
+def _demand(holds: bool, what: str, layer: KerasLayer) -> None:
+    if not holds:
+        raise CheckFailed(f"the rewrite changed {what} of {layer.path or 'the model'}")
+
+
+def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], major: int) -> None:
+    if old.kind in ("Activation", "GaussianNoise") and new.kind == "Sequential":
+        kinds = [layer.kind for layer in new.layers if layer.kind != "Rescaling"]
+        _demand(kinds == [old.kind], "the class", old)
+        return
+    if old.class_name in TENSORFLOW_CALLS and new.is_operation:
+        return
+    if old.class_name == "Lambda" and major == 3:
+        old = replace(old, config=lambda_for_keras_3(old.config))
+    swapped = not CUDNN.isdisjoint((old.kind, new.kind)) and new.kind in CELL_OF
+    replaced = (old.kind, new.kind) in (("Sequential", "Functional"), ("ThresholdedReLU", "ReLU"))
+    _demand(old.class_name == new.class_name or swapped or replaced, "the class", old)
+    kept = {_SYNONYMS.get(key, key): value for key, value in new.config.items()}
+    for key, value in old.config.items():
+        if key in _SET_BY_US or (swapped and not CUDNN_KEYS.fullmatch(key)):
+            continue
+        if swapped and is_norm_constraint(key, value):
+            continue
+        if not (old.builtin and is_needless(old, key, major)):
+            same = _plain(kept.get(_SYNONYMS.get(key, key), "missing")) == _plain(value)
+            _demand(
+                same or (old.builtin and key.endswith("activation") and _is_layer(value)), key, old
+            )
+    if old.is_model:
+        pairs = _paired_layers(old, new, names)
+    else:
+        _demand(len(old.layers) == len(new.layers) or swapped, "the layers", old)
+        pairs = list(zip(old.layers, new.layers, strict=False))
+    for inner, counterpart in pairs:
+        _compare(inner, counterpart, names, major)
+
+
+def _paired_layers(
+    old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str]
+) -> list[tuple[KerasLayer, KerasLayer]]:
+    """A missing input may come, masks' operations come or go, and what no output needs go."""
+    counterparts = {layer.name: layer for layer in new.layers}
+    needed = set(layers_by_depth(old) if old.kind == "Functional" else old.layers)
+    layers = [
+        layer
+        for layer in old.layers
+        if names[layer] in counterparts or (layer in needed and not layer.is_operation)
+    ]
+    renamed = {layer.name: names[layer] for layer in old.layers}
+    if all(layer.kind != "InputLayer" for layer in old.layers):
+        supplied = [layer for layer in new.layers if layer.kind == "InputLayer"]
+        old = replace(old, layers=[*supplied, *old.layers])
+    due, found = _wiring(old, renamed), _wiring(new, {})
+    _demand(all(each.is_operation or each.name in due for each in new.layers), "the layers", old)
+    for name in ("", *(names[layer] for layer in layers)):
+        _demand(found.get(name) == due[name], "the wiring", old)
+    return [(layer, counterparts[names[layer]]) for layer in layers]
+
+
+def _is_layer(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("config"), dict)
+
+
+def _plain(value: Any) -> str:
+    """The same for the forms in which the generations of Keras spell one value."""
+    value = activation_name(value) or value if isinstance(value, dict) else value
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return _SYNONYMS.get(str(value), str(value))
+
+
+def _wiring(model: KerasLayer, renamed: dict[str, str]) -> dict[str, list[list[Port]]]:
+    """By layer, what each call takes, masks aside. Under "", the model's inputs and outputs."""
+    wiring: dict[str, list[list[Port]]] = {}
+    if model.kind == "Sequential":
+        chain = [Port(renamed.get(layer.name, layer.name)) for layer in model.layers]
+        wiring = {"": [chain[:1], chain[-1:]], **{port.layer: [] for port in chain}}
+        return wiring | {port.layer: [[before]] for before, port in pairwise(chain)}
+
+    copies = {
+        layer.name: layer.calls[0].ports[0]
+        for layer in model.layers
+        if layer.is_operation and layer.class_name == MASK_REMOVER
+    }
+
+    def moved(ports: list[Port]) -> list[Port]:
+        ports = [copies.get(port.layer, port) for port in ports]
+        return [Port(renamed.get(p.layer, p.layer), p.call, p.output) for p in ports]
+
+    for layer in model.layers:
+        wiring[renamed.get(layer.name, layer.name)] = [
+            moved(
+                ports_in(
+                    [call.args, [call.kwargs.get(key) for key in _argument_order(call.kwargs)]]
+                )
+            )
+            for call in layer.calls
+        ]
+    return wiring | {"": [moved(ports_in(model.inputs)), moved(ports_in(model.outputs))]}
+
+
+def _argument_order(kwargs: dict[str, Any]) -> list[str]:
+    """Keras 3 may pass by position what Keras 2 takes by name."""
+    first = ["inputs", "sequences", "query", "value", "key"]
+    return [*first, *sorted(key for key in kwargs if key not in first and key != "mask")]

@@ -1,0 +1,1 @@
+"""A Checkpoint to a Graph."""

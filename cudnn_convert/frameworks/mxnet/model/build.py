@@ -1,0 +1,140 @@
+"""A whole MXNet symbol as ONNX, in inference mode."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.arrays import FLOAT32, dtype_named, is_float
+from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
+from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES
+from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, ordered, passed_through
+from cudnn_convert.frameworks.mxnet.model.call import Call, Model
+from cudnn_convert.frameworks.mxnet.model.inputs import Demand, demands_on
+from cudnn_convert.frameworks.mxnet.model.table import TABLE, needed_inputs
+from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
+from cudnn_convert.frameworks.mxnet.write.building import with_rnn_nodes
+from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+
+_RANKS = range(1, 6)
+_MOST_SEARCHED_INPUTS = 2
+
+
+def build(source: Checkpoint, options: Options) -> Builder:
+    """A symbol does not state its inputs' ranks: the layers must settle them, or --input-shape."""
+    model = _model(source)
+    for stack in source.stacks:  # the graph itself says what runs, and how
+        source.facts.about(stack.name).dismiss()
+    demands = demands_on(model)
+    given = zip(model.inputs, options.input_shapes, strict=False)
+    demands |= {node: Demand((None,) * len(shape), _is_ids(demands, node)) for node, shape in given}
+
+    def builders_that_fit(inputs: Sequence[Node]) -> dict[tuple[int, ...], Builder]:
+        """By the ranks of these inputs."""
+        found = {}
+        searched = _RANKS if len(inputs) <= _MOST_SEARCHED_INPUTS else ()
+        for ranks in itertools.product(searched, repeat=len(inputs)):
+            tried = zip(inputs, ranks, strict=True)
+            own = {node: Demand((None,) * rank, _is_ids(demands, node)) for node, rank in tried}
+            if not _misfits(builder := _build(source, options, model, demands | own)):
+                found[ranks] = builder
+        return found
+
+    unsure = [node for node in model.inputs if node not in demands or not demands[node].firm]
+    if not unsure:
+        return _build(source, options, model, demands)
+    open_ = [node for node in unsure if node not in demands]
+    fitting = builders_that_fit(open_)
+    if not fitting and open_ != unsure:  # the usual shapes do not hold
+        open_, fitting = unsure, builders_that_fit(unsure)
+    if len(fitting) == 1 or (fitting and all(b.failures for b in fitting.values())):
+        return next(iter(fitting.values()))
+    sentences = (2,) * len(open_)
+    if sentences in fitting and all(_is_ids(demands, node) for node in open_):
+        return fitting[sentences]
+    raise Refused(
+        f"the symbol does not settle the shape of {listed([node.name for node in open_])}. Pass "
+        f"--input-shape for each input in this order: {', '.join(n.name for n in model.inputs)}; "
+        "as in --input-shape '?,?,40', where ? is a free axis"
+    )
+
+
+def _model(source: Checkpoint) -> Model:
+    document = source.parsed(MxnetFile)
+    assert document.symbol
+    symbol, stacks = with_rnn_nodes(document.symbol, source.stacks)
+    heads = list(zip(map(_output_name, document.symbol.heads), symbol.heads, strict=True))
+    outputs = [(name, ref) for name, ref in heads if ref.node.kind != "MakeLoss"] or heads
+    nodes = ordered((ref for _, ref in outputs), needed_inputs)
+    # Some training scripts save the last batch along with the weights.
+    weights = {k: t for k, t in document.weights.tensors.items() if not re.fullmatch(r"data\d*", k)}
+    fed = {node.name: node for node in nodes if node.is_variable and node.name not in weights}
+    inputs = [fed[name] for name in document.symbol.variables if name in fed]
+    if all(re.fullmatch(r"data\d{1,3}", node.name) for node in inputs):  # Gluon's, by position
+        inputs.sort(key=lambda node: int(node.name[4:]))
+    losses = [ref.node.name for _, ref in heads if ref.node.kind == "MakeLoss"]
+    return Model(nodes, inputs, outputs, [] if outputs is heads else losses, weights, stacks)
+
+
+def _build(
+    source: Checkpoint, options: Options, model: Model, demands: Mapping[Node, Demand]
+) -> Builder:
+    builder = Builder(source, options)
+    inputs = {node.name: _input(builder, model, node, demands[node]) for node in model.inputs}
+    results: dict[Node, list[Value]] = {}
+    call = Call(builder, model, results)
+    for node in model.nodes:
+        if node.is_variable and node.name in inputs:
+            results[node] = [inputs[node.name]]
+        elif not node.is_variable:
+            y = builder.layer(node.name, node.op, _lowered, call.at(node))
+            results[node] = [y] if isinstance(y, Value) else y
+    for name, ref in model.outputs:
+        builder.output(name, builder.layer(ref.node.name, ref.node.op, call.value_of, ref))
+    if model.losses:
+        builder.notes.append(Note("dropped", listed(model.losses), "a training loss"))
+    return builder
+
+
+def _lowered(call: Call) -> Value | list[Value]:
+    if call.node.kind not in TABLE:
+        raise Unsupported
+    if unknown := unknown_attributes(call.node):
+        raise Unsupported(f"the attribute {unknown[0]}")
+    unchanged = passed_through(call.node)
+    return call.value_of(unchanged) if unchanged else TABLE[call.node.kind](call)
+
+
+def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
+    flag = node.integer("__dtype__", 0)
+    stated = dtype_named(TYPE_NAMES[flag]) if 0 <= flag < len(TYPE_NAMES) else FLOAT32
+    # MXNet's ids are floats, but float16 could not count a vocabulary.
+    dtype = stated if not is_float(stated) else FLOAT32 if demand.ids else None
+    owner = f"{node.name}_" * (len(model.inputs) > 1)
+    dims = [owner + size if isinstance(size, str) else size for size in demand.dims]
+    if not demand.firm:
+        message = "has the usual shape for its layers; --input-shape gives another"
+        builder.notes.append(Note("hint", node.name, message))
+    return builder.input(node.name, dims, dtype)
+
+
+def _is_ids(demands: Mapping[Node, Demand], node: Node) -> bool:
+    return node in demands and demands[node].ids
+
+
+def _misfits(builder: Builder) -> bool:
+    return any(isinstance(cause, Misfit) for cause in builder.failures.values())
+
+
+def _output_name(ref: Ref) -> str:
+    """As `list_outputs` has it."""
+    node = ref.node
+    if node.op == "RNN":
+        return node.name + ("_output", "_state", "_state_cell")[min(ref.output, 2)]
+    return f"{node.name}_output{ref.output if node.kind == 'SliceChannel' else ''}"

@@ -1,0 +1,134 @@
+"""The shapes of a symbol's inputs, worked out backwards from the layers that take them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref
+from cudnn_convert.frameworks.mxnet.model.arithmetic import BINARY
+from cudnn_convert.frameworks.mxnet.model.call import Model
+from cudnn_convert.frameworks.mxnet.model.table import SAME_SHAPE
+from cudnn_convert.frameworks.mxnet.read.fused import states_of
+
+_Dims = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Demand:
+    dims: _Dims
+    ids: bool = False
+    firm: bool = True
+    """False for the usual shape, where the layers would take others too."""
+
+
+def demands_on(model: Model) -> dict[Node, Demand]:
+    """For those inputs that it can be told of."""
+    demands: dict[Node, Demand] = {}
+    for node in reversed(model.nodes):
+        for ref, demand in _demands(model, node, demands.get(node)):
+            earlier = demands.get(ref.node)
+            fits = ref.node.op != "RNN" and demand.dims
+            if fits and (earlier is None or demand.firm > earlier.firm):
+                demands[ref.node] = demand
+    for node in model.inputs:
+        stated, found = node.integers("__shape__"), demands.get(node)
+        if stated and (found is None or len(found.dims) != len(stated)):
+            demands[node] = Demand((None, *(size if size > 0 else None for size in stated[1:])))
+        elif stated:
+            demands[node] = replace(demands[node], firm=True)
+    return demands
+
+
+def _demands(model: Model, node: Node, output: Demand | None) -> Iterator[tuple[Ref, Demand]]:
+    if not node.inputs:
+        return
+    weight = model.stored(node.inputs[1]) if node.inputs[1:] else None
+    if node in model.stacks:
+        shape = model.stacks[node].shape
+        yield node.inputs[0], Demand(("time", "batch", shape.input_size))
+        for ref, size in zip(states_of(node), (shape.state_size, shape.hidden_size), strict=False):
+            yield ref, Demand((shape.num_layers * shape.directions, "batch", size))
+    if node.flag("use_sequence_length") and node.inputs[1:]:
+        yield node.inputs[-1], Demand(("batch",), ids=True)
+    if node.kind in ("Convolution", "Deconvolution") and weight and weight.ndim > 2:
+        last = node.text("layout").endswith("C")
+        channels = weight.shape[-1 if last else 1] * node.integer("num_group", 1)
+        channels = weight.shape[0] if node.kind == "Deconvolution" else channels
+        space = (None,) * (weight.ndim - 2)
+        yield (
+            node.inputs[0],
+            Demand(("batch", *((*space, channels) if last else (channels, *space)))),
+        )
+    elif node.kind == "FullyConnected" and weight and weight.ndim == 2:
+        if node.flag("flatten", True):
+            yield node.inputs[0], Demand(("batch", weight.shape[1]), firm=False)
+        elif output:
+            yield node.inputs[0], replace(output, dims=(*output.dims[:-1], weight.shape[1]))
+    elif node.kind == "Embedding" and not output:
+        yield node.inputs[0], Demand((None, None), ids=True, firm=False)
+    elif node.kind == "Reshape" and (rank := _rank_to_reshape(node)):
+        yield node.inputs[0], Demand((None,) * rank)
+    elif output and node.kind.removeprefix("broadcast_") in BINARY:
+        yield node.inputs[0], replace(output, dims=(None,) * len(output.dims), firm=False)
+    elif output and (dims := _input_dims(node, output.dims)):
+        ids = output.ids or node.kind in ("Embedding", "one_hot")
+        demand = Demand(dims, ids, output.firm and node.kind != "Flatten")
+        every = node.kind in ("Concat", "stack", "add_n") or node.kind.startswith("elemwise")
+        yield from ((ref, demand) for ref in node.inputs[: None if every else 1])
+
+
+def _input_dims(node: Node, dims: _Dims) -> _Dims | None:
+    """The shape of the input, from that of the output; None where it does not follow."""
+    kind, rank = node.kind, len(dims)
+
+    def spliced(axis: int, removed: int, *added: int | None) -> _Dims | None:
+        count = rank + len(added) - removed if added else rank
+        if not -count <= axis < count:
+            return None
+        return (*dims[: axis % count], *added, *dims[axis % count + removed :])
+
+    if kind in SAME_SHAPE:
+        return dims
+    if kind in ("Embedding", "one_hot"):
+        return dims[:-1]
+    if kind == "Flatten" and "__step__" in node.attrs:
+        return dims
+    if kind in ("SwapAxis", "transpose"):
+        order = _order(node, rank)
+        return tuple(dims[order.index(axis)] for axis in range(rank)) if order else None
+    if kind in ("stack", "expand_dims"):
+        return spliced(node.integer("axis", 0), 1)
+    if kind in ("Concat", "slice_axis"):
+        return spliced(node.integer("dim" if kind == "Concat" else "axis", 1), 1, None)
+    if kind == "SliceChannel" and node.flag("squeeze_axis"):
+        return spliced(node.integer("axis", 1), 0, node.integer("num_outputs", None))
+    if kind == "SliceChannel":
+        return spliced(node.integer("axis", 1), 1, None)
+    if kind == "SequenceLast":
+        return spliced(node.integer("axis", 0), 0, None)
+    if kind in ("sum", "mean", "max", "min") and len(axes := node.integers("axis")) == 1:
+        return None if node.flag("exclude") else spliced(axes[0], node.flag("keepdims"), None)
+    if kind in ("Pooling", "Pad", "slice"):
+        return (None,) * rank
+    return None
+
+
+def _rank_to_reshape(node: Node) -> int | None:
+    """If every code takes its size from the input: 0 and -4 take one axis, and -3 takes two."""
+    rank, codes = 0, iter(node.integers("shape")[:: -1 if node.flag("reverse") else 1])
+    for code in codes:
+        if code not in (0, -3, -4):
+            return None
+        if code == -4:
+            next(codes, None), next(codes, None)
+        rank += 1 + (code == -3)
+    return rank
+
+
+def _order(node: Node, rank: int) -> list[int] | None:
+    order = list(node.integers("axes")) or list(reversed(range(rank)))
+    if node.kind == "SwapAxis":
+        first, second = (node.integer(key, 0) % rank for key in ("dim1", "dim2"))
+        order = [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
+    return order if sorted(order) == list(range(rank)) else None

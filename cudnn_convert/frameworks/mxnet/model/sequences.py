@@ -1,0 +1,111 @@
+"""The RNN operator, and those that work along time with or without lengths."""
+
+from __future__ import annotations
+
+from cudnn_convert.core.arrays import identical
+from cudnn_convert.core.tensor import Tensor, concatenate
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, passed_on
+from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.read.fused import states_of
+from cudnn_convert.graph import functional as layers
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+
+
+def rnn(call: Call) -> list[Value]:
+    stack = call.model.stacks.get(call.node)
+    if stack is None:
+        raise Unsupported("; ".join(call.builder.source.refusals))
+    count, lengths = stack.shape.num_layers * stack.shape.directions, _lengths(call)
+    h, c = [*(_initial(call, ref, count) for ref in states_of(call.node)), []][:2]
+    # The node itself runs forwards, between two reversals; the stack stands for all three.
+    x = _reversed(call, call.x, lengths) if stack.go_backwards else call.x
+    result = call.builder.stack(stack, x, initial_h=h, initial_c=c, lengths=lengths)
+    y = _reversed(call, result.y, lengths) if stack.go_backwards else result.y
+    finals = (result.h, result.c)[: len(states_of(call.node))]
+    return [y, *(shaping.concat([shaping.unsqueeze(s, 0) for s in own], 0) for own in finals)]
+
+
+def is_zeros(ref: Ref) -> bool:
+    """Such a state's shape, with whatever batch size was written into it, does not matter."""
+    return passed_on(ref).node.op in ("_zeros", "zeros_like")
+
+
+def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
+    if is_zeros(ref):
+        return []
+    stored = _stored_states(call, ref)
+    if stored and stored.ndim == 3 and stored.size:
+        # Module saves a state that nobody feeds as a weight, with the batch size of training.
+        values = stored.load()
+        if not values.any():
+            return []
+        if identical(values[:, 1:], values[:, :-1]):
+            stored = stored.slice(0, 1, axis=1)
+    state = call.builder.weight(stored, "state") if stored else call.value_of(ref)
+    if state.rank != 3 or state.shape[0] not in (None, count):
+        raise Misfit(f"it takes {count} initial states, not {state}")
+    return [shaping.select(state, 0, index) for index in range(count)]
+
+
+def _stored_states(call: Call, ref: Ref) -> Tensor | None:
+    """Unrolled cells have a variable each, which a `stack` node joins."""
+    if ref.node.op != "stack" or ref.node.integer("axis", 0) != 0:
+        return call.model.stored(ref)
+    parts = [part for part in map(call.model.stored, ref.node.inputs) if part]
+    if len(parts) < len(ref.node.inputs) or len({(p.dtype, p.shape) for p in parts}) != 1:
+        return None
+    return concatenate([part.reshape(1, *part.shape) for part in parts])
+
+
+def sequence_last(call: Call) -> Value:
+    axis, lengths = _time_axis(call), _lengths(call)
+    if lengths is None:
+        return shaping.select(call.x, axis, -1)
+    rows, last = shaping.swap(call.x, axis, 1), shaping.unsqueeze(lengths - 1, 1)
+    return rows.op("GatherND", last, batch_dims=1, dims=[rows.dims[0], *rows.dims[2:]])
+
+
+def sequence_mask(call: Call) -> Value:
+    x, axis, lengths = call.x, _time_axis(call), _lengths(call)
+    if lengths is None:
+        return x
+    valid = layers.positions(x, axis).op("Less", layers.along(x, lengths, 1 - axis))
+    return valid.op("Where", x, x.like(call.node.number("value", 0.0)), dims=x.dims)
+
+
+def sequence_reverse(call: Call) -> Value:
+    if _time_axis(call):
+        raise Unsupported("an axis other than 0")
+    return _reversed(call, call.x, _lengths(call))
+
+
+def reverse(call: Call) -> Value:
+    x = call.x
+    for axis in call.node.integers("axis"):
+        x = shaping.reverse(x, axis) if axis else _reversed(call, x, None)
+    return x
+
+
+def _reversed(call: Call, x: Value, lengths: Value | None) -> Value:
+    if lengths:
+        return x.op("ReverseSequence", lengths, time_axis=0, batch_axis=1)
+    if x not in call.reversals:
+        y = shaping.reverse(x, 0)
+        call.reversals.update({x: y, y: x})
+    return call.reversals[x]
+
+
+def _time_axis(call: Call) -> int:
+    if call.x.rank < 2 or call.node.integer("axis", 0) not in (0, 1):
+        raise Misfit(f"its input {call.x} is no batch of sequences")
+    return call.node.integer("axis", 0)
+
+
+def _lengths(call: Call) -> Value | None:
+    if not call.node.flag("use_sequence_length"):
+        return None
+    lengths = call.value(-1)
+    if lengths.rank != 1:
+        raise Misfit(f"it takes one length for each row, not {lengths}")
+    return lengths.cast(INT64)

@@ -1,0 +1,114 @@
+"""The arrays of a .params file by name, and the names that MXNet gives a cell's arrays."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.core.notes import listed
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.mxnet.file.params import Entry
+from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref
+from cudnn_convert.rnn.layout import Layout, join_gates
+from cudnn_convert.rnn.stack import Cell, CellWeights
+
+PARTS = {
+    "w": "i2h_weight",
+    "r": "h2h_weight",
+    "projection": "h2r_weight",
+    "bw": "i2h_bias",
+    "br": "h2h_bias",
+}
+VECTOR = "parameters"
+
+_PER_GATE = re.compile(r"(.*(?:i2h|h2h))_([ifcorz])_(weight|bias)", re.DOTALL)
+_GATE_LETTERS: dict[Cell, dict[str, str]] = {
+    "lstm": {"i": "i", "f": "f", "g": "c", "o": "o"},
+    "gru": {"r": "r", "z": "z", "n": "o"},
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One time step of an unrolled cell."""
+
+    x: Ref
+    previous: tuple[Ref, ...]
+    """h, and for an LSTM c."""
+    states: tuple[Ref, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a stack sits in its checkpoint."""
+
+    prefix: str
+    """What the names of its arrays start with, in either layout."""
+    arrays: tuple[str, ...]
+    """Keys of `Weights.tensors`."""
+    nodes: tuple[Node, ...] = ()
+    """The RNN nodes that run it."""
+    runs: tuple[tuple[tuple[Step, ...], ...], ...] = ()
+    """If it is unrolled instead: by use and then by cell, the steps in the order of processing."""
+    loop: Node | None = None
+    """If it runs inside a loop operator instead."""
+    reversals: tuple[Node, ...] = ()
+    """The nodes around its RNN nodes that `go_backwards` stands for."""
+    is_residual: bool = False
+    """Whether the symbol adds a cell's input to its output, as ResidualCell does."""
+
+
+class Weights:
+    """Without `arg:` and `aux:`. Arrays of single gates stand joined under their cell's name."""
+
+    def __init__(self, entries: Sequence[Entry], variables: Container[str]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.entries: dict[str, list[Entry]] = {}
+        """What each tensor is in the file."""
+        for index, entry in enumerate(entries):
+            if entry.tensor:
+                name = unique_name(entry.name or str(index), self.tensors)
+                self.tensors[name], self.entries[name] = entry.tensor, [entry]
+        groups: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in self.tensors:
+            if (match := _PER_GATE.fullmatch(name)) and name not in variables:
+                groups[f"{match[1]}_{match[3]}"][match[2]] = name
+        for joined, names in groups.items():
+            self._join(joined, names)
+        self._sorted_names = sorted(self.tensors)
+
+    def _join(self, joined: str, names: dict[str, str]) -> None:
+        shapes = {self.tensors[name].shape for name in names.values()}
+        for cell, letters in _GATE_LETTERS.items():
+            complete = names.keys() == set(letters.values())
+            if complete and joined not in self.tensors and len(shapes) == 1 and all(shapes):
+                blocks = {gate: self.tensors.pop(names[letter]) for gate, letter in letters.items()}
+                self.tensors[joined] = join_gates(Layout(), cell, blocks)
+                self.entries[joined] = [self.entries.pop(name)[0] for name in names.values()]
+
+    def cell(self, prefix: str) -> CellWeights:
+        found = {p: t for p, end in PARTS.items() if (t := self.tensors.get(prefix + end))}
+        due = ["w", "r", *(["bw", "br"] if found.keys() & {"bw", "br"} else [])]
+        if missing := [prefix + PARTS[part] for part in due if part not in found]:
+            raise Refused(f"a recurrent cell is not complete: the file lacks {listed(missing)}")
+        return CellWeights(**found)
+
+    def names_from(self, prefixes: Iterable[str]) -> list[str]:
+        """All that start with one of these."""
+        names = self._sorted_names
+        spans = ((bisect_left(names, p), bisect_left(names, p + "\U0010ffff")) for p in prefixes)
+        return [name for start, stop in spans for name in names[start:stop]]
+
+    def names_in(self, prefixes: Iterable[str]) -> tuple[str, ...]:
+        """The arrays of these cells."""
+        names = (prefix + end for prefix in prefixes for end in PARTS.values())
+        return tuple(name for name in names if name in self.tensors)
+
+
+def name_of(prefix: str) -> str:
+    return (prefix[:-1] if prefix.endswith(("_", ".")) else prefix) or "rnn"

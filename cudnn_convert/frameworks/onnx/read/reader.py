@@ -1,0 +1,159 @@
+"""Reads ONNX: one stack for each LSTM, GRU and RNN node."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.containers.unreadable import unreadable_tensor
+from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.onnx.file.document import PRODUCER, OnnxFile
+from cudnn_convert.frameworks.onnx.read.nodes import (
+    CELLS,
+    WEIGHT_SLOTS,
+    SharedCells,
+    read_node,
+    why_not_runnable,
+)
+from cudnn_convert.frameworks.onnx.read.other_layers import other_layers
+from cudnn_convert.frameworks.onnx.read.other_nodes import (
+    LENGTHS_SLOT,
+    STATE_SLOTS,
+    is_zero,
+    other_computation,
+)
+from cudnn_convert.frameworks.onnx.read.reversal import behind_reversals, reversed_axes
+from cudnn_convert.frameworks.onnx.read.walk import Visit, Walk
+from cudnn_convert.graph.onnx_cells import is_weight
+from cudnn_convert.rnn.stack import Stack
+
+_RECURRENT_KIND = re.compile("LSTM|Lstm|GRU|Gru|RNN|Rnn")
+_RECURRENT_TENSOR = re.compile(r"(weight|bias)_hh|recurrent_kernel|h2h_weight")
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    document = OnnxFile(path)
+    walk = _walk(document)
+    checkpoint = Checkpoint(path, has_graph=True, document=document)
+    own_slots = _read_stacks(checkpoint, document, walk)
+    inside: set[str] = set()
+    outside: set[str] = set()
+    for visit in walk.visits:
+        moves = visit.moves
+        for slot, edge in enumerate(visit.inputs):
+            # A node that only moves a constant hands it on to its own users.
+            if edge and not (moves and (slot == 0 or visit.kind == "Concat")):
+                (inside if slot in own_slots.get(visit, ()) else outside).update(edge.stored)
+    checkpoint.tensors = {
+        name: tensor
+        for name, tensor in walk.stored.items()
+        if (name in outside or name not in inside) and is_weight(tensor)
+    }
+    checkpoint.refusals += _other_recurrences(
+        walk, [n for n in checkpoint.tensors if n not in inside]
+    )
+    checkpoint.layers = [
+        layer
+        for layer in other_layers(walk, document, [stack.name for stack in checkpoint.stacks])
+        if all(source in checkpoint.tensors for source in layer.sources)
+    ]
+    reason = "a sparse or complex tensor, or one of less than 8 bits, is not read"
+    for name in walk.unread:
+        checkpoint.tensors[unique_name(name, checkpoint.tensors)] = unreadable_tensor(name, reason)
+    checkpoint.other_computation = other_computation(walk)
+    checkpoint.export_notes += [Note("dropped", name, "text, not weights") for name in walk.texts]
+    checkpoint.export_notes += [
+        Note("surroundings", visit.name, f"the graph reverses axis {axis} here")
+        for visit in walk.visits
+        for axis in reversed_axes(visit)
+    ]
+    return checkpoint
+
+
+def _read_stacks(checkpoint: Checkpoint, document: OnnxFile, walk: Walk) -> dict[Visit, list[int]]:
+    """Returns the inputs that each node's stack stands for."""
+    # Our own models have each layer's direction on its node, whatever comes before it.
+    is_ours = document.model.producer_name == PRODUCER
+    turned = set() if is_ours else behind_reversals(walk.visits)
+    shared: SharedCells = {}
+    repeats: Counter[str] = Counter()
+    names: set[str] = set()
+    own_slots = {}
+    for visit in (visit for visit in walk.visits if visit.kind in CELLS):
+        count = repeats[visit.name]
+        name = unique_name(f"{visit.name}_{count}" if count else visit.name or "rnn", names)
+        repeats[visit.name] += 1
+        names.add(name)
+        if reason := why_not_runnable(visit, document.opset):
+            checkpoint.gpu_only.append(f"{name} (onnxruntime runs no {visit.kind} with {reason})")
+        try:
+            stack = read_node(name, visit, shared)
+        except Refused as refusal:
+            checkpoint.refusals.append(str(refusal))
+            continue
+        if visit in turned:
+            stack = _turned_round(stack, visit)
+            message = "the graph reverses its input in time, which counts as its direction"
+            checkpoint.export_notes.append(Note("surroundings", name, message))
+        checkpoint.stacks.append(stack)
+        own_slots[visit] = [*WEIGHT_SLOTS, *(s for s in STATE_SLOTS if is_zero(visit.input(s)))]
+        checkpoint.export_notes += _surroundings(name, visit, own_slots[visit])
+    return own_slots
+
+
+def _other_recurrences(walk: Walk, other_tensors: list[str]) -> Iterator[str]:
+    """A refusal for each that is no LSTM, GRU or RNN node."""
+    for visit in walk.visits:
+        if visit.kind not in CELLS and _RECURRENT_KIND.search(visit.kind):
+            yield f"{visit.name} is a {visit.kind} node, which is not supported"
+    if unrolled := list(filter(_RECURRENT_TENSOR.search, other_tensors)):
+        yield (
+            f"{listed(unrolled)}: recurrent weights that no LSTM, GRU or RNN node takes. A cell "
+            "that is written out in elementary nodes is not read: convert the file it came from"
+        )
+    if loops := _recurrent_loops(walk):
+        yield f"{listed(loops)}: a recurrence that runs step by step, with no LSTM, GRU or RNN node"
+
+
+def _walk(document: OnnxFile) -> Walk:
+    """MXNet's exporter cuts the weights out of one vector, by the shape of the node's input."""
+    walk = Walk(document, {})
+    weights = (v.input(slot) for v in walk.visits if v.kind in CELLS for slot in WEIGHT_SLOTS)
+    if any(edge and not edge.tensor and edge.producer for edge in weights):
+        return Walk(document, document.inferred_shapes())
+    return walk
+
+
+def _recurrent_loops(walk: Walk) -> list[str]:
+    """Those that multiply their state by a matrix, unless they hand it to a native node too."""
+    products = (v.input(0) for v in walk.visits if v.kind in ("MatMul", "Gemm"))
+    states = (v.input(slot) for v in walk.visits if v.kind in CELLS for slot in STATE_SLOTS)
+    native = {"", *(edge.carried_by for edge in states if edge)}
+    return list(dict.fromkeys(e.carried_by for e in products if e and e.carried_by not in native))
+
+
+def _turned_round(stack: Stack, visit: Visit) -> Stack:
+    """A node that reads a reversed sequence goes through the original in the other direction.
+
+    Its `sites` is the node, which whoever runs it alone must give the reversed sequence too.
+    """
+    return replace(stack, go_backwards=not stack.go_backwards, sites=visit.main_node)
+
+
+def _surroundings(name: str, visit: Visit, own_slots: list[int]) -> Iterator[Note]:
+    states = [edge for slot in STATE_SLOTS if slot not in own_slots and (edge := visit.input(slot))]
+    if stored := [source for edge in states for source in edge.stored]:
+        yield Note("surroundings", name, f"it starts from the stored state {listed(stored)}")
+    elif states:
+        yield Note("surroundings", name, "the graph gives it an initial state")
+    if visit.input(LENGTHS_SLOT):
+        yield Note("surroundings", name, "the graph gives it the length of each sequence")
+    before = visit.source(0)
+    if before and before.kind == "Transpose" and before.attributes.get("perm") == [1, 0, 2]:
+        yield Note("surroundings", name, "a Transpose feeds it: the model may be batch-first")

@@ -1,0 +1,131 @@
+"""Checks a graph and writes it, one weight at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from cudnn_convert.checkpoint.export import Written
+from cudnn_convert.containers import protobuf as wire
+from cudnn_convert.core.arrays import as_bytes
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.onnx.file.document import PRODUCER
+from cudnn_convert.graph.native import NativeStacks
+from cudnn_convert.graph.onnx_cells import is_weight
+from cudnn_convert.graph.tracing import Graph, Value, opsets
+from cudnn_convert.rnn.stack import Stack
+
+MAX_MESSAGE_BYTES = 2**31 - 2**20
+"""Protobuf's limit, less a margin for framing."""
+
+_IR_VERSION = 8
+_ALIGNMENT = 1 << 16
+"""Of large external tensors, so that a runtime can map them on any system."""
+
+
+def save(native: NativeStacks, stacks: Sequence[Stack], destination: Path) -> Written:
+    """Writes what the graph's outputs depend on, and accounts for it."""
+    graph = native.graph
+    needed = {value.name for value in graph.outputs}
+    nodes = live_nodes([*graph.constants, *graph.nodes], needed)
+    weights = {name: tensor for name, tensor in graph.weights.items() if name in needed}
+    _check(graph, nodes, weights)
+    notes = _write(_model(graph, nodes, graph.inputs), weights, destination)
+    saved = {node.name for node in _all_nodes(nodes)}
+    placed = [native.placed(stack, saved) for stack in stacks]
+    tensors = {
+        name: tensor
+        for name, tensor in weights.items()
+        if name not in graph.cell_weights and is_weight(tensor)
+    }
+    return Written(placed, tensors, notes)
+
+
+def live_nodes(nodes: Sequence[onnx.NodeProto], needed: set[str]) -> list[onnx.NodeProto]:
+    """The nodes that the needed values come from. Adds all that they take to `needed`."""
+    kept = []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(name for inner in _all_nodes([node]) for name in inner.input)
+    return kept[::-1]
+
+
+def graph_proto(
+    name: str, nodes: list[onnx.NodeProto], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> onnx.GraphProto:
+    return helper.make_graph(nodes, name, [x.info() for x in inputs], [y.info() for y in outputs])
+
+
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g.node)
+
+
+def _model(graph: Graph, nodes: list[onnx.NodeProto], inputs: list[Value]) -> onnx.ModelProto:
+    return helper.make_model(
+        graph_proto("model", nodes, inputs, graph.outputs),
+        opset_imports=opsets(),
+        ir_version=_IR_VERSION,
+        producer_name=PRODUCER,
+    )
+
+
+def _check(graph: Graph, nodes: list[onnx.NodeProto], weights: Mapping[str, Tensor]) -> None:
+    """The checker sees the weights as inputs, which spares loading them."""
+    stand_ins = [Value(graph, name, tensor.dtype, tensor.shape) for name, tensor in weights.items()]
+    onnx.checker.check_model(_model(graph, nodes, [*graph.inputs, *stand_ins]), full_check=True)
+
+
+def _write(model: onnx.ModelProto, weights: Mapping[str, Tensor], destination: Path) -> list[Note]:
+    protos = [
+        onnx.TensorProto(
+            name=name, dims=t.shape, data_type=helper.np_dtype_to_tensor_dtype(t.dtype)
+        )
+        for name, t in weights.items()
+    ]
+    pairs = list(zip(protos, weights.values(), strict=True))
+    size = model.ByteSize() + sum(proto.ByteSize() + t.nbytes + 16 for proto, t in pairs)
+    if size <= MAX_MESSAGE_BYTES:
+        _write_inline(model, pairs, destination)
+        return []
+    # onnxruntime takes any ".." in a location for a way out of the folder.
+    name = destination.name.encode(errors="replace").decode().replace("..", "__") + ".data"
+    _write_external(pairs, destination.with_name(name))
+    model.graph.initializer.extend(protos)
+    destination.write_bytes(model.SerializeToString())
+    return [Note("hint", "", f"the weights pass 2 GB and lie in {name}: keep it beside the model")]
+
+
+def _write_inline(
+    model: onnx.ModelProto, weights: list[tuple[onnx.TensorProto, Tensor]], destination: Path
+) -> None:
+    graph = model.graph.SerializeToString()
+    model.ClearField("graph")
+    starts = []
+    for proto, tensor in weights:
+        start = proto.SerializeToString() + wire.header(wire.TENSOR_RAW_DATA, tensor.nbytes)
+        starts.append(wire.header(wire.GRAPH_INITIALIZER, len(start) + tensor.nbytes) + start)
+    length = len(graph) + sum(map(len, starts)) + sum(tensor.nbytes for _, tensor in weights)
+    with destination.open("wb") as file:
+        file.write(model.SerializeToString() + wire.header(wire.MODEL_GRAPH, length) + graph)
+        for start, (_, tensor) in zip(starts, weights, strict=True):
+            file.write(start)
+            file.write(as_bytes(tensor.load()))
+
+
+def _write_external(weights: list[tuple[onnx.TensorProto, Tensor]], path: Path) -> None:
+    with path.open("wb") as file:
+        for proto, tensor in weights:
+            file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes > 1 << 20 else 64)))
+            place = {"location": path.name, "offset": file.tell(), "length": tensor.nbytes}
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in place.items():
+                proto.external_data.add(key=key, value=str(value))
+            file.write(as_bytes(tensor.load()))

@@ -1,0 +1,217 @@
+"""Finds the stacks among tensors that have torch.nn's names."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from cudnn_convert.checkpoint.buffers import read_buffer
+from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.checkpoint.settings import KEYS, set_flags
+from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.notes import Note, counted, listed
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.pytorch.file.metadata import Described
+from cudnn_convert.frameworks.pytorch.read.strays import paddle_refusal, stray_refusal
+from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, CellWeights, Stack, Variant
+
+PARTS = {
+    "w": "weight_ih",
+    "r": "weight_hh",
+    "bw": "bias_ih",
+    "br": "bias_hh",
+    "projection": "weight_hr",
+}
+ROOT_NAME = "rnn"
+"""For a stack whose tensors have no prefix."""
+
+_MEMBER = re.compile(
+    rf"(?:(?P<prefix>.*)\.)?(?P<part>{'|'.join(PARTS.values())})"
+    r"(?:_l(?P<layer>0|[1-9][0-9]{0,5})(?P<reverse>_reverse)?)?",
+    re.DOTALL,
+)
+_SLOT = re.compile(
+    r"(^|\.)(exp_avg|exp_avg_sq|max_exp_avg_sq|exp_inf|momentum_buffer|square_avg|acc_delta)(\.|$)"
+)
+_SLOT_OWNER = re.compile(r"opt|state\.|weight|bias")
+_WRAPPERS = re.compile(r"((state_dict|model_state_dict|model_state|module|_orig_mod)\.)+")
+
+_Cells = dict[tuple[int, int], dict[str, Tensor]]
+
+
+@dataclass
+class Evidence:
+    """What a file says about its stacks besides their tensors, by their prefixes."""
+
+    described: dict[str, Described] = field(default_factory=dict)
+    """By our metadata or by a pickled module."""
+    own_code: dict[str, str] = field(default_factory=dict)
+    """The user's code that a pickled module runs, such as "the class net.MyLSTM"."""
+    modules: list[str] = field(default_factory=list)
+    """The paths of all modules, also of those without tensors."""
+
+
+def read_state(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], facts: Facts, evidence: Evidence
+) -> None:
+    """Fills the checkpoint's stacks, other tensors, refusals and notes."""
+    if refusal := paddle_refusal(tensors, checkpoint.metadata.get("format")):
+        checkpoint.refusals.append(refusal)
+        checkpoint.tensors = dict(tensors)
+        return
+    described = evidence.described
+    groups: dict[str, _Cells] = defaultdict(lambda: defaultdict(dict))
+    single_cells = set()
+    for name, tensor in _true_weights(checkpoint, tensors).items():
+        member = _MEMBER.fullmatch(name)
+        if not member:
+            checkpoint.tensors[name] = tensor
+            continue
+        prefix = member["prefix"] or ""
+        cell = groups[prefix][int(member["layer"] or 0), int(bool(member["reverse"]))]
+        if cell.setdefault(member["part"], tensor) is not tensor:
+            checkpoint.refusals.append(f"{name} stands beside a tensor of the same role")
+        if member["layer"] is None:
+            single_cells.add(prefix)
+    if refusal := stray_refusal(checkpoint.tensors):
+        checkpoint.refusals.append(refusal)
+    # A single integer, such as a count of steps, is no part of a cell.
+    weights = [name for name, t in checkpoint.tensors.items() if t.ndim or is_float(t.dtype)]
+    extras = _by_prefix([*weights, *groups, *evidence.modules], groups)
+    for prefix in dict.fromkeys([*(key for key in described if key in groups), *groups]):
+        name = prefix or unique_name(ROOT_NAME, groups)
+        try:
+            stack = _stack(name, groups[prefix], facts.about(name), described.get(prefix))
+        except Refused as fault:
+            checkpoint.refusals.append(str(fault))
+            continue
+        own_code = evidence.own_code.get(prefix)
+        if own_code or prefix not in described:
+            stack = _unless_custom(stack, facts.about(name), extras[prefix], own_code)
+        checkpoint.stacks.append(stack)
+        if prefix in single_cells:
+            message = "a single cell, exported as a stack of one layer: its names gain _l0"
+            checkpoint.export_notes.append(Note("changed", name, message))
+    _read_buffers(checkpoint, facts, alone=len(tensors) == 1)
+    _hint_at_wrappers(checkpoint)
+
+
+def is_stack_member(name: str) -> bool:
+    return bool(_MEMBER.fullmatch(name.removesuffix("_raw")))
+
+
+def _true_weights(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without optimizer slots, and with weight drop's `_raw` matrices in their places."""
+    kept = {name: tensor for name, tensor in tensors.items() if not _is_slot(name)}
+    if slots := [name for name in tensors if name not in kept]:
+        message = f"{counted(len(slots), 'optimizer slot')}: {listed(slots, 2)}"
+        checkpoint.notes.append(Note("dropped", "", message))
+    for raw in [name for name in kept if name.endswith("_raw") and is_stack_member(name)]:
+        prefix, dot, leaf = raw[:-4].rpartition(".")
+        # fastai keeps the true matrix on the wrapper, one level above the stack.
+        wrapped = any(f"{prefix}{dot}module.weight_ih_l0{end}" in kept for end in ("", "_raw"))
+        name = f"{prefix}{dot}{'module.' * wrapped}{leaf}"
+        stale = "; the dropped-out copy is discarded" * (name in kept)
+        checkpoint.notes.append(Note("merged", name, f"weight drop: taken from {raw}{stale}"))
+        kept[name] = kept.pop(raw)
+    return kept
+
+
+def _is_slot(name: str) -> bool:
+    """A model may have a buffer of such a name too, but a slot's path names what it belongs to."""
+    return bool(_SLOT.search(name) and _SLOT_OWNER.search(name))
+
+
+def _by_prefix(names: Iterable[str], stacks: Container[str]) -> dict[str, list[str]]:
+    """What lies inside each stack's own module, such as a custom cell's layer norms."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        prefix = name
+        while prefix:
+            prefix = prefix.rpartition(".")[0]
+            if prefix in stacks:
+                found[prefix].append(name.removeprefix(f"{prefix}."))
+    return found
+
+
+def _unless_custom(
+    stack: Stack, facts: StackFacts, extras: list[str], own_code: str | None
+) -> Stack:
+    """People write cells with torch.nn's names and their own equations. Those get a departure."""
+    if extras and not facts.given("standard_cell"):
+        flag = set_flags(stack.name, {"standard_cell": True})
+        departure = (
+            f"parts of its own ({listed(extras)}; if they leave the cell's equations alone, "
+            f"pass {flag})"
+        )
+        return replace(stack, variant=Variant(opaque=(departure,)))
+    found_in = f"what {own_code} computes: true only if that is torch.nn's cell"
+    if own_code and not facts.ask("standard_cell", (True,), found_in, has_default=False):
+        return replace(stack, variant=Variant(opaque=("equations of its own",)))
+    return stack
+
+
+def _stack(name: str, cells: _Cells, facts: StackFacts, described: Described | None) -> Stack:
+    depth, directions = (1 + max(key[axis] for key in cells) for axis in (0, 1))
+    present = {"weight_ih", "weight_hh"}.union(*cells.values())
+    if present & {"bias_ih", "bias_hh"}:
+        present |= {"bias_ih", "bias_hh"}
+    layers: list[list[CellWeights]] = [[] for _ in range(depth)]
+    for layer in range(depth):
+        for direction in range(directions):
+            found = cells.get((layer, direction), {})
+            if missing := sorted(present - found.keys()):
+                names = listed([f"{part}_l{layer}{'_reverse' * direction}" for part in missing])
+                raise Refused(f"{name} is not a complete stack: it lacks {names}")
+            parts = {part: found[leaf] for part, leaf in PARTS.items() if leaf in found}
+            layers[layer].append(CellWeights(**parts))
+    stack = Stack.build(name, _cell(name, layers[0][0], facts, described), layers)
+    backwards = described.go_backwards if described else None
+    if described and described.direction_unknown:
+        backwards = facts.ask("go_backwards", (False, True), "go_backwards in the original layer")
+    elif backwards is None and not stack.shape.bidirectional:
+        backwards = facts.given("go_backwards")
+    return replace(
+        stack,
+        go_backwards=bool(backwards),
+        batch_first=described.batch_first if described else None,
+        origins=facts.origins,
+    )
+
+
+def _cell(name: str, first: CellWeights, facts: StackFacts, described: Described | None) -> Cell:
+    hidden = (first.projection or first.r).shape[-1:]
+    gates = first.r.shape[0] / hidden[0] if first.r.ndim == 2 and any(hidden) else 0
+    if gates in (3, 4):
+        return "lstm" if gates == 4 else "gru"
+    if gates != 1:
+        raise Refused(f"{name}: a recurrent matrix of shape {first.r.shape} fits no torch.nn cell")
+    if not described:
+        return facts.plain_cell("rnn_tanh", "the nonlinearity argument of nn.RNN or nn.RNNCell")
+    cell: Cell = "rnn_relu" if described.cell == "rnn_relu" else "rnn_tanh"
+    if described.cell_assumed or described.cell == PLAIN_CELL:
+        found_in = "the activation of the original layer"
+        return facts.plain_cell(cell, found_in, has_default=described.cell_assumed)
+    return cell
+
+
+def _read_buffers(checkpoint: Checkpoint, facts: Facts, *, alone: bool) -> None:
+    """A vector is a packed buffer if --set names it, or describes the file's only tensor."""
+    for name, tensor in list(checkpoint.tensors.items()):
+        described = alone and any(facts.find(name, key) for key in KEYS)
+        if is_float(tensor.dtype) and tensor.ndim == 1 and (described or facts.names(name)):
+            del checkpoint.tensors[name]
+            read_buffer(checkpoint, name, tensor, facts, neighbours=checkpoint.tensors)
+
+
+def _hint_at_wrappers(checkpoint: Checkpoint) -> None:
+    matches = (_WRAPPERS.match(stack.name) for stack in checkpoint.stacks)
+    for prefix in dict.fromkeys(match[0] for match in matches if match):
+        flag = f"--rename {shlex.quote(prefix + '=')}"
+        message = f"names keep the wrapper's prefix {prefix} unless you pass {flag}"
+        checkpoint.export_notes.append(Note("hint", prefix, message))

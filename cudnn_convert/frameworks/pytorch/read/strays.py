@@ -1,0 +1,70 @@
+"""Recognises recurrent weights that make no torch.nn stack, so that none is merely carried."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from cudnn_convert.core.notes import listed
+
+_WRAPPED = re.compile(
+    r"(weight_(ih|hh|hr)|bias_(ih|hh))(_l\d+(_reverse)?)?(_g|_v|_orig|_mask|\.original)"
+)
+_QUANTIZED = re.compile(r"_all_weight_values|_packed_weight_(ih|hh)|\bcell\.hgates\.")
+_FOREIGN = {
+    "Chainer's": re.compile(r"(^|/)(\d+/w[0-7]|lateral/W|U_[rz]/W)$"),
+    "Keras's": re.compile(r"recurrent_kernel|\bcell[./]vars[./]1$"),
+    "TensorFlow's": re.compile(r"opaque_kernel|(lstm|gru|rnn)_cell/(gates/)?(kernel|weights)"),
+    "MXNet's": re.compile(r"h2h_weight"),
+    "Flax's": re.compile(r"(^|[./])h[ifgorzn][./]kernel$"),
+    "Lasagne's": re.compile(r"W_hid_to_(ingate|resetgate)"),
+    "altered": re.compile(r"weight_(ih|hh)_l\d"),
+}
+_PADDLE_CELL = re.compile(r"(?P<stack>(.*\.)?)(?P<layer>\d+)\.cell(_fw|_bw)?\.weight_hh", re.DOTALL)
+_PADDLE_NORM = ("weight", "bias", "_mean", "_variance")
+
+
+def stray_refusal(names: Collection[str]) -> str | None:
+    """`names` are those of the tensors that belong to no stack."""
+    if found := list(filter(_WRAPPED.search, names)):
+        return (
+            f"{listed(found)}: a recurrent weight is computed from these by weight norm, pruning "
+            "or a parametrization. Remove that wrapper in PyTorch (remove_weight_norm, "
+            "prune.remove, remove_parametrizations) and save again"
+        )
+    if found := list(filter(_QUANTIZED.search, names)):
+        return (
+            f"{listed(found)}: a recurrent layer that is quantized, or prepared for it. "
+            "Convert the float checkpoint that it came from"
+        )
+    for whose, pattern in _FOREIGN.items():
+        if found := list(filter(pattern.search, names)):
+            return (
+                f"{listed(found)}: recurrent weights under {whose} names. In this kind of file "
+                "only torch.nn's names are read"
+            )
+    return None
+
+
+def paddle_refusal(names: Collection[str], stated_format: str | None) -> str | None:
+    """Paddle uses torch.nn's names, but stores a Linear transposed and each recurrent weight twice.
+
+    `stated_format` is the `format` entry of a safetensors file's metadata.
+    """
+    signs = [
+        name
+        for name in names
+        if name.endswith("._variance")
+        and all(name.removesuffix("_variance") + leaf in names for leaf in _PADDLE_NORM)
+    ]
+    for cell in filter(None, map(_PADDLE_CELL.fullmatch, names)):
+        if f"{cell['stack']}weight_hh_l{cell['layer']}" in names:
+            signs.append(cell[0])
+    if stated_format in ("pd", "paddle"):
+        signs = [f"the format {stated_format!r} in its metadata"]
+    if not signs:
+        return None
+    return (
+        f"these are PaddlePaddle's weights, as shown by {listed(signs, 2)}. They are not read, "
+        "since their shapes are not torch.nn's; export the model with paddle2onnx and convert that"
+    )

@@ -1,0 +1,130 @@
+"""Gives an export torch.nn's names and shapes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.checkpoint.export import Export, Placed, Written
+from cudnn_convert.checkpoint.torch_layers import unknown_settings
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, ROOT_NAME, is_stack_member
+from cudnn_convert.rnn.layout import Layout, apply_layout
+from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
+
+# torch.nn rejects the dots, so whoever pastes them has to fill in the value.
+_NONLINEARITY = {"rnn_relu": "nonlinearity='relu'", PLAIN_CELL: "nonlinearity=..."}
+
+
+@dataclass
+class TorchState:
+    tensors: dict[str, Tensor]
+    """A tensor that is shared stands under each of its names as one object."""
+    stacks: dict[str, Stack]
+    """By their prefixes."""
+    written: Written
+
+    @property
+    def metadata(self) -> str:
+        return torch_metadata.encode(self.stacks)
+
+
+def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
+    written = Written([])
+    stacks: dict[str, Stack] = {}
+    for stack in export.stacks:
+        _require_torch_form(stack)
+        stacks[unique_name(_dotted(stack.name), stacks)] = stack
+    tensors: dict[str, Tensor] = {}
+    converted: dict[Layers, dict[str, Tensor]] = {}
+    for prefix, stack in stacks.items():
+        if stack.layers not in converted:
+            converted[stack.layers] = _stack_tensors(stack)
+        elif not keeps_sharing:
+            message = "shares another stack's weights; this format holds a copy for each"
+            written.notes.append(Note("changed", stack.name, message))
+        tensors |= {_join(prefix, leaf): t for leaf, t in converted[stack.layers].items()}
+        found_as = prefix or unique_name(ROOT_NAME, stacks)
+        written.stacks.append(Placed(prefix, constructor(stack), (found_as,)))
+        written.notes += _stack_notes(stack)
+    named = [
+        (_join(_dotted(layer.name), role), tensor)
+        for layer in export.layers
+        for role, tensor in layer.state.items()
+    ]
+    others: dict[str, Tensor] = {}
+    for name, tensor in (*named, *export.tensors.items()):
+        if name in tensors:
+            raise Refused(f"two tensors would be called {name}; separate them with --rename")
+        if is_stack_member(name):
+            raise Refused(
+                f"{name} is in no stack of the source, but torch.nn would take it for part of one; "
+                "--rename it, or pass --stacks-only"
+            )
+        others[name] = tensors[name] = tensor
+    written.tensors = others
+    written.modules = {_dotted(layer.name): layer.constructor for layer in export.layers}
+    for layer in export.layers:
+        if settings := unknown_settings(layer):
+            message = (
+                f"the source does not state its {', '.join(settings)}; "
+                "fill in the dots from the code that built the model"
+            )
+            written.notes.append(Note("surroundings", layer.name, message))
+    return TorchState(tensors, stacks, written)
+
+
+def constructor(stack: Stack) -> str:
+    """The torch.nn module that takes the stack."""
+    shape = stack.shape
+    arguments = [
+        f"{shape.input_size}, {shape.hidden_size}",
+        shape.num_layers > 1 and f"num_layers={shape.num_layers}",
+        _NONLINEARITY.get(stack.known_cell),
+        shape.bidirectional and "bidirectional=True",
+        shape.proj_size > 0 and f"proj_size={shape.proj_size}",
+        stack.batch_first and "batch_first=True",
+    ]
+    module = stack.cell.partition("_")[0].upper()
+    return f"nn.{module}({', '.join(text for text in arguments if isinstance(text, str))})"
+
+
+def _require_torch_form(stack: Stack) -> None:
+    stack.require_standard("torch.nn")
+    if stack.shape.proj_size >= stack.shape.hidden_size:
+        raise Refused(
+            f"{stack.name} projects {stack.shape.hidden_size} units to {stack.shape.proj_size}, "
+            "but nn.LSTM takes only a smaller projection. ONNX and Keras can hold it"
+        )
+
+
+def _stack_tensors(stack: Stack) -> dict[str, Tensor]:
+    tensors = {}
+    for layer, direction, weights in stack.cells():
+        stored = apply_layout(Layout(), stack, weights)
+        for leaf, tensor in zip(PARTS.values(), vars(stored).values(), strict=True):
+            if tensor:
+                tensors[f"{leaf}_l{layer}{'_reverse' * direction}"] = tensor
+    return tensors
+
+
+def _stack_notes(stack: Stack) -> list[Note]:
+    notes = []
+    if not stack.has_bias:
+        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
+    if stack.go_backwards:
+        message = "runs backwards: flip its input along time, and its output back"
+        notes.append(Note("surroundings", stack.name, message))
+    return notes
+
+
+def _dotted(path: str) -> str:
+    """A path as torch.nn nests modules."""
+    return path.strip("/").replace("/", ".")
+
+
+def _join(prefix: str, leaf: str) -> str:
+    return f"{prefix}.{leaf}" if prefix else leaf

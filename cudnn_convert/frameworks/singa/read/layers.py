@@ -1,0 +1,70 @@
+"""The layers that are not recurrent. No file names their class; their parameters' names tell."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from cudnn_convert.checkpoint import torch_layers
+from cudnn_convert.checkpoint.checkpoint import Checkpoint, Layer
+from cudnn_convert.checkpoint.torch_layers import UNKNOWN
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
+
+_OLD_NAME = re.compile(r"(.+)[-/_](weight|w|bias|b|gamma|beta|mean|var)", re.DOTALL)
+_NEW_LEAVES = {
+    "weight": "W",
+    "w": "W",
+    "bias": "b",
+    "b": "b",
+    "gamma": "scale",
+    "beta": "bias",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+_BATCH_NORM = ("scale", "bias", "running_mean", "running_var")
+
+
+def current_name(name: str) -> str:
+    """What SINGA 3 and later call a parameter of SINGA 1 or 2: `dense/weight` is `dense.W`."""
+    match = _OLD_NAME.fullmatch(name)
+    return f"{match[1].replace('/', '.')}.{_NEW_LEAVES[match[2]]}" if match else name
+
+
+def read_layers(checkpoint: Checkpoint, parameters: Mapping[str, Tensor], *, old: bool) -> None:
+    """A lone matrix is left alone: it may be an Embedding's or a Linear's without a bias."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in parameters:
+        path, _, leaf = (current_name(name) if old else name).rpartition(".")
+        groups[path][leaf] = name
+    for path, names in groups.items():
+        parts = {leaf: parameters[name] for leaf, name in names.items()}
+        if path and (layer := _layer(path, names, parts, old)):
+            checkpoint.layers.append(layer)
+            message = f"inferred {layer.constructor} from its parameters' names and shapes"
+            checkpoint.export_notes.append(Note("inferred", path, message))
+
+
+def _layer(
+    path: str, names: Mapping[str, str], parts: Mapping[str, Tensor], old: bool
+) -> Layer | None:
+    weight, bias, sources = parts.get("W"), parts.get("b"), names.values()
+    if parts.keys() == set(_BATCH_NORM):
+        scale, offset, mean, variance = (parts[leaf] for leaf in _BATCH_NORM)
+        return torch_layers.batch_norm(
+            path, sources, scale, offset, mean, variance, eps=UNKNOWN, dimensions=2
+        )
+    if weight is None or parts.keys() - {"W", "b"}:
+        return None
+    if weight.ndim == 4:
+        unstated = dict.fromkeys(("stride", "padding", "dilation"), UNKNOWN)
+        return torch_layers.convolution(
+            path, sources, weight, bias, groups=UNKNOWN, transposed=False, **unstated
+        )
+    # SINGA 1 and 2 store (outputs, inputs) for a convolution, and for Dense if asked to.
+    # A square matrix does not show that.
+    may_be_transposed = old and len(set(weight.shape)) == 1
+    if weight.ndim == 2 and bias and bias.shape == weight.shape[1:] and not may_be_transposed:
+        return torch_layers.linear(path, sources, weight.transpose(), bias)
+    return None

@@ -1,0 +1,133 @@
+"""A source as TensorFlow stores it: its graphs, its checkpoint, and names for its weights."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cudnn_convert.checkpoint.checkpoint import ParsedFile, unique_name
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.core.notes import Note, counted, listed
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.frameworks.tensorflow.file.bundle import Bundle
+from cudnn_convert.frameworks.tensorflow.file.files import Files, locate, parse_file
+from cudnn_convert.frameworks.tensorflow.file.library import GraphDef, MetaGraphDef, SavedModel
+from cudnn_convert.frameworks.tensorflow.read import objects as object_graph
+from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
+from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Graph
+from cudnn_convert.frameworks.tensorflow.read.objects import Objects
+from cudnn_convert.frameworks.tensorflow.read.slots import lone_averages, training_state
+from cudnn_convert.frameworks.tensorflow.read.spec import Spec
+from cudnn_convert.frameworks.tensorflow.read.values import Weights, is_filler
+
+NodeKey = tuple[int, str, str]
+"""The number of the graph, the function's name ("" at the top level) and the node's name."""
+
+
+@dataclass
+class TensorFlowFile(ParsedFile):
+    files: Files
+    proto: Any
+    """A GraphDef, MetaGraphDef or SavedModel; None for a checkpoint without a graph."""
+    bundle: Bundle | None
+    objects: Objects | None
+    graph: Graph
+    weights: Weights
+    keys: dict[str, str] = field(default_factory=dict)
+    """Each weight's key in `weights`, by the name that we report. No training state."""
+    training: list[str] = field(default_factory=list)
+    """The keys of optimizer state."""
+    specs: dict[NodeKey, Spec] = field(default_factory=dict)
+    """How to replace each cuDNN node."""
+    obstacles: list[str] = field(default_factory=list)
+    """Why the graph cannot be rewritten."""
+    claimed: set[str] = field(default_factory=set)
+    """The keys that belong to a stack, or to something recurrent that was refused."""
+
+    def unclaimed(self) -> dict[str, Tensor]:
+        tensors = self.weights.tensors
+        return {name: tensors[key] for name, key in self.keys.items() if key not in self.claimed}
+
+
+@dataclass(frozen=True)
+class _BareGraph:
+    graph_def: Any
+    object_graph_def: Any
+
+
+def metas_of(proto: Any) -> list[Any]:
+    """The MetaGraphDefs, or something with the same `graph_def`."""
+    if isinstance(proto, GraphDef):
+        return [_BareGraph(proto, MetaGraphDef().object_graph_def)]
+    return [] if proto is None else list(getattr(proto, "meta_graphs", [proto]))
+
+
+def open_document(path: Path, facts: Facts, notes: list[Note]) -> TensorFlowFile:
+    files = locate(path, facts)
+    notes += files.notes
+    bundle = Bundle(files.prefix) if files.prefix else None
+    message = {"checkpoint": MetaGraphDef, "frozen graph": GraphDef, "SavedModel": SavedModel}
+    proto = parse_file(files.graph, message[files.form], files.text) if files.graph else None
+    graph = Graph(metas_of(proto))
+    if files.graph and not graph.ops:
+        raise UnreadableSource(f"{files.graph} is cut off or damaged: it holds no graph")
+    unfrozen = any(op.kind in VARIABLES for op in graph.ops)
+    if files.graph and files.form == "SavedModel" and unfrozen and not bundle:
+        missing = files.graph.parent / "variables" / "variables.index"
+        raise UnreadableSource(f"{missing} is missing: it belongs to this SavedModel")
+    stored = bundle.tensors if bundle else {}
+    objects = None
+    if bundle and object_graph.KEY in bundle.others:
+        objects = Objects(bundle.load(object_graph.KEY).item(), stored, {*graph.objects.values()})
+    weights = Weights(graph, stored, objects.keys if objects else {})
+    document = TensorFlowFile(files, proto, bundle, objects, graph, weights)
+    _name_weights(document, stored, facts)
+    return document
+
+
+def _name_weights(document: TensorFlowFile, stored: dict[str, Tensor], facts: Facts) -> None:
+    objects = document.objects
+    keys = dict(objects.names) if objects else {}
+    for key in sorted(stored, key=natural_order):
+        if not objects or key not in objects.described:
+            keys.setdefault(key.removesuffix(object_graph.VALUE), key)
+    named = {name: stored[key] for name, key in keys.items()}
+    averages = {name: keys[average] for name, average in lone_averages(named).items()}
+    if averages and _averages_stand_in(document, averages, facts):
+        keys |= averages
+    state = training_state(named)
+    document.keys = {name: key for name, key in keys.items() if name not in state}
+    kept = set(document.keys.values())
+    document.training = [key for key in stored if key not in kept]
+    # A graph with variables has constants too, but those are no weights.
+    constants = () if stored else document.weights.keys.items()
+    for key in dict.fromkeys(key for op, key in constants if not is_filler(op)):
+        document.keys[unique_name(variable_name(key), document.keys)] = key
+
+
+def _averages_stand_in(document: TensorFlowFile, averages: dict[str, str], facts: Facts) -> bool:
+    about = facts.about("")
+    restored = {(op.name, key) for op, key in document.weights.keys.items()}
+    if restored.issuperset(averages.items()):
+        return about.shown("moving_averages", True, "the graph, whose Saver restores them")
+    found_in = (
+        f"whether the model is meant to run on the moving averages of {listed(list(averages), 3)}, "
+        "which the checkpoint holds in place of those weights"
+    )
+    return about.ask("moving_averages", (True, False), found_in, has_default=False)
+
+
+def variable_name(node: str) -> str:
+    """Folding constants renames a frozen variable after the node that read it."""
+    return re.sub(r"(/read)?/_[0-9]+__cf__[0-9]+\Z", "", node)
+
+
+def training_note(keys: list[str]) -> list[Note]:
+    names = [key.removesuffix(object_graph.VALUE) for key in keys]
+    message = (
+        f"{counted(len(names), 'tensor')} of training state or stale copies ({listed(names, 3)})"
+    )
+    return [Note("dropped", "", message)] if names else []

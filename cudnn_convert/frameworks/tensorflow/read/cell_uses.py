@@ -1,0 +1,66 @@
+"""What a graph does with each of TensorFlow 1's cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from cudnn_convert.frameworks.tensorflow.read import wiring
+from cudnn_convert.frameworks.tensorflow.read.cell_names import NamedCell
+from cudnn_convert.frameworks.tensorflow.read.flow import Flow
+from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds, runs_of
+from cudnn_convert.frameworks.tensorflow.read.steps import Equations, Steps
+from cudnn_convert.frameworks.tensorflow.read.values import Weights
+
+_ORDERS = {"lstm": "igfo", "gru": "rz", "rnn": ""}
+_UNKNOWN = "equations in the graph that are not those of a standard cell"
+
+
+@dataclass(frozen=True)
+class CellUse:
+    runs: Sequence[Run] = ()
+    equations: Equations | None = None
+    """None where there is no graph, or it does not use the cell."""
+    opaque: tuple[str, ...] = ()
+    bypassed: bool = False
+    """Whether a residual or highway connection goes round it."""
+
+
+class CellUses:
+    def __init__(
+        self, cells: Iterable[NamedCell], keys: Mapping[str, str], steps: Steps, weights: Weights
+    ) -> None:
+        self.of = {cell: _use(cell, keys, steps) for cell in cells}
+        self.flow = Flow((run for use in self.of.values() for run in use.runs), weights)
+        self.below = self.flow.orient()
+        """The runs that each run depends on."""
+
+
+def _use(cell: NamedCell, keys: Mapping[str, str], all_steps: Steps) -> CellUse:
+    first = {role: keys[names[0]] for role, names in cell.roles.items()}
+    key = first.get("kernel") or first.get("gates_kernel") or ""
+    if key not in all_steps.uses:
+        return CellUse()
+    kind = cell.kind.removeprefix("cudnn_")
+    in_step = (names for role, names in cell.roles.items() if role not in ("projection", "stale"))
+    own = {keys[name] for names in in_step for name in names}
+    steps = [
+        step
+        for step in all_steps.of(key)
+        if (step.equations.cell, step.equations.order) == (kind, _ORDERS.get(kind))
+        and step.equations.reset_before == (cell.kind == "gru")
+        and step.keys == own
+        and len(set(step.operands)) == 2
+    ]
+    if len(steps) < len(all_steps.uses[key]):
+        return CellUse((), Equations(kind), (_UNKNOWN,))
+    projections = {op.source(0): op for op in all_steps.uses.get(first.get("projection", ""), [])}
+    outputs = [wiring.projected(step, projections) for step in steps]
+    runs = runs_of([StepEnds(s, *s.operands, y) for s, y in zip(steps, outputs, strict=True)])
+    opaque = []
+    if len({step.equations for step in steps}) > 1:
+        opaque.append("settings that differ from one use to the next")
+    if wiring.alters_state(steps, outputs) or not all(run.keeps_state for run in runs):
+        opaque.append("a wrapper or a clipped projection that changes its state")
+    bypassed = any(map(wiring.is_bypassed, steps, outputs))
+    return CellUse(runs, steps[0].equations, tuple(opaque), bypassed)

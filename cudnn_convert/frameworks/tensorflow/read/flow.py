@@ -1,0 +1,203 @@
+"""Follows a sequence back to where it comes from, through the ops that only move its values.
+
+Those are the arrays of loops, cuts into steps, transposes, reversals and joins of features. Any
+other op ends the search, so nothing that changes a value is taken for wiring.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from graphlib import TopologicalSorter
+from typing import NamedTuple
+
+from cudnn_convert.frameworks.tensorflow.read import wiring
+from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin
+from cudnn_convert.frameworks.tensorflow.read.runs import Run
+from cudnn_convert.frameworks.tensorflow.read.steps import WITHIN_STEP
+from cudnn_convert.frameworks.tensorflow.read.values import SUMS, Weights, scalar, slice_index
+
+_PER_STEP = WITHIN_STEP | {"MatMul", "Sub", "Squeeze"}
+_READS = {"TensorArrayRead": 2, "TensorListGetItem": 0}
+_FILLS = {"TensorArrayScatter": 2, "TensorListFromTensor": 0}
+_GATHERS = {"TensorArrayGather": 2, "TensorListStack": 0}
+"""The ops of a loop's arrays without their versions, and the input to follow."""
+_WRITES = ("TensorArrayWrite", "TensorListSetItem")
+_MOST_VIEWS = 2000
+
+
+class View(NamedTuple):
+    """A sequence as the graph holds it at one place."""
+
+    values: tuple[Value, ...]
+    """A whole sequence, a loop's current step, or each step of an unrolled sequence."""
+    time_axis: int | None
+    """None unless it is a whole sequence."""
+    reversed: bool = False
+    """Against the place where the search began."""
+    masked: bool = False
+    """Whether lengths or a mask lie between there and here."""
+
+    @property
+    def op(self) -> Op:
+        return self.values[0].op
+
+
+class Flow:
+    def __init__(self, runs: Iterable[Run], weights: Weights) -> None:
+        self._weights = weights
+        self._runs = {(run.outputs, run.time_axis): run for run in runs}
+
+    def run_at(self, view: View) -> Run | None:
+        """The run whose output this is."""
+        return self._runs.get((view.values, view.time_axis))
+
+    def inputs_of(self, run: Run) -> list[View]:
+        return self.parts(View(run.inputs, run.time_axis))
+
+    def parts(self, start: View, through_arithmetic: bool = False) -> list[View]:
+        """Where the search ends, for each block of the sequence's features in order."""
+        found: list[View] = []
+        pending = [start]
+        seen: set[View] = set()
+        for _ in range(_MOST_VIEWS):
+            if not pending:
+                return found
+            view = _settled(pending.pop())
+            if through_arithmetic and view in seen:
+                continue
+            seen.add(view)
+            earlier = [] if self.run_at(view) else self._before(view)
+            if through_arithmetic and not earlier and not self.run_at(view):
+                earlier = self._operands(view)
+            pending += reversed(earlier)
+            if not earlier:
+                found.append(view)
+        return [start]
+
+    def orient(self) -> dict[Run, set[Run]]:
+        """Sets each run's direction. Returns the runs that each one depends on."""
+        reads = {
+            run: self.parts(View(run.inputs, run.time_axis), through_arithmetic=True)
+            for run in self._runs.values()
+        }
+        below = {run: set(filter(None, map(self.run_at, views))) for run, views in reads.items()}
+        for run in TopologicalSorter(below).static_order():
+            below[run] = below[run].union(*(below[lower] for lower in below[run]))
+            for view in reads[run][:1]:
+                lower = self.run_at(view)
+                run.backwards = view.reversed != bool(lower and lower.backwards)
+        return below
+
+    def _before(self, view: View) -> list[View]:
+        op = view.op
+        if any(value.op.kind != op.kind for value in view.values):
+            return []
+        if op.kind in ("ConcatV2", "Concat"):
+            return _joined(view)
+        if view.time_axis is not None:
+            return _before_sequence(view, view.time_axis)
+        if len(view.values) > 1:
+            return _before_steps(view)
+        filled = _input_of(op, _READS)
+        sequence = filled and _input_of(filled.op, _FILLS)
+        return [_indexed(view, op.source(1), sequence, 0)] if sequence else []
+
+    def _operands(self, view: View) -> list[View]:
+        """What an op that treats each step alike computes from, without its weights."""
+        if any(v.op.kind != view.op.kind or v.op.kind not in _PER_STEP for v in view.values):
+            return []
+        if view.time_axis is not None and view.op.kind in ("StridedSlice", "Squeeze"):
+            return []
+        columns = zip(*(value.op.inputs for value in view.values), strict=False)
+        return [
+            view._replace(values=column)
+            for column in columns
+            if self._weights.roots(column[0]) is None and len(set(column)) == len(column)
+        ]
+
+
+def _settled(view: View) -> View:
+    """Without masks and dropout, and with unrolled steps in the order in which they were made."""
+    found = [wiring.unmasked(value) for value in view.values]
+    values = tuple(value for value, _ in found)
+    view = view._replace(values=values, masked=view.masked or any(masked for _, masked in found))
+    places = [(value.op.number, value.port) for value in values]
+    if places[0] > places[-1] and places == sorted(places, reverse=True):
+        return view._replace(values=values[::-1], reversed=not view.reversed)
+    return view
+
+
+def _joined(view: View) -> list[View]:
+    at = -1 if view.op.kind == "ConcatV2" else 0
+    features = (-1, 1 if view.time_axis is None else 2)
+    ops = [value.op for value in view.values]
+    if any(scalar(op.source(at)) not in features for op in ops):
+        return []
+    if len({len(op.inputs) for op in ops}) > 1:
+        return []
+    blocks = (op.inputs[:-1] if at else op.inputs[1:] for op in ops)
+    return [view._replace(values=column) for column in zip(*blocks, strict=True)]
+
+
+def _before_sequence(view: View, axis: int) -> list[View]:
+    op = view.op
+    if moved := wiring.moved(op, axis):
+        # Keras fills in the full length where it has no mask.
+        masked = view.masked or (op.kind == "ReverseSequence" and op.source(1).op.kind != "Fill")
+        return [View((op.source(0),), moved[0], view.reversed != moved[1], masked)]
+    if op.kind == "Pack" and op.attribute("axis", "i", 0) % 3 == axis:
+        return [view._replace(values=tuple(op.inputs), time_axis=None)]
+    array = _input_of(op, _GATHERS)
+    if array is None or axis != 0 or array.op.kind != "Exit":
+        return []
+    writes = [v.op for v in wiring.sources(array.op.source(0)) if v.op.kind.startswith(_WRITES)]
+    if len(writes) != 1:
+        return []
+    return [_indexed(view, writes[0].source(1), writes[0].source(2), None)]
+
+
+def _before_steps(view: View) -> list[View]:
+    """The sequence that an unrolled layer's steps were cut from, if they are all of it."""
+    op = view.op
+    if op.kind == "Unpack":
+        whole = tuple(Value(op, port) for port in range(op.attribute("num", "i", 0))[: 1 << 16])
+        axis = op.attribute("axis", "i", 0) % 3
+        fits = view.values == whole and axis < 2
+        return [view._replace(values=(op.source(0),), time_axis=axis)] if fits else []
+    if op.kind != "StridedSlice" or len({value.op.source(0) for value in view.values}) > 1:
+        return []
+    indices = [slice_index(value.op) for value in view.values]
+    for axis in (0, 1):
+        times = [index[axis] for index in indices if len(index) > axis]
+        forwards = list(range(len(indices)))
+        if times in (forwards, forwards[::-1]):
+            # Nothing shows that these are all steps and all features, as with a mask.
+            return [View((op.source(0),), axis, view.reversed != (times != forwards), True)]
+    return []
+
+
+def _indexed(view: View, index: Value, value: Value, time_axis: int | None) -> View:
+    """A loop reads or writes `value` at this index. Any but 0, 1, 2... counts as a mask."""
+    stride = _stride(index)
+    from_start = stride == 1 and scalar(index.op.source(0)) == 0
+    return View((value,), time_axis, view.reversed != (stride == -1), view.masked or not from_start)
+
+
+def _stride(index: Value) -> float | None:
+    if not wiring.is_loop_state(index):
+        return None
+    change = origin(wiring.fed_back(index)).op
+    if change.kind not in (*SUMS, "Sub") or change.source(0) != index:
+        return None
+    step = scalar(change.source(1))
+    return -step if step and change.kind == "Sub" else step
+
+
+def _input_of(op: Op, kinds: dict[str, int]) -> Value | None:
+    return next((op.source(at) for kind, at in kinds.items() if op.kind.startswith(kind)), None)
+
+
+def is_output_of(flow: Flow, views: Sequence[View], row: Sequence[Run], backwards: bool) -> bool:
+    """Whether these are the runs' outputs side by side, in the order of time or against it."""
+    found = [(flow.run_at(view), view.reversed) for view in views]
+    return found == [(run, run.backwards != backwards) for run in row]

@@ -1,0 +1,130 @@
+"""The weights outside stacks, and the torch.nn modules of those whose kind is known."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from cudnn_convert.checkpoint import torch_layers
+from cudnn_convert.checkpoint.checkpoint import Layer
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.keras.read import layers as keras_layers
+from cudnn_convert.frameworks.tensorflow.read.finding import Finder
+from cudnn_convert.frameworks.tensorflow.read.graph import Op, origin
+from cudnn_convert.frameworks.tensorflow.read.values import SUMS, small_constant
+
+_MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
+_CONVOLUTIONS = {
+    **dict.fromkeys(("Conv", "Conv2D", "Conv3D"), ""),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), "Transpose"),
+}
+_DEFAULT_NAME = re.compile(r"(depthwise_)?conv[123]d(_transpose)?(_[0-9]+)?")
+
+
+def other_weights(
+    finder: Finder, configs: dict[str, dict[str, Any]]
+) -> tuple[dict[str, Tensor], list[Layer]]:
+    tensors = finder.document.unclaimed()
+    layers = _by_roles(finder, tensors, configs)
+    adapted = {name for layer in layers for name in layer.sources}
+    taken = {layer.name for layer in layers}
+    for layer in _by_use(finder, {n: t for n, t in tensors.items() if n not in adapted}):
+        if layer.name not in taken and adapted.isdisjoint(layer.sources):
+            layers.append(layer)
+            taken.add(layer.name)
+            adapted.update(layer.sources)
+    return tensors, layers
+
+
+def _by_roles(
+    finder: Finder, tensors: dict[str, Tensor], configs: dict[str, dict[str, Any]]
+) -> list[Layer]:
+    """Keras and tf.layers name a layer's variables by their roles."""
+    scopes: dict[str, dict[str, str]] = {}
+    for name in tensors:
+        scope, _, role = name.rpartition("/")
+        scopes.setdefault(scope, {})[role] = name
+    layers = []
+    for scope, sources in scopes.items():
+        roles = {role: tensors[name] for role, name in sources.items()}
+        described = configs.get(scope, {})
+        kind = described.get("class_name") or _class_of(finder, scope, sources, roles)
+        config = described.get("config") or {}
+        if not (scope and kind):
+            continue
+        built = described.get("build_input_shape") or {}
+        rank = len(built.get("items", ())) if isinstance(built, dict) else 0
+        found = keras_layers.adapt_layer(
+            scope, kind, config, roles, sources, input_rank=rank or None
+        )
+        if found and (caveat := keras_layers.padding_caveat(kind, config)):
+            finder.surround(scope, caveat)
+        layers += found
+    return layers
+
+
+def _class_of(
+    finder: Finder, scope: str, sources: dict[str, str], roles: dict[str, Tensor]
+) -> str | None:
+    """A convolution, a transposed one and others can have the same shapes. Their ops differ."""
+    kernel, bias = roles.get("kernel"), roles.get("bias")
+    if roles.keys() - {"bias"} != {"kernel"} or not kernel or not 3 <= kernel.ndim <= 5:
+        return keras_layers.class_by_roles(roles)
+    plain, key = f"Conv{kernel.ndim - 2}D", finder.document.keys[sources["kernel"]]
+    weights, objects = finder.document.weights, finder.document.objects
+    if key in weights.keys.values():
+        ops = (op for op in finder.document.graph.ops if op.kind in _CONVOLUTIONS)
+        users = [op for op in ops if weights.roots(op.source(1)) == [key]]
+        # The gradient of either is the other, and comes later.
+        first = min(users, key=lambda op: op.number, default=None)
+        return plain + _CONVOLUTIONS[first.kind] if first else None
+    label = objects.labels.get(key, "") if objects else f"{scope}/kernel"
+    name = label.rpartition("/")[0].rpartition("/")[2]
+    bias_tells = bias is not None and kernel.shape[-1] != kernel.shape[-2]
+    return (
+        keras_layers.class_by_roles(roles, name)
+        if bias_tells or _DEFAULT_NAME.fullmatch(name)
+        else None
+    )
+
+
+def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:
+    """Variables with names of the user's: a table that is looked up, a matrix that multiplies."""
+    weights, layers = finder.document.weights, []
+    lookups = (op for op in finder.document.graph.ops if op.kind.endswith(("Gather", "GatherV2")))
+    tables = {weights.keys.get(op.source(0).op) for op in lookups}
+    for name, tensor in tensors.items():
+        key = finder.document.keys[name]
+        scope, _, leaf = name.rpartition("/")
+        label = scope if scope and leaf in _MATRIX_NAMES else name
+        products = finder.steps.uses.get(key, [])
+        if tensor.ndim == 2 and key in tables and not products:
+            layers.append(torch_layers.embedding(label, [name], tensor))
+        elif tensor.ndim == 2 and key not in tables and products and _is_whole(finder, products[0]):
+            found = finder.names.get(_bias_key(finder, products[0]) or "", "")
+            bias = (
+                tensors.get(found) if tensors.get(found, tensor).shape == tensor.shape[1:] else None
+            )
+            sources = [name, found] if bias else [name]
+            layers.append(torch_layers.linear(label, sources, tensor.transpose(), bias))
+    return layers
+
+
+def _is_whole(finder: Finder, product: Op) -> bool:
+    """Whether the product takes its weight as it is; `tensordot` only pretends to rearrange it."""
+    weights, value = finder.document.weights, product.source(1)
+    used = weights.fold(value)
+    for kind in ("Reshape", "Transpose", "Cast"):
+        if value.op.kind == kind and (
+            kind != "Transpose" or small_constant(value.op.source(1)) == [0, 1]
+        ):
+            value = value.op.source(0)
+    stored = weights.tensors.get(weights.keys.get(value.op, ""))
+    return bool(used and stored and used.shape == stored.shape)
+
+
+def _bias_key(finder: Finder, product: Op) -> str | None:
+    layer = [product, *(op for op in product.consumers if op.kind == "Reshape")]
+    sums = (user for op in layer for user in op.consumers if user.kind in SUMS)
+    terms = (origin(value).op for op in sums for value in op.inputs)
+    return next(filter(None, map(finder.document.weights.keys.get, terms)), None)

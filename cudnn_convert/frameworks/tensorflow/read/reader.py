@@ -1,0 +1,140 @@
+"""Reads TensorFlow checkpoints, frozen graphs and SavedModels."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.tensorflow.file.document import (
+    TensorFlowFile,
+    open_document,
+    training_note,
+)
+from cudnn_convert.frameworks.tensorflow.read import sites, wiring
+from cudnn_convert.frameworks.tensorflow.read.cell_names import Kind, find_cells, group_cells
+from cudnn_convert.frameworks.tensorflow.read.cell_uses import CellUses
+from cudnn_convert.frameworks.tensorflow.read.cudnn_stacks import CudnnStacks
+from cudnn_convert.frameworks.tensorflow.read.finding import Finder, sites_of
+from cudnn_convert.frameworks.tensorflow.read.graph import Op
+from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES, layer_configs
+from cudnn_convert.frameworks.tensorflow.read.keras_stacks import KerasStacks
+from cudnn_convert.frameworks.tensorflow.read.layers import other_weights
+from cudnn_convert.frameworks.tensorflow.read.steps import Step
+from cudnn_convert.frameworks.tensorflow.read.surroundings import other_computation
+from cudnn_convert.rnn.stack import BufferShape, Stack
+
+_MODEL_ROUTE = (
+    "For the whole model as ONNX, first rewrite it with `cudnn-convert convert SRC DST --to "
+    "tensorflow`, then run the tf2onnx command that the report prints"
+)
+
+
+def read(path: Path, facts: Facts) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    checkpoint.document = document = open_document(path, facts, checkpoint.notes)
+    checkpoint.form = _form(document)
+    checkpoint.has_graph = bool(document.graph.ops)
+    checkpoint.model_route = _MODEL_ROUTE * checkpoint.has_graph
+    finder = Finder(checkpoint, document, facts)
+    configs = layer_configs(document)
+    _plan_lowering(document, _find_stacks(finder, KerasStacks(finder, configs)))
+    rebuilt = [entry for entry in configs.values() if entry.get("class_name") in PLAIN_CLASSES]
+    document.obstacles += [
+        f"no op of the graph runs {stack.name}, so there is none to replace; pass --stacks-only"
+        for stack in checkpoint.stacks
+        if stack.layout == "cudnn"
+        and not any(map(sites.needs_gpu, sites_of(stack).ops))
+        and not (rebuilt and sites_of(stack).keras)  # saved without traces, for `load_model` alone
+    ]
+    checkpoint.stacks.sort(key=_place_in_flow)
+    _find_gpu_only(checkpoint, document)
+    checkpoint.gpu_only += [f"{entry['class_name']} {entry.get('name')}" for entry in rebuilt]
+    checkpoint.other_computation += other_computation(document, checkpoint.stacks)
+    checkpoint.tensors, checkpoint.layers = other_weights(finder, configs)
+    checkpoint.export_notes += training_note(document.training)
+    unread = [key for key in (document.bundle.others if document.bundle else ()) if key[0] != "_"]
+    if unread := [key for key in unread if "/.ATTRIBUTES/OBJECT_CONFIG_JSON" not in key]:
+        message = f"holds no numbers, so an export has no place for it: {listed(unread, 3)}"
+        checkpoint.export_notes.append(Note("dropped", "", message))
+    return checkpoint
+
+
+def _form(document: TensorFlowFile) -> str:
+    if document.files.form != "checkpoint" or not document.bundle:
+        return document.files.form
+    kind = "object-based" if document.objects else "V1" if document.bundle.is_v1 else "V2"
+    return f"{kind} checkpoint{' with .meta' * bool(document.proto)}"
+
+
+def _find_stacks(finder: Finder, keras: KerasStacks) -> CudnnStacks:
+    keys, steps = finder.document.keys, finder.steps
+    in_keras = {name.rpartition("/")[0] for name in keys if "recurrent_kernel" in name}
+    named = {n: t for n, t in finder.named.items() if n.rpartition("/")[0] not in in_keras}
+    uses = {name: _fused_cell(steps.of(keys[name])) for name in named if keys[name] in steps.uses}
+    cells = find_cells(named, uses)
+    groups = group_cells(cells)
+    finder.cell_uses = CellUses(cells, keys, steps, finder.document.weights)
+    cudnn = CudnnStacks(finder, groups)
+    cudnn.read_ops()
+    keras.read_named()
+    cudnn.read_stored(groups)
+    keras.read_unnamed()
+    return cudnn
+
+
+def _fused_cell(steps: list[Step]) -> Kind | None:
+    """The kind of cell whose one kernel these steps multiply by."""
+    fused = [step for step in steps if step.is_fused]
+    if any(step.equations.cell == "lstm" for step in fused):
+        return "lstm"
+    # A dense layer has a plain cell's equations too, but does not read its own output.
+    outputs = {step.output for step in fused}
+    recurs = any(outputs & wiring.sources(s.operands[1]) for s in fused if len({*s.operands}) == 2)
+    return "rnn" if recurs else None
+
+
+def _plan_lowering(document: TensorFlowFile, cudnn: CudnnStacks) -> None:
+    shapes, unbiased = cudnn.shapes, cudnn.without_first_bias
+    for op in filter(sites.needs_gpu, document.graph.ops):
+        role = sites.role_of(op)
+        if role == "gradient":
+            shape: BufferShape | None = BufferShape(
+                "lstm", 1, 1
+            )  # its replacement computes nothing
+        else:
+            shape = shapes.get(op) if role == "run" else _buffer_shape(op, shapes)
+        try:
+            if shape is None:
+                raise Refused(f"the graph does not state the sizes of {op.name}")
+            spec = sites.spec_of(op, shape, op not in unbiased)
+            if document.specs.setdefault((*op.home, op.name), spec) != spec:
+                raise Refused(f"{op.name} runs with other sizes in each call of its function")
+        except Refused as refusal:
+            document.obstacles.append(str(refusal))
+
+
+def _buffer_shape(op: Op, of_runs: dict[Op, BufferShape]) -> BufferShape | None:
+    """For an op that sizes, fills or saves a buffer. Only its length shows cuDNN 5's layout."""
+    shape = sites.buffer_shape(op, sites.stated_shape(op), None)
+    old = shape and replace(shape, keeps_unused_matrices=True)
+    return old if old in of_runs.values() else shape
+
+
+def _find_gpu_only(checkpoint: Checkpoint, document: TensorFlowFile) -> None:
+    ops = document.graph.ops
+    names = [op.name for op in ops if sites.needs_gpu(op) or sites.is_gpu_training(op.kind)]
+    if not document.objects:  # TensorFlow 2 moves a pinned node by itself
+        names += [f"device {op.node.device}" for op in ops if op.node and sites.is_pinned(op.node)]
+    checkpoint.gpu_only = list(dict.fromkeys(names))
+    spatial = (op for op in ops if op.kind.startswith(("Conv", "MaxPool", "AvgPool", "Depthwise")))
+    if found := [op.name for op in spatial if op.attribute("data_format", "s", b"")[:2] == b"NC"]:
+        message = f"only oneDNN builds run channels-first ops on a CPU: {listed(found, 3)}"
+        checkpoint.notes.append(Note("caution", "", message))
+
+
+def _place_in_flow(stack: Stack) -> float:
+    return min((op.rank for op in sites_of(stack).ops), default=float("inf"))

@@ -1,0 +1,237 @@
+"""Parses a Torch7 file. Storages stay in the mapped file, and depth costs no recursion."""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import Any
+
+import numpy as np
+
+from cudnn_convert.containers.binary import Cursor
+from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
+from cudnn_convert.core.arrays import Array, DType, is_float
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.frameworks.torch7.file import objects as lua
+from cudnn_convert.frameworks.torch7.file.objects import (
+    Encoding,
+    Function,
+    Instance,
+    Node,
+    Spelled,
+    Storage,
+    Table,
+    View,
+)
+
+_INT, _DOUBLE = struct.Struct("<i"), struct.Struct("<d")
+_LINE = re.compile(rb"([^\n]*)\n")
+_FAMILIAR = ("nn.", "cudnn.", "nngraph.", "graph.", "tds")
+
+
+def decode(data: memoryview, what: str) -> tuple[Any, Encoding]:
+    """The file's one object. Nothing states the width of a long, so both are tried."""
+    if bytes(data[1:2]) == b"\n":
+        return _Parser(_Text(data, what)).parse(), Encoding(ascii=True)
+    failures = []
+    for width in (8, 4):
+        source = _Binary(data, what, width)
+        try:
+            return _Parser(source).parse(), Encoding(long_bytes=width)
+        except UnreadableSource as fault:
+            failures.append((source.position, fault))
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+class _Binary(Cursor):
+    def __init__(self, data: memoryview, what: str, long_bytes: int = 8) -> None:
+        super().__init__(data, what)
+        self.long = "q" if long_bytes == 8 else "i"
+
+    def damaged(self, why: str) -> UnreadableSource:
+        return UnreadableSource(
+            f"{self.what} is cut off or damaged: {why} before offset {self.position:,}"
+        )
+
+    def small(self) -> int:
+        value: int = _INT.unpack(self.take(4))[0]
+        return value
+
+    def number(self) -> float:
+        value: float = _DOUBLE.unpack(self.take(8))[0]
+        return value
+
+    def longs(self, count: int) -> tuple[int, ...]:
+        return self.unpack(f"{count}{self.long}")
+
+    def raw(self, count: int) -> memoryview:
+        return self.take(count)
+
+    def elements(self, dtype: DType, count: int) -> tuple[Tensor, memoryview | None]:
+        if dtype == np.int64 and self.long == "i":
+            narrow = self.array(np.dtype("<i4"), [count])
+            return Tensor(dtype, (count,), lambda: narrow.astype(dtype)), None
+        return Tensor.of(self.array(dtype.newbyteorder("<"), [count])), None
+
+
+class _Text(_Binary):
+    def line(self) -> memoryview:
+        match = _LINE.match(self.data, self.position)
+        if not match:
+            raise self.damaged("it ends inside a line")
+        return self.take(match.end() - self.position)[:-1]
+
+    def small(self) -> int:
+        return self.longs(1)[0]
+
+    def number(self) -> float:
+        text = bytes(self.line())
+        try:
+            value = Spelled(text)
+        except ValueError:
+            raise self.damaged("a number is due") from None
+        value.text = text
+        return value
+
+    def longs(self, count: int) -> tuple[int, ...]:
+        try:
+            values = tuple(map(int, bytes(self.line()).split())) if count else ()
+        except ValueError:
+            values = ()
+        if len(values) != count:
+            raise self.damaged("an integer is due")
+        return values
+
+    def raw(self, count: int) -> memoryview:
+        data = self.take(count)
+        if count and bytes(self.take(1)) != b"\n":
+            raise self.damaged("a string does not end")
+        return data
+
+    def elements(self, dtype: DType, count: int) -> tuple[Tensor, memoryview | None]:
+        if dtype.itemsize == 1 or not count:
+            return Tensor.of(np.frombuffer(self.raw(count), dtype)), None
+        text = self.line()
+        if not 0 < count <= (len(text) + 1) // 2:
+            raise self.damaged(f"{count:,} numbers are due")
+
+        def parse() -> Array:
+            wide = np.fromstring(bytes(text), "f8" if is_float(dtype) else "i8", sep=" ")
+            with np.errstate(over="ignore"):
+                return wide.astype(dtype)
+
+        return Tensor(dtype, (count,), parse).once(), text
+
+
+class _Parser:
+    def __init__(self, source: _Binary) -> None:
+        self.source = source
+        self.seen: dict[int, Node] = {}
+        self.stranger = ""
+        """The latest class that may have a format of its own."""
+
+    def parse(self) -> Any:
+        try:
+            root = self._root()
+            if self.source.remaining:
+                raise self.source.damaged("its object ends, though the file goes on,")
+        except UnreadableSource as fault:
+            if not self.stranger:
+                raise
+            hint = f"or else its class {self.stranger[:80]} saves itself in a way of its own"
+            raise UnreadableSource(f"{fault}; {hint}") from fault
+        return root
+
+    def _root(self) -> Any:
+        # Each open node, with the values that it has so far and the number that it is due.
+        node: Node | None = None
+        values: list[Any] = []
+        due = 1
+        outer = []
+        while True:
+            if len(values) < due:
+                value, count = self._next()
+                values.append(value)
+                if count:
+                    outer.append((node, values, due))
+                    node, values, due = value, [], count
+            elif node is None:
+                return values[0]
+            else:
+                self._close(node, values)
+                node, values, due = outer.pop()
+
+    def _next(self) -> tuple[Any, int]:
+        """A value, and how many of the values after it belong to it."""
+        source = self.source
+        tag = source.small()
+        if tag == lua.STRING:
+            return self._string(), 0
+        if tag == lua.NUMBER:
+            return source.number(), 0
+        if tag == lua.BOOLEAN:
+            return source.small() == 1, 0
+        if tag == lua.NIL:
+            return None, 0
+        if tag == lua.PLAIN_FUNCTION:
+            return Function(tag, bytes(source.raw(source.small()))), 1
+        if tag not in (lua.TABLE, lua.INSTANCE, *lua.FUNCTIONS):
+            raise source.damaged(f"there is the unknown tag {tag}")
+        index = source.small()
+        if index in self.seen:
+            return self.seen[index], 0
+        check_limit(len(self.seen), MAX_OBJECTS, "the number of objects")
+        node: Node
+        if tag == lua.TABLE:
+            node, count = Table(), 2 * source.small()
+        elif tag == lua.INSTANCE:
+            node, count = self._instance()
+        else:
+            node, count = Function(tag, bytes(source.raw(source.small()))), 1
+        if not 0 <= count <= source.remaining // 2:
+            raise source.damaged(f"{count:,} objects are announced")
+        self.seen[index] = node
+        return node, count
+
+    def _string(self) -> str:
+        return str(self.source.raw(self.source.small()), "utf-8", "surrogateescape")
+
+    def _instance(self) -> tuple[Node, int]:
+        source = self.source
+        name, version = self._string(), None
+        if name.startswith("V "):
+            name, version = self._string(), name
+        if element := lua.TENSOR_CLASSES.get(name):
+            rank = source.small()
+            if not 0 <= rank <= MAX_RANK:
+                raise source.damaged(f"a tensor has {rank:,} axes")
+            size, stride, (offset,) = source.longs(rank), source.longs(rank), source.longs(1)
+            return View(element, size, stride, offset, None, version), 1
+        if element := lua.STORAGE_CLASSES.get(name):
+            data, text = source.elements(element.dtype, source.longs(1)[0])
+            return Storage(element, data, version, text), 0
+        if not name.startswith(_FAMILIAR):
+            self.stranger = name
+        instance = Instance(name, [], version)
+        if name in lua.COUNTED_CLASSES:
+            return instance, source.longs(1)[0] * lua.COUNTED_CLASSES[name]
+        if name == "torch.Timer":  # nn lets it be saved, as nothing
+            return instance, 0
+        has_header = name == "nn.GPU" or (
+            name == "nn.DataParallelTable" and instance.version_number >= 2
+        )
+        return instance, 1 + has_header
+
+    def _close(self, node: Node, values: list[Any]) -> None:
+        if isinstance(node, Table):
+            keys = ((key,) if type(key) is bool else key for key in values[::2])
+            node.update(zip(keys, values[1::2], strict=True))
+        elif isinstance(node, View):
+            storage = values[0]
+            fits = isinstance(storage, Storage) and storage.element == node.element
+            if storage is not None and not fits:
+                raise self.source.damaged("a tensor has no storage of its type")
+            node.storage = storage
+        elif not isinstance(node, Storage):
+            node.body = values

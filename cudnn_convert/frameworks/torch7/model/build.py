@@ -1,0 +1,109 @@
+"""Torch7 models to ONNX. `walk` follows the modules, and `table` has a function for each class."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.frameworks.torch7.model.inputs import Ranks, input_nest, solve_ranks
+from cudnn_convert.frameworks.torch7.model.recurrent import LOOPS, each_step, has_cells
+from cudnn_convert.frameworks.torch7.model.table import LAYERS
+from cudnn_convert.frameworks.torch7.model.walk import Walk, mapped
+from cudnn_convert.frameworks.torch7.read.document import Torch7File
+from cudnn_convert.frameworks.torch7.read.paths import is_module, key_text
+from cudnn_convert.frameworks.torch7.read.wiring import flattened
+from cudnn_convert.graph.tracing import INT64, Value
+
+
+def build(source: Checkpoint, options: Options) -> Builder:
+    model = _chosen_model(source.parsed(Torch7File), options.model_key)
+    first_look = Walk(source, options, LAYERS)
+    first_look.list_unsupported(model)
+    called = set(first_look.within(model))
+    for module, stack in first_look.stacks.items():
+        if module not in called:
+            source.facts.about(stack.name).dismiss()
+    if first_look.builder.failures:
+        return first_look.builder
+    given = tuple(len(shape) for shape in options.input_shapes)
+    nest = input_nest(model, len(given))
+
+    def attempt(ranks: Ranks, strict: bool, ids: frozenset[int] = frozenset()) -> Walk:
+        walk = Walk(source, options, LAYERS, strict)
+        _run(walk, model, nest, (*given, *ranks), ids)
+        return walk
+
+    unknown = len(flattened(nest)) - len(given)
+    ranks, walk = solve_ranks(unknown, attempt) if unknown > 0 else ((), attempt((), False))
+    ids = walk.id_inputs()
+    walk = attempt(ranks, False, ids) if ids else walk
+    walk.axes.leave_open()
+    return walk.builder
+
+
+def _run(walk: Walk, model: Instance, nest: Any, ranks: Ranks, ids: frozenset[int]) -> None:
+    builder = walk.builder
+
+    def new_input(_: object) -> Value:
+        index = len(builder.inputs)
+        name = f"input{index + 1}" if isinstance(nest, list) else "input"
+        return builder.input(name, [None] * ranks[index], INT64 if index in ids else None)
+
+    def whole(x: Any) -> None:
+        y = each_step(walk, model, x) if _is_stepwise(walk, model) else walk.apply(model, x)
+        outputs = flattened(walk.current(y))
+        for index, value in enumerate(outputs, 1):
+            builder.output(f"output{index}" if len(outputs) > 1 else "output", value)
+
+    builder.layer(walk.name(model), model.name, whole, mapped(new_input, nest))
+
+
+def _is_stepwise(walk: Walk, model: Instance) -> bool:
+    """Whether the caller was to loop: a cell takes one step, and no nn.Sequencer is there."""
+    if not has_cells(walk, [model]) or any(m.name in LOOPS for m in walk.within(model)):
+        return False
+    message = "it took one step a call; the ONNX model takes all steps, with time first"
+    walk.builder.notes.append(Note("changed", walk.name(model), message))
+    return True
+
+
+def _chosen_model(document: Torch7File, key: str | None) -> Instance:
+    places = document.survey.places
+    outermost = [
+        module
+        for module in document.modules()
+        if "Criterion" not in module.name
+        and not any(is_module(place.node) for place in places[module].ancestors())
+    ]
+    depth = min((places[module].depth for module in outermost), default=0)
+    models = [module for module in outermost if places[module].depth == depth]
+    flags = listed([f"--model {shlex.quote(places[module].path)}" for module in outermost])
+    if key is not None:
+        if (found := _at(document.root, key)) is None:
+            hint = f"try {flags}" if depth else "the file is one module, so leave --model out"
+            raise UsageError(f"--model {key} names no module; {hint}")
+        return found
+    if len(models) > 1:
+        raise Refused(f"the file holds several models; choose one: {flags}")
+    if not models:
+        raise Refused("the file holds no model")
+    return models[0]
+
+
+def _at(root: object, path: str) -> Instance | None:
+    """The module under a dotted path. A key may itself hold dots."""
+    value, rest = root, f"{path}."
+    while rest:
+        table = value.fields if isinstance(value, Instance) else value
+        keys = {f"{key_text(key)}.": key for key in table} if isinstance(table, Table) else {}
+        step = max((text for text in keys if rest.startswith(text)), key=len, default=None)
+        if step is None or not isinstance(table, Table):
+            return None
+        value, rest = table[keys[step]], rest.removeprefix(step)
+    return value if isinstance(value, Instance) and is_module(value) else None

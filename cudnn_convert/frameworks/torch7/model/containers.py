@@ -1,0 +1,289 @@
+"""Containers, and the modules that take or give tables."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.model.recurrent import each_step, has_cells
+from cudnn_convert.frameworks.torch7.model.walk import (
+    Lowering,
+    Walk,
+    Zipped,
+    as_tensor,
+    is_blank,
+    mapped,
+)
+from cudnn_convert.frameworks.torch7.read import wiring
+from cudnn_convert.graph import functional as layers
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+
+_LONGEST_TABLE = 16
+"""A longer one is held as one value, like a table of steps."""
+
+
+def sample_axes(module: Instance, key: str = "nInputDims") -> int | None:
+    return module.integer(key, least=0) if module.flag(key) else None
+
+
+def wired(walk: Walk, module: Instance, x: Any) -> Any:
+    if isinstance(x, Zipped) and not module.children() and module.name != "nn.Identity":
+        raise Unsupported("it takes a table of steps that are tables")
+    return wiring.WIRING[module.name](walk.apply, module, x)
+
+
+def sequential(walk: Walk, module: Instance, x: Any) -> Any:
+    return wiring.sequential(walk.apply, module, x)
+
+
+def parallel_table(walk: Walk, module: Instance, x: Any) -> Any:
+    return wired(walk, module, _listed(walk, x, len(module.children())))
+
+
+def graph(walk: Walk, module: Instance, x: Any) -> Any:
+    def table(value: Any, count: int) -> list[Any]:
+        return wiring.as_list(_listed(walk, value, count), count)
+
+    return wiring.run_graph(walk.apply, module, x, table)
+
+
+def _listed(walk: Walk, x: Any, count: int) -> Any:
+    """A table of steps one by one, now that their number is known."""
+    return [_step(walk, x, index) for index in range(count)] if _steps(walk, x) else x
+
+
+def _step(walk: Walk, steps: Any, index: int) -> Any:
+    step = mapped(lambda x: walk.memory.part(shaping.select(x, 0, index), x), steps)
+    return list(step) if isinstance(step, list) else step
+
+
+def _steps(walk: Walk, x: Any) -> bool:
+    """Whether a table module has been given a table of steps."""
+    if isinstance(x, Value) and walk.loop:
+        raise Misfit("it takes a table, not a tensor")
+    return isinstance(x, Value | Zipped)
+
+
+def select_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if not _steps(walk, x):
+        return wired(walk, module, x)
+    index = module.integer("index")
+    return _step(walk, x, index - (index > 0))
+
+
+def narrow_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if not _steps(walk, x):
+        return wired(walk, module, x)
+    start = module.integer("offset", least=1) - 1
+    stop = start + module.integer("length", 1, 1)
+    return mapped(lambda value: walk.memory.view(shaping.cut(value, 0, start, stop), value), x)
+
+
+def reverse_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if _steps(walk, x):
+        return mapped(lambda value: walk.memory.view(shaping.reverse(value, 0), value), x)
+    return wiring.as_list(x)[::-1]
+
+
+def zip_table(walk: Walk, module: Instance, x: Any) -> Any:
+    if all(isinstance(column, Value | Zipped) for column in wiring.as_list(x)):
+        return Zipped(list(column) if isinstance(column, list) else column for column in x)
+    return wired(walk, module, x)
+
+
+def split_table(walk: Walk, module: Instance, x: Any) -> Any:
+    axis = walk.axis(as_tensor(x), module.integer("dimension"), sample_axes(module))
+    if x.rank < 2:
+        raise Misfit(f"its input {x} has only one axis")
+    count = x.shape[axis]
+    if count is not None and (walk.loop or count <= _LONGEST_TABLE):
+        return [walk.memory.part(shaping.select(x, axis, index), x) for index in range(count)]
+    if walk.loop:
+        raise Unsupported("inside nn.Sequencer, it splits an axis of unknown size")
+    return walk.memory.view(shaping.move(x, axis, 0), x)
+
+
+def join_table(walk: Walk, module: Instance, x: Any) -> Value:
+    dimension, axes = module.integer("dimension"), sample_axes(module)
+    if _steps(walk, x):
+        axis = walk.axis(shaping.select(as_tensor(x), 0, 0), dimension, axes)
+        return shaping.regroup(shaping.move(x, 0, axis), axis, axis + 2)
+    return _joined(walk, wiring.as_list(x), dimension, axes)
+
+
+def _joined(walk: Walk, parts: list[Any], dimension: int, axes: int | None = None) -> Value:
+    values = [walk.real(part) for part in wiring.as_list(parts)]
+    return shaping.concat(values, walk.axis(values[0], dimension, axes))
+
+
+def concat(walk: Walk, module: Instance, x: Any) -> Value:
+    outputs = walk.current([walk.apply(branch, x) for branch in module.children()])
+    dimension = module.integer("dimension")
+    if module.name == "nn.DepthConcat":
+        parts = [walk.real(output) for output in wiring.as_list(outputs)]
+        outputs = _centred(parts, walk.axis(parts[0], dimension))
+    return _joined(walk, outputs, dimension)
+
+
+def _centred(parts: list[Value], joined_axis: int) -> list[Value]:
+    """With zeros around them, up to the largest size along every other axis."""
+    first = parts[0]
+    if any(part.rank != first.rank for part in parts):
+        raise Misfit("its branches differ in their number of axes")
+    columns = [set(column) for column in zip(*(part.dims for part in parts), strict=True)]
+    uneven = [
+        axis != joined_axis and (len(sizes) > 1 or None in sizes)
+        for axis, sizes in enumerate(columns)
+    ]
+    if not any(uneven):
+        return parts
+    shapes = [part.op("Shape") for part in parts]
+    largest, padded = shapes[0].op("Max", *shapes[1:]), []
+    for part, shape in zip(parts, shapes, strict=True):
+        missing = (largest - shape) * first.graph.literal([int(flag) for flag in uneven])
+        pads = shaping.concat([missing / 2, missing - missing / 2], 0)
+        dims = [
+            _largest([other.shape[axis] for other in parts]) if uneven[axis] else size
+            for axis, size in enumerate(part.dims)
+        ]
+        padded.append(part.op("Pad", pads, part.like(0), dims=dims))
+    return padded
+
+
+def _largest(sizes: list[int | None]) -> int | None:
+    return None if None in sizes else max(size or 0 for size in sizes)
+
+
+def parallel(walk: Walk, module: Instance, x: Any) -> Value:
+    axis, branches = walk.axis(as_tensor(x), module.integer("inputDimension")), module.children()
+    count = min(x.shape[axis] or len(branches), len(branches))
+    parts = (walk.memory.part(shaping.select(x, axis, index), x) for index in range(count))
+    outputs = list(map(walk.apply, branches, parts))
+    return _joined(walk, walk.current(outputs), module.integer("outputDimension"))
+
+
+def merge(operator: str, reduction: str | None) -> Lowering:
+    """Torch7 pairs elements by their order, and never broadcasts."""
+
+    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+        if _steps(walk, x):
+            if reduction:
+                return layers.reduce(walk.real(x), reduction, [0])
+            x = [_step(walk, x, 0), _step(walk, x, 1)]
+        first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
+        # That settles the rank of one input by that of another.
+        has_several = len(walk.builder.inputs) > 1
+        if walk.strict and has_several and any(other.rank != first.rank for other in others):
+            raise Misfit("its inputs differ in their number of axes")
+        alike = (
+            other
+            if other.dims == first.dims and None not in first.dims
+            else shaping.reshape(other, shaping.sizes(first))
+            for other in others
+        )
+        return functools.reduce(lambda total, other: total.op(operator, other), alike, first)
+
+    return lower
+
+
+def map_table(walk: Walk, module: Instance, x: Any) -> Any:
+    """Torch7 calls a copy for each entry, which shares no more than weights and biases."""
+    layer = module.child()
+    inner = list(walk.within(layer))
+    has_statistics = len(module.children()) > 1 and any(m.view("running_mean") for m in inner)
+    if not module.flag("shared", True) or has_statistics or has_cells(walk, [layer]):
+        raise Unsupported("each of its copies has weights, statistics or a state of its own")
+    if _steps(walk, x):
+        return each_step(walk, layer, x)
+    outputs = []
+    for entry in wiring.as_list(x):
+        outputs.append(walk.apply(layer, entry))
+        walk.memory.cloned(inner)
+    return outputs
+
+
+def bottle(walk: Walk, module: Instance, x: Any) -> Any:
+    leading = as_tensor(x).rank - module.integer("nInputDim", least=1) + 1
+    if leading <= 1:
+        return walk.apply(module.child(), x)
+    y = as_tensor(walk.apply(module.child(), walk.memory.view(shaping.regroup(x, 0, leading), x)))
+    if y.rank != module.integer("nOutputDim"):
+        raise Misfit(f"its module gives {y}, which has not the number of axes that it states")
+    sizes = [*shaping.sizes(x)[:leading], *shaping.sizes(y)[1:]]
+    return walk.memory.view(shaping.reshape(y, sizes), y)
+
+
+def mask_zero(walk: Walk, module: Instance, x: Any) -> Any:
+    if module.flag("v2"):
+        raise Unsupported("it takes a mask through setZeroMask, which is no input")
+    if module.name == "nn.TrimZero" and has_cells(walk, [module]):
+        raise Unsupported("it changes the batch of a recurrent layer from step to step")
+    first = as_tensor(wiring.flattened(x)[0])
+    batch_axes = first.rank - module.integer("nInputDim", least=0)
+    if batch_axes not in (int(walk.strict or bool(walk.loop)), 1):
+        raise Misfit(f"its input {first} is no batch of what it states")
+    blank = is_blank(first, range(batch_axes, first.rank))
+
+    def cleared(y: Value) -> Value:
+        return shaping.unsqueeze(blank, *range(batch_axes, y.rank)).op("Where", y.like(0), y)
+
+    return mapped(cleared, walk.apply(module.child(), x))
+
+
+def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> Lowering:
+    """For the classes that fold time into the batch with views which they resize at each call."""
+
+    def lower(walk: Walk, module: Instance, x: Any) -> Any:
+        if as_tensor(x).rank != 3 - (module.name == "nn.LanguageModel"):
+            raise Misfit(f"its input {x} is no batch of sequences")
+        sizes = shaping.sizes(x)[:2]
+
+        def resize(keys: tuple[str, ...], function: Callable[[Value], Value]) -> None:
+            for key in keys:
+                walk.resized |= dict.fromkeys(module.entries(key) or [module.get(key)], function)
+
+        resize(folding, lambda y: shaping.regroup(shaping.regroup(y, 2, y.rank), 0, 2))
+        resize(
+            unfolding, lambda y: shaping.reshape(y, [*sizes, shaping.product(shaping.sizes(y)[1:])])
+        )
+        inner = module.get("net")
+        return walk.apply(inner, x) if isinstance(inner, Instance) else sequential(walk, module, x)
+
+    return lower
+
+
+def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
+    a, b = map(walk.real, wiring.as_list(x, 2))
+    vector = module.name == "nn.MV"
+    if a.rank not in (2, 3) or b.rank != a.rank - vector or (walk.loop and a.rank == 2):
+        raise Misfit(f"it cannot multiply {a} and {b}")
+    a = shaping.swap(a, -1, -2) if module.flag("transA") or module.flag("trans") else a
+    if vector:
+        return shaping.squeeze(a.op("MatMul", shaping.unsqueeze(b, -1)), -1)
+    return a.op("MatMul", shaping.swap(b, -1, -2) if module.flag("transB") else b)
+
+
+def _summed(walk: Walk, x: Value) -> Value:
+    if x.rank > 2 or (x.rank == 1 and walk.strict):
+        raise Misfit(f"it takes batches of vectors, not {x}")
+    return layers.reduce(x, "Sum", [-1], keep=x.rank == 1)
+
+
+def dot_product(walk: Walk, module: Instance, x: Any) -> Value:
+    return _summed(walk, merge("Mul", None)(walk, module, x))
+
+
+def cosine_distance(walk: Walk, module: Instance, x: Any) -> Value:
+    first, second = (dot_product(walk, module, [v, v]) + 1e-12 for v in wiring.as_list(x, 2))
+    return dot_product(walk, module, x) / first.op("Sqrt") / second.op("Sqrt")
+
+
+def pairwise_distance(walk: Walk, module: Instance, x: Any) -> Value:
+    distance, p = merge("Sub", None)(walk, module, x).op("Abs"), module.number("norm")
+    if not 0 < p < math.inf:
+        raise Unsupported(f"its norm is {p:g}")
+    return _summed(walk, distance.op("Pow", distance.like(p))).op("Pow", distance.like(1 / p))

@@ -1,0 +1,136 @@
+"""Works out from the layers what a Torch7 file does not state: how many inputs, of what rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.frameworks.torch7.model.table import MERGES
+from cudnn_convert.frameworks.torch7.model.walk import Walk, Zipped
+from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
+from cudnn_convert.frameworks.torch7.read.wiring import (
+    DEVICE_WRAPPERS,
+    MAX_NESTING,
+    TRANSPARENT,
+    graph_entry,
+    graph_nodes,
+    graph_sources,
+)
+from cudnn_convert.graph.tracing import Misfit
+
+Ranks: TypeAlias = tuple[int, ...]
+
+_RANKS = range(1, 6)
+_MOST_INPUTS = 64
+_HOW = "with --input-shape, once per input and with the batch axis, as in --input-shape '?,?,40'"
+_PASSING_ON = ("nn.Sequential", "nn.Repeater", *MASKING, *TRANSPARENT, *DEVICE_WRAPPERS)
+_DISTANCES = ("nn.CosineDistance", "nn.PairwiseDistance")
+
+
+def input_nest(model: Instance, given: int) -> Any:
+    """None for one tensor, and a list for a table of inputs. `given` counts --input-shape."""
+    nest = _nest(model, given, [], set())
+    return [None] * given if nest is None and given > 1 else nest
+
+
+def _nest(module: Instance, given: int, outer: list[Instance], seen: set[Instance]) -> Any:
+    if module in seen or len(outer) > MAX_NESTING:
+        return None
+    seen.add(module)
+    name, children = module.name, module.children()
+
+    def of(layers: list[Instance]) -> list[Any]:
+        return [_nest(layer, given, [*outer, module], seen) for layer in layers]
+
+    if name == "nn.gModule":
+        return _graph_nest(module, of)
+    if name == "nn.Sequencer":
+        step = of([module.child()])[0]
+        return step and Zipped(step)
+    if name == "nn.ParallelTable":
+        return of(children) or None
+    if name in ("nn.ConcatTable", "nn.Concat"):
+        return _widest(of(children))
+    if name in _PASSING_ON:
+        layers = [layer for layer in children if layer.name != "nn.Identity"]
+        return of(layers[:1])[0] if layers else None
+    if name == "nn.SelectTable":
+        return [None] * max(given, min(abs(module.integer("index")), _MOST_INPUTS))
+    if name in ("nn.MM", "nn.MV", "nn.DotProduct", "nn.CSubTable", "nn.CDivTable", *_DISTANCES):
+        return [None, None]
+    if name in (*MERGES, "nn.JoinTable", "nn.NarrowTable") and not given:
+        raise Refused(f"the model takes a table of any number of inputs; give them {_HOW}")
+    return None
+
+
+def _graph_nest(graph: Instance, of: Callable[[list[Instance]], list[Any]]) -> Any:
+    """Follows the input through the nodes that split it or pass it on, to the first layers."""
+    entry, nodes = graph_entry(graph), graph_nodes(graph)
+    readers: dict[Table, list[Table]] = {entry: []}
+    nests: dict[Table, Any] = {}
+    for data in nodes:
+        sources, layer = graph_sources(data), data.get("module")
+        if len(sources) == 1 and sources[0] in readers and data not in readers:
+            readers[sources[0]].append(data)
+            if isinstance(layer, Instance) and layer.name != "nn.Identity":
+                nests[data] = of([layer])[0]
+            else:
+                readers[data] = []
+    for data, after in reversed(readers.items()):
+        parts = {reader.get("selectindex"): nests[reader] for reader in after}
+        count = data.get("nSplitOutputs")
+        if isinstance(count, float) and 0 < count <= len(nodes):
+            nests[data] = [parts.get(index + 1) for index in range(int(count))]
+        else:
+            nests[data] = _widest([nests[reader] for reader in after])
+    return nests[entry]
+
+
+def _widest(nests: list[Any]) -> Any:
+    return max(nests, key=lambda nest: len(nest or ()), default=None)
+
+
+def solve_ranks(count: int, attempt: Callable[[Ranks, bool], Walk]) -> tuple[Ranks, Walk]:
+    """The only ranks at which the model works, or else those that got furthest.
+
+    Most layers also take a lone sample. That is tried only if no batch fits.
+    """
+    if count > _MOST_INPUTS:
+        raise Refused(f"the model has {count} inputs; give their shapes {_HOW}")
+    ranks, walk = _search(count, lambda ranks: attempt(ranks, True))
+    if not _fits(walk):
+        return _search(count, lambda ranks: attempt(ranks, False))
+    return ranks, walk
+
+
+def _search(count: int, attempt: Callable[[Ranks], Walk]) -> tuple[Ranks, Walk]:
+    """Climbs, one input at a time, towards the ranks at which most layers fit."""
+    best = start = (2,) * count
+    best_walk = attempt(start)
+    scores = {start: _score(best_walk)}
+    pending = [*((rank,) * count for rank in _RANKS), *_nearby(start), *_nearby((3,) * count)]
+    while pending:
+        for ranks in (ranks for ranks in pending if ranks not in scores):
+            walk = attempt(ranks)
+            scores[ranks] = _score(walk)
+            if scores[ranks] > scores[best]:
+                best, best_walk = ranks, walk
+        pending = [ranks for ranks in _nearby(best) if ranks not in scores]
+    if sum(works for works, *_ in scores.values()) > 1:
+        raise Refused(f"the layers do not settle how many axes the input has; say so {_HOW}")
+    return best, best_walk
+
+
+def _score(walk: Walk) -> tuple[bool, int, bool]:
+    return not walk.builder.failures, walk.progress, _fits(walk)
+
+
+def _fits(walk: Walk) -> bool:
+    """Whether it has no failure that another shape might mend."""
+    return not any(isinstance(cause, Misfit) for cause in walk.builder.failures.values())
+
+
+def _nearby(ranks: Ranks) -> list[Ranks]:
+    return [(*ranks[:i], rank, *ranks[i + 1 :]) for i in range(len(ranks)) for rank in _RANKS]

@@ -1,0 +1,257 @@
+"""The loops over steps, and the cells in them.
+
+A loop runs all steps at once, as one large batch, wherever its layers cannot tell the difference.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from cudnn_convert.core.notes import Note
+from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.model.walk import (
+    OWN_STEPS,
+    Loop,
+    Walk,
+    Zipped,
+    as_tensor,
+    is_blank,
+    mapped,
+)
+from cudnn_convert.frameworks.torch7.read import wiring
+from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers, start_state, step_of
+from cudnn_convert.frameworks.torch7.read.cudnn_cells import refuse_packed
+from cudnn_convert.frameworks.torch7.read.sites import site_of
+from cudnn_convert.graph import functional as layers
+from cudnn_convert.graph import loops, shaping
+from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.rnn.stack import Stack
+
+LOOPS = ("nn.Sequencer", "nn.Repeater")
+_MINDING_AXES = (
+    *("nn.View", "nn.Reshape", "nn.Squeeze", "nn.Unsqueeze", "nn.Replicate", "nn.Collapse"),
+    *("nn.Convert", "nn.Transpose", "nn.Select", "nn.Narrow", "nn.SplitTable", "nn.Bottle"),
+    *("nn.Sum", "nn.Mean", "nn.Max", "nn.Min", *LOOPS),
+)
+"""These may give something else when all steps come as one batch, so they run in a Scan."""
+_TAKING_IDS = ("nn.LookupTable", "nn.LookupTableMaskZero", "nn.OneHot", "OneHot")
+
+
+def steps_of(walk: Walk, x: Any) -> Any:
+    """A table of steps in the form in which we hold one."""
+    if isinstance(x, Value | Zipped):
+        return x
+    steps = [as_tensor(step) for step in wiring.as_list(x)]
+    whole = shaping.concat([shaping.unsqueeze(step, 0) for step in steps], 0)
+    for step in steps:
+        walk.memory.part(step, whole)
+    return whole
+
+
+def _in_one_step(walk: Walk, modules: list[Instance]) -> list[Instance]:
+    """All that these call, short of the insides of cells and of other loops."""
+    return [inner for m in modules for inner in walk.within(m, (*LOOPS, *OWN_STEPS))]
+
+
+def has_cells(walk: Walk, modules: list[Instance]) -> bool:
+    """Whether they carry a state from one call to the next."""
+    return any(walk.is_cell(module) for module in _in_one_step(walk, modules))
+
+
+def _minds_axes(walk: Walk, modules: list[Instance]) -> bool:
+    return any(
+        not walk.is_cell(module) and (module in walk.stacks or module.name in _MINDING_AXES)
+        for module in _in_one_step(walk, modules)
+    )
+
+
+def _are_lone(walk: Walk, modules: list[Instance], x: Any) -> bool:
+    """Whether the steps are samples without a batch axis."""
+    first = as_tensor(wiring.flattened(x)[0])
+    names = {inner.name for module in modules for inner in walk.within(module)}
+    return first.rank == 2 and names.isdisjoint(_TAKING_IDS)
+
+
+def each_step(walk: Walk, module: Instance, x: Any) -> Any:
+    """What nn.Sequencer does."""
+    if walk.loop:
+        raise Unsupported("a loop over steps beside a cell of another")
+    first = as_tensor(wiring.flattened(x)[0])
+    if first.rank < 2 or (walk.strict and _are_lone(walk, [module], x)):
+        raise Misfit(f"its input {first} is no batch of sequences")
+    runs = [wiring.unchained(module, walk.stacks)]
+    if _minds_axes(walk, runs[0]):
+        runs = [[*run] for _, run in itertools.groupby(runs[0], lambda m: has_cells(walk, [m]))]
+    y, outer_states = [*x] if isinstance(x, list) else x, {*walk.memory.states}
+    walk.repeating += 1
+    for run in runs:
+        scans = _minds_axes(walk, run) and not has_cells(walk, run)
+        y = _scanned(walk, run, y) if scans else _folded(walk, run, y)
+    walk.repeating -= 1
+    walk.memory.states = outer_states
+    return Zipped(y) if isinstance(y, list) else y
+
+
+def _in_a_row(walk: Walk, modules: list[Instance], x: Any) -> Any:
+    for module in modules:
+        x = walk.apply(module, x)
+    return walk.current(x)
+
+
+def _folded(walk: Walk, modules: list[Instance], x: Any) -> Any:
+    sizes = shaping.sizes(wiring.flattened(x)[0])
+    loop = walk.loop = Loop(sizes[: 2 - _are_lone(walk, modules, x)])
+    y = _in_a_row(walk, modules, mapped(lambda v: walk.memory.view(loop.fold(v), v), x))
+    walk.loop = None
+    return mapped(lambda v: walk.memory.view(loop.unfold(v), v), y)
+
+
+def _scan(walk: Walk, step: Callable[[Any, list[Value]], Any], x: Any, states: list[Value]) -> Any:
+    """`step` maps one step of `x` and the states to outputs, of which the first are new states."""
+    sequences, nests = wiring.flattened(x), []
+
+    def body(before: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
+        for item, sequence in zip(items, sequences, strict=True):
+            walk.memory.view(item, sequence)
+            walk.scanned[item.name] = sequence.name
+        nests.append(step(_refilled(x, items), before))
+        outputs = wiring.flattened(nests[0])
+        return outputs[: len(states)], outputs
+
+    outputs = loops.scan(body, states, sequences)[1]
+    for inner, outer in zip(wiring.flattened(nests[0]), outputs, strict=True):
+        walk.memory.view(outer, inner)
+    return _refilled(nests[0], outputs)
+
+
+def _refilled(nest: Any, values: list[Value]) -> Any:
+    remaining = iter(values)
+    return mapped(lambda _: next(remaining), nest)
+
+
+def _scanned(walk: Walk, modules: list[Instance], x: Any) -> Any:
+    return _scan(walk, lambda step, _: _in_a_row(walk, modules, step), x, [])
+
+
+def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
+    if remembers(module) and has_cells(walk, [module.child()]):
+        walk.note_memory(module)
+    return each_step(walk, module.child(), steps_of(walk, x))
+
+
+def repeater(walk: Walk, module: Instance, x: Any) -> Any:
+    count = module.integer("rho", least=1)
+    steps = mapped(lambda v: shaping.expand(shaping.unsqueeze(v, 0), [count, *shaping.sizes(v)]), x)
+    return each_step(walk, module.child(), steps)
+
+
+def bi_sequencer_lm(walk: Walk, module: Instance, x: Any) -> Any:
+    """Step t is made from the steps before it and those after it, without its own."""
+    if len(parts := module.children()) != 3:
+        raise module.damaged("it has not two directions and a merge")
+    x, halves = as_tensor(steps_of(walk, x)), []
+    for direction, ends, pad in ((parts[0], (None, -1), (1, 0)), (parts[1], (1, None), (0, 1))):
+        y = as_tensor(walk.apply(direction, shaping.cut(x, 0, *ends)))
+        y = shaping.pad(y, [pad, *[(0, 0)] * (y.rank - 1)])
+        halves.append(shaping.reshape(y, [*shaping.sizes(x)[:1], *shaping.sizes(y)[1:]]))
+    return walk.apply(parts[2], halves)
+
+
+def own_step(walk: Walk, module: Instance, x: Any) -> Value:
+    """A cell that makes no stack, as a Scan over the modules of its step."""
+    loop = walk.loop
+    if loop is None:
+        raise Unsupported("it is called step by step, but not by an nn.Sequencer")
+    if any(start_state(module)):
+        raise Unsupported("it is no known cell, and starts from a stored state")
+    x, walk.loop = mapped(lambda v: walk.memory.view(loop.unfold(v), v), x), None
+    y = (_with_first_step if module.name == "nn.Recurrent" else _from_zeros)(walk, module, x, loop)
+    walk.loop = loop
+    return loop.fold(y)
+
+
+def _from_zeros(walk: Walk, module: Instance, x: Any, loop: Loop) -> Value:
+    is_number = isinstance(module.get("outputSize"), int | float)
+    sizes = module.sizes("outputSize") or module.entries("outputSize")
+    sizes = [module.number("outputSize")] if is_number else sizes
+    if not sizes or not all(isinstance(size, int | float) and size >= 1 for size in sizes):
+        raise Unsupported("its state is not one tensor")
+    zeros = shaping.expand(walk.builder.literal(0.0), [*loop.sizes[1:], *map(int, sizes)])
+    count = 1 + module.name.endswith("LSTM")
+
+    def step(item: Any, states: list[Value]) -> list[Value]:
+        y = _in_a_row(walk, [step_of(module)], [item, *states])
+        return [as_tensor(state) for state in (wiring.as_list(y, 2) if count == 2 else [y])]
+
+    return as_tensor(_scan(walk, step, x, [zeros] * count)[0])
+
+
+def _with_first_step(walk: Walk, module: Instance, x: Any, _: Loop) -> Value:
+    """nn.Recurrent has another module for its first step."""
+    initial = module.get("initialModule")
+    if not isinstance(initial, Instance):
+        raise module.damaged("it has no initialModule")
+    first = as_tensor(_in_a_row(walk, [initial], mapped(lambda v: shaping.select(v, 0, 0), x)))
+    is_first = layers.positions(wiring.flattened(x)[0], 0, 1).op("Equal", 0)
+
+    def step(item: Any, states: list[Value]) -> Value:
+        later = as_tensor(_in_a_row(walk, [step_of(module)], [item[0], *states]))
+        return as_tensor(item[1]).op("Where", first, later)
+
+    return as_tensor(_scan(walk, step, [x, is_first], [first]))
+
+
+def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
+    stack = walk.stacks[module]
+    site, loop = site_of(stack), walk.loop
+    refuse_packed(module, walk.document.facts.about(stack.name))
+    x, h, c = _with_states(walk, stack, x)
+    if site.stepwise and loop is None:
+        raise Unsupported("it is called step by step, but not by an nn.Sequencer")
+    if loop and not site.stepwise and not site.batch_first:
+        raise Unsupported("inside nn.Sequencer, it takes the batch for a sequence")
+    x = loop.unfold(x) if loop and site.stepwise else x
+    lone = x.rank == 2 and bool(site.stepwise or site.sequencer) and not walk.strict
+    x = shaping.unsqueeze(x, 1) if lone else x
+    spare = [None] * len(stack.layers) * stack.shape.directions
+    y = walk.builder.stack(
+        stack,
+        x,
+        batch_first=site.batch_first,
+        initial_h=[*h, *spare][: len(spare)],
+        initial_c=[*c, *spare][: len(spare)],
+        reset=is_blank(x, [-1]) if site.mask else None,
+    ).y
+    y = shaping.squeeze(y, 1) if lone else y
+    if site.remembers and not site.stepwise:
+        walk.note_memory(module)
+    if site.has_state:
+        message = "its stored initial state is built in, and fixes the size of the batch"
+        walk.builder.notes.append(Note("changed", stack.name, message))
+    if site.halves:
+        size = stack.shape.state_size
+        return [shaping.cut(y, -1, None, size), shaping.cut(y, -1, size)]
+    return loop.fold(y) if loop and site.stepwise else y
+
+
+def _with_states(walk: Walk, stack: Stack, x: Any) -> tuple[Value, list[Value], list[Value]]:
+    """The sequence, and the initial h and c: stored ones, or those of {h0, x} or {c0, h0, x}."""
+    site, weight = site_of(stack), walk.builder.weight
+    if not isinstance(x, list) or site.sequencer:
+        h, c = (
+            [weight(s.slice(i, i + 1).reshape(*s.shape[1:])) for i in range(s.shape[0])]
+            if s
+            else []
+            for s in (site.initial_h, site.initial_c)
+        )
+        return walk.real(steps_of(walk, x)), h, c
+    is_one_way = not stack.shape.bidirectional and not stack.go_backwards
+    takes_states = stack.layout == "gemm" and is_one_way and not site.stepwise
+    if not takes_states or not 2 <= len(x) <= 2 + (stack.cell == "lstm"):
+        raise Misfit("it takes a tensor, not this table")
+    *states, sequence = map(walk.real, x)
+    if any(state.rank != 2 for state in states):
+        raise Misfit("an initial state is (batch, size)")
+    return sequence, states[-1:], states[:-1]

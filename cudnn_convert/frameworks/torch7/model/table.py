@@ -1,0 +1,151 @@
+"""From each Torch7 class to the function that lowers it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from cudnn_convert.frameworks.torch7.model import computing, containers, rearranging, recurrent
+from cudnn_convert.frameworks.torch7.model.computing import (
+    activation,
+    learned,
+    pointwise,
+    reduction,
+)
+from cudnn_convert.frameworks.torch7.model.walk import OWN_STEPS, STACK, Lowering, as_tensor
+from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
+from cudnn_convert.frameworks.torch7.read.layers import (
+    BATCH_NORMS,
+    CONVOLUTIONS,
+    POOLINGS,
+    root_offset,
+)
+from cudnn_convert.frameworks.torch7.read.wiring import WIRING
+from cudnn_convert.graph.functional import clip
+
+
+def _nn(function: Lowering, *kinds: str) -> dict[str, Lowering]:
+    return {f"nn.{kind}": function for kind in kinds}
+
+
+def _both(function: Lowering, kinds: Iterable[str]) -> dict[str, Lowering]:
+    return {f"{package}.{kind}": function for package in ("nn", "cudnn") for kind in kinds}
+
+
+MERGES: dict[str, Lowering] = {
+    "nn.CAddTable": containers.merge("Add", "Sum"),
+    "nn.CMulTable": containers.merge("Mul", "Prod"),
+    "nn.CMaxTable": containers.merge("Max", "Max"),
+    "nn.CMinTable": containers.merge("Min", "Min"),
+    "nn.CSubTable": containers.merge("Sub", None),
+    "nn.CDivTable": containers.merge("Div", None),
+}
+_FOLDING = containers.with_resized_views(("view_in",), ("view_out",))
+_SOFTMAXES = [
+    f"{space}{log}SoftMax" for space in ("", "Spatial", "Volumetric") for log in ("", "Log")
+]
+
+LAYERS: dict[str, Lowering] = {
+    # Recurrence
+    STACK: recurrent.known_stack,
+    **dict.fromkeys(OWN_STEPS, recurrent.own_step),
+    "nn.Sequencer": recurrent.sequencer,
+    "nn.Repeater": recurrent.repeater,
+    "nn.BiSequencerLM": recurrent.bi_sequencer_lm,
+    # Containers and tables
+    **dict.fromkeys(WIRING, containers.wired),
+    **_nn(containers.sequential, "LayerNormalization", "Maxout"),
+    **_nn(containers.concat, "Concat", "DepthConcat"),
+    "nn.gModule": containers.graph,
+    "nn.Parallel": containers.parallel,
+    "nn.ParallelTable": containers.parallel_table,
+    "nn.MapTable": containers.map_table,
+    "nn.Bottle": containers.bottle,
+    **dict.fromkeys(MASKING, containers.mask_zero),
+    **dict.fromkeys(("cudnn.BatchBRNN", "cudnn.BatchBRNNReLU", "nn.TemporalAdapter"), _FOLDING),
+    "nn.LanguageModel": containers.with_resized_views(
+        ("view1", "bn_view_in"), ("view2", "bn_view_out")
+    ),
+    "nn.SplitTable": containers.split_table,
+    "nn.JoinTable": containers.join_table,
+    "nn.SelectTable": containers.select_table,
+    "nn.NarrowTable": containers.narrow_table,
+    "nn.ZipTable": containers.zip_table,
+    **_nn(containers.reverse_table, "ReverseTable", "ReverseSequence"),
+    **MERGES,
+    **_nn(containers.matrix_product, "MM", "MV"),
+    "nn.DotProduct": containers.dot_product,
+    "nn.CosineDistance": containers.cosine_distance,
+    "nn.PairwiseDistance": containers.pairwise_distance,
+    # Shapes
+    "nn.View": rearranging.view,
+    "nn.Reshape": rearranging.reshape,
+    "nn.Collapse": rearranging.collapse,
+    "nn.Transpose": rearranging.transpose,
+    "nn.Select": rearranging.select,
+    "nn.Narrow": rearranging.narrow,
+    "nn.Squeeze": rearranging.squeeze,
+    "nn.Unsqueeze": rearranging.unsqueeze,
+    "nn.Replicate": rearranging.replicate,
+    "nn.SeqReverseSequence": rearranging.reverse_sequence,
+    "nn.Padding": rearranging.padding,
+    "nn.SpatialZeroPadding": rearranging.spatial_padding("constant"),
+    "nn.SpatialReflectionPadding": rearranging.spatial_padding("reflect"),
+    "nn.SpatialReplicationPadding": rearranging.spatial_padding("edge"),
+    "nn.SpatialUpSamplingNearest": rearranging.upsample,
+    "nn.Copy": rearranging.copy,
+    "nn.Convert": rearranging.convert,
+    **_nn(lambda _, __, x: as_tensor(x), "Contiguous", "GradientReversal", "L1Penalty"),
+    **_nn(lambda _, __, x: x, "ZeroGrad", "CopyGrad", "NormStabilizer"),
+    # Weights
+    **_nn(computing.linear, "Linear", "LinearNoBias"),
+    **_nn(computing.lookup, "LookupTable", "LookupTableMaskZero"),
+    **dict.fromkeys(("nn.OneHot", "OneHot"), computing.one_hot),  # the second is char-rnn's
+    **_both(computing.convolution, CONVOLUTIONS),
+    **_both(computing.batch_norm, BATCH_NORMS),
+    **_nn(learned("bias", "Add"), "Add", "CAdd"),
+    **_nn(learned("weight", "Mul"), "Mul", "CMul"),
+    "nn.PReLU": computing.prelu,
+    "nn.Constant": computing.constant,
+    # Pooling, reductions and normalisation
+    **_both(computing.pooling, POOLINGS),
+    "nn.TemporalMaxPooling": computing.temporal_max_pooling,
+    **_nn(computing.adaptive_pooling, "SpatialAdaptiveMaxPooling", "SpatialAdaptiveAveragePooling"),
+    **{f"nn.{kind}": reduction(kind) for kind in ("Sum", "Mean", "Max", "Min")},
+    "nn.Normalize": computing.normalize,
+    **_both(computing.response_norm, ["SpatialCrossMapLRN"]),
+    **_both(computing.softmax, _SOFTMAXES),
+    "nn.SoftMin": computing.softmax,
+    "nn.GatedLinearUnit": computing.gated_linear_unit,
+    # Element by element
+    **_nn(pointwise(computing.dropout), "Dropout", "SpatialDropout", "VolumetricDropout"),
+    **_nn(pointwise(computing.threshold), "ReLU", "Threshold"),
+    "cudnn.ReLU": activation("relu"),
+    **_both(activation("tanh"), ["Tanh"]),
+    **_both(activation("sigmoid"), ["Sigmoid"]),
+    "nn.ReLU6": activation("relu6"),
+    "nn.LogSigmoid": activation("log_sigmoid"),
+    "nn.SoftSign": activation("softsign"),
+    "nn.TanhShrink": activation("tanh_shrink"),
+    "nn.Exp": activation("exponential"),
+    "nn.SoftPlus": pointwise(computing.softplus),
+    **_nn(pointwise(computing.shrink), "HardShrink", "SoftShrink"),
+    **_nn(
+        pointwise(lambda m, x: clip(x, m.number("min_val", -1), m.number("max_val", 1))),
+        *("HardTanh", "Clamp"),
+    ),
+    "cudnn.ClippedReLU": pointwise(lambda m, x: clip(x, 0, m.number("ceiling"))),
+    "nn.ELU": pointwise(lambda m, x: x.op("Elu", alpha=m.number("alpha", 1))),
+    "nn.LeakyReLU": pointwise(lambda m, x: x.op("LeakyRelu", alpha=m.number("negval"))),
+    "nn.RReLU": pointwise(
+        lambda m, x: x.op("LeakyRelu", alpha=(m.number("lower") + m.number("upper")) / 2)
+    ),
+    "nn.WhiteNoise": pointwise(lambda m, x: x + m.number("mean", 0)),
+    "nn.Abs": pointwise(lambda _, x: x.op("Abs")),
+    "nn.Log": pointwise(lambda _, x: x.op("Log")),
+    "nn.Sqrt": pointwise(lambda m, x: (x + root_offset(m)).op("Sqrt")),
+    "nn.Square": pointwise(lambda _, x: x * x),
+    "nn.Power": pointwise(lambda m, x: x.op("Pow", x.like(m.number("pow")))),
+    "nn.MulConstant": pointwise(lambda m, x: x * m.number("constant_scalar")),
+    "nn.AddConstant": pointwise(computing.add_constant),
+    "nn.SAdd": pointwise(computing.shifted),
+}

@@ -1,0 +1,251 @@
+"""Follows a model's modules as `forward` would, with ONNX values in place of tensors.
+
+A table of time steps is held as one value with time first, so its length stays free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from cudnn_convert.checkpoint.builder import MISSING, Builder
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.notes import Note
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.model.memory import Memory
+from cudnn_convert.frameworks.torch7.model.uncertain_axes import UncertainAxes
+from cudnn_convert.frameworks.torch7.read import wiring
+from cudnn_convert.frameworks.torch7.read.document import Torch7File, stacks_by_module
+from cudnn_convert.frameworks.torch7.read.sites import site_of
+from cudnn_convert.frameworks.torch7.rewrite.cudnn_layers import check_settings
+from cudnn_convert.graph import functional as layers
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+
+Lowering: TypeAlias = Callable[["Walk", Instance, Any], Any]
+
+_REARRANGING = ("Reshape", "Transpose", "Gather", "Slice", "Squeeze", "Unsqueeze", "Pad")
+_INNER_FIELDS = {"nn.LanguageModel": "net", "nn.TemporalAdapter": "net"}
+OWN_STEPS = (
+    *("nn.Recurrence", "nn.LinearRNN", "nn.LookupRNN", "nn.Recurrent"),
+    *("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.MuFuRu"),
+)
+"""Cells whose step is made of ordinary modules, so that it can be lowered whatever it computes."""
+STACK = "a stack"
+"""The key of the table's function for all modules that make one."""
+
+
+class Zipped(list[Any]):
+    """A table of steps, each of which is a table: held as a table of whole sequences."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Inside nn.Sequencer all steps run at once, as one large batch."""
+
+    sizes: list[shaping.Size]
+    """Time and, unless the steps are lone samples, batch."""
+
+    def fold(self, x: Value) -> Value:
+        return shaping.regroup(x, 0, 2) if len(self.sizes) == 2 else x
+
+    def unfold(self, x: Value) -> Value:
+        return shaping.reshape(x, [*self.sizes, *shaping.sizes(x)[1:]])
+
+
+class _Stopped(Exception):
+    """A layer failed, and the builder has recorded why."""
+
+
+def mapped(function: Callable[[Value], Value], x: Any) -> Any:
+    return type(x)(mapped(function, part) for part in x) if isinstance(x, list) else function(x)
+
+
+def as_tensor(x: Any) -> Value:
+    if not isinstance(x, Value):
+        raise Misfit("it takes a tensor, not a table")
+    return x
+
+
+def is_blank(x: Value, axes: Sequence[int]) -> Value:
+    """Where all elements along these axes are zero, which is how Torch7 marks padding."""
+    largest = x.cast(x.graph.dtype).op("Abs")
+    return (layers.reduce(largest, "Max", axes) if axes else largest).op("Equal", 0.0)
+
+
+class Walk:
+    def __init__(
+        self,
+        source: Checkpoint,
+        options: Options,
+        table: Mapping[str, Lowering],
+        strict: bool = False,
+    ) -> None:
+        self.builder, self.table = Builder(source, options), table
+        self.strict = strict
+        """Whether layers insist on a batch."""
+        self.document, self.stacks = source.parsed(Torch7File), stacks_by_module(source)
+        self.progress = 0
+        """How many modules have been lowered."""
+        self.loop: Loop | None = None
+        self.repeating = 0
+        """How many loops are around the current module, whether as one batch or as a Scan."""
+        self.memory = Memory()
+        self.axes = UncertainAxes(self.document)
+        self.resized: dict[Instance, Callable[[Value], Value]] = {}
+        """What the nn.View modules do whose container resizes them at each call."""
+        self.ids: list[Value] = []
+        self.scanned: dict[str, str] = {}
+        """The sequence from which each step inside a Scan comes, by name."""
+        self._depth = 0
+
+    def within(self, module: Instance, closed: Container[str] = ()) -> Iterator[Instance]:
+        """The module and all that it calls, short of the insides of stacks and `closed` classes."""
+        pending, seen = [module], {module}
+        while pending:
+            yield (module := pending.pop())
+            if module in self.stacks or module.name in closed or self._fault(module):
+                continue
+            inner = [*module.children(), module.get(_INNER_FIELDS.get(module.name, "module"))]
+            if module.name == "nn.gModule":
+                inner = [data.get("module") for data in wiring.graph_nodes(module)]
+            for child in reversed(inner):
+                # Copies for other GPUs or steps are not called.
+                is_new = isinstance(child, Instance) and child not in seen
+                if is_new and self.document.is_visible(child):
+                    seen.add(child)
+                    pending.append(child)
+
+    def list_unsupported(self, model: Instance) -> None:
+        """Names them all at once, whatever the input is."""
+        for module in self.within(model):
+            self.builder.layer(self.name(module), module.name, self._function, module)
+
+    def id_inputs(self) -> frozenset[int]:
+        """The inputs that reach a lookup with nothing but rearranging on the way."""
+        nodes = self.builder.nodes
+        sources = {n.output[0]: n.input[0] for n in nodes if n.op_type in _REARRANGING}
+        sources |= self.scanned
+        names = set()
+        for name in (value.name for value in self.ids):
+            while name in sources:
+                name = sources[name]
+            names.add(name)
+        return frozenset(i for i, value in enumerate(self.builder.inputs) if value.name in names)
+
+    def apply(self, module: Instance, x: Any) -> Any:
+        self._depth += 1
+        y = self.builder.layer(self.name(module), module.name, self._lower, module, x)
+        self._depth -= 1
+        if y is MISSING:
+            raise _Stopped
+        self.progress += 1
+        return y
+
+    def axis(self, x: Value, dimension: int, sample_axes: int | None = None, extra: int = 0) -> int:
+        """From 0. Torch7 counts from 1, and within a sample if it is told a sample's axes."""
+        axis = dimension + x.rank + extra if dimension < 0 else dimension - 1
+        if dimension > 0 and sample_axes is not None and x.rank == sample_axes + 1:
+            axis += 1
+        elif 0 < dimension < x.rank + extra:  # without its first axis, the input has one too
+            self.axes.counted_from_front(x)
+        if not 0 <= axis < x.rank + extra:
+            raise Misfit(f"its input {x} has no dimension {dimension}")
+        if self.loop and (axis == 0 or (len(self.loop.sizes) == 1 and sample_axes is None)):
+            raise Unsupported("inside nn.Sequencer, it works across the batch or without one")
+        return axis
+
+    def batched(self, x: Any, rank: int, function: Callable[[Value], Value]) -> Value:
+        """For a layer that takes a batch of this rank, or one sample of it."""
+        x = self.real(x)
+        if x.rank == rank - 1 and not self.strict and not self.loop:
+            return shaping.squeeze(function(shaping.unsqueeze(x, 0)), 0)
+        if x.rank != rank:
+            raise Misfit(f"it takes a batch of {rank} axes, not {x}")
+        return function(x)
+
+    def real(self, x: Any) -> Value:
+        return as_tensor(x).cast(self.builder.dtype)
+
+    def note_memory(self, module: Instance) -> None:
+        if self.repeating:
+            raise Unsupported("it carries its state from one step of an outer loop to the next")
+        message = "it carried its state from call to call; the ONNX model starts from zeros"
+        self.builder.notes.append(Note("caution", self.name(module), message))
+
+    def name(self, module: Instance) -> str:
+        return self.document.survey.name(module) or "model"
+
+    def _fault(self, module: Instance) -> str | None:
+        """Why it makes no stack, unless the modules of its step can be lowered instead."""
+        has_step = module.name in self.table and module.children()
+        return None if has_step else self.document.recurrent.faults.get(module)
+
+    def _function(self, module: Instance) -> Lowering:
+        if fault := self._fault(module):
+            raise Unsupported(fault.replace(self.document.survey.label(module), "it", 1))
+        if module in self.stacks:
+            if site_of(self.stacks[module]).mask == "given":
+                raise Unsupported("it takes a mask through setZeroMask, which is no input")
+            return self.table[STACK]
+        if wiring.has_own_code(module) and module.name != "nn.Copy":
+            raise Unsupported("it carries Lua code of its own")
+        if module.flag("stochastic_inference"):
+            raise Unsupported("it is random at inference too")
+        if module.name not in self.table:
+            raise Unsupported
+        if module.name.startswith("cudnn."):
+            try:
+                check_settings(module)
+            except Refused as cause:
+                raise Unsupported(f"it {cause}") from None
+        return self.table[module.name]
+
+    def _lower(self, module: Instance, x: Any) -> Any:
+        too_many = self.progress > 1000 + 100 * len(self.document.survey.instances)
+        if self._depth > wiring.MAX_NESTING or too_many:
+            raise Unsupported("its containers are nested too deeply, or contain themselves")
+        x = self.current(x)
+        try:
+            with self.axes.inside(module, x) as outputs:
+                y = self._function(module)(self, module, x)
+                outputs.append(y)
+        except wiring.Misfit as cause:
+            raise Misfit(str(cause)) from None
+        if module.name in wiring.WIRING and module not in self.stacks:
+            return y
+        return self._in_memory(module, x, y)
+
+    def _in_memory(self, module: Instance, x: Any, y: Any) -> Any:
+        """Gives the output an identity of its own, and records whose memory it lies in."""
+        if module.name == "nn.SplitTable":
+            return y
+        memory, output = self.memory, mapped(replace, y)
+        values = wiring.flattened(output)
+        if module.name == "nn.Replicate" and module.integer("nfeatures") > 1:
+            memory.repeated.update(values)
+        if wiring.overwrites_its_input(module):
+            if wiring.flattened(x)[0] in memory.repeated and module.name != "nn.ReLU":
+                raise Unsupported("it overwrites each element once for every copy of nn.Replicate")
+            memory.overwrite(wiring.flattened(x)[0], values[0])
+        elif wiring.shares_its_input(module) or module.name == "nn.Bottle":
+            bases = wiring.flattened(y if module.name == "nn.Bottle" else x)
+            for value, base in zip(values, bases, strict=False):
+                memory.view(value, base)
+        memory.called(module, values)
+        if self.is_cell(module):
+            memory.states.update(values)
+        return output
+
+    def is_cell(self, module: Instance) -> bool:
+        """Whether it takes one step a call."""
+        stack = self.stacks.get(module)
+        return site_of(stack).stepwise if stack else module.name in OWN_STEPS
+
+    def current(self, x: Any) -> Any:
+        """The values as a layer that reads them now finds them."""
+        wiring.flattened(x)  # bounds the size of the nest
+        return mapped(self.memory.latest, x)

@@ -1,0 +1,100 @@
+"""Reads the recurrent modules of the two rnn packages and of torch-rnn, one cell each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.torch7.file.objects import Instance, View
+from cudnn_convert.frameworks.torch7.read.sites import Site
+from cudnn_convert.frameworks.torch7.read.steps import recognise_step
+from cudnn_convert.frameworks.torch7.read.wiring import Misfit
+from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
+from cudnn_convert.rnn.stack import Cell, Stack, Variant
+
+FUSED = Layout(lstm_gates="ifog", matrices="columns", fused=True, biases="sum")
+
+_FUSED_CELLS: dict[str, Cell] = {
+    "nn.SeqLSTM": "lstm",
+    "nn.SeqLSTMP": "lstm",
+    "nn.RecLSTM": "lstm",
+    "nn.LSTM": "lstm",
+    "nn.SeqGRU": "gru",
+    "nn.RecGRU": "gru",
+    "nn.VanillaRNN": "rnn_tanh",
+}
+_ASSEMBLED_CELLS = ("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.Recurrence", "nn.LinearRNN")
+MASKING = ("nn.MaskZero", "nn.TrimZero")
+
+
+def is_cpu_cell(module: Instance) -> bool:
+    return module.name in _FUSED_CELLS or module.name in _ASSEMBLED_CELLS
+
+
+def remembers(module: Instance) -> bool:
+    return module.flag("remember_states") or module.get("_remember") in ("both", "eval")
+
+
+def read_cpu_cell(module: Instance, name: str) -> Stack:
+    """Raises `Misfit` for a step that computes something else."""
+    # torch-rnn and the rnn package both define nn.LSTM.
+    from_torch_rnn = module.name in ("nn.LSTM", "nn.VanillaRNN") and "input_dim" in module.fields
+    if module.name in _ASSEMBLED_CELLS and not from_torch_rnn:
+        return _assembled(module, name)
+    stepwise = module.name.startswith("nn.Rec")
+    holder, cell = module.child() if stepwise else module, _FUSED_CELLS[module.name]
+    weight, bias = holder.tensor("weight", 2), holder.tensor("bias", 1)
+    stored = Stored(weight, None, bias, None, holder.optional("weightO"))
+    stack = Stack.build(name, cell, [[undo_layout(FUSED, cell, stored)]])
+    # The later rnn package, which has the field v2, ignores batchfirst.
+    batch_first = from_torch_rnn or (module.flag("batchfirst") and "v2" not in module.fields)
+    site = _site(module, holder if holder.flag("maskzero") else None)
+    site = replace(site, batch_first=batch_first, stepwise=stepwise)
+    return replace(stack, variant=Variant(reset_before=cell == "gru"), sites=site)
+
+
+def step_of(module: Instance) -> Instance:
+    """The module that maps a cell's input and states to its new states."""
+    step = module.get("recurrentModule")
+    return step if isinstance(step, Instance) else module.child()
+
+
+def _assembled(module: Instance, name: str) -> Stack:
+    step = step_of(module)
+    masking = step if step.name in MASKING else None
+    cell, variant, weights = recognise_step(
+        step.child() if masking else step, _state_size(module), module.name.endswith("LSTM")
+    )
+    stack = Stack.build(name, cell, [[weights]])
+    return replace(stack, variant=variant, sites=replace(_site(module, masking), stepwise=True))
+
+
+def _state_size(module: Instance) -> int:
+    if isinstance(module.get("outputSize"), int | float):
+        return module.integer("outputSize", least=1)
+    sizes = module.sizes("outputSize") or module.entries("outputSize")
+    if len(sizes) != 1 or not isinstance(sizes[0], int | float) or not 0 < sizes[0] < 2**31:
+        raise Misfit("its state is not one vector")
+    return int(sizes[0])
+
+
+def start_state(module: Instance) -> tuple[Tensor | None, Tensor | None]:
+    """The h and c that its user has set, in the way of either rnn package."""
+    start = module.entries("startState") or [module.get("startState")]
+    h, c, *_ = (view.tensor() if isinstance(view, View) else None for view in (*start, None))
+    return module.optional("userPrevOutput") or h, module.optional("userPrevCell") or c
+
+
+def _site(module: Instance, masking: Instance | None) -> Site:
+    h, c = start_state(module)
+    return Site(
+        module,
+        mask=None if masking is None else "given" if masking.flag("v2") else "zeros",
+        remembers=remembers(module),
+        initial_h=one_cell_state(h),
+        initial_c=one_cell_state(c),
+    )
+
+
+def one_cell_state(state: Tensor | None) -> Tensor | None:
+    return state and state.reshape(1, state.size // state.shape[-1], state.shape[-1])

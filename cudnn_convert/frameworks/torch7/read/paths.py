@@ -1,0 +1,168 @@
+"""Visits every object of a file once, and gives each the path that a user would take to it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
+from cudnn_convert.frameworks.torch7.file.objects import NODES, Instance, Node, Table, references
+
+_FIRST_KEYS = {"modules": 0, "forwardnodes": 1, "model": 1, "net": 2}
+_ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwdSeq", "bwdSeq"}
+"""Fields in which a container repeats what it holds under `modules`."""
+_REPLICATING = ("nn.DataParallelTable", "nn.MapTable")
+GRAPH_CLASSES = ("nngraph.Node", "graph.")
+_STOCK_PACKAGES = ("nn.", "cudnn.", "nngraph.")
+_SCRATCH_OF_ANY_MODULE = re.compile(r"output|grad[A-Z_].*")
+_SCRATCH = re.compile(
+    r"_.*|grad.*|.*[gG]rad([iI]n|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
+    r"f?input|noise|ones|zero[A-Z].*|save_(mean|std)|(in|out)Shape|flattenedParams|(in|out)putGpu"
+)
+_SCRATCH_OF_CLASSES = {
+    "BatchNormalization": ("centered", "normalized", "std"),
+    "Normalize": ("norm", "normp", "cross"),
+    "SoftSign": ("temp", "tempgrad"),
+    "CopyGrad": ("norm",),
+    "SoftMin": ("mininput",),
+    "Bilinear": ("buff1", "buff2"),
+    "CosineDistance": ("w", "w1", "w22", "w32"),
+    "PairwiseDistance": ("diff", "outExpand"),
+    "CrossMapLRN": ("scale", "paddedRatio", "accumRatio"),
+    "TrimZero": ("temp",),
+    "CMaxTable": ("mask", "maskByteTensor", "maxIdx", "maxVals"),
+    "CMinTable": ("mask", "maskByteTensor", "minIdx", "minVals"),
+}
+"""By the end of the class's name: elsewhere, such a field may be a weight."""
+
+
+def is_module(node: object) -> bool:
+    if not isinstance(node, Instance) or node.name.startswith(GRAPH_CLASSES):
+        return False
+    return node.name.startswith(_STOCK_PACKAGES) or "output" in node.fields
+
+
+def is_scratch(holder: Node, key: object) -> bool:
+    """Whether a module's field of this name only holds what the last call left behind."""
+    name = holder.name if isinstance(holder, Instance) else ""
+    if name and not name.startswith(_STOCK_PACKAGES):  # its `noise` or `_scale` may be a weight
+        return isinstance(key, str) and bool(_SCRATCH_OF_ANY_MODULE.fullmatch(key))
+    own = any(key in keys for end, keys in _SCRATCH_OF_CLASSES.items() if name.endswith(end))
+    return own or (isinstance(key, str) and bool(_SCRATCH.fullmatch(key)))
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """Where a node was met first."""
+
+    node: Node
+    parent: Place | None
+    key: object
+    hidden: bool
+    """In a per-step or per-GPU copy of a module, or inside a function."""
+    depth: int = 0
+
+    @property
+    def path(self) -> str:
+        check_limit(self.depth, 5 * MAX_DEPTH, "the nesting of a module or tensor")
+        keys = [key_text(place.key) for place in (self, *self.ancestors()) if place.parent]
+        return ".".join(reversed(keys))
+
+    def ancestors(self) -> Iterator[Place]:
+        place = self.parent
+        while place:
+            yield place
+            place = place.parent
+
+    def below(self, key: object) -> str:
+        return f"{self.path}.{key_text(key)}" if self.parent else key_text(key)
+
+
+def key_text(key: object) -> str:
+    if isinstance(key, str):
+        return key[:200].encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    if isinstance(key, int | float):
+        return f"{key:.17g}"
+    return str(key[0]).lower() if isinstance(key, tuple) else "?"
+
+
+def entries_in_order(table: Table) -> list[tuple[Any, Any]]:
+    """The entries that hold nodes. A file's own order differs from one save to the next."""
+
+    def rank(entry: tuple[Any, Any]) -> tuple[int, Any]:
+        key = entry[0]
+        if isinstance(key, str):
+            return _FIRST_KEYS.get(key, 4), key
+        return (3, key) if isinstance(key, int | float) else (5, 0)
+
+    return sorted((entry for entry in table.items() if isinstance(entry[1], NODES)), key=rank)
+
+
+class Survey:
+    def __init__(self, root: Any) -> None:
+        self.places: dict[Node, Place] = {}
+        """Containers before what they contain, and layers in the order of the data flow."""
+        self.uses: Counter[Instance] = Counter()
+        """In how many places each module is used."""
+        # Graph nodes and copies wait, so that a module is named by its place under `modules`.
+        self._graph: deque[Place] = deque()
+        self._copies: deque[Place] = deque()
+        if isinstance(root, NODES):
+            self._graph.append(Place(root, None, None, False))
+        while self._graph or self._copies:
+            self._descend((self._graph or self._copies).popleft())
+        self.instances = [node for node in self.places if isinstance(node, Instance)]
+
+    def name(self, node: Node) -> str:
+        return self.places[node].path
+
+    def label(self, module: Instance) -> str:
+        """The path and the class, for messages."""
+        path = self.name(module) if module in self.places else ""
+        return f"{path} ({key_text(module.name)})" if path else key_text(module.name)
+
+    def owner(self, node: Node) -> Instance | None:
+        """The module that holds a node in a field, or in a list in a field."""
+        place = self.places[node].parent
+        if place and isinstance(place.node, Table):
+            place = place.parent
+        return place.node if place and isinstance(place.node, Instance) else None
+
+    def _descend(self, start: Place) -> None:
+        pending = [start]
+        while pending:
+            place = pending.pop()
+            if place.node in self.places:
+                continue
+            self.places[place.node] = place
+            near = []
+            for key, value, hidden in self._neighbours(place):
+                found = Place(value, place, key, hidden or place.hidden, place.depth + 1)
+                if isinstance(value, Instance):
+                    is_alias = key in _ALIASES or place.key == "sharedClones"
+                    self.uses[value] += not is_alias
+                if hidden:
+                    self._copies.append(found)
+                elif isinstance(value, Instance) and value.name.startswith(GRAPH_CLASSES):
+                    (self._copies if place.hidden else self._graph).append(found)
+                else:
+                    near.append(found)
+            pending += reversed(near)
+
+    def _neighbours(self, place: Place) -> Iterator[tuple[object, Node, bool]]:
+        node = place.node
+        table = node.fields if isinstance(node, Instance) else node
+        if isinstance(table, Table):
+            holder = place.parent and place.parent.node
+            replicas = place.key == "modules" and (
+                isinstance(holder, Instance) and holder.name in _REPLICATING
+            )
+            for key, value in entries_in_order(table):
+                yield key, value, key == "sharedClones" or (replicas and key != 1)
+            yield from ((None, key, True) for key in table if isinstance(key, NODES))
+        if not isinstance(node, Table):
+            rest = (value for value in references(node) if value is not table)
+            yield from ((None, value, True) for value in rest if isinstance(value, NODES))

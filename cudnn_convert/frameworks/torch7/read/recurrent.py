@@ -1,0 +1,153 @@
+"""Finds every stack in a file, and whatever looks recurrent but makes none."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.core.notes import listed
+from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.frameworks.torch7.file.objects import Instance, Node
+from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell, read_cpu_cell
+from cudnn_convert.frameworks.torch7.read.cudnn_cells import (
+    is_cudnn_rnn,
+    read_cudnn_rnn,
+    skips_input,
+)
+from cudnn_convert.frameworks.torch7.read.flow import Flow
+from cudnn_convert.frameworks.torch7.read.grouping import grouped
+from cudnn_convert.frameworks.torch7.read.paths import Survey
+from cudnn_convert.frameworks.torch7.read.sites import resited, site_of
+from cudnn_convert.frameworks.torch7.read.wiring import (
+    BIDIRECTIONAL_WRAPPERS,
+    Misfit,
+    has_own_code,
+    overwrites_its_input,
+)
+from cudnn_convert.frameworks.torch7.rewrite.additions import added_fields, extra_parts
+from cudnn_convert.rnn.stack import Layers, Stack
+
+_ROOT_NAME = "rnn"
+_RECURRENT_NAME = re.compile(r"LSTM|GRU|RNN|MuFuRu|\.Recurrent$")
+
+
+@dataclass
+class Recurrent:
+    stacks: dict[Instance, Stack] = field(default_factory=dict)
+    """By their sites, in the order of the data flow. Those in hidden copies come last."""
+    faults: dict[Instance, str] = field(default_factory=dict)
+    """Why a module that looks recurrent makes no stack."""
+    parts: set[Node] = field(default_factory=set)
+    """The sites, and all that lies within them."""
+
+
+def find_recurrent(flow: Flow, facts: Facts) -> Recurrent:
+    found, survey = Recurrent(), flow.survey
+    computed = _cells(flow, facts, found.faults)
+    # Children come after their containers, so going backwards groups from the inside out.
+    for module in reversed(survey.instances):
+        if module not in computed and not has_own_code(module):
+            stack = grouped(module, lambda m: computed.get(m) if survey.uses[m] <= 1 else None)
+            if stack:
+                computed[module] = resited(stack, module=module)
+    names: set[str] = set()
+    for node, place in survey.places.items():
+        holder = place.parent and place.parent.node
+        if holder in found.parts and place.key not in added_fields(holder):
+            found.parts.add(node)
+        elif isinstance(node, Instance) and node in computed and not _only_wraps(node):
+            found.parts.add(node)
+            stack = _named(computed[node], survey)
+            if not place.hidden:
+                stack = replace(stack, name=unique_name(stack.name, names))
+                names.add(stack.name)
+            found.stacks[node] = stack
+    _blame_strangers(survey, found)
+    return found
+
+
+def _only_wraps(module: Instance) -> bool:
+    return module.name == "nn.Sequential" and len(module.children()) == 1
+
+
+def _cells(flow: Flow, facts: Facts, faults: dict[Instance, str]) -> dict[Instance, Stack]:
+    cells: dict[Instance, Stack] = {}
+    shared: dict[object, Layers] = {}
+    originals: dict[object, StackFacts] = {}
+    survey = flow.survey
+    overwritten = set(map(flow.maker, filter(overwrites_its_input, survey.instances)))
+    for module in survey.instances:
+        on_gpu = is_cudnn_rnn(module)
+        if not on_gpu and (not is_cpu_cell(module) or survey.places[module].hidden):
+            continue
+        name = survey.name(module) or _ROOT_NAME
+        try:
+            if has_own_code(module):
+                raise Misfit("it carries Lua code of its own")
+            if parts := extra_parts(module):
+                raise Misfit(f"it has further parts ({listed(parts)})")
+            about = facts.about(name)
+            if on_gpu:  # the copies for other steps and GPUs share the facts of their original
+                kind = module.name, module.get("inputMode"), module.tensor("weight").size
+                original = originals.setdefault(kind, about)
+                about = original if survey.places[module].hidden else about
+            stack = read_cudnn_rnn(module, about) if on_gpu else read_cpu_cell(module, name)
+            if site_of(stack).stepwise and module in overwritten:  # its output is its state
+                raise Misfit("the layer after it changes its state in place")
+        except (Misfit, UnreadableSource) as cause:
+            if on_gpu and isinstance(cause, UnreadableSource):
+                raise
+            # Other packages define classes of the same names, which a rewrite can still carry.
+            faults[module] = f"{survey.label(module)} is no known cell: {cause}"
+        except Refused as cause:
+            faults[module] = str(cause)
+        else:
+            skipping = on_gpu and skips_input(module), about.values.get("skip_input_bias")
+            key = stack.layout, stack.shape, skipping, _windows(module)
+            cells[module] = replace(stack, layers=shared.setdefault(key, stack.layers))
+    return cells
+
+
+def _windows(cell: Instance) -> tuple[object, ...]:
+    """Equal for cells that share all their weights."""
+    windows: list[object] = []
+    modules, seen = [cell], {cell}
+    for module in modules:
+        views = (module.view(key) for key in ("weight", "bias", "weightO"))
+        windows += [module.name, *(view and view.window for view in views)]
+        inner = [module.get("recurrentModule"), *module.entries("modules")]
+        for child in inner:
+            if isinstance(child, Instance) and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return tuple(windows[1:])
+
+
+def _named(stack: Stack, survey: Survey) -> Stack:
+    """Directions that nn.SeqBRNN or its like merge in another way still go by its name."""
+    site = site_of(stack)
+    module, batch_first = site.module, site.batch_first
+    chain = survey.owner(module) if site.halves else None
+    wrapper = chain and survey.owner(chain)
+    if chain and wrapper and wrapper.name in BIDIRECTIONAL_WRAPPERS:
+        module, batch_first = wrapper, any(m.name == "nn.Transpose" for m in chain.children())
+    return replace(stack, name=survey.name(module) or _ROOT_NAME, batch_first=batch_first)
+
+
+def _sounds_recurrent(module: Instance) -> bool:
+    return bool(_RECURRENT_NAME.search(module.name)) and "output" in module.fields
+
+
+def _blame_strangers(survey: Survey, found: Recurrent) -> None:
+    """A class that calls itself recurrent must at least contain a stack that we know."""
+    explained: set[Node] = {*found.stacks, *found.faults}
+    for node, place in reversed(survey.places.items()):
+        if place.hidden or (node in found.parts and node not in found.stacks):
+            continue
+        if isinstance(node, Instance) and node not in explained and _sounds_recurrent(node):
+            found.faults[node] = f"{survey.label(node)} is a recurrent class that is not known"
+            explained.add(node)
+        if node in explained and place.parent:
+            explained.add(place.parent.node)

@@ -1,0 +1,47 @@
+"""Where a stack sits in a file, and what its modules do besides running the cells."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.rnn.stack import Stack
+
+
+@dataclass(frozen=True)
+class Site:
+    module: Instance
+    """The outermost module that computes just this stack."""
+    batch_first: bool = False
+    stepwise: bool = False
+    """Takes one step a call, so that something around it has to loop."""
+    sequencer: Instance | None = None
+    """The loop, where it is one that also takes a table of steps."""
+    tabular: bool = False
+    """Takes only a table of steps."""
+    halves: bool = False
+    """Gives its two directions as a table, for another module to merge."""
+    mask: Literal["zeros", "given"] | None = None
+    """Output and state are cleared at all-zero inputs, or where `setZeroMask` says."""
+    remembers: bool = False
+    """A call starts from the last one's final state."""
+    initial_h: Tensor | None = None
+    """(layers * directions, batch, size)"""
+    initial_c: Tensor | None = None
+    dropout: float = 0.0
+    """Between layers, in training only."""
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.initial_h or self.initial_c)
+
+
+def site_of(stack: Stack) -> Site:
+    assert isinstance(stack.sites, Site)
+    return stack.sites
+
+
+def resited(stack: Stack, **changes: Any) -> Stack:
+    return replace(stack, sites=replace(site_of(stack), **changes))

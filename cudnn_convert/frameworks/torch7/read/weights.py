@@ -1,0 +1,99 @@
+"""Sorts the tensors outside the stacks: weights, scratch, optimizer state and flat copies."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.frameworks.torch7.file.objects import Instance, Node, Table, View
+from cudnn_convert.frameworks.torch7.read.paths import (
+    GRAPH_CLASSES,
+    Place,
+    Survey,
+    entries_in_order,
+    is_module,
+    is_scratch,
+)
+from cudnn_convert.frameworks.torch7.rewrite.additions import added_fields
+
+_OPTIMIZER_KEY = re.compile(r"(?i)optim(izer)?(_?(state|config)s?)?|(sgd|adam|rmsprop)_?state")
+_OPTIMIZER_FIELDS = ("evalCounter", "denom", "dfdx", "paramVariance")
+_TRAINED = ("weight", "bias", "weightO")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A field that holds a tensor."""
+
+    name: str
+    table: Table
+    key: object
+    view: View
+
+
+@dataclass
+class Weights:
+    kept: dict[str, View] = field(default_factory=dict)
+    optimizer: list[Slot] = field(default_factory=list)
+    flat: list[Slot] = field(default_factory=list)
+    """Vectors beside the model that follow the order of `getParameters()`."""
+
+
+def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
+    found, roles = Weights(), dict[Node, str]()
+    flat_sizes = _flat_sizes(survey)
+    has_model = any(map(is_module, survey.instances))
+    for node, place in survey.places.items():
+        role = roles[node] = _role(place, roles[place.parent.node] if place.parent else "data")
+        table = node.fields if isinstance(node, Instance) else node
+        if isinstance(node, View) and node.count and not place.parent:
+            found.kept["tensor"] = node
+        if place.hidden or role == "scratch" or not isinstance(table, Table):
+            continue
+        for key, view in entries_in_order(table):
+            if not isinstance(view, View) or not view.count:
+                continue
+            if node in in_stacks and key not in added_fields(node):
+                continue
+            if role == "module" and is_scratch(node, key):
+                continue
+            slot = Slot(place.below(key), table, key, view)
+            if role != "module" and len(view.size) == 1 and view.count in flat_sizes:
+                found.flat.append(slot)
+            elif role == "optimizer" and has_model:
+                found.optimizer.append(slot)
+            else:
+                found.kept[unique_name(slot.name, found.kept)] = view
+    return found
+
+
+def _role(place: Place, outer: str) -> str:
+    node = place.node
+    if isinstance(node, Instance) and node.name.startswith(GRAPH_CLASSES):
+        return "scratch"
+    if is_module(node):
+        return "module"
+    if outer == "module":
+        return "scratch" if place.parent and is_scratch(place.parent.node, place.key) else outer
+    named_so = isinstance(place.key, str) and _OPTIMIZER_KEY.fullmatch(place.key)
+    looks_so = isinstance(node, Table) and any(key in node for key in _OPTIMIZER_FIELDS)
+    return "optimizer" if outer == "data" and (named_so or looks_so) else outer
+
+
+def _flat_sizes(survey: Survey) -> set[int]:
+    """The lengths that a vector of all parameters can have, for each model and for all."""
+    sizes: set[int] = set()
+    models: dict[Node, Node | None] = {}
+    windows: dict[Node | None, dict[object, int]] = {}
+    for node, place in survey.places.items():
+        model = models[place.parent.node] if place.parent else None
+        model = models[node] = node if model is None and is_module(node) else model
+        if isinstance(node, Instance) and not place.hidden:
+            for view in filter(None, map(node.view, _TRAINED)):
+                for scope in (model, None):
+                    windows.setdefault(scope, {})[view.window] = view.count
+                if view.storage and view.storage.data.size > view.count:
+                    sizes.add(view.storage.data.size)
+    return sizes | {sum(counts.values()) for counts in windows.values()}

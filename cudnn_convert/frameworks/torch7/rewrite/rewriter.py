@@ -1,0 +1,147 @@
+"""Rewrites a whole Torch7 file for the CPU, or for cuDNN."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.export import Placed, Written
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.arrays import FLOAT32, FLOAT64, holds
+from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.errors import CheckFailed, Refused, UsageError, reading
+from cudnn_convert.frameworks.torch7.file.encode import encode
+from cudnn_convert.frameworks.torch7.file.objects import Instance, Storage, View
+from cudnn_convert.frameworks.torch7.read.document import Torch7File
+from cudnn_convert.frameworks.torch7.read.paths import key_text
+from cudnn_convert.frameworks.torch7.read.sites import site_of
+from cudnn_convert.frameworks.torch7.rewrite import to_cpu, to_cudnn
+from cudnn_convert.frameworks.torch7.rewrite.additions import fields_to_keep, keep_added_fields
+from cudnn_convert.frameworks.torch7.rewrite.edits import Copy, Edits
+from cudnn_convert.frameworks.torch7.rewrite.structure import Comparison
+from cudnn_convert.frameworks.torch7.write.stack_modules import usage
+from cudnn_convert.rnn.compare import cells_of
+
+_FAMILIAR_PACKAGES = ("nn.", "cudnn.", "nngraph.", "graph.")
+
+
+def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
+    document = source.parsed(Torch7File)
+    edits = _plan(source, options)
+    for stack in source.stacks:
+        if stack.layout == options.layout:  # it is copied as it is
+            source.facts.about(stack.name).dismiss()
+    with reading(source.path):
+        copy = Copy(document.root, edits)
+        origins = {new: old for old, new in copy.copies.items() if isinstance(old, View)}
+        if _remaps(source, options):
+            copy.trim(_abandoned(document, copy))
+        result = Torch7File(copy.root, document.encoding, Facts(options.settings))
+    left = [stack.name for stack in result.stacks() if stack.layout != options.layout]
+    if left and options.layout == "cudnn":
+        raise Refused(
+            f"{listed(left)} cannot become a cudnn.RNN, which takes whole sequences: it is called "
+            "step by step, and not as a plain layer of an nn.Sequencer"
+        )
+    with destination.open("wb") as file:
+        encode(copy.root, file, document.encoding)
+    tensors = {
+        name: origins[view].tensor().astype(view.element.dtype)
+        for name, view in result.weights.kept.items()
+    }
+    notes = [*edits.notes, *_type_notes(copy, options), *_loading_notes(document, result)]
+    if options.model_key is not None:
+        notes.append(Note("unused", "", "--model had no effect: a rewrite keeps the whole file"))
+    return Written(_placed(source, result, options), tensors, notes)
+
+
+def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
+    old, new = source.parsed(Torch7File), output.parsed(Torch7File)
+    edits = _plan(source, options)
+    comparison = Comparison(old.survey, new.survey, edits)
+    comparison.run(old.root, new.root)
+    # The comparison trusts the edits, so it cannot see what a replacement lacks.
+    for module in edits.replaced:
+        partner = comparison.partners.get(edits.resolve(module))
+        for key in fields_to_keep(module, old.survey, old.recurrent.parts):
+            if isinstance(partner, Instance) and key not in partner.fields:
+                raise CheckFailed(f"{old.survey.label(module)} lost its field {key_text(key)}")
+
+
+def _plan(source: Checkpoint, options: Options) -> Edits:
+    document, on_gpu = source.parsed(Torch7File), options.layout == "cudnn"
+    if options.dtype not in (None, FLOAT32, *[FLOAT64] * (not on_gpu)):
+        have = "cudnn.RNN has only float32" if on_gpu else "a CPU has only float32 and float64"
+        raise UsageError(f"--dtype {options.dtype}: in Torch7, {have}")
+    if len(source.stacks) > len(document.stacks()):
+        raise Refused("a bare buffer is no model to rewrite; --stacks-only makes one of it")
+    with reading(source.path):
+        edits = to_cudnn.plan(document) if on_gpu else to_cpu.plan(document, options.dtype)
+        keep_added_fields(edits, document.survey, document.recurrent.parts)
+    # An optimizer's table also holds tensors that follow no weight, such as a schedule.
+    sizes = {view.count for m in document.modules() if (view := m.view("weight"))}
+    moments = (slot for slot in document.weights.optimizer if slot.view.count in sizes)
+    stale = [*document.weights.flat, *moments]
+    if stale and _remaps(source, options):
+        for slot in stale:
+            edits.fields[slot.table][slot.key] = None
+        names = listed([slot.name for slot in stale])
+        message = f"{names}: optimizer state and flat parameters follow the old order of weights"
+        edits.notes.append(Note("dropped", "", message))
+    return edits
+
+
+def _remaps(source: Checkpoint, options: Options) -> bool:
+    """Whether `getParameters()` will give the weights in another order."""
+    grouped = (m for m in source.parsed(Torch7File).modules() if m.name.startswith("cudnn."))
+    splits = options.layout == "gemm" and any(m.number("groups", 1) > 1 for m in grouped)
+    return splits or any(stack.layout != options.layout for stack in source.stacks)
+
+
+def _abandoned(document: Torch7File, copy: Copy) -> list[Storage]:
+    """The storages of the tensors that the output lacks."""
+    views = (node for node in document.survey.places if isinstance(node, View))
+    return [view.storage for view in views if view.storage and view not in copy.copies]
+
+
+def _placed(source: Checkpoint, result: Torch7File, options: Options) -> list[Placed]:
+    """The output may group the cells differently, but it keeps their order."""
+    owners = [cell.stack.name for cell in cells_of(result.stacks())]
+    placed, first = [], 0
+    for stack in source.stacks:
+        changed = stack.layout != options.layout
+        code = usage(stack, site_of(stack), options.layout == "cudnn") if changed else ""
+        placed.append(Placed(owners[first] if first < len(owners) else stack.name, code))
+        first += stack.shape.num_layers * stack.shape.directions
+    return placed
+
+
+def _type_notes(copy: Copy, options: Options) -> list[Note]:
+    changes = {
+        (old.element.dtype, new.element.dtype)
+        for old, new in copy.copies.items()
+        if isinstance(old, Storage) and old.data.size and old.element.dtype != new.element.dtype
+    }
+    return [
+        Note("changed", "", f"{old.name} is widened to {new.name}")
+        if holds(new, old)
+        else Note("caution", "", f"{old.name} is rounded to {new.name}, which cudnn.RNN needs")
+        for old, new in sorted(changes, key=str)
+        if options.dtype is None
+    ]
+
+
+def _loading_notes(source: Torch7File, result: Torch7File) -> list[Note]:
+    before, after = ({module.name for module in side.survey.instances} for side in (source, result))
+    notes = []
+    if {"nn.SeqLSTM", "nn.Sequencer", "nn.SeqReverseSequence"} & (after - before):
+        notes.append(Note("hint", "", "loading it needs the rnn package: require 'rnn'"))
+    if foreign := sorted(key_text(n) for n in after if not n.startswith(_FAMILIAR_PACKAGES)):
+        notes.append(
+            Note("carried", "", f"classes of other packages, as they are: {listed(foreign)}")
+        )
+    if source.encoding.ascii or source.encoding.long_bytes == 4:
+        mode = "ascii" if source.encoding.ascii else "b32"
+        notes.append(Note("hint", "", f"like its source, it loads with torch.load(path, '{mode}')"))
+    return notes

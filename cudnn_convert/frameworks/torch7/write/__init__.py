@@ -1,0 +1,1 @@
+"""Stacks, or a Graph, to a file."""

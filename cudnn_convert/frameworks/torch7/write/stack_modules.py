@@ -1,0 +1,197 @@
+"""Builds the module that computes a stack: from CPU modules, or as one cudnn.RNN."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cudnn_convert.core.arrays import DType
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.frameworks.torch7.read.cpu_cells import FUSED
+from cudnn_convert.frameworks.torch7.read.cudnn_cells import BASE_CLASS, CLASSES, DIRECTIONS, MODES
+from cudnn_convert.frameworks.torch7.read.sites import Site
+from cudnn_convert.frameworks.torch7.write.modules import Factory
+from cudnn_convert.rnn.layout import Layout, Stored, apply_layout, split_gates
+from cudnn_convert.rnn.packed import pack
+from cudnn_convert.rnn.stack import CellWeights, Layers, Stack, Variant
+
+_SEQ_LSTM_SCRATCH = "cell gates buffer1 buffer2 buffer3 grad_a_buffer h0 c0 grad_c0 grad_h0 grad_x"
+_CUDNN_SCRATCH = "reserve hiddenOutput cellOutput gradHiddenInput gradCellInput"
+
+_Gates = dict[str, list[Tensor]]
+"""By gate: the input matrix and bias, then the recurrent ones."""
+
+
+class StackModules:
+    """Stacks that share weights get modules that share storages."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.notes: list[Note] = []
+        self._factories: dict[DType, Factory] = {}
+        self._fused: dict[tuple[CellWeights, DType], Stored] = {}
+        self._gates: dict[tuple[CellWeights, DType], _Gates] = {}
+        self._packed: dict[Layers, Tensor] = {}
+
+    def factory(self, dtype: DType) -> Factory:
+        return self._factories.setdefault(dtype, Factory(dtype, self.on_gpu))
+
+    def build(self, stack: Stack, site: Site, train: bool = False) -> Instance:
+        """Takes and gives tensors, in the order of axes that `site` has."""
+        module = self._cudnn(stack, site) if self.on_gpu else self._cpu(stack, site)
+        parts = [module]
+        for part in parts:
+            part.fields["train"] = train
+            parts += part.children()
+        return module
+
+    def _cudnn(self, stack: Stack, site: Site) -> Instance:
+        stack.require_standard("cudnn.RNN", projection=False)
+        if site.mask:
+            raise Refused(f"{stack.name} masks padded steps, which cudnn.RNN cannot express")
+        make, shape = self.factory(stack.dtype), stack.shape
+        module = make.module(
+            CLASSES.get((shape.cell, shape.bidirectional), BASE_CLASS),
+            *_CUDNN_SCRATCH.split(),
+            **make.parameters(weight=self._packed.setdefault(stack.layers, pack(stack))),
+            mode=next(mode for mode, cell in MODES.items() if cell == shape.cell),
+            bidirectional=DIRECTIONS[shape.bidirectional],
+            numDirections=shape.directions,
+            inputSize=shape.input_size,
+            hiddenSize=shape.hidden_size,
+            numLayers=shape.num_layers,
+            batchFirst=site.batch_first,
+            dropout=site.dropout,
+            rememberStates=site.remembers,
+            hiddenInput=site.initial_h and make.view(site.initial_h),
+            cellInput=site.initial_c and make.view(site.initial_c),
+            inputMode="CUDNN_LINEAR_INPUT",
+            datatype="CUDNN_DATA_FLOAT",
+            seqLength=1,
+            miniBatch=1,
+            seed=0x01234567,
+            sync=True,
+            inputPacked=False,
+            persistent=False,
+        )
+        return make.reversed(module, 1 + site.batch_first) if stack.go_backwards else module
+
+    def _cpu(self, stack: Stack, site: Site) -> Instance:
+        variant = replace(stack.variant, reset_before=False)
+        if stack.cell == "rnn_tanh" and variant.activation == "sigmoid":
+            variant = Variant(opaque=variant.opaque)
+        replace(stack, variant=variant).require_standard("Torch7's recurrent modules")
+        if stack.cell == "lstm" and any(cell.bw and cell.br for _, _, cell in stack.cells()):
+            self.notes.append(
+                Note("merged", stack.name, "nn.SeqLSTM has one bias: the sum of both")
+            )
+        make, modules = self.factory(stack.dtype), list[Instance]()
+        for index, layer in enumerate(stack.layers):
+            if index and site.dropout:
+                modules.append(make.dropout(site.dropout))
+            halves = []
+            for direction, weights in enumerate(layer):
+                cell = self._cell(stack, weights, site, index * len(layer) + direction)
+                halves.append(make.reversed(cell) if stack.runs_backwards(direction) else cell)
+            both = len(halves) == 2
+            modules.append(make.sequential(make.each(*halves), make.join(3)) if both else halves[0])
+        # The later rnn package ignores nn.SeqLSTM's own batchfirst, silently.
+        return make.transposed(*modules) if site.batch_first else make.chain(*modules)
+
+    def _cell(self, stack: Stack, weights: CellWeights, site: Site, index: int) -> Instance:
+        make = self.factory(stack.dtype)
+        h, c = (
+            state and state.slice(index, index + 1).reshape(*state.shape[1:])
+            for state in (site.initial_h, site.initial_c)
+        )
+        if stack.cell != "lstm":
+            start = h and make.view(h)
+            recurrence = make.stepper(
+                "nn.Recurrence",
+                self._step(stack, weights),
+                outputSize=Table.of([stack.shape.hidden_size]),
+                nInputDim=1,
+                typeTensor=make.empty(),
+                userPrevOutput=start,
+                startState=start,
+            )
+            return make.sequencer(recurrence, site.remembers)
+        lstm = self._seq_lstm(stack, weights, site.remembers)
+        if (given := h or c) is None:
+            return lstm
+        states = (state or Tensor.full(given.shape, 0.0, given.dtype) for state in (c, h))
+        constants = [make.module("nn.Constant", value=make.view(state)) for state in states]
+        return make.sequential(make.each(*constants, make.module("nn.Identity")), lstm)
+
+    def _seq_lstm(self, stack: Stack, weights: CellWeights, remembers: bool) -> Instance:
+        make, shape = self.factory(stack.dtype), stack.shape
+        stored = self._fused.setdefault((weights, stack.dtype), apply_layout(FUSED, stack, weights))
+        return make.module(
+            "nn.SeqLSTMP" if shape.proj_size else "nn.SeqLSTM",
+            *_SEQ_LSTM_SCRATCH.split(),
+            **make.parameters(weight=stored.kernel, bias=stored.bias, weightO=stored.projection),
+            inputsize=weights.w.shape[1],
+            hiddensize=shape.hidden_size,
+            outputsize=shape.state_size,
+            batchfirst=False,
+            maskzero=False,
+            _remember="both" if remembers else "neither",
+        )
+
+    def _step(self, stack: Stack, weights: CellWeights) -> Instance:
+        """Maps {x, h} to the new h. No stock class has cuDNN's GRU, or both of its biases."""
+        make = self.factory(stack.dtype)
+        gates = self._gates.setdefault((weights, stack.dtype), _by_gate(stack, weights))
+
+        def driven(gate: str) -> Instance:
+            return make.sequential(make.select(1), make.linear(*gates[gate][:2]))
+
+        def fed_back(gate: str, state: Instance | None = None) -> Instance:
+            return make.sequential(state or make.select(2), make.linear(*gates[gate][2:]))
+
+        def unit(gate: str, function: Instance, recurrent: Instance | None = None) -> Instance:
+            terms = make.each(driven(gate), recurrent or fed_back(gate))
+            return make.sequential(terms, make.module("nn.CAddTable", gradInput=Table()), function)
+
+        if stack.cell == "rnn_relu":
+            return unit("h", make.relu())
+        if stack.cell == "rnn_tanh":
+            return unit("h", make.module("nn.Sigmoid" if stack.variant.activation else "nn.Tanh"))
+        reset, update = (unit(gate, make.module("nn.Sigmoid")) for gate in "rz")
+        if stack.variant.reset_before:
+            recurrent = fed_back("n", make.merge("nn.CMulTable", reset, make.select(2)))
+        else:
+            recurrent = make.merge("nn.CMulTable", reset, fed_back("n"))
+        # From {n, z, h} to n + z * (h - n).
+        parts = make.each(unit("n", make.module("nn.Tanh"), recurrent), update, make.select(2))
+        difference = make.merge("nn.CSubTable", make.select(3), make.select(1))
+        change = make.merge("nn.CMulTable", make.select(2), difference)
+        return make.sequential(parts, make.merge("nn.CAddTable", make.select(1), change))
+
+
+def _by_gate(stack: Stack, weights: CellWeights) -> _Gates:
+    stored = apply_layout(Layout(), stack, weights)
+    tensors = (stored.kernel, stored.bias, stored.recurrent, stored.recurrent_bias)
+    parts = [split_gates(Layout(), stack.cell, tensor) for tensor in tensors if tensor]
+    return {gate: [part[gate] for part in parts] for gate in parts[0]}
+
+
+def usage(stack: Stack, site: Site, on_gpu: bool) -> str:
+    """The Lua that makes an equivalent module."""
+    shape = stack.shape
+    if on_gpu:
+        name = CLASSES.get((shape.cell, shape.bidirectional), BASE_CLASS)
+        sizes = f"{shape.input_size}, {shape.hidden_size}, {shape.num_layers}"
+        mode = next(mode for mode, cell in MODES.items() if cell == shape.cell)
+        fields = f" -- mode {mode}, {DIRECTIONS[1]}" if name == BASE_CLASS else ""
+        return f"{name}({sizes}{', true' * site.batch_first}){fields}"
+    if shape.cell == "lstm":
+        projection = f", {shape.proj_size}" * bool(shape.proj_size)
+        name = "nn.SeqLSTMP" if projection else "nn.SeqLSTM"
+        code = f"{name}({shape.input_size}, {shape.hidden_size}{projection})"
+    else:
+        code = f"nn.Sequencer(nn.Recurrence({shape.cell}_step, {shape.hidden_size}, 1))"
+    count = shape.num_layers * shape.directions
+    return code + f" -- the first of {count}, one for each layer and direction" * (count > 1)

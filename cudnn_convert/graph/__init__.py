@@ -1,0 +1,1 @@
+"""A whole model: typed layers over primitives, which have the meaning of ONNX's operators."""

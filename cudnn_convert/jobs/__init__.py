@@ -1,0 +1,1 @@
+"""`convert`, `inspect` and `verify`, from their options to their reports."""

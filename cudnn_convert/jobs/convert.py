@@ -1,0 +1,192 @@
+"""detect -> read -> remap -> write -> read back and compare -> publish"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.export import Written
+from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.checkpoint.format import Format
+from cudnn_convert.checkpoint.open_facts import needed_facts, refuse_open
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.checkpoint.report import FileReport, Report
+from cudnn_convert.checkpoint.settings import Setting
+from cudnn_convert.checks.readback import check_parameters, read_back
+from cudnn_convert.containers.publish import refuse_existing, staged
+from cudnn_convert.core.notes import listed
+from cudnn_convert.errors import CheckFailed, ConvertError, EnvironmentFault, Refused, UsageError
+from cudnn_convert.frameworks import FORMATS
+from cudnn_convert.frameworks.detect import source_format, target_format
+from cudnn_convert.frameworks.loading import fact_notes, load_checkpoint
+from cudnn_convert.jobs.command_line import convert_command
+from cudnn_convert.jobs.flags import checked_options
+from cudnn_convert.jobs.remap import chosen_stacks, prepare_export
+from cudnn_convert.rnn.stack import Stack
+
+Mode = Literal["rewrite", "export", "model"]
+
+
+def convert(source: Path, destination: Path, options: Options) -> Report:
+    """Raises a `ConvertError` that carries the report so far."""
+    report = Report(FileReport(str(source)), FileReport(str(destination)))
+    try:
+        with np.errstate(all="ignore"):  # NaN and infinite weights are converted like any other
+            _convert(source, destination, options, report)
+    except ConvertError as fault:
+        report.fail(fault)
+        raise
+    except OSError as error:  # reading and writing report their own; this is a look at DST
+        failure = EnvironmentFault(f"cannot write {destination}: {error.strerror}")
+        report.fail(failure)
+        raise failure from error
+    return report
+
+
+def _convert(path: Path, destination: Path, given: Options, report: Report) -> None:
+    if destination.name in ("", ".."):
+        raise UsageError(f"{destination} is a folder; name the output, or use --out-dir")
+    origin = source_format(path, given.source_format)
+    target = target_format(destination, given.to, origin, path)
+    report.source.format = origin.name
+    report.target = FileReport(str(destination), target.name)
+    options = replace(checked_options(given, origin, target), destination=destination)
+    refuse_existing(destination, options.force)
+
+    options.progress("reading")
+    source = _read(path, origin, options)
+    report.describe(source)
+    if options.inputs:
+        report.checked.append("outputs")
+    report.mode = mode = _mode(source, target, options)
+
+    def refuse_open_facts() -> None:
+        can_stay_open = target.can_stay_open if mode == "export" else ()
+        needed = needed_facts(source, can_stay_open, options.stacks)
+        report.open_facts = list(dict.fromkeys([*report.open_facts, *needed]))
+        refuse_open(source, needed, partial(convert_command, path, destination, given))
+
+    # Only the writer of a whole model knows which facts it needs, so that one goes first.
+    if source.buffers or (mode == "export" and not source.refusals):
+        refuse_open_facts()
+        _refuse_warnings(report, options)
+
+    with staged(destination) as staging:
+        options.progress("writing")
+        try:
+            stacks, written = _write(mode, source, target, staging.path, options)
+        except Refused:
+            if not source.refusals:
+                refuse_open_facts()  # a placeholder may be all that the writer refused
+            raise
+        _record(report, source, written, options)
+        refuse_open_facts()
+        _refuse_warnings(report, options)
+        staging.check(written.obsolete, options.force)
+
+        if options.verify or options.runtime:
+            options.progress("checking")
+            _check(mode, source, stacks, written, staging.path, options, report)
+
+        options.progress("publishing")
+        files = staging.files()
+        staging.publish(written.obsolete, options.force)
+        report.target.files = [str(file) for file in files]
+
+
+def _read(path: Path, origin: Format, options: Options) -> Checkpoint:
+    """The source, with the open facts that its recordings decide."""
+
+    def read(evidence: Mapping[Setting, str], assume_defaults: bool = False) -> Checkpoint:
+        facts = Facts(options.settings, options.architecture, assume_defaults, evidence)
+        return load_checkpoint(path, origin.name, facts)
+
+    if not (options.inputs or options.expect):
+        return read({}, options.assume_defaults)
+    from cudnn_convert.checks.verify.identify import identify
+
+    return read(identify(read, options), options.assume_defaults)
+
+
+def _mode(source: Checkpoint, target: Format, options: Options) -> Mode:
+    if options.stacks_only:
+        return "export"
+    mode: Mode = "export"
+    origin = FORMATS[source.format]
+    if target.rewrites and target.same_family(origin):
+        mode = "rewrite"
+    elif target.parts.write_model and source.has_graph and origin.parts.read_model:
+        mode = "model"
+    if options.renames and mode != "export":
+        raise UsageError("--rename applies to exports of weights; a whole model keeps its names")
+    return mode
+
+
+def _write(
+    mode: Mode, source: Checkpoint, target: Format, path: Path, options: Options
+) -> tuple[Sequence[Stack], Written]:
+    """Returns the stacks as they were handed to the writer, and the writer's account."""
+    if mode == "export":
+        export = prepare_export(source, target, options)
+        written = target.writer().write(export, path, options)
+        written.notes[:0] = export.notes
+        return export.stacks, written
+    if options.dtype is not None:
+        source = replace(source, stacks=[replace(s, dtype=options.dtype) for s in source.stacks])
+    if mode == "rewrite":
+        return source.stacks, target.rewriter().rewrite(source, path, options)
+    from cudnn_convert.jobs.whole_model import write_model
+
+    return source.stacks, write_model(source, target, path, options)
+
+
+def _record(report: Report, source: Checkpoint, written: Written, options: Options) -> None:
+    entries = {entry.name: entry for entry in report.stacks}
+    for stack, placed in zip(chosen_stacks(source, options.stacks), written.stacks, strict=True):
+        entries[stack.name].target_name = placed.target_name
+        entries[stack.name].usage = placed.usage or None
+    report.modules = written.modules
+    report.notes = list(
+        dict.fromkeys([*fact_notes(source, final=True), *report.notes, *written.notes])
+    )
+
+
+def _refuse_warnings(report: Report, options: Options) -> None:
+    doubts = [str(note) for note in report.notes if note.fails_strict]
+    if options.strict and doubts:
+        raise Refused(f"--strict allows no warning: {listed(doubts, 3)}")
+
+
+def _check(
+    mode: Mode,
+    source: Checkpoint,
+    stacks: Sequence[Stack],
+    written: Written,
+    path: Path,
+    options: Options,
+    report: Report,
+) -> None:
+    target = FORMATS[options.to or source.format]
+    told = [*options.settings, *source.facts.evidence] if mode == "rewrite" else []
+    output = read_back(target, path, stacks, written, told)
+    if options.verify:
+        check_parameters(stacks, written, output)
+        report.checked.append("parameters")
+    if options.verify and mode == "rewrite":
+        if options.layout == "gemm" and output.needs_cudnn:
+            left = output.gpu_only or [s.name for s in output.stacks if s.layout == "cudnn"]
+            raise CheckFailed(f"the output still needs cuDNN: {listed(left)}")
+        target.rewriter().check_structure(source, output, options)
+        report.checked.append("structure")
+    if options.runtime:
+        from cudnn_convert.checks.runtime import check_runtime
+
+        options.progress("running")
+        if check_runtime(stacks, written, output, report.notes, exported=mode == "export"):
+            report.checked.append("runtime")

@@ -1,0 +1,34 @@
+"""`verify` from its request to its report."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cudnn_convert.checkpoint.report import FileReport
+from cudnn_convert.checks.verify.against_checkpoint import against_checkpoint
+from cudnn_convert.checks.verify.against_recording import against_recording
+from cudnn_convert.checks.verify.report import VerifyReport
+from cudnn_convert.checks.verify.request import Request, check_usage
+from cudnn_convert.checks.verify.verdict import check_in_library
+from cudnn_convert.errors import ConvertError
+
+
+@np.errstate(all="ignore")  # damaged weights and wrong guesses overflow; the verdict says so
+def verify(request: Request) -> VerifyReport:
+    """Raises a `ConvertError` that carries the report; on a mismatch, `CheckFailed`."""
+    report = VerifyReport(FileReport(str(request.a.path)))
+    try:
+        check_usage(request)
+        a = request.a.load()
+        report.describe(a)
+        if request.b:
+            against_checkpoint(request, a, request.b, report)
+        elif request.inputs:
+            against_recording(request, a, report)
+        else:
+            report.notes += check_in_library(a)
+            report.checked.append("runtime")
+    except ConvertError as fault:
+        report.fail(fault)
+        raise
+    return report

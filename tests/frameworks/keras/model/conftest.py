@@ -1,0 +1,66 @@
+"""Keras 3 builds, saves and runs each model. A test's mark, or KERAS_PACKAGE, chooses Keras 2."""
+
+import importlib
+import os
+import warnings
+
+import numpy as np
+import pytest
+
+import cudnn_convert
+from tests.cases import error
+from tests.frameworks.onnx.running import run_onnx
+
+PACKAGE = os.environ.get("KERAS_PACKAGE", "keras")
+
+
+@pytest.fixture
+def keras(request):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield importlib.import_module(getattr(request, "param", PACKAGE))
+
+
+@pytest.fixture
+def nn(keras):
+    return keras.layers
+
+
+@pytest.fixture
+def ops(keras):
+    return getattr(keras, "ops", None) or pytest.skip("needs Keras 3")
+
+
+@pytest.fixture
+def saved(keras, tmp_path):
+    """Gives the model seeded weights, none of them zero, and saves it."""
+
+    def save(model, suffix=None):
+        dice = np.random.default_rng(0)
+        for weight in model.weights:
+            low = 0.3 if "variance" in weight.name else -0.6
+            weight.assign(dice.uniform(low, 0.6, weight.shape).astype(weight.numpy().dtype))
+        path = tmp_path / f"model.{suffix or ('keras' if hasattr(keras, 'ops') else 'h5')}"
+        model.save(path)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def compare(saved, tmp_path):
+    """Converts the model; onnxruntime must give every output that Keras gives."""
+    import tensorflow as tf
+
+    def check(model, *inputs, tolerance=5e-5, suffix=None, **options):
+        output = tmp_path / "model.onnx"
+        report = cudnn_convert.convert(saved(model, suffix), output, force=True, **options)
+        tensors = [tf.constant(x) for x in inputs]
+        expected = tf.nest.flatten(model(tensors if tensors[1:] else tensors[0], training=False))
+        pairs = zip(run_onnx(output, *inputs), expected, strict=True)
+        errors = {index: error(found, due.numpy()) for index, (found, due) in enumerate(pairs)}
+        assert {index: off for index, off in errors.items() if off > tolerance} == {}
+        assert report.checked == ["parameters"]
+        return report
+
+    return check

@@ -1,0 +1,65 @@
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import cudnn_convert
+from tests.cases import assert_close, case
+from tests.frameworks.onnx.graphs import X, joined, model_of, recurrent, weights, write
+from tests.frameworks.onnx.running import run_onnx
+
+
+@pytest.mark.parametrize("name", ["gru_tagger", "external_data", "peepholes"])
+def test_the_whole_model_is_kept(tmp_path, name):
+    recorded = case(f"onnx/{name}")
+    report = cudnn_convert.convert(recorded.entry, tmp_path / "copy.onnx", strict=True)
+    assert (report.mode, report.checked) == ("rewrite", ["parameters", "structure"])
+    found = run_onnx(tmp_path / "copy.onnx", recorded.probes["model.x"])
+    assert_close(found[0], recorded.probes["model.y"])
+
+
+def test_the_output_cannot_take_the_name_of_the_external_data(tmp_path):
+    with pytest.raises(cudnn_convert.UsageError, match="external data"):
+        cudnn_convert.convert(case("onnx/external_data").entry, tmp_path / "model.onnx.data")
+
+
+def test_another_dtype_is_refused(tmp_path):
+    with pytest.raises(cudnn_convert.Refused, match="--stacks-only"):
+        cudnn_convert.convert(case("onnx/gru_tagger").entry, tmp_path / "m.onnx", dtype="float16")
+
+
+def test_a_stray_tensor_with_the_name_of_a_stacks_is_not_carried(tmp_path):
+    model = onnx.load(case("onnx/gru_tagger").entry)
+    stray = numpy_helper.from_array(case("onnx/gru_tagger").probes["model.y"], "old.weight_ih_l0")
+    model.graph.initializer.append(stray)
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(cudnn_convert.Refused, match="in no stack"):
+        cudnn_convert.convert(tmp_path / "m.onnx", tmp_path / "m.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("opset", "attributes", "dtype", "cause"),
+    [(6, {}, "f4", "opset 6"), (17, {"layout": 1}, "f4", "layout=1"), (17, {}, "f8", "float64")],
+)
+def test_a_model_that_onnxruntime_cannot_run_is_not_copied(
+    tmp_path, opset, attributes, dtype, cause
+):
+    arrays = {name: array.astype(dtype) for name, array in weights().items()}
+    path = write(tmp_path, model_of([recurrent(**attributes)], arrays, opset))
+    assert cause in cudnn_convert.inspect(path).gpu_only[0]
+    with pytest.raises(cudnn_convert.Refused, match=f"{cause}.*--stacks-only"):
+        cudnn_convert.convert(path, tmp_path / "out.onnx")
+    cudnn_convert.convert(path, tmp_path / "out.onnx", stacks_only=True)
+    runnable = write(tmp_path, model_of([recurrent()], weights()), "runnable.onnx")
+    assert_close(run_onnx(tmp_path / "out.onnx", X)[0], joined(run_onnx(runnable, X)[0]))
+
+
+def test_weights_that_are_not_read_are_copied_but_stop_an_export(tmp_path):
+    model = model_of([recurrent()], weights())
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("table", onnx.TensorProto.INT4, [2], [1, 2])
+    )
+    path = write(tmp_path, model)
+    cudnn_convert.convert(path, tmp_path / "copy.onnx")
+    assert (tmp_path / "copy.onnx").read_bytes() == path.read_bytes()
+    with pytest.raises(cudnn_convert.Refused, match=r"table: .*--stacks-only"):
+        cudnn_convert.convert(path, tmp_path / "out.safetensors")
