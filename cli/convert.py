@@ -87,6 +87,9 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
     help="ONNX: an input's shape where the source does not state it, such as batch,time,40.",
 )
 @click.option("--model", "model_key", metavar="KEY", help="Torch7: the model's key in a table.")
+@click.option(
+    "--placeholders", is_flag=True, help="PyTorch source: leave custom layers for you to write."
+)
 @click.option("--strict", is_flag=True, help="Exit 4 on any assumption or doubtful inference.")
 @click.option("--no-verify", is_flag=True, help="Do not read the output back and compare it.")
 @click.option("--runtime", is_flag=True, help="Also run the output in its real library.")

@@ -17,7 +17,7 @@ _KEYS = ("name", "summary", "extensions", "layouts", "carries", "rewrites", "ext
 @click.command(epilog="Example: cudnn-convert formats --json | jq -r '.formats[].name'")
 @flags.json_flag
 def formats(as_json: bool) -> int:
-    """List the formats. Each is both read and written."""
+    """List the formats."""
     if as_json:
         entries = [{key: getattr(entry, key) for key in _KEYS} for entry in FORMATS.values()]
         Terminal().print_json({"schema": SCHEMA, "ok": True, "formats": entries, "error": None})

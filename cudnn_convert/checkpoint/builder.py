@@ -1,30 +1,27 @@
-"""What every table of layers builds on: inputs, stacks, and the list of what is unsupported."""
+"""What each framework builds a whole model with: inputs, stacks, and the list of failures."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.export import Written
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.core.arrays import FLOAT32, DType, is_float
+from cudnn_convert.core.arrays import FLOAT32, DType, common_dtype, holds, is_float
 from cudnn_convert.core.notes import Note, counted
 from cudnn_convert.errors import ConvertError, Refused, UsageError, reading
-from cudnn_convert.frameworks.onnx.write.saving import save
-from cudnn_convert.graph import shaping
+from cudnn_convert.graph.expansions import Recurrence, apply_recurrent
 from cudnn_convert.graph.functional import Activations
-from cudnn_convert.graph.loops import stepwise
-from cudnn_convert.graph.native import NativeStacks, Recurrence, States, obstacles, runnable_dtype
-from cudnn_convert.graph.tracing import Dims, Graph, Misfit, Unsupported, Value
+from cudnn_convert.graph.layers import Recurrent
+from cudnn_convert.graph.native import obstacles
+from cudnn_convert.graph.nodes import Dims, RecurrentInputs, ShapeError, Unsupported, Value
+from cudnn_convert.graph.tracing import Graph
 from cudnn_convert.rnn.stack import Stack
 
 T = TypeVar("T")
 
 
-class _Upstream(Exception):
+class _EarlierFailure(Exception):
     """An earlier layer failed, so nothing can be said about this one."""
 
 
@@ -32,10 +29,10 @@ class _Missing:
     """What a failed layer gives. It can be passed on, indexed and tested with `is`."""
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _Upstream
+        raise _EarlierFailure
 
     def __iter__(self) -> NoReturn:
-        raise _Upstream
+        raise _EarlierFailure
 
     def __getitem__(self, index: object) -> _Missing:
         return self
@@ -46,15 +43,14 @@ MISSING: Any = _Missing()
 
 class Builder(Graph):
     def __init__(self, source: Checkpoint, options: Options) -> None:
+        super().__init__(options.graph_dtype)
         self.source, self.options = source, options
         self.notes: list[Note] = []
         self.failures: dict[str, Unsupported] = {}
         """By the layer's name and kind."""
-        dtypes = {options.dtype} if options.dtype else _float_types(source)
-        super().__init__(runnable_dtype(dtypes or {FLOAT32}, self.notes))
-        self._native = NativeStacks(self)
+        self.rebuilt: Callable[[DType], Builder]
+        """The same graph in another type. Whoever had it built sets this."""
         self._stacks = {stack.name for stack in source.stacks}
-        self._looped: set[str] = set()
 
     def given_shape(self) -> tuple[int | None, ...] | None:
         """What --input-shape says of the next input."""
@@ -62,7 +58,7 @@ class Builder(Graph):
         return shapes[index] if index < len(shapes) else None
 
     def input(self, name: str, dims: Dims | None, dtype: DType | None = None) -> Value:
-        """The model's next input. `dims` is what the file settles; None if not even the rank."""
+        """The model's next input. `dims` is what the file shows; None if not even the rank."""
         given = self.given_shape()
         if dims is None:
             if given is None:
@@ -82,7 +78,8 @@ class Builder(Graph):
         return self.add_input(name, named, dtype)
 
     def layer(self, name: str, kind: str, function: Callable[..., T] | None, *arguments: Any) -> T:
-        """Calls a table's function. If there is none or it fails, notes that and gives MISSING."""
+        """Converts one layer. A failure is recorded and MISSING returned, so that one run lists
+        every unsupported layer."""
         try:
             if function is None:
                 raise Unsupported
@@ -104,82 +101,95 @@ class Builder(Graph):
         x: Value,
         *,
         batch_first: bool = False,
-        initial_h: States = (),
-        initial_c: States = (),
+        initial_h: Sequence[Value | None] = (),
+        initial_c: Sequence[Value | None] = (),
         lengths: Value | None = None,
         reset: Value | None = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
         activations: Activations | None = None,
     ) -> Recurrence:
         """Runs a stack over (time, batch, input), or batch first; `y` has the same order.
 
-        Initial states come by layer and then direction; each is None for zeros, or broadcasts to
-        (batch, size). Past `lengths` (batch) the output is zero and the state stays. Where `reset`,
-        a boolean with the first two axes of `x`, holds, the output and the states become zero.
-        `activations` defines those that only the source's framework has.
+        `Recurrent` and `RecurrentInputs` explain the keywords.
         """
         if stack.variant.opaque:
             raise Unsupported(f"it has {' and '.join(stack.variant.opaque)}")
         if x.rank != 3 or x.shape[2] not in (None, stack.shape.input_size):
-            raise Misfit(f"it takes sequences of {stack.shape.input_size} features, not {x}")
-        x = x.cast(self.dtype)
-        if batch_first:
-            x, reset = shaping.swap(x, 0, 1), reset and shaping.swap(reset, 0, 1)
-        projected_start = stack.shape.proj_size and any(initial_h)
-        if obstacles(stack) or reset or projected_start or stack.name not in self._stacks:
-            result = stepwise(stack, x, initial_h, initial_c, lengths, reset, activations or {})
-            self._looped.add(stack.name)
-            message = "no native node computes this, so it runs step by step in a Scan"
-            self.notes.append(Note("changed", stack.name, message))
-        else:
-            result = self._native.add(stack, x, initial_h, initial_c, lengths)
-            if stack.shape.proj_size:
-                message = "the projection is folded into the recurrent matrix"
-                self.notes.append(Note("merged", stack.name, message))
-        return replace(result, y=shaping.swap(result.y, 0, 1)) if batch_first else result
+            raise ShapeError(f"it takes sequences of {stack.shape.input_size} features, not {x}")
+        zeros = [None] * stack.cell_count
+        h, c = initial_h or zeros, (initial_c or zeros) if stack.cell == "lstm" else ()
+        inputs = RecurrentInputs(x.cast(self.dtype), lengths, reset, h, c)
+        starts_projected = stack.shape.proj_size and any(h)
+        # Reading back would take a native node for one more of the source's stacks.
+        is_unlisted = stack.name not in self._stacks
+        layer = Recurrent(
+            stack,
+            batch_first,
+            dropout,
+            recurrent_dropout,
+            needs_loop=bool(obstacles(stack) or reset or starts_projected or is_unlisted),
+            activations=activations or {},
+            name=stack.name,
+        )
+        return apply_recurrent(layer, inputs)
 
     def output(self, name: str, value: Value) -> None:
         if not self.failures:
             super().output(name, value)
 
-    def save(self, destination: Path) -> Written:
-        self._refuse_failures()
+    def check_complete(self) -> None:
+        """Raises unless the whole model was built."""
+        if self.failures:
+            raise Refused("\n".join(self._failure_lines()))
         if len(self.options.input_shapes) > len(self.inputs):
             inputs = counted(len(self.inputs), "input")
             raise UsageError(f"--input-shape was given too often: the model has {inputs}")
         if not self.outputs:
             raise Refused("the model has no output; --stacks-only writes its recurrent stacks")
-        written = save(self._native, self.source.stacks, destination)
-        for stack, placed in zip(self.source.stacks, written.stacks, strict=True):
-            if not placed.parts and stack.name not in self._looped:
-                self.notes.append(Note("dropped", stack.name, "no output depends on it"))
-        written.notes[:0] = [*self.notes, self._signature()]
-        return written
 
-    def _signature(self) -> Note:
-        takes, gives = (
-            ", ".join(f"{value.name} {value.dtype.name}{value}" for value in side)
-            for side in (self.inputs, self.outputs)
-        )
-        return Note("hint", "", f"the model takes {takes or 'nothing'} and gives {gives}")
-
-    def _refuse_failures(self) -> None:
-        if not self.failures:
-            return
-        lines = [f"{counted(len(self.failures), 'layer')} cannot be written to ONNX:"]
+    def _failure_lines(self) -> list[str]:
+        lines = [f"{counted(len(self.failures), 'layer')} cannot be converted:"]
         lines += [
             f"  {layer}: {str(cause) or 'this kind of layer is not supported'}"
             for layer, cause in self.failures.items()
         ]
-        if any(isinstance(cause, Misfit) for cause in self.failures.values()):
+        if any(isinstance(cause, ShapeError) for cause in self.failures.values()):
             if self.options.input_shapes:
                 lines.append("Check --input-shape: it gives every axis, the batch included.")
             elif any(None in x.shape[1:] for x in self.inputs):
                 lines.append("If a layer needs the size of a free axis (?), give --input-shape.")
-        raise Refused(
-            "\n".join([*lines, "Pass --stacks-only to write the recurrent stacks alone."])
-        )
+        return [*lines, "Pass --stacks-only to write the recurrent stacks alone."]
+
+
+def bare_stacks(source: Checkpoint, options: Options) -> Builder:
+    """A model with one time-major input and one output for each of the source's stacks."""
+    builder, stacks = Builder(source, options), source.stacks
+    for index, stack in enumerate(stacks):
+        prefix, suffix = (f"{stack.name}/", f"_{index}") if stacks[1:] else ("", "")
+        dims: Dims = [f"time{suffix}", f"batch{suffix}", stack.shape.input_size]
+        x = builder.add_input(f"{prefix}input", dims)
+        result = builder.layer(stack.name, stack.cell, builder.stack, stack, x)
+        if result is not MISSING:
+            builder.output(f"{prefix}output", result.y)
+    return builder
+
+
+def widest_float(source: Checkpoint, options: Options) -> DType:
+    """--dtype, or else the type that holds all of the source's weights."""
+    return options.dtype or common_dtype(_float_types(source))
+
+
+def dtype_notes(source: Checkpoint, options: Options, dtype: DType) -> list[Note]:
+    """What it means for the source's weights that a graph holds them all in one type."""
+    old = {options.dtype} if options.dtype else _float_types(source)
+    if rounded := sorted(each.name for each in old if not holds(dtype, each)):
+        message = f"{options.to} runs recurrent layers in nothing wider than {dtype.name}"
+        return [Note("caution", "", f"{message}: {rounded[0]} is rounded to {dtype.name}")]
+    widened = " and ".join(sorted(each.name for each in old - {dtype}))
+    return [Note("changed", "", f"{widened} widened to {dtype.name}")] if widened else []
 
 
 def _float_types(source: Checkpoint) -> set[DType]:
     others = {tensor.dtype for tensor in source.tensors.values() if is_float(tensor.dtype)}
-    return others | {stack.dtype for stack in source.stacks}
+    return others | {stack.dtype for stack in source.stacks} or {FLOAT32}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -10,20 +9,8 @@ from typing import TypeVar
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import BufferShape, Stack
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A layer that is not recurrent and whose kind the source states, as torch.nn holds it."""
-
-    name: str
-    constructor: str
-    """For example `nn.Linear(7, 3)`."""
-    state: Mapping[str, Tensor]
-    """By torch.nn's names (`weight`, `running_mean`), in torch.nn's shapes."""
-    sources: tuple[str, ...]
-    """The entries of `Checkpoint.tensors` that `state` stands for."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +80,3 @@ class Checkpoint:
     def needs_cudnn(self) -> bool:
         cudnn_stacks = any(stack.layout == "cudnn" for stack in self.stacks)
         return cudnn_stacks or bool(self.buffers or self.gpu_only)
-
-
-def unique_name(name: str, taken: Container[str]) -> str:
-    """The name itself, or else the first free one of NAME_1, NAME_2 and so on."""
-    candidate, count = name, 0
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}_{count}"
-    return candidate

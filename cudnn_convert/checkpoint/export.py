@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, Layer
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import DType, holds, is_float, nearest_dtype
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UsageError
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
+
+if TYPE_CHECKING:
+    from cudnn_convert.checkpoint.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,7 @@ class Export:
             self,
             stacks=[replace(stack, dtype=choose(stack.dtype)) for stack in self.stacks],
             tensors={name: convert(tensor) for name, tensor in self.tensors.items()},
-            layers=[
-                replace(layer, state={role: convert(t) for role, t in layer.state.items()})
-                for layer in self.layers
-            ],
+            layers=[layer.with_weights(convert) for layer in self.layers],
         )
 
     def limited_to(self, supported: Collection[DType], target: str, options: Options) -> Export:
@@ -93,3 +94,5 @@ class Written:
     """The target framework's equivalent of other layers, by their names in the output."""
     obsolete: list[str] = field(default_factory=list)
     """Names beside the destination that would be misread as part of it: an old `.meta`."""
+    graph: Builder | None = None
+    """What was written, if the target holds a graph."""

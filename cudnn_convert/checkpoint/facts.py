@@ -40,11 +40,10 @@ class OpenFact:
 
 def facts_of(stack: Stack) -> dict[str, Any]:
     """The stack's own answer to each --set key that it has one for."""
-    own_activation = "relu" if stack.cell == "rnn_relu" else "tanh"
     gru_facts = {"reset_after": not stack.variant.reset_before} if stack.cell == "gru" else {}
     return {
         **asdict(stack.shape),
-        "activation": stack.variant.activation or own_activation,
+        "activation": stack.activation,
         "recurrent_activation": stack.variant.recurrent_activation,
         "go_backwards": stack.go_backwards,
         **gru_facts,

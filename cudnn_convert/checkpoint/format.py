@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,7 +14,7 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.settings import Key
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.core.arrays import DType
+from cudnn_convert.core.arrays import Array, DType
 from cudnn_convert.errors import reading
 from cudnn_convert.rnn.stack import LayoutName
 
@@ -42,7 +42,7 @@ class Rewriter(Protocol):
 
 class ModelReader(Protocol):
     def build(self, source: Checkpoint, options: Options) -> Builder:
-        """The source's whole model as a graph, at `options.dtype`."""
+        """The source's whole model as a graph, at `options.graph_dtype`."""
 
 
 class ModelWriter(Protocol):
@@ -50,6 +50,9 @@ class ModelWriter(Protocol):
         """The type in which the graph is to hold its weights."""
 
     def write_model(self, graph: Builder, destination: Path, options: Options) -> Written: ...
+
+    def run_samples(self, path: Path, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
+        """What the written model gives for each list of inputs. The reference format has none."""
 
 
 class Runner(Protocol):
@@ -92,8 +95,8 @@ class Format:
     summary: str
     extensions: tuple[str, ...]
     """Those that choose it as the target."""
-    recognise: Callable[[Probe], bool]
-    """Goes by content, and imports nothing heavy."""
+    recognise: Callable[[Probe], bool] | None
+    """Goes by content, and imports nothing heavy. None for a format that is never a source."""
     parts: Parts
     layouts: tuple[LayoutName, ...] = ("gemm", "cudnn")
     """The first is the default."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cudnn_convert.checkpoint.settings import Setting
-from cudnn_convert.core.arrays import Array, DType
+from cudnn_convert.core.arrays import FLOAT32, Array, DType
 from cudnn_convert.rnn.stack import LayoutName
 
 Recorded: TypeAlias = Path | Array | Sequence[Array]
@@ -45,10 +45,13 @@ class Options:
     """For a whole ONNX model, one per input; None is a free axis."""
     model_key: str | None = None
     """Which entry of a Torch7 table is the model."""
+    placeholders: bool = False
     strict: bool = False
     verify: bool = True
     runtime: bool = False
     force: bool = False
+    graph_dtype: DType = FLOAT32
+    """In which the target holds the weights of a whole model."""
     destination: Path = Path()
     """Where the output will be in the end, for messages. Writers write to a staging folder."""
     makes_folder: bool = False

@@ -1,30 +1,29 @@
-"""The torch.nn modules for layers that are not recurrent. Tensors come in torch.nn's shapes."""
+"""Typed layers from torch.nn's arguments."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import Layer
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.graph import layers
+from cudnn_convert.graph.layers import Layer
 
 
 class Unknown:
-    """A setting that the source does not state. torch.nn cannot compute with its `...`.
-
-    Not for a yes-or-no setting, where torch.nn would take the dots for yes.
-    """
-
-    def __repr__(self) -> str:
-        return "..."
+    """A setting that the source does not state."""
 
 
 UNKNOWN = Unknown()
 
 
-def unknown_settings(layer: Layer) -> list[str]:
-    """The keywords of the constructor that were given as `UNKNOWN`."""
-    return re.findall(r"(\w+)=\.\.\.[,)]", layer.constructor)
+def _made(kind: type[Layer], name: str, sources: Iterable[str], **fields: Any) -> Layer:
+    placeholders = {"epsilon": 1e-5, "groups": 1}
+    unknown = frozenset(key for key, value in fields.items() if value is UNKNOWN)
+    fields |= {key: placeholders.get(key, ()) for key in unknown}
+    if fields.get("epsilon", 0) is None:
+        fields["epsilon"] = 1e-5
+    return kind(name=name, sources=tuple(sources), unknown=unknown, **fields)
 
 
 def torch_layer(
@@ -32,27 +31,32 @@ def torch_layer(
     sources: Iterable[str],
     module: str,
     state: Mapping[str, Tensor | None],
-    *arguments: object,
-    **keywords: object,
+    *arguments: Any,
+    **keywords: Any,
 ) -> Layer:
-    """Any module. Keywords that are None are left out; `repr` keeps a file's text mere text."""
-    texts = [*map(repr, arguments), *(f"{k}={v!r}" for k, v in keywords.items() if v is not None)]
-    present = {role: tensor for role, tensor in state.items() if tensor}
-    return Layer(name, f"nn.{module}({', '.join(texts)})", present, tuple(sources))
+    if module == "Embedding":
+        return _made(
+            layers.Embedding, name, sources, **state, padding_index=keywords.get("padding_idx")
+        )
+    if module == "PReLU":
+        return _made(layers.PReLU, name, sources, **state)
+    scaled = {
+        "weight": state.get("weight"),
+        "bias": state.get("bias"),
+        "epsilon": keywords.get("eps"),
+    }
+    if module == "LayerNorm":
+        rank = next(filter(None, state.values())).ndim
+        return _made(layers.LayerNorm, name, sources, **scaled, axes=range(-rank, 0))
+    return _made(layers.GroupNorm, name, sources, **scaled, groups=arguments[0])
 
 
 def linear(name: str, sources: Iterable[str], weight: Tensor, bias: Tensor | None) -> Layer:
-    """`weight` is (outputs, inputs)."""
-    outputs, inputs = weight.shape
-    state = {"weight": weight, "bias": bias}
-    return torch_layer(
-        name, sources, "Linear", state, inputs, outputs, bias=None if bias else False
-    )
+    return _made(layers.Linear, name, sources, weight=weight, bias=bias)
 
 
 def embedding(name: str, sources: Iterable[str], weight: Tensor) -> Layer:
-    """`weight` is (ids, features)."""
-    return torch_layer(name, sources, "Embedding", {"weight": weight}, *weight.shape)
+    return _made(layers.Embedding, name, sources, weight=weight)
 
 
 def convolution(
@@ -65,24 +69,19 @@ def convolution(
     transposed: bool = False,
     **settings: object,
 ) -> Layer:
-    """`weight` is (outputs, inputs / groups, *kernel); transposed, (inputs, outputs / groups, ...).
-
-    `settings` are torch.nn's: stride, padding, dilation.
-    """
-    first, second, *kernel = weight.shape
-    grouped = second * groups if isinstance(groups, int) else UNKNOWN
-    channels = (first, grouped) if transposed else (grouped, first)
-    return torch_layer(
-        name,
-        sources,
-        f"Conv{'Transpose' * transposed}{len(kernel)}d",
-        {"weight": weight, "bias": bias},
-        *channels,
-        kernel[0] if len(kernel) == 1 else tuple(kernel),
-        **settings,
-        groups=None if groups == 1 else groups,
-        bias=None if bias else False,
-    )
+    names = {
+        "stride": "strides",
+        "padding": "pads",
+        "dilation": "dilations",
+        "output_padding": "extra",
+    }
+    fields = {
+        names[key]: (value,) * (weight.ndim - 2) if isinstance(value, int) else value
+        for key, value in settings.items()
+        if value is not None
+    }
+    kind = layers.ConvTranspose if transposed else layers.Conv
+    return _made(kind, name, sources, weight=weight, bias=bias, groups=groups, **fields)
 
 
 def batch_norm(
@@ -96,11 +95,14 @@ def batch_norm(
     eps: float | Unknown | None,
     dimensions: int = 1,
 ) -> Layer:
-    """A missing scale or offset becomes ones or zeros: torch.nn has both or neither."""
-    state = {
-        "weight": weight or Tensor.full(mean.shape, 1.0, mean.dtype),
-        "bias": bias or Tensor.full(mean.shape, 0.0, mean.dtype),
-        "running_mean": mean,
-        "running_var": variance,
-    }
-    return torch_layer(name, sources, f"BatchNorm{dimensions}d", state, mean.size, eps=eps)
+    statistics = {"running_mean": mean, "running_var": variance}
+    return _made(
+        layers.BatchNorm,
+        name,
+        sources,
+        weight=weight,
+        bias=bias,
+        **statistics,
+        epsilon=eps,
+        spatial_axes=dimensions,
+    )

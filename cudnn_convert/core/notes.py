@@ -12,6 +12,7 @@ NoteKind: TypeAlias = Literal[
     "left_out",  # weights that the output lacks, although nobody asked for that
     "unadapted",  # a tensor carried as it is into another framework
     "unused",  # an option that had no effect, and may be a mistake
+    "placeholder",  # a layer that the user has to write
     "caution",  # worth a warning, but harmless to the numbers, or a reported rounding
     "merged",  # biases summed, copies united, constants folded in
     "carried",  # passed through unopened
@@ -21,7 +22,7 @@ NoteKind: TypeAlias = Literal[
     "hint",  # what to do next
 ]
 
-_STRICT_KINDS = frozenset({"assumed", "inferred", "left_out", "unadapted", "unused"})
+_STRICT_KINDS = frozenset({"assumed", "inferred", "left_out", "unadapted", "unused", "placeholder"})
 
 
 @dataclass(frozen=True)

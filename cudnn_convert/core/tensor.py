@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class Tensor:
     dtype: DType
     shape: tuple[int, ...]
     loader: Callable[[], Array]
+    transposes: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
+    """Those made so far, by the order of the axes. Sharing is identity, so each exists once."""
 
     @staticmethod
     def of(array: Array) -> Tensor:
@@ -69,8 +71,12 @@ class Tensor:
         return self.derive(lambda array: array.reshape(shape), shape)
 
     def transpose(self, *axes: int) -> Tensor:
-        order = axes or tuple(reversed(range(self.ndim)))
-        return self.derive(lambda array: array.transpose(order), [self.shape[i] for i in order])
+        order = tuple(axis % self.ndim for axis in axes) or tuple(reversed(range(self.ndim)))
+        if order not in self.transposes:
+            view = self.derive(lambda array: array.transpose(order), [self.shape[i] for i in order])
+            view.transposes[tuple(np.argsort(order).tolist())] = self
+            self.transposes[order] = view
+        return self.transposes[order]
 
     def slice(self, start: int, stop: int, axis: int = 0) -> Tensor:
         if not 0 <= start <= stop <= self.shape[axis]:

@@ -34,8 +34,11 @@ FORMATS = {
         cntk.CNTK,
         onnx.ONNX,
         tensorflow.TENSORFLOW,
+        pytorch.MODULE,
     )
 }
+REFERENCE = onnx.ONNX
+"""Every whole model is run in this format before it is published."""
 
 
 def format_named(name: str) -> Format:

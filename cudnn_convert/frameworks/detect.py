@@ -14,7 +14,7 @@ from cudnn_convert.errors import UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks import FORMATS, format_named
 
 _VIA_ONNX = "convert to .onnx, and take that to"
-_IN_PYTORCH = "convert to .safetensors, and load that into your torch.nn model"
+_IN_PYTORCH = "convert to .py, and export that module"
 _OTHER_FORMATS = {
     extension: (what, route)
     for extensions, what, route in (
@@ -27,7 +27,6 @@ _OTHER_FORMATS = {
         (".mnn .ncnn .param .rknn .tnnmodel .dlc .nnef", "that format", f"{_VIA_ONNX} its tools"),
         (".caffemodel .prototxt .pdmodel .pdparams .pdiparams", "that format", "convert to .onnx"),
         (".pt2 .pte .ptl .torchscript .jit", "compiled PyTorch programs", _IN_PYTORCH),
-        (".py", "source code", _IN_PYTORCH),
         (".msgpack .flax .mat .joblib .json .yaml .yml .csv", "that format", "convert to .npz"),
         (".gz .tgz .bz2 .xz .zst .7z .tar .zip", "archives", "convert first, then pack the output"),
         (".pkl .pickle", "such a pickle", "write .pt, or pass --to crosstalk or --to singa"),
@@ -41,11 +40,14 @@ _OTHER_FORMATS = {
 def source_format(path: Path, name: str | None = None) -> Format:
     """The format that recognises the path, or the one that --from names."""
     named = format_named(name) if name else None
+    if named and not named.recognise:
+        raise UsageError(f"{named.name} is only written; convert its weights instead")
     with reading(path):
         probe = Probe(path)
         for candidate in FORMATS.values():
             # --from chooses the reader; the content still tells .keras from .h5.
-            if (not named or candidate.parts == named.parts) and candidate.recognise(probe):
+            is_tried = not named or candidate.parts == named.parts
+            if is_tried and candidate.recognise and candidate.recognise(probe):
                 return candidate
         if named and path.exists() and not probe.mistake():
             return named

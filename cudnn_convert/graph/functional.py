@@ -1,4 +1,4 @@
-"""The layers that the source formats have in common. Weights come in torch.nn's shapes."""
+"""Common computations in primitives. Weights come in torch.nn's shapes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from cudnn_convert.core.arrays import FLOAT32
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph.layers import Activation
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 Weight = Tensor | Value
 Activations = Mapping[str, Callable[[Value], Value]]
@@ -16,7 +17,7 @@ Activations = Mapping[str, Callable[[Value], Value]]
 
 def dense(x: Value, weight: Tensor, bias: Weight | None = None) -> Value:
     """Along the last axis. `weight` is (outputs, inputs)."""
-    y = x.op("MatMul", x.graph.weight(weight, "weight", (1, 0)))
+    y = x.op("MatMul", x.graph.weight(weight.transpose()))
     return y + named(x, bias, "bias") if bias else y
 
 
@@ -75,7 +76,7 @@ def reduce(x: Value, kind: str, axes: Sequence[int], keep: bool = False) -> Valu
     """`kind` is Sum, Mean, Max, Min, Prod, L1, L2, SumSquare or LogSumExp."""
     axes = [shaping.axis_of(x, axis) for axis in axes]
     if not axes:
-        raise Misfit(f"its input {x} has no axis to reduce")
+        raise ShapeError(f"its input {x} has no axis to reduce")
     if kind == "Sum":
         return x.op("ReduceSum", axes, keepdims=int(keep))
     return x.op(f"Reduce{kind}", axes=axes, keepdims=int(keep))
@@ -100,7 +101,7 @@ def positions(x: Value, axis: int, rank: int | None = None) -> Value:
 def per_step(x: Value, function: Callable[[Value], Value]) -> Value:
     """Applies a layer that takes a batch to a value with two leading axes."""
     if x.rank < 2:
-        raise Misfit(f"its input {x} is no batch of sequences")
+        raise ShapeError(f"its input {x} is no batch of sequences")
     y = function(shaping.regroup(x, 0, 2))
     return shaping.reshape(y, [*shaping.sizes(x)[:2], *shaping.sizes(y)[1:]])
 
@@ -136,4 +137,4 @@ ACTIVATIONS: Activations = {
 def activation(x: Value, name: str) -> Value:
     if name not in ACTIVATIONS:
         raise Unsupported(f"the activation {name}")
-    return ACTIVATIONS[name](x)
+    return x.graph.call(Activation(name), [x], lambda: [ACTIVATIONS[name](x)])[0]

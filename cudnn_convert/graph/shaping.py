@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from cudnn_convert.graph.tracing import Graph, Misfit, Value
+from cudnn_convert.graph.nodes import ShapeError, Value
+from cudnn_convert.graph.tracing import Graph
 
 _END = 2**63 - 1
 
@@ -24,7 +25,7 @@ Size: TypeAlias = int | Free
 
 def axis_of(x: Value, axis: int) -> int:
     if not -x.rank <= axis < x.rank:
-        raise Misfit(f"its input {x} has no axis {axis}")
+        raise ShapeError(f"its input {x} has no axis {axis}")
     return axis % x.rank
 
 
@@ -59,7 +60,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     """One size may be -1. Take free sizes from `sizes` and `product`; 0 has no special meaning."""
     fixed = [size for size in shape if isinstance(size, int)]
     if any(size < 1 and size != -1 for size in fixed) or fixed.count(-1) > 1:
-        raise Misfit(f"{x} cannot take a shape with the sizes {fixed}")
+        raise ShapeError(f"{x} cannot take a shape with the sizes {fixed}")
     dims = [size.name if isinstance(size, Free) else None if size < 0 else size for size in shape]
     # Where both sides have the same free axes, the other sizes must account for each other.
     free = [size for size in x.dims if not isinstance(size, int)]
@@ -68,7 +69,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
         count = math.prod(size for size in x.shape if size is not None)
         rest, remainder = divmod(count, abs(math.prod(fixed)))
         if remainder or (rest != 1 and -1 not in fixed):
-            raise Misfit(f"{x} cannot be reshaped to {dims}")
+            raise ShapeError(f"{x} cannot be reshaped to {dims}")
         dims = [rest if size == -1 else dim for size, dim in zip(shape, dims, strict=True)]
     return x.op("Reshape", vector(x.graph, shape), dims=dims)
 
@@ -81,7 +82,7 @@ def regroup(x: Value, start: int, stop: int, shape: Sequence[int] = (-1,)) -> Va
         given = abs(math.prod(shape))
         new = [count // max(given, 1) if size == -1 else size for size in shape]
         if math.prod(new) != count:
-            raise Misfit(f"{count} elements of {x} cannot take the shape {tuple(shape)}")
+            raise ShapeError(f"{count} elements of {x} cannot take the shape {tuple(shape)}")
     elif new == [-1]:
         return reshape(x, [*old[:start], count, *old[stop:]])
     return reshape(x, [*old[:start], *new, *old[stop:]])
@@ -92,13 +93,13 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     dims = [size.name if isinstance(size, Free) else size for size in shape]
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.rank > len(shape) or any(isinstance(b, int) and a not in (1, b, None) for a, b in pairs):
-        raise Misfit(f"{x} does not broadcast to {dims}")
+        raise ShapeError(f"{x} does not broadcast to {dims}")
     return x.op("Expand", vector(x.graph, shape), dims=dims)
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
     if sorted(order) != list(range(x.rank)):
-        raise Misfit(f"{list(order)} is no order of the axes of {x}")
+        raise ShapeError(f"{list(order)} is no order of the axes of {x}")
     return x if list(order) == sorted(order) else x.op("Transpose", perm=list(order))
 
 
@@ -145,7 +146,7 @@ def select(x: Value, axis: int, index: int) -> Value:
     """One position, without its axis; -1 is the last step."""
     size = x.shape[axis_of(x, axis)]
     if size is not None and not -size <= index < size:
-        raise Misfit(f"{x} has no position {index} on axis {axis}")
+        raise ShapeError(f"{x} has no position {index} on axis {axis}")
     return x.op("Gather", index, axis=axis)
 
 

@@ -1,154 +1,110 @@
-"""An ONNX graph under construction, whose values know their type and shape."""
+"""A graph under construction. Its values know their type and shape."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from cudnn_convert.core.arrays import FLOAT16, Array, DType, is_float
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
-
-OPSET = 17
-INT64: DType = np.dtype(np.int64)
-BOOL: DType = np.dtype(bool)
-
-Dims: TypeAlias = Sequence[int | str | None]
-"""A free axis is None, or its name."""
-
-
-class Unsupported(Exception):
-    """Why a layer has no exact form here, as a phrase."""
-
-
-class Misfit(Unsupported):
-    """A layer does not fit the shape or type of its input."""
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """An edge of the graph. Arithmetic on it adds nodes, and broadcasts as NumPy does."""
-
-    graph: Graph
-    name: str
-    dtype: DType
-    dims: tuple[int | str | None, ...]
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """None for a free axis."""
-        return tuple(size if isinstance(size, int) else None for size in self.dims)
-
-    @property
-    def rank(self) -> int:
-        return len(self.dims)
-
-    def op(self, kind: str, *others: Operand, **attributes: Any) -> Value:
-        """A node whose first input is this value."""
-        return self.graph.op(kind, self, *others, **attributes)
-
-    def like(self, other: Value | Tensor | float) -> Value:
-        """A number as a constant of this value's type; a tensor as a weight."""
-        if isinstance(other, Value | Tensor):
-            return self.graph.value(other)
-        return self.graph.literal(other, self.dtype)
-
-    def cast(self, dtype: DType) -> Value:
-        if dtype == self.dtype:
-            return self
-        return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(dtype))
-
-    def info(self) -> onnx.ValueInfoProto:
-        kind = helper.np_dtype_to_tensor_dtype(self.dtype)
-        return helper.make_tensor_value_info(self.name, kind, self.dims)
-
-    def __add__(self, other: Value | Tensor | float) -> Value:
-        return self.op("Add", self.like(other))
-
-    def __sub__(self, other: Value | Tensor | float) -> Value:
-        return self.op("Sub", self.like(other))
-
-    def __rsub__(self, other: float) -> Value:
-        return self.like(other) - self
-
-    def __mul__(self, other: Value | Tensor | float) -> Value:
-        return self.op("Mul", self.like(other))
-
-    def __truediv__(self, other: Value | Tensor | float) -> Value:
-        return self.op("Div", self.like(other))
-
-    def __neg__(self) -> Value:
-        return self.op("Neg")
-
-    def __str__(self) -> str:
-        return f"({', '.join('?' if size is None else str(size) for size in self.shape)})"
+from cudnn_convert.graph import operators
+from cudnn_convert.graph.layers import Activation, Layer
+from cudnn_convert.graph.nodes import (
+    INT64,
+    Dims,
+    LayerCall,
+    ModelCall,
+    Node,
+    Operand,
+    Primitive,
+    Scope,
+    ShapeError,
+    Value,
+    Weight,
+)
+from cudnn_convert.rnn.stack import Stack
 
 
-Operand: TypeAlias = Value | Tensor | float | Sequence[int] | Sequence[float] | None
-"""A tensor is a weight, a float has the graph's type, an int is int64, None skips an input."""
+@dataclass(frozen=True)
+class State:
+    """An input and an output through which a recurrent layer goes on from one call to the next."""
+
+    input: Value
+    output: Value
 
 
 class Graph:
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
         """Of all floating-point weights and arithmetic."""
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.NodeProto] = []
-        """Sizes, axes and numbers. They precede all nodes, so subgraphs see them too."""
-        self.weights: dict[str, Tensor] = {}
-        self.cell_weights: set[str] = set()
-        """The weights that are read back as part of a stack, not as tensors."""
+        self.nodes: list[Node] = []
+        self.literals: dict[Value, Array] = {}
+        """Sizes, axes and numbers."""
+        self.weights: dict[Value, Weight] = {}
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
-        self._scope = ""
-        self._names: dict[str, int] = {}
-        self._node_names: dict[str, int] = {}
-        self._known: dict[object, Value] = {}
-        self._literals: dict[str, onnx.TensorProto] = {}
+        self.states: list[State] = []
+        """Those among the inputs and outputs that are states. They come last."""
+        self.shared: dict[object, Any] = {}
+        """What an expansion made once for all calls of its layer."""
+        self.current = Scope()
+        self._value_names, self._node_names = UniqueNames(), UniqueNames()
+        self._constants: dict[object, Value] = {}
 
     @contextmanager
-    def scope(self, name: str) -> Iterator[None]:
-        """Names the nodes and weights that are added meanwhile after a layer."""
-        outer, self._scope = self._scope, name
-        try:
+    def scope(self, path: str, trainable: bool = True) -> Iterator[None]:
+        """Attributes the nodes and weights that are added meanwhile to a layer of the source."""
+        frozen = not (trainable and self.current.trainable)
+        with self._within(replace(self.current, path=path, trainable=not frozen)):
             yield
+
+    @contextmanager
+    def nested_model(self, path: str) -> Iterator[None]:
+        with self._within(replace(self.current, models=(*self.current.models, ModelCall(path)))):
+            yield
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Node]]:
+        """Collects the nodes that are added meanwhile, for an expansion or a loop's body."""
+        outer, self.nodes = self.nodes, []
+        try:
+            yield self.nodes
         finally:
-            self._scope = outer
+            self.nodes = outer
 
     def unique(self, name: str) -> str:
         """A free name for a value."""
-        return _claim(self._names, name)
+        return self._value_names.claim(_encodable(name))
 
     def node_name(self, name: str) -> str:
         """A free name for a node, which a value may have too."""
-        return _claim(self._node_names, name)
+        return self._node_names.claim(_encodable(name))
 
     def fresh(self, label: str, dtype: DType, dims: Dims) -> Value:
         """A value that nothing produces yet."""
-        return Value(self, self.unique(f"{self._scope}/{label}"), dtype, tuple(dims))
+        return Value(self, self.unique(f"{self.current.path}/{label}"), dtype, tuple(dims))
 
     def add_input(self, name: str, dims: Dims, dtype: DType | None = None) -> Value:
         self.inputs.append(Value(self, self.unique(name), dtype or self.dtype, tuple(dims)))
         return self.inputs[-1]
 
     def output(self, name: str, value: Value) -> None:
-        self.outputs.append(Value(self, self.unique(name), value.dtype, value.dims))
-        self.nodes.append(helper.make_node("Identity", [value.name], [self.outputs[-1].name]))
+        self.outputs.append(replace(value, name=self.unique(name)))
+        self.nodes.append(Primitive([value], self.outputs[-1:], self.current, "Identity"))
 
-    def weight(self, tensor: Tensor, label: str = "weight", axes: Sequence[int] = ()) -> Value:
-        """An initializer, transposed by `axes`; stored once however often it is asked for."""
-        key = tensor, tuple(axes)
-        if key not in self._known:
-            stored = (tensor.transpose(*axes) if axes else tensor).astype(self.dtype)
-            value = self._known[key] = self.fresh(label, stored.dtype, stored.shape)
-            self.weights[value.name] = stored
-        return self._known[key]
+    def weight(self, tensor: Tensor, label: str = "weight", *, trainable: bool = True) -> Value:
+        """Stored once, however often it is asked for."""
+        if tensor not in self._constants:
+            dtype = self.dtype if is_float(tensor.dtype) else tensor.dtype
+            value = self._constants[tensor] = self.fresh(label, dtype, tensor.shape)
+            scope = self.current if trainable else replace(self.current, trainable=False)
+            self.weights[value] = Weight(tensor, label, scope)
+        return self._constants[tensor]
 
     def literal(
         self, numbers: float | Sequence[float] | Array, dtype: DType | None = None
@@ -160,12 +116,10 @@ class Graph:
         with np.errstate(over="ignore"):
             array = array.astype(dtype or (self.dtype if is_float(array.dtype) else array.dtype))
         key = array.dtype, array.shape, array.tobytes()
-        if key not in self._known:
-            name = self.unique("/constant")
-            self._known[key] = Value(self, name, array.dtype, array.shape)
-            proto = self._literals[name] = numpy_helper.from_array(array)
-            self.constants.append(helper.make_node("Constant", [], [name], value=proto))
-        return self._known[key]
+        if key not in self._constants:
+            value = Value(self, self.unique("/constant"), array.dtype, array.shape)
+            self._constants[key], self.literals[value] = value, array
+        return self._constants[key]
 
     def value(self, operand: Value | Tensor | float | Sequence[float]) -> Value:
         if isinstance(operand, Value):
@@ -173,7 +127,7 @@ class Graph:
         return self.weight(operand) if isinstance(operand, Tensor) else self.literal(operand)
 
     def op(self, kind: str, *inputs: Operand, dims: Dims | None = None, **attributes: Any) -> Value:
-        """A node with one output. Give `dims` where ONNX cannot infer as much as is known."""
+        """A primitive with one output. Give `dims` where ONNX cannot infer as much as is known."""
         if kind == "MatMul" and self.dtype == FLOAT16:
             return self._half_product([self.value(x) for x in inputs if x is not None], dims)
         return self.multi(kind, 1, *inputs, dims=dims, **attributes)[0]
@@ -185,19 +139,48 @@ class Graph:
         *inputs: Operand,
         dims: Dims | None = None,
         name: str = "",
+        stack: Stack | None = None,
         **attributes: Any,
     ) -> list[Value]:
-        """A node with several outputs. Attributes that are None are left out."""
+        """A primitive with several outputs. Attributes that are None are left out."""
         values = [None if operand is None else self.value(operand) for operand in inputs]
         while values and values[-1] is None:
             values.pop()
-        outputs = [self.unique(f"{self._scope}/{kind}") for _ in range(count)]
-        names = [value.name if value else "" for value in values]
-        name = name or self.node_name(outputs[0])
-        node = helper.make_node(kind, names, outputs, name, **attributes)
-        types = self._infer(node, [value for value in values if value])
-        self.nodes.append(node)
-        return [self._described(output, types[output], dims) for output in outputs]
+        attributes = {key: value for key, value in attributes.items() if value is not None}
+        names = [self.unique(f"{self.current.path}/{kind}") for _ in range(count)]
+        name = name or self.node_name(names[0])
+        proto = operators.node_proto(kind, values, names, name, attributes)
+        types = operators.output_types(proto, list(filter(None, values)), self.literals)
+        outputs = [
+            self._checked(output, dtype, inferred if dims is None else dims)
+            for output, (dtype, inferred) in zip(names, types, strict=True)
+        ]
+        self.nodes.append(Primitive(values, outputs, self.current, kind, attributes, name, stack))
+        return outputs
+
+    def call(
+        self, layer: Layer, inputs: Sequence[Value | None], expand: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """Records a call of a layer. `expand` adds its primitives, and gives its outputs."""
+        with self.scope(self.current.path, layer.trainable):
+            scope = self.current
+            with self.recording() as expansion:
+                results = expand()
+        outputs = [replace(y) if y in inputs else y for y in results]
+        self.nodes.append(LayerCall(inputs, outputs, scope, layer, expansion))
+        return outputs
+
+    def alias(self, x: Value) -> Value:
+        """The same numbers, as a value that can be told from `x`."""
+        return self.call(Activation("linear"), [x], lambda: [x])[0]
+
+    @contextmanager
+    def _within(self, scope: Scope) -> Iterator[None]:
+        outer, self.current = self.current, scope
+        try:
+            yield
+        finally:
+            self.current = outer
 
     def _half_product(self, factors: list[Value], dims: Dims | None) -> Value:
         """onnxruntime crashes as it loads a float16 MatMul of unequal ranks behind a Transpose that
@@ -209,47 +192,14 @@ class Graph:
         raised = [x.op("Unsqueeze", [0]) if x.rank > 2 else x for x in factors]
         return self.multi("MatMul", 1, *raised)[0].op("Squeeze", [0], dims=dims)
 
-    def _infer(self, node: onnx.NodeProto, values: list[Value]) -> dict[str, onnx.TypeProto]:
-        types = {value.name: value.info().type for value in values}
-        data = {name: self._literals[name] for name in types if name in self._literals}
-        try:
-            return onnx.shape_inference.infer_node_outputs(
-                _schema(node.op_type), node, types, data, opset_imports=opsets()
-            )
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as fault:
-            cause = str(fault).rpartition("Error] ")[2].strip()
-            shapes = " and ".join(map(str, values))
-            raise Misfit(f"{node.op_type} cannot take {shapes}: {cause}") from None
-
-    def _described(self, name: str, kind: onnx.TypeProto, dims: Dims | None) -> Value:
-        tensor = kind.tensor_type
+    def _checked(self, name: str, dtype: DType, dims: Dims | None) -> Value:
         if dims is None:
-            if not tensor.HasField("shape"):
-                raise Misfit(f"the rank of {name} cannot be worked out")
-            dims = [
-                d.dim_value if d.HasField("dim_value") else d.dim_param or None
-                for d in tensor.shape.dim
-            ]
-        value = Value(self, name, helper.tensor_dtype_to_np_dtype(tensor.elem_type), tuple(dims))
-        if any(size is not None and size < 1 for size in value.shape) and value.dtype != INT64:
-            raise Misfit(f"its input is too small: the result would have the shape {value}")
+            raise ShapeError(f"the rank of {name} cannot be worked out")
+        value = Value(self, name, dtype, tuple(dims))
+        if any(size is not None and size < 1 for size in value.shape) and dtype != INT64:
+            raise ShapeError(f"its input is too small: the result would have the shape {value}")
         return value
 
 
-def _claim(taken: dict[str, int], name: str) -> str:
-    """Counts the repeats of each name, so that many of them take no longer each."""
-    base = candidate = name.replace("\0", "_").encode(errors="replace").decode() or "_"
-    while candidate in taken:
-        taken[base] += 1
-        candidate = f"{base}_{taken[base]}"
-    taken[candidate] = 0
-    return candidate
-
-
-def opsets() -> list[onnx.OperatorSetIdProto]:
-    return [helper.make_opsetid("", OPSET)]
-
-
-@functools.cache
-def _schema(kind: str) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(kind, OPSET)
+def _encodable(name: str) -> str:
+    return name.replace("\0", "_").encode(errors="replace").decode() or "_"

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.functional import Weight, named
-from cudnn_convert.graph.tracing import Misfit, Value
-
-Pads: TypeAlias = Sequence[int | tuple[int, int]] | Literal["same"]
-"""By axis, one number for both ends or (before, after). "same" is TensorFlow's rule."""
+from cudnn_convert.graph.layers import Pads
+from cudnn_convert.graph.nodes import ShapeError, Value
 
 
 def convolution(
@@ -28,10 +26,10 @@ def convolution(
     outputs, inputs, *window = (size or 0 for size in kernel.shape)
     _require_channels(x, len(window), inputs * groups)
     if groups < 1 or outputs % groups or (bias and bias.shape != (outputs,)):
-        raise Misfit(f"a kernel of shape {kernel} does not fit its bias or {groups} groups")
+        raise ShapeError(f"a kernel of shape {kernel} does not fit its bias or {groups} groups")
     strides, dilations = _per_axis(strides, window), _per_axis(dilations, window)
     spans = [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
-    pairs = _pairs(x, pads, spans, strides)
+    pairs = padding_pairs(x, pads, spans, strides)
     if pairs is None:
         x, pairs = _padded_at_run_time(x, spans, strides, 0), [(0, 0)] * len(window)
     settings = _settings(x, window, spans, strides, pairs) | {"dilations": dilations}
@@ -55,7 +53,7 @@ def transposed_convolution(
     _require_channels(x, len(window), inputs)
     settings = {"strides": _per_axis(strides, window), "dilations": _per_axis(dilations, window)}
     y = x.op("ConvTranspose", kernel, group=groups, **settings)
-    ends = zip(_pairs(x, pads, window, ()) or (), extra or [0] * len(window), strict=True)
+    ends = zip(padding_pairs(x, pads, window, ()) or (), extra or [0] * len(window), strict=True)
     y = shaping.pad(y, [(-before, more - after) for (before, after), more in ends])
     return y + shaping.unsqueeze(named(x, bias, "bias"), *range(1, x.rank - 1)) if bias else y
 
@@ -78,7 +76,7 @@ def pool(
     _require_channels(x, len(window), None)
     window, strides = _per_axis(window, window), _per_axis(strides, window)
     operator = "MaxPool" if kind == "max" else "AveragePool"
-    pairs = _pairs(x, pads, window, strides)
+    pairs = padding_pairs(x, pads, window, strides)
     if pairs is None:
         padded = _padded_at_run_time(x, window, strides, float("-inf") if kind == "max" else 0)
         y = pool(padded, kind, window, strides=strides)
@@ -87,7 +85,7 @@ def pool(
         ones = shaping.expand(x.like(1), [1, 1, *shaping.sizes(x)[2:]])
         return y / pool(ones, kind, window, strides=strides, pads=pads, count_pads=True)
     if any(max(pair) >= size for pair, size in zip(pairs, window, strict=True)):
-        raise Misfit(f"its padding {pairs} is not smaller than its window {window}")
+        raise ShapeError(f"its padding {pairs} is not smaller than its window {window}")
     # onnx and onnxruntime disagree on ceil_mode, so the overhang is written as padding.
     more = [0] * len(window)
     if ceil:
@@ -104,17 +102,17 @@ def pool(
 def _require_channels(x: Value, dimensions: int, channels: int | None) -> None:
     if x.rank != dimensions + 2 or (channels is not None and x.shape[1] not in (None, channels)):
         wanted = f"{dimensions + 2} axes" + f" and {channels} channels" * (channels is not None)
-        raise Misfit(f"it takes {wanted}, not {x} (channels first)")
+        raise ShapeError(f"it takes {wanted}, not {x} (channels first)")
 
 
 def _per_axis(values: Sequence[int], window: Sequence[int]) -> list[int]:
     result = [int(value) for value in values] or [1] * len(window)
     if len(result) != len(window) or min(result, default=0) < 1:
-        raise Misfit(f"{result} are no sizes or steps for a window of {len(window)} axes")
+        raise ShapeError(f"{result} are no sizes or steps for a window of {len(window)} axes")
     return result
 
 
-def _pairs(
+def padding_pairs(
     x: Value, pads: Pads, spans: Sequence[int], strides: Sequence[int]
 ) -> list[tuple[int, int]] | None:
     """(before, after) by axis; None where that depends on the size of a free axis."""
@@ -157,6 +155,6 @@ def _settings(
     """The attributes that convolution and pooling share."""
     for size, span, pair in zip(x.shape[2:], spans, pairs, strict=True):
         if size is not None and size + sum(pair) < span:
-            raise Misfit(f"its input {x} is smaller than its window {list(spans)}")
+            raise ShapeError(f"its input {x} is smaller than its window {list(spans)}")
     before, after = zip(*pairs, strict=True)
     return {"kernel_shape": list(window), "strides": list(strides), "pads": [*before, *after]}

@@ -57,6 +57,7 @@ def _flags(options: Options) -> Iterator[str]:
         "--stacks-only": options.stacks_only,
         "--batch-first": options.batch_first,
         "--assume-defaults": options.assume_defaults,
+        "--placeholders": options.placeholders,
         "--strict": options.strict,
         "--no-verify": not options.verify,
         "--runtime": options.runtime,

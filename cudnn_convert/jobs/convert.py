@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -20,15 +20,18 @@ from cudnn_convert.checkpoint.report import FileReport, Report
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.checks.readback import check_parameters, read_back
 from cudnn_convert.containers.publish import refuse_existing, staged
-from cudnn_convert.core.notes import listed
+from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, ConvertError, EnvironmentFault, Refused, UsageError
-from cudnn_convert.frameworks import FORMATS
+from cudnn_convert.frameworks import FORMATS, REFERENCE
 from cudnn_convert.frameworks.detect import source_format, target_format
 from cudnn_convert.frameworks.loading import fact_notes, load_checkpoint
 from cudnn_convert.jobs.command_line import convert_command
 from cudnn_convert.jobs.flags import checked_options
 from cudnn_convert.jobs.remap import chosen_stacks, prepare_export
 from cudnn_convert.rnn.stack import Stack
+
+if TYPE_CHECKING:
+    from cudnn_convert.checkpoint.builder import Builder
 
 Mode = Literal["rewrite", "export", "model"]
 
@@ -134,7 +137,12 @@ def _write(
     """Returns the stacks as they were handed to the writer, and the writer's account."""
     if mode == "export":
         export = prepare_export(source, target, options)
-        written = target.writer().write(export, path, options)
+        if target.parts.write_model:
+            from cudnn_convert.jobs.whole_model import write_stacks
+
+            written = write_stacks(export, target, path, options)
+        else:
+            written = target.writer().write(export, path, options)
         written.notes[:0] = export.notes
         return export.stacks, written
     if options.dtype is not None:
@@ -184,9 +192,28 @@ def _check(
             raise CheckFailed(f"the output still needs cuDNN: {listed(left)}")
         target.rewriter().check_structure(source, output, options)
         report.checked.append("structure")
-    if options.runtime:
+    # Bare stacks in the reference format were compared cell by cell, and hold nothing else.
+    if written.graph and (mode == "model" or target is not REFERENCE):
+        _run_whole_model(written.graph, target, path, options, report)
+    if options.runtime and (target.parts.run or not written.graph):
         from cudnn_convert.checks.runtime import check_runtime
 
         options.progress("running")
         if check_runtime(stacks, written, output, report.notes, exported=mode == "export"):
+            report.checked = list(dict.fromkeys([*report.checked, "runtime"]))
+
+
+def _run_whole_model(
+    graph: Builder, target: Format, path: Path, options: Options, report: Report
+) -> None:
+    from cudnn_convert.checkpoint.library import NotRunnable
+    from cudnn_convert.checks.whole_model import check_whole_model
+
+    options.progress("running")
+    try:
+        if check_whole_model(graph, target, path):
             report.checked.append("runtime")
+    except NotRunnable as reason:
+        if options.runtime:
+            raise EnvironmentFault(f"--runtime: {reason}") from None
+        report.notes.append(Note("hint", "", str(reason)))

@@ -23,6 +23,7 @@ def checked_options(options: Options, origin: Format, target: Format) -> Options
         "--architecture": options.architecture is not None,
         "--model": options.model_key is not None,
         "--input-shape": bool(options.input_shapes),
+        "--placeholders": options.placeholders,
         "--target-forget-bias": options.target_forget_bias is not None,
     }
     for flag in filter(given.get, given):

@@ -175,6 +175,20 @@ class Stack:
     def cell(self) -> Cell:
         return self.shape.cell
 
+    @property
+    def activation(self) -> str:
+        """Of the candidate, and of an LSTM's output."""
+        return self.variant.activation or ("relu" if self.cell == "rnn_relu" else "tanh")
+
+    @property
+    def state_count(self) -> int:
+        """An LSTM carries h and c from step to step; the other cells only h."""
+        return 2 if self.cell == "lstm" else 1
+
+    @property
+    def cell_count(self) -> int:
+        return self.shape.num_layers * self.shape.directions
+
     def is_unknown(self, key: str) -> bool:
         return self.origins.get(key) == "unknown"
 

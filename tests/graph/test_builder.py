@@ -17,9 +17,10 @@ from cudnn_convert.checks.readback import check_parameters
 from cudnn_convert.core.arrays import FLOAT32
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.read import reader
+from cudnn_convert.frameworks.onnx.write.model import write_model
 from cudnn_convert.graph import functional as layers
 from cudnn_convert.graph import shaping, windows
-from cudnn_convert.graph.tracing import INT64
+from cudnn_convert.graph.nodes import INT64
 from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.stack import Shape, Variant
 from tests.cases import assert_close
@@ -38,7 +39,8 @@ def run(tmp_path):
     def finish(builder, outputs, *inputs):
         for value in outputs:
             builder.output("y", value)
-        written = builder.save(tmp_path / "model.onnx")
+        written = write_model(builder, tmp_path / "model.onnx", builder.options)
+        builder.notes += written.notes
         output = reader.read(tmp_path / "model.onnx", Facts())
         check_parameters(builder.source.stacks, written, output)
         return run_onnx(tmp_path / "model.onnx", *inputs)
@@ -146,7 +148,7 @@ def test_all_failures_are_collected_but_not_their_consequences(tmp_path):
     builder.layer("third", "Dense", layers.dense, x, Tensor.full((2, 4), 1, FLOAT32))
     builder.output("y", y)
     with pytest.raises(Refused, match=r"(?s)2 layers.*first \(Odd\).*third.*--stacks-only"):
-        builder.save(tmp_path / "model.onnx")
+        builder.check_complete()
 
 
 def test_an_input_of_unknown_rank_asks_for_its_shape():

@@ -27,6 +27,7 @@ from cudnn_convert.checks.verify.weight_pairing import WeightSide, pair_weights
 from cudnn_convert.checks.verify.weights import weights_of
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.rnn.compare import StackCell, cells_of
 from cudnn_convert.rnn.packed import describe
 from cudnn_convert.rnn.stack import Stack
@@ -77,7 +78,7 @@ def _compare(request: Request, a: Checkpoint, b: Checkpoint, report: VerifyRepor
             report.notes += _cautions(match, names_b)
     report.weights = _swapped_stacks(pairing.matches, report, a, b)
     # A layer that is called twice is two stacks in ONNX and one in Keras, whatever the source had.
-    calls_differ = bool({a.format, b.format} & {"onnx", "keras", "keras-h5"})
+    calls_differ = any(FORMATS[side.format].regroups_calls for side in (a, b))
     lonely = [*_lonely(pairing.lonely_a, ours.stacks, calls_differ), *ours.missing]
     report.unpaired = [f"A: {what}" for what in lonely]
     if not request.stacks:

@@ -29,8 +29,6 @@ from cudnn_convert.rnn.compare import rows_of
 from cudnn_convert.rnn.packed import describe
 from cudnn_convert.rnn.stack import Stack
 
-_HOLD_KERAS_LAYERS = ("keras", "keras-h5", "tensorflow")
-
 
 def against_recording(request: Request, a: Checkpoint, report: VerifyReport) -> None:
     has_model = not FORMATS[a.format].is_state_dict
@@ -68,7 +66,8 @@ class _Runs:
 
     def replays(self, cells: Cells) -> Iterator[Replay]:
         yield Replay(cells, self.recording, self.request.tolerance)
-        if self.checkpoint.format in _HOLD_KERAS_LAYERS and any(map(runs_only_backwards, cells)):
+        may_be_flipped = FORMATS[self.checkpoint.format].reverses_backward_output
+        if may_be_flipped and any(map(runs_only_backwards, cells)):
             yield Replay(cells, self.recording, self.request.tolerance, flipped=True)
 
     def open_facts(self, cells: Cells) -> list[OpenFact]:

@@ -9,9 +9,8 @@ import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.core.arrays import FLOAT64, Array, epsilon, is_float
+from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.rnn.stack import CellWeights, Stack
-
-_FOLDING_FORMATS = ("onnx", "keras", "keras-h5")
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Folded:
 
 
 def folded_for(stacks: list[Stack], other: Checkpoint) -> Folded:
-    if other.format not in _FOLDING_FORMATS:
+    if not FORMATS[other.format].folds_projections:
         return Folded(stacks)
     result = Folded()
     for stack in stacks:

@@ -81,9 +81,9 @@ class _Search:
 
     def _buffer_shape(self, source: Checkpoint) -> list[Setting]:
         """Of the undescribed buffer that the recording belongs to."""
-        inputs, outputs = self.recording.x.shape[2], self.recording.y.shape[-1]
+        inputs = self.recording.x.shape[2]
         found: dict[_Guess, None] = {}
-        for buffer in source.buffers:
+        for buffer, outputs in itertools.product(source.buffers, self.recording.output_sizes):
             for shape in choices.buffer_shapes(buffer, source.facts, inputs, outputs):
                 stack = choices.buffer_stack(buffer, shape, source.facts)
                 if self._agrees(rows_of(stack)):
@@ -124,7 +124,7 @@ class _Search:
     def _chains(self, stacks: Sequence[Stack]) -> Iterator[Cells]:
         runnable = [stack for stack in stacks if can_run(stack.variant)]
         for _, cells in choices.chains(runnable, self.recording.x.shape[2]):
-            if choices.output_size(cells) == self.recording.y.shape[-1]:
+            if choices.output_size(cells) in self.recording.output_sizes:
                 yield cells
 
     def _agrees(self, cells: Cells) -> bool:

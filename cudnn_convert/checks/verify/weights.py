@@ -75,7 +75,7 @@ def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[W
     for layer in checkpoint.layers:
         if not any(source in left_out for source in layer.sources):
             adapted.update(layer.sources)
-            module = layer.constructor.partition("(")[0]
+            module = type(layer).__name__
             weights += [
                 Weight(f"{layer.name}.{role}", tensor, spelling(layer.name), role, True, module)
                 for role, tensor in layer.state.items()
@@ -106,7 +106,7 @@ def same_values(a: Weight, b: Weight, tolerance: float | None) -> bool:
     """Axes may be in another order only where the order of one side is unknown."""
     is_fixed = (a.in_torch_shape and b.in_torch_shape) or a.name == b.name
     # A product with one-hot vectors is an embedding, whose table is the other way round.
-    is_fixed &= {a.module, b.module} != {"nn.Embedding", "nn.Linear"}
+    is_fixed &= {a.module, b.module} != {"Embedding", "Linear"}
     limit = max(tolerance or 0.0, a.slack, b.slack)
     return _equal_in_some_order(a.tensor, b.tensor, limit, is_fixed)
 

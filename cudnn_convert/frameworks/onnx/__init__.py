@@ -41,7 +41,6 @@ ONNX = Format(
     Parts(
         __name__,
         read="read.reader",
-        write="write.writer",
         rewrite="rewrite",
         write_model="write.model",
         run="run",

@@ -90,3 +90,13 @@ SAFETENSORS = replace(
     holds_any_array=False,
     needs_extension=True,
 )
+MODULE = Format(
+    "torch-module",
+    "PyTorch source of the whole model, with its weights beside it",
+    (".py",),
+    None,
+    Parts(__name__, read="read.module", write_model="write.module.writer"),
+    layouts=("gemm",),
+    target_flags=frozenset({"--placeholders"}),
+    runnable=True,
+)

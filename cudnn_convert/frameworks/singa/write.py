@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused

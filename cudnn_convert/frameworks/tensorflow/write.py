@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UsageError

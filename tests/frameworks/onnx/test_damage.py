@@ -31,7 +31,7 @@ def with_external_data(folder, **place):
 
 def test_only_onnx_files_are_recognised():
     for path in filter(lambda path: path.is_file(), DATA.rglob("*")):
-        assert (ONNX.recognise(Probe(path)) == "onnx") == (path.suffix == ".onnx"), path
+        assert (ONNX.recognise(Probe(path)) is True) == (path.suffix == ".onnx"), path
 
 
 def test_detection_goes_by_content_and_does_not_import_onnx(tmp_path):

@@ -39,7 +39,7 @@ def test_recorded_outputs(recorded, tmp_path):
 def test_other_cells_are_described_but_not_given_to_torch(recorded, tmp_path):
     x, y = recorded.probe()
     assert_close(run_stack(cudnn_convert.load(recorded.entry).stacks[0], x), y)
-    with pytest.raises(cudnn_convert.Refused, match="cannot express"):
+    with pytest.raises(cudnn_convert.Refused, match=r"it has|cannot express"):
         cudnn_convert.convert(recorded.entry, tmp_path / "out.safetensors")
 
 

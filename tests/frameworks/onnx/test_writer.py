@@ -83,13 +83,12 @@ def test_weights_past_the_limit_go_to_a_file_beside_the_model(tmp_path, monkeypa
     assert_close(run_onnx(path, sequence(3))[0], output_of(module, sequence(3)))
 
 
-def test_an_activation_that_onnx_lacks_is_refused(tmp_path):
-    source = case("keras/plain_hard_sigmoid_weights").entry
-    with pytest.raises(cudnn_convert.Refused, match="the activation selu"):
-        cudnn_convert.convert(
-            source,
-            tmp_path / "m.onnx",
-            stacks_only=True,
-            facts=["activation=selu"],
-            assume_defaults=True,
-        )
+def test_an_activation_that_onnx_lacks_runs_in_a_scan(tmp_path):
+    import keras
+
+    layer = keras.layers.LSTM(4, activation="selu", return_sequences=True)
+    model = keras.Sequential([keras.Input((None, 3)), layer])
+    model.save(tmp_path / "m.keras")
+    cudnn_convert.convert(tmp_path / "m.keras", tmp_path / "m.onnx", stacks_only=True)
+    (y,) = run_onnx(tmp_path / "m.onnx", sequence(3))
+    assert_close(y.swapaxes(0, 1), model(sequence(3).swapaxes(0, 1)))

@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import Cursor
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource

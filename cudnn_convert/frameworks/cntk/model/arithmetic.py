@@ -14,9 +14,8 @@ from cudnn_convert.frameworks.cntk.file.ops import (
 from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item, aligned
 from cudnn_convert.frameworks.cntk.read.graph import Node
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 _REDUCTIONS = {"LogSum": "LogSumExp"} | {n: n for n in ("Sum", "Mean", "Max", "Min", "Prod")}
 
@@ -99,7 +98,7 @@ def times(node: Node, matrix: Item, x: Item) -> Item:
         sizes = [*shaping.sizes(product)[:dynamic], *rows, *columns[dynamic + summed :]]
         y = Item(shaping.reshape(product, sizes), dynamic, x.lengths or matrix.lengths)
     if node.attributes.get("inferInputRankToMap") == SUM_OVER_TIME and y.dynamic == SEQUENCE:
-        return Item(layers.reduce(y.padded(0), "Sum", [1]), BATCH)
+        return Item(functional.reduce(y.padded(0), "Sum", [1]), BATCH)
     return y
 
 
@@ -125,8 +124,8 @@ def one_hot(node: Node, ids: Item) -> Item:
 def embedding(node: Node, table: Item, ids: Item) -> Item:
     """A product with one-hot vectors, which are zero for an id outside the table."""
     wanted, count = _classes(ids), table.shape[0] or 0
-    inside = layers.clip(wanted, 0, count - 1)
-    rows = layers.embedding(inside, table.value)
+    inside = functional.clip(wanted, 0, count - 1)
+    rows = functional.embedding(inside, table.value)
     found = shaping.unsqueeze(inside.op("Equal", wanted), wanted.rank)
     return ids.holding(rows * found.cast(rows.dtype))
 
@@ -137,7 +136,7 @@ def gather(node: Node, ids: Item, table: Item) -> Item:
     axis = table.axis(node.attributes["axis"]) if "axis" in node.attributes else 0
     if axis:
         raise Unsupported("it gathers along an axis other than the first")
-    return ids.holding(layers.embedding(ids.value, table.value))
+    return ids.holding(functional.embedding(ids.value, table.value))
 
 
 def reduced_axes(node: Node) -> list[Axis]:
@@ -160,7 +159,7 @@ def reduce_elements(node: Node, x: Item) -> Item:
 
 def _reduced(x: Value, name: str, axes: list[int], keep: bool) -> Value:
     if name in _REDUCTIONS:
-        return layers.reduce(x, _REDUCTIONS[name], axes, keep)
+        return functional.reduce(x, _REDUCTIONS[name], axes, keep)
     if name not in ("Argmax", "Argmin") or len(axes) > 1:
         raise Unsupported(f"the reduction {name}")
     return x.op(f"Arg{name[3:].title()}", axis=axes[0], keepdims=int(keep)).cast(x.dtype)
@@ -178,7 +177,7 @@ def batch_norm(node: Node, x: Item, *statistics: Item) -> Item:
     spatial = node.attributes["spatial"]
     size = x.shape[0] if spatial and x.rank else math.prod(size or 0 for size in x.shape)
     if any(item.dynamic for item in statistics) or {v.shape for v in vectors} != {(size,)}:
-        raise Misfit(f"its statistics do not fit its input {x.value}")
+        raise ShapeError(f"its statistics do not fit its input {x.value}")
 
     def normalise(batch: Value) -> Value:
         as_it_is = batch.rank == 2 or (spatial and x.rank)
@@ -192,5 +191,5 @@ def batch_norm(node: Node, x: Item, *statistics: Item) -> Item:
 def cosine(node: Node, x: Item, y: Item) -> Item:
     left, right = aligned([x, y])
     a, b = left.flat(), right.flat()
-    norms = layers.reduce(a, "L2", [-1]) * layers.reduce(b, "L2", [-1])
-    return left.holding(layers.reduce(a * b, "Sum", [-1]) / norms)
+    norms = functional.reduce(a, "L2", [-1]) * functional.reduce(b, "L2", [-1])
+    return left.holding(functional.reduce(a * b, "Sum", [-1]) / norms)

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from cudnn_convert.containers.limits import MAX_RANK, check_limit
 from cudnn_convert.frameworks.cntk.file.schema import Axis
 from cudnn_convert.frameworks.cntk.read.constants import numpy_axis
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import INT64, ShapeError, Value
 
 STATIC, BATCH, SEQUENCE = 0, 1, 2
 
@@ -39,7 +38,7 @@ class Item:
         """The value's axis for a static axis of CNTK's."""
         found = numpy_axis(axis, self.rank)
         if found is None:
-            raise Misfit(f"its input {self.value} has no static axis {axis.name}")
+            raise ShapeError(f"its input {self.value} has no static axis {axis.name}")
         return self.dynamic + found
 
     def widened(self, rank: int = 0, dynamic: int = STATIC) -> Item:
@@ -58,13 +57,13 @@ class Item:
     def per_sample(self, function: Callable[[Value], Value]) -> Item:
         """Applies a layer that takes exactly one leading axis."""
         if self.dynamic == SEQUENCE:
-            return self.holding(layers.per_step(self.value, function))
+            return self.holding(functional.per_step(self.value, function))
         y = function(self.widened(dynamic=BATCH).value)
         return self.holding(y if self.dynamic else shaping.squeeze(y, 0))
 
     def sequence(self) -> Value:
         if self.dynamic != SEQUENCE:
-            raise Misfit(f"its input {self.value} is no sequence")
+            raise ShapeError(f"its input {self.value} is no sequence")
         return self.value
 
     def step_counts(self) -> Value:
@@ -74,7 +73,7 @@ class Item:
 
     def live(self, rank: int, shift: int = 0) -> Value:
         """Whether step t + shift lies within its sequence, to broadcast against this rank."""
-        steps = layers.positions(self.sequence(), 1, rank) + shift
+        steps = functional.positions(self.sequence(), 1, rank) + shift
         return steps.op("Less", shaping.unsqueeze(self.step_counts(), *range(1, rank)))
 
     def padded(self, fill: float) -> Value:

@@ -12,7 +12,7 @@ from cudnn_convert.frameworks.cntk.model.sequences import start_state
 from cudnn_convert.frameworks.cntk.read.graph import Graph, Node, strong_components
 from cudnn_convert.frameworks.cntk.read.stacks import sites_of
 from cudnn_convert.graph import loops, shaping
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 _ALONG_TIME = ("Where", "UnpackSequence", "ToSequence", "ToSequenceLike", "GatherPacked")
@@ -117,7 +117,7 @@ class Loop:
         outer = [v for v in dict.fromkeys(used) if self.graph.producer(v) not in self._members]
         scanned = {value: items[value] for value in outer if items[value].dynamic == SEQUENCE}
         if not scanned:
-            raise Misfit("no sequence drives its loop")
+            raise ShapeError("no sequence drives its loop")
         driver = next((x for x in scanned.values() if x.lengths), next(iter(scanned.values())))
         sequences = [shaping.swap(item.value, 0, 1) for item in scanned.values()]
         if driver.lengths:
@@ -152,7 +152,7 @@ class Loop:
 
         groups = list(strong_components([n for n in self.nodes if n in body], upstream))
         if any(map(self.graph.is_loop, groups)):
-            raise Misfit("it depends on itself within one step")
+            raise ShapeError("it depends on itself within one step")
         return [node for (node,) in groups]
 
     def _state(

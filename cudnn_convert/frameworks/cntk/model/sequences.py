@@ -15,9 +15,8 @@ from cudnn_convert.frameworks.cntk.model.dynamic_axes import (
 )
 from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time
 from cudnn_convert.frameworks.cntk.read.weights import per_axis
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported
 
 
 def start_state(initial: Item, backwards: bool) -> Item:
@@ -31,13 +30,13 @@ def delay(node: Node, x: Item, initial: Item) -> Item:
         raise Unsupported("it looks several steps into another sequence")
     x, start = aligned([x, start_state(initial, backwards)])
     value = x.sequence()
-    steps = layers.positions(value, 1, 1)
+    steps = functional.positions(value, 1, 1)
     if backwards:
         last = shaping.squeeze(value.op("Shape", start=1, end=2), 0) - 1
         source, inside = (steps + offset).op("Min", last), x.live(value.rank, offset)
     else:
         source = (steps - offset).op("Max", 0)
-        inside = layers.positions(value, 1).op("GreaterOrEqual", offset)
+        inside = functional.positions(value, 1).op("GreaterOrEqual", offset)
     moved = value.op("Gather", source, axis=1, dims=value.dims)
     return x.holding(inside.op("Where", moved, start.value))
 
@@ -50,11 +49,11 @@ def where(node: Node, condition: Item) -> Item:
     """Each step's index, as often as the condition's running sum passes a whole number there."""
     weights = condition.holding(condition.flat()).padded(0)
     if condition.dynamic != SEQUENCE or weights.shape[2] != 1:
-        raise Misfit(f"its condition {condition.value} is no sequence of scalars")
+        raise ShapeError(f"its condition {condition.value} is no sequence of scalars")
     totals = shaping.squeeze(weights, 2).cast(FLOAT32).op("CumSum", 1).op("Ceil").cast(INT64)
     lengths = shaping.select(totals, 1, -1)
     # The step at place j is the number of steps whose total is j or less.
-    width = shaping.Free(layers.reduce(lengths, "Max", [0], keep=True) + 1)
+    width = shaping.Free(functional.reduce(lengths, "Max", [0], keep=True) + 1)
     zeros = shaping.expand(totals.like(0), [shaping.sizes(totals)[0], width])
     ones = shaping.expand(totals.like(1), shaping.sizes(totals))
     counts = zeros.op("ScatterElements", totals, ones, axis=1, reduction="add")
@@ -74,7 +73,7 @@ def gather_steps(node: Node, x: Item, index: Item) -> Item:
 def scatter_steps(node: Node, x: Item, index: Item, like: Item) -> Item:
     """Each step of x goes to the place that the index lists; other places are zero."""
     listed = index.widened(dynamic=SEQUENCE).padded(-1)
-    places = layers.positions(like.sequence(), 1, 3)
+    places = functional.positions(like.sequence(), 1, 3)
     hits = shaping.unsqueeze(listed.cast(INT64), 1).op("Equal", places)
     source = x.widened(dynamic=SEQUENCE)
     rows = hits.cast(x.value.dtype).op("MatMul", source.holding(source.padded(0)).flat())
@@ -90,7 +89,7 @@ def unpack(node: Node, x: Item) -> list[Item]:
 
 def to_sequence(node: Node, x: Item, lengths: Item | None = None) -> Item:
     if x.dynamic != BATCH or not x.rank:
-        raise Misfit(f"its input {x.value} is no batch of tensors")
+        raise ShapeError(f"its input {x.value} is no batch of tensors")
     if lengths is None or lengths.dynamic == STATIC:
         return Item(x.value, SEQUENCE)
     return Item(x.value, SEQUENCE, shaping.select(lengths.flat(), 1, 0).cast(INT64))
@@ -113,7 +112,7 @@ def convolved_lengths(node: Node, kernel: Item, x: Item) -> Item:
 
 def unpack_batch(node: Node, x: Item) -> Item:
     if x.dynamic != BATCH:
-        raise Misfit(f"its input {x.value} is no batch of tensors")
+        raise ShapeError(f"its input {x.value} is no batch of tensors")
     return Item(x.value, STATIC)
 
 

@@ -24,7 +24,7 @@ from cudnn_convert.frameworks.cntk.model.table import TABLE
 from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time, output_of, strong_components
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
 from cudnn_convert.frameworks.cntk.read.stacks import sites_of
-from cudnn_convert.graph.tracing import Value
+from cudnn_convert.graph.nodes import Value
 
 _Items = MutableMapping[str, Item]
 

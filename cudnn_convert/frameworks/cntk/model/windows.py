@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item
 from cudnn_convert.frameworks.cntk.read.graph import Node
 from cudnn_convert.frameworks.cntk.read.weights import per_axis
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping, windows
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def _slides(node: Node, window: tuple[int | None, ...] | list[int]) -> list[_Sli
         for size, stride, dilation, automatic, lower, upper in zip(window, *settings, strict=True)
     ]
     if any(min(slide.size, slide.stride, slide.dilation) < 1 for slide in slides):
-        raise Misfit("its window has a size or a stride that is not stated")
+        raise ShapeError("its window has a size or a stride that is not stated")
     return slides
 
 
@@ -107,7 +106,7 @@ def _crop(slide: _Slide, length: int | None, wanted: int) -> tuple[int, int]:
     if wanted <= 0:
         return slide.pads(1) or (0, 0)
     if length is None or slide.count(wanted) != length:
-        raise Misfit(f"an input of {length} does not give its output size {wanted}")
+        raise ShapeError(f"an input of {length} does not give its output size {wanted}")
     lower = (slide.pads(wanted) or (0, 0))[0]
     return lower, (length - 1) * slide.stride + slide.span - lower - wanted
 
@@ -118,7 +117,7 @@ def pooling(node: Node, x: Item) -> Item:
     if min(window) < 0:  # global, over axes whose size is open
         count = x.rank - 1 if window == [-2] else len(window)
         axes = range(-count, 0)
-        return x.holding(layers.reduce(x.value, "Max" if maximum else "Mean", axes, keep=True))
+        return x.holding(functional.reduce(x.value, "Max" if maximum else "Mean", axes, keep=True))
     slides = _slides(node, window)
     while len(slides) > 1 and slides[0].size == slides[0].stride == 1:
         del slides[0]

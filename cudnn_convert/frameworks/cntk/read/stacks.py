@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers.limits import check_limit
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource

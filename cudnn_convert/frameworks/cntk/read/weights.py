@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, Layer, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.cntk.file.ops import CONSTANT, DELAYS, SUM_OVER_TIME
 from cudnn_convert.frameworks.cntk.file.schema import Record
 from cudnn_convert.frameworks.cntk.read.constants import Statics
 from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.graph.layers import Layer
 
 
 def name_weights(graph: Graph, statics: Statics, in_stacks: set[Node]) -> dict[str, str]:

@@ -153,7 +153,7 @@ class Emitter:
         if (key := (weights, dtype, kind, stack.variant.reset_before)) not in self._shared:
             tensors = _parameters(stack, weights).items()
             self._shared[key] = {name: self.weight(kind, tensor, name) for name, tensor in tensors}
-        sizes = [shape.state_size, shape.hidden_size][: 1 + (stack.cell == "lstm")]
+        sizes = [shape.state_size, shape.hidden_size][: stack.state_count]
         zero = self.weight(CONSTANT, Tensor.full((1,), 0.0, dtype))
         delay = "FutureValue" if stack.runs_backwards(direction) else "PastValue"
         outer = []

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import h5py
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import counted, listed
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.keras.file.classes import ALL_ROLES, CODE_LAYERS, STATISTICS, roles_of

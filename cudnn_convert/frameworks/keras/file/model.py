@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -195,21 +195,6 @@ def rewire(model: KerasLayer, change: Callable[[Port], Port]) -> None:
             for call in layer.calls
         ]
     model.inputs, model.outputs = map_ports(model.inputs, change), map_ports(model.outputs, change)
-
-
-class Names:
-    """Hands out each name once, in constant time however often one is asked for."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._counts = dict.fromkeys(taken, 0)
-
-    def claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._counts:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._counts[name] = 0
-        return name
 
 
 def stand_in(layer: KerasLayer, parts: list[tuple[str, dict[str, Any]]]) -> None:

@@ -7,9 +7,10 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.keras.file.legacy import TOP_LEVEL
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Names, rewire
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, rewire
 from cudnn_convert.frameworks.keras.file.parse import name_paths
 
 
@@ -24,7 +25,9 @@ def new_names(model: KerasLayer) -> dict[KerasLayer, str]:
     """For each layer below the model, a legal name that its siblings do not have."""
     names = {}
     for parent in model.walk():
-        taken = Names(child.name for child in parent.layers if legal_name(child.name) == child.name)
+        taken = UniqueNames(
+            child.name for child in parent.layers if legal_name(child.name) == child.name
+        )
         kept = set()
         for child in parent.layers:
             legal = legal_name(child.name)

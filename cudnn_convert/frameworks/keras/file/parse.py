@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_limit
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.keras.file.classes import (
     CHILD_KEYS,

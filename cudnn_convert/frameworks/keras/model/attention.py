@@ -8,9 +8,8 @@ import math
 from cudnn_convert.frameworks.keras.model.elementwise import masked_softmax
 from cudnn_convert.frameworks.keras.model.masks import zeroed
 from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import BOOL, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 
 _STRIPS_MASKS = (3, 8)
 """From then, MultiHeadAttention takes the masks off its inputs, and ignores `query_mask`."""
@@ -20,7 +19,7 @@ def _attention(at: Site) -> list[Flow]:
     at.ignore("dropout")
     query, value, *rest = (flow.value.cast(at.builder.dtype) for flow in at.flows)
     if query.rank != 3 or value.rank != 3:
-        raise Misfit(f"it takes two batches of sequences, not {query} and {value}")
+        raise ShapeError(f"it takes two batches of sequences, not {query} and {value}")
     query_mask, value_mask = (None if at.is_mask_off else flow.mask for flow in at.flows[:2])
     if given := at.keyword("mask"):
         query_mask, value_mask = (flow and flow.value.cast(BOOL) for flow in given[:2])
@@ -44,15 +43,17 @@ def _scores(at: Site, query: Value, key: Value) -> Value:
         return query.op("MatMul", shaping.swap(key, 1, 2)) * scale
     pairs = shaping.unsqueeze(query, 2) + shaping.unsqueeze(key, 1)
     if additive:
-        return layers.reduce(pairs.op("Tanh") * scale, "Sum", [-1])
+        return functional.reduce(pairs.op("Tanh") * scale, "Sum", [-1])
     if mode != "concat":
         raise Unsupported(f"the score mode {mode}")
-    return layers.reduce((pairs * scale).op("Tanh"), "Sum", [-1]) * at.weight("concat_score_weight")
+    return functional.reduce((pairs * scale).op("Tanh"), "Sum", [-1]) * at.weight(
+        "concat_score_weight"
+    )
 
 
 def _causal(query: Value, value: Value) -> Value:
     """(query steps, value steps): where the value is not later than the query."""
-    return layers.positions(value, 1, 2).op("LessOrEqual", layers.positions(query, 1, 3))
+    return functional.positions(value, 1, 2).op("LessOrEqual", functional.positions(query, 1, 3))
 
 
 def _multi_head(at: Site) -> list[Flow]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.model.site import LayerFunction, Site
-from cudnn_convert.graph.tracing import Value
+from cudnn_convert.graph.nodes import Value
 
 _TELLING_OPTION = {
     "RandomFlip": "mode",

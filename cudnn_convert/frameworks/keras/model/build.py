@@ -20,8 +20,7 @@ from cudnn_convert.frameworks.keras.model.walk import input_layers, run_model
 from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
 from cudnn_convert.frameworks.keras.rewrite.standalone import repeating_layers, settle_activations
-from cudnn_convert.frameworks.onnx.write.saving import live_nodes
-from cudnn_convert.graph.tracing import Dims, Unsupported
+from cudnn_convert.graph.nodes import Dims, Unsupported, live_nodes
 
 _MOST_TRIALS = 8
 _INTEGER_TYPES = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
@@ -71,8 +70,9 @@ def _settled_dims(source: Checkpoint, options: Options, model: KerasLayer) -> Di
 
 def _with_free_time(first: Context, model: KerasLayer, shapes: list[Dims | None]) -> Builder:
     source, options, inputs = first.builder.source, first.builder.options, first.builder.inputs
-    live_nodes(first.builder.nodes, needed := set(first.ids))
-    ids = {index for index, value in enumerate(inputs) if value.name in needed}
+    before_ids = live_nodes(first.builder.nodes, first.ids)
+    needed = {*first.ids, *(value for node in before_ids for value in node.used_values())}
+    ids = {index for index, value in enumerate(inputs) if value in needed}
     fixed = [
         index
         for index, dims in enumerate(shapes)

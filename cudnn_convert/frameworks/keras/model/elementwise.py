@@ -15,18 +15,17 @@ from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.model.masks import any_along, differs, zeroed
 from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site, flat, keeping_mask
 from cudnn_convert.frameworks.keras.read.cells import activation_name
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import Unsupported, Value
 
 _EPSILON = 1e-7
 """Keras's `epsilon()`."""
 
 KERAS_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "softmax": layers.softmax,
-    "softmax_v2": layers.softmax,
-    "log_softmax": lambda x: layers.softmax(x, log=True),
-    "log_softmax_v2": lambda x: layers.softmax(x, log=True),
+    "softmax": functional.softmax,
+    "softmax_v2": functional.softmax,
+    "log_softmax": lambda x: functional.softmax(x, log=True),
+    "log_softmax_v2": lambda x: functional.softmax(x, log=True),
     "leaky_relu": lambda x: x.op("LeakyRelu", alpha=0.2),
     "hard_silu": lambda x: x.op("HardSwish"),
     "hard_swish": lambda x: x.op("HardSwish"),
@@ -63,7 +62,9 @@ def activate(at: Site, x: Value, key: str = "activation") -> Value:
         raise Unsupported("a custom activation")
     if name == "hard_sigmoid":
         return x.op("HardSigmoid", alpha=at.context.document.defaults.hard_sigmoid_slope, beta=0.5)
-    return KERAS_ACTIVATIONS[name](x) if name in KERAS_ACTIVATIONS else layers.activation(x, name)
+    return (
+        KERAS_ACTIVATIONS[name](x) if name in KERAS_ACTIVATIONS else functional.activation(x, name)
+    )
 
 
 def _dense(at: Site) -> Value:
@@ -71,14 +72,14 @@ def _dense(at: Site) -> Value:
     at.require_sizes(at.x, -1)
     y = at.x.op("MatMul", at.builder.weight(at.weight("kernel"), "kernel"))
     bias = at.optional("bias", "use_bias")
-    return activate(at, y + layers.named(y, bias, "bias") if bias else y)
+    return activate(at, y + functional.named(y, bias, "bias") if bias else y)
 
 
 def _embedding(at: Site) -> Flow:
     at.ignore("output_dim")
-    at.context.ids.append(at.raw.name)
+    at.context.ids.append(at.raw)
     mask = differs(at.raw.cast(FLOAT32), 0) if at.option("mask_zero") else None
-    return Flow(layers.embedding(at.raw, at.weight("embeddings")), mask)
+    return Flow(functional.embedding(at.raw, at.weight("embeddings")), mask)
 
 
 def _masking(at: Site) -> Flow:
@@ -100,7 +101,7 @@ def _relu(at: Site) -> Value:
     x, slope = at.x, _slope(at, 0)
     threshold, top = _number(at, "threshold", 0), _number(at, "max_value", math.inf)
     y = x.op("ThresholdedRelu", alpha=threshold) if threshold else x.op("Relu")
-    y = y if top == math.inf else layers.clip(y, 0, top)
+    y = y if top == math.inf else functional.clip(y, 0, top)
     return y - (threshold - x).op("Relu") * slope if slope else y
 
 
@@ -108,7 +109,7 @@ def _prelu(at: Site) -> Value:
     at.ignore("shared_axes")
     alpha = at.weight("alpha")
     at.require_sizes(at.x, *(i - alpha.ndim for i, size in enumerate(alpha.shape) if size > 1))
-    return at.x.op("Relu") - (-at.x).op("Relu") * layers.named(at.x, alpha, "alpha")
+    return at.x.op("Relu") - (-at.x).op("Relu") * functional.named(at.x, alpha, "alpha")
 
 
 def masked_softmax(x: Value, mask: Value | None, axes: Sequence[int], replace: bool) -> Value:
@@ -121,8 +122,8 @@ def masked_softmax(x: Value, mask: Value | None, axes: Sequence[int], replace: b
 
 def softmax_over(x: Value, axes: Sequence[int], log: bool = False) -> Value:
     if len(axes) == 1:
-        return layers.softmax(x, axes[0], log)
-    logarithm = x - layers.reduce(x, "LogSumExp", axes, keep=True)
+        return functional.softmax(x, axes[0], log)
+    logarithm = x - functional.reduce(x, "LogSumExp", axes, keep=True)
     return logarithm if log else logarithm.op("Exp")
 
 
@@ -149,7 +150,7 @@ def _axes(at: Site) -> list[int]:
 
 def _spread(at: Site, values: Tensor | Value, axes: Sequence[int], label: str) -> Value:
     """Numbers for each position on these axes, shaped to broadcast against the input."""
-    x, weight = at.x, layers.named(at.x, values, label)
+    x, weight = at.x, functional.named(at.x, values, label)
     at.require_sizes(x, *axes)
     if list(axes) != sorted(axes):
         raise Unsupported(f"the axes {list(axes)} are not in order")
@@ -176,7 +177,7 @@ def _batch_norm(at: Site) -> Value:
     if len(axes) == mean.ndim == 1:
         at.require_sizes(at.x, *axes)
         scale, offset = at.optional("gamma", "scale"), at.optional("beta", "center")
-        return layers.batch_norm(at.x, scale, offset, mean, variance, epsilon, axes[0])
+        return functional.batch_norm(at.x, scale, offset, mean, variance, epsilon, axes[0])
     deviation = (_spread(at, variance, axes, "variance") + epsilon).op("Sqrt")
     return _scaled(at, (at.x - _spread(at, mean, axes, "mean")) / deviation, axes)
 
@@ -184,17 +185,19 @@ def _batch_norm(at: Site) -> Value:
 def _layer_norm(at: Site) -> Value:
     axes, epsilon = _axes(at), _number(at, "epsilon", 1e-3)
     if not at.option("rms_scaling"):
-        return _scaled(at, layers.standardise(at.x, axes, epsilon), axes)
+        return _scaled(at, functional.standardise(at.x, axes, epsilon), axes)
     at.ignore("scale", "center")
     # Despite the name, Keras divides by the deviation from the mean.
     wide = at.x.cast(FLOAT32)
-    y = (wide / (layers.variance(wide, axes, keep=True) + epsilon).op("Sqrt")).cast(at.x.dtype)
+    y = (wide / (functional.variance(wide, axes, keep=True) + epsilon).op("Sqrt")).cast(at.x.dtype)
     return y * _spread(at, at.weight("gamma"), axes, "gamma")
 
 
 def unit_norm(x: Value, axes: Sequence[int], least_square: float) -> Value:
     wide = x.cast(FLOAT32)
-    squares = layers.clip(layers.reduce(wide, "SumSquare", axes, keep=True), least_square, None)
+    squares = functional.clip(
+        functional.reduce(wide, "SumSquare", axes, keep=True), least_square, None
+    )
     return (wide / squares.op("Sqrt")).cast(x.dtype)
 
 
@@ -215,7 +218,7 @@ def _normalization(at: Site) -> Value:
 
     mean, deviation = (
         statistic("mean"),
-        layers.clip(statistic("variance").op("Sqrt"), _EPSILON, None),
+        functional.clip(statistic("variance").op("Sqrt"), _EPSILON, None),
     )
     return at.x * deviation + mean if at.option("invert") else (at.x - mean) / deviation
 

@@ -7,20 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from cudnn_convert.frameworks.keras.model.site import Site
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph.tracing import BOOL, Value
+from cudnn_convert.graph import functional
+from cudnn_convert.graph.nodes import BOOL, Value
 
 _COUNT = np.dtype(np.int32)
 
 
 def any_along(mask: Value, axes: Sequence[int], keep: bool = False) -> Value:
     return (
-        layers.reduce(mask.cast(BOOL).cast(_COUNT), "Max", axes, keep).cast(BOOL) if axes else mask
+        functional.reduce(mask.cast(BOOL).cast(_COUNT), "Max", axes, keep).cast(BOOL)
+        if axes
+        else mask
     )
 
 
 def all_along(mask: Value, axes: Sequence[int], keep: bool = False) -> Value:
-    return layers.reduce(mask.cast(BOOL).cast(_COUNT), "Min", axes, keep).cast(BOOL)
+    return functional.reduce(mask.cast(BOOL).cast(_COUNT), "Min", axes, keep).cast(BOOL)
 
 
 def differs(x: Value, number: float) -> Value:

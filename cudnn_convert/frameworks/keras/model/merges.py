@@ -13,7 +13,7 @@ from cudnn_convert.frameworks.keras.model.elementwise import unit_norm
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along, zeroed
 from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import Misfit, Value
+from cudnn_convert.graph.nodes import ShapeError, Value
 
 _UNITES_MASKS = (3, 4)
 
@@ -52,7 +52,7 @@ def _arithmetic(kind: str, at: Site) -> Flow:
         mask = _fold("Or", present) if all(masks) else None
         if present and kind in ("Mul", "Max", "Min"):
             if any(flow.value.rank != rank for flow in at.flows if flow.mask):
-                raise Misfit("an input with a mask has fewer axes than the others")
+                raise ShapeError("an input with a mask has fewer axes than the others")
             return Flow(_skipping_masked(kind, values, masks, mask), mask)
     if kind == "Mean":
         return Flow(_fold("Add", values).cast(at.builder.dtype) / len(values), mask)
@@ -108,7 +108,9 @@ def _dot(at: Site) -> Value:
         shaping.axis_of, (left, right), axes if isinstance(axes, list) else [axes] * 2
     )
     if not first or not second or max(left.rank, right.rank) > 3:
-        raise Misfit(f"it takes inputs of 2 or 3 axes and spares the batch, not {left} and {right}")
+        raise ShapeError(
+            f"it takes inputs of 2 or 3 axes and spares the batch, not {left} and {right}"
+        )
     if left.shape[first] or right.shape[second]:
         at.require_sizes(left, first)
         at.require_sizes(right, second)

@@ -14,7 +14,7 @@ from cudnn_convert.frameworks.keras.file.classes import snake_case
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.model.operations import OPERATIONS
 from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
-from cudnn_convert.graph.tracing import Unsupported, Value
+from cudnn_convert.graph.nodes import Unsupported, Value
 
 _KERAS_MODULES = {f"keras.src.ops.{name}" for name in ("core", "math", "nn", "numpy")}
 _KERAS_NAMES = {

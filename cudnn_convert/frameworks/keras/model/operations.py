@@ -19,9 +19,8 @@ from cudnn_convert.frameworks.keras.model.elementwise import constant, softmax_o
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along
 from cudnn_convert.frameworks.keras.model.merges import alike
 from cudnn_convert.frameworks.keras.model.site import Site
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import BOOL, INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import BOOL, INT64, ShapeError, Unsupported, Value
 
 Operation = Callable[..., Value | list[Value]]
 
@@ -107,9 +106,9 @@ def _reduction(kind: str) -> Operation:
         if kind in ("Mean", "Variance", "Deviation") and not is_float(values.dtype):
             raise Unsupported("the mean of integers")
         if kind in ("Variance", "Deviation"):
-            variance = layers.variance(values, axes, keepdims)
+            variance = functional.variance(values, axes, keepdims)
             return variance if kind == "Variance" else variance.op("Sqrt")
-        return layers.reduce(values, kind, axes, keepdims)
+        return functional.reduce(values, kind, axes, keepdims)
 
     return apply
 
@@ -139,7 +138,7 @@ def _normalize(at: Site, x: Any, axis: Any = -1, order: int = 2, epsilon: Any = 
 
 def _gelu(at: Site, x: Any, approximate: bool | None = None) -> Value:
     by_tanh = at.release >= (3,) if approximate is None else approximate
-    return layers.activation(_floats(at, x), "gelu_tanh" if by_tanh else "gelu")
+    return functional.activation(_floats(at, x), "gelu_tanh" if by_tanh else "gelu")
 
 
 def _clip(at: Site, x: Any, x_min: Any, x_max: Any) -> Value:
@@ -216,7 +215,7 @@ def _stack(at: Site, x: Any, axis: int = 0) -> Value:
 def _unstack(at: Site, x: Value, num: int | None = None, axis: int = 0) -> list[Value]:
     count = x.shape[shaping.axis_of(x, axis)]
     if count is None:
-        raise Misfit("it needs the size of a free axis")
+        raise ShapeError("it needs the size of a free axis")
     return [shaping.select(x, axis, index) for index in range(count)]
 
 
@@ -226,7 +225,7 @@ def _split(
     """A number gives equal parts. A list holds sizes in TensorFlow, and places in Keras 3."""
     given, size = indices if sections is None else sections, x.shape[shaping.axis_of(x, axis)]
     if size is None:
-        raise Misfit("it needs the size of a free axis")
+        raise ShapeError("it needs the size of a free axis")
     numbers = _integers(given)
     if not isinstance(given, list):
         numbers = list(range(0, size, size // given))[1:]
@@ -281,7 +280,7 @@ OPERATIONS: dict[str, Operation] = {
     **{name: _binary(kind) for name, kind in _BINARY.items()},
     **{name: _reduction(kind) for name, kind in _REDUCTIONS.items()},
     **{kind.lower(): _unary(methodcaller("op", kind)) for kind in _UNARY},
-    **{name: _unary(layers.ACTIVATIONS[name]) for name in _ACTIVATIONS},
+    **{name: _unary(functional.ACTIVATIONS[name]) for name in _ACTIVATIONS},
     "negative": _unary(lambda x: -x),
     "square": _unary(lambda x: x * x),
     "rsqrt": _unary(lambda x: x.op("Sqrt").op("Reciprocal")),

@@ -18,9 +18,8 @@ from cudnn_convert.frameworks.keras.model.elementwise import (
 from cudnn_convert.frameworks.keras.model.masks import handed_on, zeroed
 from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site, flat
 from cudnn_convert.frameworks.keras.read.stacks import halves_of, idle_half
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 _IN_THE_STACK = (
@@ -47,11 +46,11 @@ class Packing:
     def __init__(self, mask: Value) -> None:
         self.mask, self._ones = mask, mask.cast(INT64)
         self._seen = self._ones.op("CumSum", 1)
-        self._total = layers.reduce(self._ones, "Sum", [1], keep=True)
+        self._total = functional.reduce(self._ones, "Sum", [1], keep=True)
         self.lengths = shaping.squeeze(self._total, 1)
 
     def pack(self, x: Value) -> Value:
-        steps = shaping.expand(layers.positions(self.mask, 1), shaping.sizes(self.mask))
+        steps = shaping.expand(functional.positions(self.mask, 1), shaping.sizes(self.mask))
         places = self.mask.op("Where", self._seen - 1, self._total + steps - self._seen)
         return _steps_at(x, steps.op("ScatterElements", places, steps, axis=1))
 
@@ -85,7 +84,7 @@ def _recurrent(at: Site) -> list[Flow]:
     if not any(inner.config.get(key) for inner in at.layer.walk() for key in _DROPOUTS):
         at.keyword("training")  # which then changes nothing
     if at.flows[1:] or x.rank != 3 or (mask and mask.rank != 2):
-        raise Misfit(f"it takes one batch of sequences and a mask of its steps, not {x}")
+        raise ShapeError(f"it takes one batch of sequences and a mask of its steps, not {x}")
     at.require_sizes(x, 2)
     if time_major and mask:
         raise Unsupported("a mask on a time-major layer")
@@ -135,10 +134,10 @@ def _run(
     at: Site, chain: Sequence[Stack], x: Value, initial: list[Value], packing: Packing | None
 ) -> list[Pass]:
     """Stacks that feed each other, or one bidirectional stack. States come cell by cell."""
-    counts = [1 + (stack.cell == "lstm") for stack in chain]
+    counts = [stack.state_count for stack in chain]
     directions = chain[0].shape.directions
     if initial and len(initial) != sum(counts) * directions:
-        raise Misfit(f"it has {sum(counts) * directions} states, but gets {len(initial)}")
+        raise ShapeError(f"it has {sum(counts) * directions} states, but gets {len(initial)}")
     finals: list[list[Value]] = [[] for _ in range(directions)]
     for stack, count in zip(chain, counts, strict=True):
         own, initial = initial[: count * directions], initial[count * directions :]
@@ -167,7 +166,7 @@ def _run(
     ]
 
 
-def _with_activation_layers(at: Site, stack: Stack) -> tuple[Stack, layers.Activations]:
+def _with_activation_layers(at: Site, stack: Stack) -> tuple[Stack, functional.Activations]:
     """To a stack, an activation such as LeakyReLU(0.1) is opaque. A loop can apply that layer."""
     cell, variant = _part(at, halves_of(stack)[0].holder), stack.variant
     activations = dict(KERAS_ACTIVATIONS)

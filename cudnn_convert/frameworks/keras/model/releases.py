@@ -9,7 +9,7 @@ from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks.keras.file.model import KerasFile
-from cudnn_convert.frameworks.onnx.write.saving import live_nodes
+from cudnn_convert.graph.nodes import Loop, Primitive, all_nodes
 
 _CANDIDATES = {
     2: ("2.15", "2.9", "2.4", "2.3.1", "2.2.4", "2.2.2"),
@@ -43,12 +43,17 @@ def with_release(
 
 def _computation(builder: Builder) -> list[object]:
     """What the outputs depend on, without the names, which unused nodes may have shifted."""
-    needed = {value.name for value in builder.outputs}
-    nodes = live_nodes([*builder.constants, *builder.nodes], needed)
-    terms: dict[str, object] = {}
-    for node in nodes:
+    terms: dict[str, object] = {
+        x.name: (a.dtype, a.shape, a.tobytes()) for x, a in builder.literals.items()
+    }
+    for node in all_nodes(builder.nodes):
         # A loop's body follows from its layer alone.
-        settings = tuple(a.SerializeToString() for a in node.attribute if not a.HasField("g"))
-        term = hash((node.op_type, settings, *(terms.get(name, name) for name in node.input)))
-        terms |= {name: (term, index) for index, name in enumerate(node.output)}
+        if isinstance(node, Primitive | Loop):
+            kind = (
+                (node.kind, repr(node.attributes))
+                if isinstance(node, Primitive)
+                else node.backwards
+            )
+            term = hash((kind, *(x and terms.get(x.name, x.name) for x in node.inputs)))
+            terms |= {y.name: (term, index) for index, y in enumerate(node.outputs)}
     return [*builder.failures, *(terms[value.name] for value in builder.outputs)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cudnn_convert.frameworks.keras.model.site import LayerFunction, Site
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import Value
+from cudnn_convert.graph.nodes import Value
 
 
 def _flatten(at: Site) -> Value:

@@ -13,7 +13,7 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.model.extra_weights import as_builtin
-from cudnn_convert.graph.tracing import BOOL, Misfit, Unsupported, Value
+from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 _IDLE_OPTION = re.compile(
@@ -45,7 +45,7 @@ class Context:
     """The Bidirectional layers that repeat an output at padded steps, although most give zeros."""
     on_trial: bool = False
     """Whether axes are free that the file fixes: a layer that needs their size must fail."""
-    ids: list[str] = field(default_factory=list)
+    ids: list[Value] = field(default_factory=list)
     """The values that index an embedding."""
     calls: int = 0
     known_form: Callable[[KerasLayer], KerasLayer] = field(
@@ -126,7 +126,7 @@ class Site:
     def raw(self) -> Value:
         """The one input, in its own type."""
         if len(self.flows) != 1:
-            raise Misfit(f"it takes one input, not {len(self.flows)}")
+            raise ShapeError(f"it takes one input, not {len(self.flows)}")
         return self.flows[0].value
 
     @property
@@ -159,7 +159,7 @@ class Site:
 
     def require_sizes(self, x: Value, *axes: int) -> None:
         if self.context.on_trial and any(x.shape[axis] is None for axis in axes):
-            raise Misfit("it needs the size of a free axis")
+            raise ShapeError("it needs the size of a free axis")
 
     def hint(self, message: str) -> None:
         self.builder.notes.append(Note("hint", self.layer.path, message))

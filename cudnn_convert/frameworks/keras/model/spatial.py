@@ -9,9 +9,9 @@ from typing import Literal
 from cudnn_convert.frameworks.keras.model.elementwise import activate
 from cudnn_convert.frameworks.keras.model.masks import zeroed
 from cudnn_convert.frameworks.keras.model.site import LayerFunction, Site
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping, windows
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph.layers import Pads
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
 Spatial = Callable[[Site, Value, int], Value]
 """Takes and gives (batch, channels, *space); the number is that of the axes of space."""
@@ -20,7 +20,7 @@ Spatial = Callable[[Site, Value, int], Value]
 def _layer(function: Spatial, dimensions: int, at: Site) -> Value:
     x, order = at.x, at.option("data_format") or "channels_last"
     if x.rank != dimensions + 2 or order not in ("channels_first", "channels_last"):
-        raise Misfit(f"it takes {dimensions + 2} axes, {order}, not {x}")
+        raise ShapeError(f"it takes {dimensions + 2} axes, {order}, not {x}")
     channels = 1 if order == "channels_first" else -1
     at.require_sizes(x, channels)
     y = shaping.move(function(at, shaping.move(x, channels, 1), dimensions), 1, channels)
@@ -32,7 +32,7 @@ def _sizes(at: Site, key: str, dimensions: int, default: int | list[int] = 1) ->
     return list(given) if isinstance(given, list) else [given] * dimensions
 
 
-def _pads(at: Site, spans: list[int]) -> windows.Pads:
+def _pads(at: Site, spans: list[int]) -> Pads:
     padding = at.option("padding", "valid")
     if padding == "causal":
         return [(span - 1, 0) for span in spans]
@@ -56,8 +56,8 @@ def _kernel(at: Site, role: str, dimensions: int) -> Value:
     """Keras's last two axes, swapped, come first."""
     tensor = at.weight(role)
     if tensor.ndim != dimensions + 2:
-        raise Misfit(f"its {role} has the shape {tensor.shape}")
-    return at.builder.weight(tensor, role, (dimensions + 1, dimensions, *range(dimensions)))
+        raise ShapeError(f"its {role} has the shape {tensor.shape}")
+    return at.builder.weight(tensor.transpose(dimensions + 1, dimensions, *range(dimensions)), role)
 
 
 def _convolution(at: Site, x: Value, dimensions: int) -> Value:
@@ -121,12 +121,12 @@ def _global_pool(kind: str, dimensions: int, at: Site) -> Value:
     first = 2 if at.option("data_format") == "channels_first" else 1
     axes = range(first, first + dimensions)
     if x.rank != dimensions + 2:
-        raise Misfit(f"it takes {dimensions + 2} axes, not {x}")
+        raise ShapeError(f"it takes {dimensions + 2} axes, not {x}")
     if (kind, dimensions) == ("Mean", 1) and (mask := at.mask):
         mask = shaping.unsqueeze(mask, 3 - first)
-        count = layers.reduce(mask.cast(x.dtype), "Sum", axes, keep)
-        return layers.reduce(zeroed(x, mask), "Sum", axes, keep) / count
-    return layers.reduce(x, kind, axes, keep)
+        count = functional.reduce(mask.cast(x.dtype), "Sum", axes, keep)
+        return functional.reduce(zeroed(x, mask), "Sum", axes, keep) / count
+    return functional.reduce(x, kind, axes, keep)
 
 
 def _margins(at: Site, key: str, dimensions: int) -> list[tuple[int, int]]:

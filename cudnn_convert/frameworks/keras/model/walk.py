@@ -27,7 +27,7 @@ from cudnn_convert.frameworks.keras.model.masks import any_along, handed_on
 from cudnn_convert.frameworks.keras.model.op_layers import operation_for
 from cudnn_convert.frameworks.keras.model.site import Context, Flow, LayerFunction, Site, flat
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import BOOL, Misfit, Unsupported, Value
+from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 
 _MOST_CALLS = 100_000
 _LOST = Flow(MISSING)
@@ -113,7 +113,7 @@ def _rehearse(function: LayerFunction, at: Site) -> list[Flow]:
     for rank in (3, 4, 5, 2):
         stand_in = Flow(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
         args, kwargs = _replace_lost([at.args, dict(at.kwargs)], stand_in)
-        with suppress(Misfit, ValueError):
+        with suppress(ShapeError, ValueError):
             _results(function, Site(at.context, at.layer, args, kwargs))
             break
     return [_LOST]
@@ -180,7 +180,7 @@ def _time_distributed(at: Site) -> list[Flow]:
         return [_LOST]
     x, mask = at.flows[0].value, at.mask
     if x.rank < 2 or (mask and mask.rank < 2):
-        raise Misfit(f"its input {x} is no batch of sequences")
+        raise ShapeError(f"its input {x} is no batch of sequences")
     if mask and at.release < (2, 4) and _has_fixed_batch(at.context.document.model):
         raise Unsupported("a mask with a fixed batch size, before Keras 2.4")
     masks = [mask, *(flow.mask for flow in at.flows[1:])]

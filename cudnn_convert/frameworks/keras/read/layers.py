@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Layer
 from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.graph.layers import Layer
 
 _CONVOLUTION = re.compile(r"(Depthwise|Separable)?Conv([123])D(Transpose)?")
 _KERNELS = {

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CHILD_KEYS, RECURRENT
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Names
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.read.layers import adapt_layer, padding_caveat
 from cudnn_convert.frameworks.keras.read.ranks import input_ranks
 
 
 def named_layers(model: KerasLayer) -> Iterator[tuple[KerasLayer, str, dict[str, str]]]:
     """Each layer with other weights, its name, and by role their names in `Checkpoint.tensors`."""
-    layer_names, tensor_names = Names(), Names()
+    layer_names, tensor_names = UniqueNames(), UniqueNames()
     for layer in model.walk():
         if layer.kind in CELL_OF or not layer.weights:
             continue
@@ -49,8 +50,7 @@ def read_others(checkpoint: Checkpoint, document: KerasFile) -> None:
         if modules and _may_be_transposed(layer, document):
             # Both modules take the same tensors, so only the class is open.
             (other,) = adapt_layer(name, f"{kind}Transpose", config, tensors, sources)
-            either = f"...  # {modules[0].constructor} or {other.constructor}"
-            modules = [replace(other, constructor=either)]
+            modules = [replace(modules[0], may_be=other)]
         checkpoint.layers += modules
         previous = next((t.shape for role, t in tensors.items() if "kernel" in role), previous)
         if modules and (caveat := padding_caveat(kind, config)):

@@ -10,11 +10,12 @@ from typing import Any
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONV_LSTM, CUDNN, RECURRENT
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Names
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.read import cells as dialect
 from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.rnn.stack import Layers, Stack
@@ -106,7 +107,7 @@ def _recurrent_layers(
 
 
 def sites_in(model: KerasLayer) -> Iterator[Site]:
-    names = Names()
+    names = UniqueNames()
     for layer, outer in _recurrent_layers(model, None):
         both = layer.kind == "Bidirectional" and not idle_half(layer)
         runners = layer.layers[-1 - both :] if layer.kind == "Bidirectional" else [layer]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.frameworks.keras.file.classes import operation_envelope
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Names, Port
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port
 
 
 def make_functional(model: KerasLayer) -> None:
@@ -26,7 +27,7 @@ class Additions:
 
     def __init__(self, model: KerasLayer, stem: str) -> None:
         self._model, self._stem = model, stem
-        self._names = Names(layer.name for layer in model.layers)
+        self._names = UniqueNames(layer.name for layer in model.layers)
         self._made: dict[str, Port] = {}
 
     def operation(self, class_name: str, *args: Any, **config: Any) -> Port:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import (
@@ -19,7 +20,7 @@ from cudnn_convert.frameworks.keras.file.classes import (
     SEPARABLE,
     is_namesake,
 )
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Names, stand_in
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, stand_in
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
 from cudnn_convert.frameworks.keras.read.cells import activation_name
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import uses_hard_sigmoid
@@ -223,7 +224,7 @@ def supply_input(model: KerasLayer) -> Iterator[Note]:
             f"the config of {model.name} does not give its input's shape, without which load_model "
             "fails. Write .onnx with --input-shape, or .safetensors"
         )
-    name = Names(layer.name for layer in model.layers).claim("input")
+    name = UniqueNames(layer.name for layer in model.layers).claim("input")
     config = {"batch_shape": shape, "dtype": first.config.get("dtype", "float32")}
     model.layers.insert(0, KerasLayer("InputLayer", name, config, path=name))
     yield Note("inferred", model.name, f"inferred the input's shape {shape} from {first.path}")

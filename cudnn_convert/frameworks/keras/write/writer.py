@@ -11,18 +11,12 @@ import numpy as np
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, Array
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.graph import layers_by_depth
-from cudnn_convert.frameworks.keras.file.model import (
-    Call,
-    KerasFile,
-    KerasLayer,
-    Names,
-    Port,
-    Weight,
-)
+from cudnn_convert.frameworks.keras.file.model import Call, KerasFile, KerasLayer, Port, Weight
 from cudnn_convert.frameworks.keras.file.naming import legal_name
 from cudnn_convert.frameworks.keras.file.output import VERSIONS, form_for, save
 from cudnn_convert.frameworks.keras.read import cells as dialect
@@ -39,7 +33,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         export = export.limited_to((FLOAT16, FLOAT32, FLOAT64), form.value, options)
     defaults = dialect.defaults_of(VERSIONS[form.major])
     model = KerasLayer("Functional", "stacks", inputs=[], outputs=[])
-    names, written = Names([model.name]), Written([])
+    names, written = UniqueNames([model.name]), Written([])
     chains: dict[object, list[KerasLayer]] = {}
     for stack in export.stacks:
         folded = _without_projection(stack)
@@ -87,7 +81,7 @@ def _without_projection(stack: Stack) -> Stack:
 
 
 def _layers(
-    stack: Stack, folded: Stack, name: str, names: Names, layout: LayoutName
+    stack: Stack, folded: Stack, name: str, names: UniqueNames, layout: LayoutName
 ) -> Iterator[KerasLayer]:
     dtype = {"dtype": stack.dtype.name}
     for index, cells in enumerate(folded.layers):

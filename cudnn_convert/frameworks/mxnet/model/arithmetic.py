@@ -9,9 +9,8 @@ from collections.abc import Callable
 from cudnn_convert.core.arrays import FLOAT_NAMES, DType, dtype_named, is_float
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES
 from cudnn_convert.frameworks.mxnet.model.call import Call
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import BOOL, INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import BOOL, INT64, ShapeError, Unsupported, Value
 
 _Binary = Callable[[Value, Value], Value]
 
@@ -102,7 +101,7 @@ def identity(call: Call) -> Value:
 
 def activation(call: Call) -> Value:
     name = call.node.text("act_type")
-    return layers.activation(call.x, "softplus" if name == "softrelu" else name)
+    return functional.activation(call.x, "softplus" if name == "softrelu" else name)
 
 
 def leaky_relu(call: Call) -> Value:
@@ -113,9 +112,9 @@ def leaky_relu(call: Call) -> Value:
     if kind in ("leaky", "rrelu", "elu"):
         return call.x.op("Elu" if kind == "elu" else "LeakyRelu", alpha=slope)
     if kind != "prelu":
-        return layers.activation(call.x, kind)
+        return functional.activation(call.x, kind)
     x, gamma = call.x, call.value(1)
-    return x.op("PRelu", layers.along(x, gamma, 1) if gamma.rank == 1 < x.rank else gamma)
+    return x.op("PRelu", functional.along(x, gamma, 1) if gamma.rank == 1 < x.rank else gamma)
 
 
 def hard_sigmoid(call: Call) -> Value:
@@ -127,7 +126,7 @@ def clip(call: Call) -> Value:
     low, high = call.node.number("a_min", None), call.node.number("a_max", None)
     if low is not None and high is not None and low > high:
         raise Unsupported("an a_min above its a_max")
-    return layers.clip(call.x, low, high)
+    return functional.clip(call.x, low, high)
 
 
 def softmax(call: Call) -> Value:
@@ -137,12 +136,12 @@ def softmax(call: Call) -> Value:
     if temperature != 1 or node.op == "softmin":
         x /= -temperature if node.op == "softmin" else temperature
     if not node.flag("use_length"):
-        return layers.softmax(x, axis, log=node.op == "log_softmax")
+        return functional.softmax(x, axis, log=node.op == "log_softmax")
     if node.op == "log_softmax":
         raise Unsupported("use_length")
     lengths = shaping.unsqueeze(call.value(1).cast(INT64), shaping.axis_of(x, axis))
-    valid = layers.positions(x, axis).op("Less", lengths)
-    y = layers.softmax(valid.op("Where", x, x.like(-math.inf)), axis)
+    valid = functional.positions(x, axis).op("Less", lengths)
+    y = functional.softmax(valid.op("Where", x, x.like(-math.inf)), axis)
     return valid.op("Where", y, x.like(0))
 
 
@@ -150,10 +149,10 @@ def softmax_output(call: Call) -> Value:
     """SoftmaxOutput's default is over all that follows the first axis at once."""
     node, x = call.node, call.x
     if node.flag("multi_output") or node.text("mode") == "channel":
-        return layers.softmax(x, 1)
+        return functional.softmax(x, 1)
     if node.flag("preserve_shape") or node.op == "SoftmaxActivation" or x.rank == 2:
-        return layers.softmax(x)
-    return shaping.reshape(layers.softmax(shaping.regroup(x, 1, x.rank)), shaping.sizes(x))
+        return functional.softmax(x)
+    return shaping.reshape(functional.softmax(shaping.regroup(x, 1, x.rank)), shaping.sizes(x))
 
 
 def where(call: Call) -> Value:
@@ -197,7 +196,7 @@ def batch_dot(call: Call) -> Value:
         for value, key in zip(call.values(), ("transpose_a", "transpose_b"), strict=True)
     )
     if a.rank != b.rank or a.rank < (3 if call.node.op == "batch_dot" else 2):
-        raise Misfit(f"{a} and {b} are no batches of matrices")
+        raise ShapeError(f"{a} and {b} are no batches of matrices")
     y, alpha = a.op("MatMul", b), call.node.number("alpha", 1.0)
     return y if alpha == 1 else y * alpha
 
@@ -216,7 +215,7 @@ def reduction(kind: str) -> Callable[[Call], Value]:
         if not axes or node.flag("exclude"):
             axes = [axis for axis in range(x.rank) if axis not in axes]
         own = f"L{node.integer('ord', 2)}" if kind == "norm" else kind
-        return at_least_vector(layers.reduce(x, own, axes, node.flag("keepdims")))
+        return at_least_vector(functional.reduce(x, own, axes, node.flag("keepdims")))
 
     return lowered
 

@@ -20,7 +20,7 @@ from cudnn_convert.frameworks.mxnet.model.inputs import Demand, demands_on
 from cudnn_convert.frameworks.mxnet.model.table import TABLE, needed_inputs
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
 from cudnn_convert.frameworks.mxnet.write.building import with_rnn_nodes
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
 _RANKS = range(1, 6)
 _MOST_SEARCHED_INPUTS = 2
@@ -129,7 +129,7 @@ def _is_ids(demands: Mapping[Node, Demand], node: Node) -> bool:
 
 
 def _misfits(builder: Builder) -> bool:
-    return any(isinstance(cause, Misfit) for cause in builder.failures.values())
+    return any(isinstance(cause, ShapeError) for cause in builder.failures.values())
 
 
 def _output_name(ref: Ref) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, passed_on
-from cudnn_convert.graph.tracing import Unsupported, Value
+from cudnn_convert.graph.nodes import Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 

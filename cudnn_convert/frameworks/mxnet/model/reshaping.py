@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 from cudnn_convert.frameworks.mxnet.model.arithmetic import at_least_vector, dtype_of
 from cudnn_convert.frameworks.mxnet.model.call import Call
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 from cudnn_convert.graph.shaping import Free, Size
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
 
 _MOST_PARTS = 1 << 16
 
@@ -37,7 +36,7 @@ def _decoded(codes: Sequence[int], old: list[Size]) -> list[Size]:
         count = {-2: len(old), -3: 2}.get(code, 1)
         taken, old = old[:count], old[count:]
         if code in (0, -3, -4) and len(taken) < count:
-            raise Misfit(f"its input has too few axes for the shape {tuple(codes)}")
+            raise ShapeError(f"its input has too few axes for the shape {tuple(codes)}")
         if code == -4:
             parts = next(pending, 0), next(pending, 0)
             new += [_divided(taken[0], max(parts)) if part == -1 else part for part in parts]
@@ -48,7 +47,7 @@ def _decoded(codes: Sequence[int], old: list[Size]) -> list[Size]:
 
 def _divided(size: Size, divisor: int) -> Size:
     if divisor < 1 or (isinstance(size, int) and size % divisor):
-        raise Misfit(f"an axis cannot be split into parts of {divisor}")
+        raise ShapeError(f"an axis cannot be split into parts of {divisor}")
     if isinstance(size, Free):
         return size if divisor == 1 else Free(size.value / divisor)
     return size // divisor
@@ -127,7 +126,7 @@ def split(call: Call) -> list[Value]:
     axis = shaping.axis_of(x, node.integer("axis", 1))
     size, dims, squeezed = x.shape[axis], list(x.dims), node.flag("squeeze_axis")
     if not 0 < count <= _MOST_PARTS or (size and (size != count if squeezed else size % count)):
-        raise Misfit(f"axis {axis} of {x} does not split into {count}")
+        raise ShapeError(f"axis {axis} of {x} does not split into {count}")
     dims[axis] = 1 if squeezed else size and size // count
     parts = call.builder.multi("Split", count, x, axis=axis, dims=dims)
     return [shaping.squeeze(part, axis) for part in parts] if squeezed else parts
@@ -174,7 +173,7 @@ def _sized(call: Call, parts: list[Value], axis: int) -> list[Value]:
 def pad(call: Call) -> Value:
     widths, mode = call.node.integers("pad_width"), call.node.text("mode")
     if len(widths) != 2 * call.x.rank:
-        raise Misfit(f"it takes {len(widths) // 2} axes, not {call.x}")
+        raise ShapeError(f"it takes {len(widths) // 2} axes, not {call.x}")
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
     return shaping.pad(call.x, pairs, call.node.number("constant_value", 0.0), mode)
 
@@ -195,7 +194,7 @@ def upsample(call: Call) -> Value:
     if call.node.text("sample_type") != "nearest" or len(call.node.inputs) > 1:
         raise Unsupported("any but the nearest-neighbour form with one input")
     if call.x.rank != 4:
-        raise Misfit(f"it takes 4 axes, not {call.x}")
+        raise ShapeError(f"it takes 4 axes, not {call.x}")
     scale = call.node.integer("scale", 1)
     return _repeated(_repeated(call.x, 2, scale), 3, scale)
 
@@ -283,5 +282,5 @@ def arange_like(call: Call) -> Value:
     node, x, axis = call.node, call.x, call.node.integer("axis", None)
     if node.integer("repeat", 1) != 1 or axis is None:
         raise Unsupported("repeat, or no axis")
-    steps = layers.positions(x, axis, shaping.axis_of(x, axis) + 1).cast(x.dtype)
+    steps = functional.positions(x, axis, shaping.axis_of(x, axis) + 1).cast(x.dtype)
     return steps * x.like(node.number("step", 1.0)) + x.like(node.number("start", 0.0))

@@ -7,9 +7,8 @@ from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, passed_on
 from cudnn_convert.frameworks.mxnet.model.call import Call
 from cudnn_convert.frameworks.mxnet.read.fused import states_of
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
 def rnn(call: Call) -> list[Value]:
@@ -44,7 +43,7 @@ def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
             stored = stored.slice(0, 1, axis=1)
     state = call.builder.weight(stored, "state") if stored else call.value_of(ref)
     if state.rank != 3 or state.shape[0] not in (None, count):
-        raise Misfit(f"it takes {count} initial states, not {state}")
+        raise ShapeError(f"it takes {count} initial states, not {state}")
     return [shaping.select(state, 0, index) for index in range(count)]
 
 
@@ -70,7 +69,7 @@ def sequence_mask(call: Call) -> Value:
     x, axis, lengths = call.x, _time_axis(call), _lengths(call)
     if lengths is None:
         return x
-    valid = layers.positions(x, axis).op("Less", layers.along(x, lengths, 1 - axis))
+    valid = functional.positions(x, axis).op("Less", functional.along(x, lengths, 1 - axis))
     return valid.op("Where", x, x.like(call.node.number("value", 0.0)), dims=x.dims)
 
 
@@ -98,7 +97,7 @@ def _reversed(call: Call, x: Value, lengths: Value | None) -> Value:
 
 def _time_axis(call: Call) -> int:
     if call.x.rank < 2 or call.node.integer("axis", 0) not in (0, 1):
-        raise Misfit(f"its input {call.x} is no batch of sequences")
+        raise ShapeError(f"its input {call.x} is no batch of sequences")
     return call.node.integer("axis", 0)
 
 
@@ -107,5 +106,5 @@ def _lengths(call: Call) -> Value | None:
         return None
     lengths = call.value(-1)
     if lengths.rank != 1:
-        raise Misfit(f"it takes one length for each row, not {lengths}")
+        raise ShapeError(f"it takes one length for each row, not {lengths}")
     return lengths.cast(INT64)

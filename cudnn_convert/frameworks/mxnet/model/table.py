@@ -16,7 +16,7 @@ from cudnn_convert.frameworks.mxnet.model.arithmetic import (
 )
 from cudnn_convert.frameworks.mxnet.model.call import Call
 from cudnn_convert.frameworks.mxnet.read.fused import states_of
-from cudnn_convert.graph.tracing import Value
+from cudnn_convert.graph.nodes import Value
 
 _Table = dict[str, Callable[[Call], Value | list[Value]]]
 

@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.model.call import Call
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping, windows
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
 def fully_connected(call: Call) -> Value:
@@ -19,11 +18,11 @@ def fully_connected(call: Call) -> Value:
         if x.rank > 2 and None not in x.shape[1:]:
             x = shaping.regroup(x, 1, x.rank, [features])
         elif features % math.prod(size or 1 for size in x.shape[1:]) or x.rank < 2 < features:
-            raise Misfit(f"it takes {features} features, not {x}")
+            raise ShapeError(f"it takes {features} features, not {x}")
         else:
             x = shaping.reshape(x, [shaping.sizes(x)[0], features])
     if isinstance(weight, Tensor):
-        return layers.dense(x, weight, bias)
+        return functional.dense(x, weight, bias)
     y = x.op("MatMul", shaping.swap(weight, 0, 1))
     return y + bias if bias else y
 
@@ -31,7 +30,9 @@ def fully_connected(call: Call) -> Value:
 def embedding(call: Call) -> Value:
     """MXNet clips ids to the table, where ONNX would wrap a padding id of -1 around."""
     weight = call.weight(1)
-    return layers.embedding(layers.clip(call.x.cast(INT64), 0, (weight.shape[0] or 0) - 1), weight)
+    return functional.embedding(
+        functional.clip(call.x.cast(INT64), 0, (weight.shape[0] or 0) - 1), weight
+    )
 
 
 def channels_first(function: Callable[[Call, Value], Value]) -> Callable[[Call], Value]:
@@ -45,7 +46,7 @@ def channels_first(function: Callable[[Call, Value], Value]) -> Callable[[Call],
 
 @channels_first
 def convolution(call: Call, x: Value) -> Value:
-    node, weight = call.node, layers.named(x, call.weight(1), "kernel")
+    node, weight = call.node, functional.named(x, call.weight(1), "kernel")
     if node.text("layout").endswith("C"):
         weight = shaping.move(weight, -1, 1)
     count = weight.rank - 2
@@ -77,9 +78,9 @@ def pooling(call: Call, x: Value) -> Value:
         raise Unsupported(f"{kind} pooling with the convention {convention}")
     if node.flag("global_pool"):
         if x.rank < 3:
-            raise Misfit(f"its input {x} has no spatial axis")
+            raise ShapeError(f"its input {x} has no spatial axis")
         reduction = {"max": "Max", "avg": "Mean", "sum": "Sum"}[kind]
-        return layers.reduce(x, reduction, range(2, x.rank), keep=True)
+        return functional.reduce(x, reduction, range(2, x.rank), keep=True)
     strides = node.integers("stride")[: len(window)] or (1,) * len(window)
     pads = node.integers("pad")[: len(window)] or (0,) * len(window)
     for size, span, stride, pad in zip(x.shape[2:], window, strides, pads, strict=False):
@@ -104,8 +105,8 @@ def adaptive_pooling(call: Call) -> Value:
     if set(call.node.integers("output_size")) - {1}:
         raise Unsupported("an output_size other than 1")
     if call.x.rank != 4:
-        raise Misfit(f"it takes 4 axes, not {call.x}")
-    return layers.reduce(call.x, "Mean", (2, 3), keep=True)
+        raise ShapeError(f"it takes 4 axes, not {call.x}")
+    return functional.reduce(call.x, "Mean", (2, 3), keep=True)
 
 
 def batch_norm(call: Call) -> Value:
@@ -114,16 +115,18 @@ def batch_norm(call: Call) -> Value:
     scale = None if node.flag("fix_gamma", True) else _stored(call, 1)
     offset, mean, variance = (_stored(call, index) for index in (2, 3, 4))
     eps, axis = node.number("eps", 1e-3), node.integer("axis", 1)
-    return layers.batch_norm(call.x, scale, offset, mean, variance, eps, axis)
+    return functional.batch_norm(call.x, scale, offset, mean, variance, eps, axis)
 
 
 def layer_norm(call: Call) -> Value:
     axis = call.node.integer("axis", -1)
-    return _scaled(call, layers.standardise(call.x, [axis], call.node.number("eps", 1e-5)), axis)
+    return _scaled(
+        call, functional.standardise(call.x, [axis], call.node.number("eps", 1e-5)), axis
+    )
 
 
 def instance_norm(call: Call) -> Value:
-    y = layers.standardise(call.x, range(2, call.x.rank), call.node.number("eps", 1e-3))
+    y = functional.standardise(call.x, range(2, call.x.rank), call.node.number("eps", 1e-3))
     return _scaled(call, y, 1)
 
 
@@ -131,7 +134,7 @@ def group_norm(call: Call) -> Value:
     """MXNet 1.x has a scale for each group, and 2.0 one for each channel."""
     x, groups = call.x, call.node.integer("num_groups", 1)
     grouped = shaping.regroup(x, 1, 2, [groups, -1])
-    y = layers.standardise(grouped, range(2, grouped.rank), call.node.number("eps", 1e-5))
+    y = functional.standardise(grouped, range(2, grouped.rank), call.node.number("eps", 1e-5))
     if call.weight(1).shape == (groups,):
         return shaping.regroup(_scaled(call, y, 1), 1, 3)
     return _scaled(call, shaping.regroup(y, 1, 3), 1)
@@ -140,14 +143,14 @@ def group_norm(call: Call) -> Value:
 def l2_normalization(call: Call) -> Value:
     x, mode = call.x, call.node.text("mode", "instance")
     axes = {"instance": range(1, x.rank), "channel": [1], "spatial": range(2, x.rank)}[mode]
-    squares = layers.reduce(x, "SumSquare", axes, keep=True)
+    squares = functional.reduce(x, "SumSquare", axes, keep=True)
     return x / (squares + call.node.number("eps", 1e-10)).op("Sqrt")
 
 
 def local_response_norm(call: Call) -> Value:
     node = call.node
     if call.x.rank != 4:
-        raise Misfit(f"it takes 4 axes, not {call.x}")
+        raise ShapeError(f"it takes 4 axes, not {call.x}")
     settings = {"alpha": node.number("alpha", 1e-4), "beta": node.number("beta", 0.75)}
     return call.x.op(
         "LRN", size=node.integer("nsize", 1), bias=node.number("knorm", 2.0), **settings
@@ -155,7 +158,7 @@ def local_response_norm(call: Call) -> Value:
 
 
 def _scaled(call: Call, y: Value, axis: int) -> Value:
-    scale, offset = (layers.along(y, call.weight(index), axis) for index in (1, 2))
+    scale, offset = (functional.along(y, call.weight(index), axis) for index in (1, 2))
     return y * scale + offset
 
 

@@ -7,9 +7,10 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.core.arrays import FLOAT_NAMES
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import concatenate
 from cudnn_convert.errors import Refused, UnreadableSource

@@ -6,12 +6,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, Layer, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
 from cudnn_convert.frameworks.mxnet.file.symbol import Node, Symbol
 from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
+from cudnn_convert.graph.layers import Layer
 
 _ROLE = re.compile(r"[_.]?(weight|bias|gamma|beta|alpha)\Z")
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, Symbol, parse_graph, passed_on
 from cudnn_convert.frameworks.mxnet.read.steps import Equations, find_steps, step_nodes

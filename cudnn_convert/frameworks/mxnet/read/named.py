@@ -8,9 +8,10 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 
 from cudnn_convert.checkpoint.buffers import USUAL_PACKING, read_buffer
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.read.cell_facts import (

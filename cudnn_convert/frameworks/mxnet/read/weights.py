@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused

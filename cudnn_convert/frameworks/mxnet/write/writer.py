@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, DType
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Layer
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import OnnxFile
 from cudnn_convert.frameworks.onnx.read.walk import Edge, Visit, Walk
+from cudnn_convert.graph.layers import Layer
 
 _ATTRIBUTES = {
     "Gather": {"axis"},
@@ -61,7 +61,7 @@ def other_layers(walk: Walk, document: OnnxFile, taken: Iterable[str]) -> list[L
         name = _name(visit, sources, names)
         layer = _layer(visit, name, sources, tensors, _rank(visit, shapes)) if name else None
         # Nodes may share their weights and still differ, as in their strides.
-        if layer and layers.setdefault((layer.constructor, *sources), layer) is layer:
+        if layer and layers.setdefault((repr(layer.settings), *sources), layer) is layer:
             names.add(layer.name)
     return list(layers.values())
 

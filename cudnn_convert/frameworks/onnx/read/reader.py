@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.unreadable import unreadable_tensor
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.onnx.file.document import PRODUCER, OnnxFile

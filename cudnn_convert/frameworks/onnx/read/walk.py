@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.containers.limits import (
     FREE_EXPANSION_BYTES,
     MAX_DEPTH,
@@ -21,6 +20,7 @@ from cudnn_convert.containers.limits import (
     check_limit,
 )
 from cudnn_convert.core.arrays import Array, is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import UNKNOWN, OnnxFile, text
 from cudnn_convert.frameworks.onnx.read.folding import FOLDABLE, MOVES, fill_of, fold

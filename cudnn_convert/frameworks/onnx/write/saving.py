@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
-from cudnn_convert.checkpoint.export import Written
 from cudnn_convert.containers import protobuf as wire
 from cudnn_convert.core.arrays import as_bytes
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import PRODUCER
-from cudnn_convert.graph.native import NativeStacks
-from cudnn_convert.graph.onnx_cells import is_weight
-from cudnn_convert.graph.tracing import Graph, Value, opsets
-from cudnn_convert.rnn.stack import Stack
+from cudnn_convert.graph.nodes import Value
+from cudnn_convert.graph.operators import opsets, value_info
 
 MAX_MESSAGE_BYTES = 2**31 - 2**20
 """Protobuf's limit, less a margin for framing."""
@@ -27,60 +24,35 @@ _ALIGNMENT = 1 << 16
 """Of large external tensors, so that a runtime can map them on any system."""
 
 
-def save(native: NativeStacks, stacks: Sequence[Stack], destination: Path) -> Written:
-    """Writes what the graph's outputs depend on, and accounts for it."""
-    graph = native.graph
-    needed = {value.name for value in graph.outputs}
-    nodes = live_nodes([*graph.constants, *graph.nodes], needed)
-    weights = {name: tensor for name, tensor in graph.weights.items() if name in needed}
-    _check(graph, nodes, weights)
-    notes = _write(_model(graph, nodes, graph.inputs), weights, destination)
-    saved = {node.name for node in _all_nodes(nodes)}
-    placed = [native.placed(stack, saved) for stack in stacks]
-    tensors = {
-        name: tensor
-        for name, tensor in weights.items()
-        if name not in graph.cell_weights and is_weight(tensor)
-    }
-    return Written(placed, tensors, notes)
-
-
-def live_nodes(nodes: Sequence[onnx.NodeProto], needed: set[str]) -> list[onnx.NodeProto]:
-    """The nodes that the needed values come from. Adds all that they take to `needed`."""
-    kept = []
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            kept.append(node)
-            needed.update(name for inner in _all_nodes([node]) for name in inner.input)
-    return kept[::-1]
+def save(
+    nodes: list[onnx.NodeProto],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    weights: Mapping[Value, Tensor],
+    destination: Path,
+) -> list[Note]:
+    # The checker sees the weights as inputs, which spares loading them.
+    onnx.checker.check_model(_model(nodes, [*inputs, *weights], outputs), full_check=True)
+    named = {value.name: tensor for value, tensor in weights.items()}
+    return _write(_model(nodes, inputs, outputs), named, destination)
 
 
 def graph_proto(
     name: str, nodes: list[onnx.NodeProto], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> onnx.GraphProto:
-    return helper.make_graph(nodes, name, [x.info() for x in inputs], [y.info() for y in outputs])
+    takes, gives = (list(map(value_info, side)) for side in (inputs, outputs))
+    return helper.make_graph(nodes, name, takes, gives)
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
-
-
-def _model(graph: Graph, nodes: list[onnx.NodeProto], inputs: list[Value]) -> onnx.ModelProto:
+def _model(
+    nodes: list[onnx.NodeProto], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> onnx.ModelProto:
     return helper.make_model(
-        graph_proto("model", nodes, inputs, graph.outputs),
+        graph_proto("model", nodes, inputs, outputs),
         opset_imports=opsets(),
         ir_version=_IR_VERSION,
         producer_name=PRODUCER,
     )
-
-
-def _check(graph: Graph, nodes: list[onnx.NodeProto], weights: Mapping[str, Tensor]) -> None:
-    """The checker sees the weights as inputs, which spares loading them."""
-    stand_ins = [Value(graph, name, tensor.dtype, tensor.shape) for name, tensor in weights.items()]
-    onnx.checker.check_model(_model(graph, nodes, [*graph.inputs, *stand_ins]), full_check=True)
 
 
 def _write(model: onnx.ModelProto, weights: Mapping[str, Tensor], destination: Path) -> list[Note]:

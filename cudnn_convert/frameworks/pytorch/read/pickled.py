@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
 from cudnn_convert.containers.probe import Probe, refuse_mistake
 from cudnn_convert.containers.unpickle import Instance, as_mapping
 from cudnn_convert.containers.unreadable import unreadable_tensor
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused

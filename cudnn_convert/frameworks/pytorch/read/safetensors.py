@@ -36,7 +36,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     entry = followed(path, found) if found else path
     sharded = any(map_file(entry)[4:8])  # the top of a header's length is zero; an index is text
     checkpoint = Checkpoint(path, form="sharded" * sharded)
-    read_file = partial(_read_file, metadata=checkpoint.metadata)
+    read_file = partial(read_tensors, metadata=checkpoint.metadata)
     tensors = read_shards(entry, read_file) if sharded else read_file(entry)
     described = torch_metadata.decode(checkpoint.metadata.pop(torch_metadata.KEY, None))
     read_state(checkpoint, tensors, facts, Evidence(described))
@@ -44,7 +44,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     return checkpoint
 
 
-def _read_file(path: Path, metadata: dict[str, str]) -> dict[str, Tensor]:
+def read_tensors(path: Path, metadata: dict[str, str]) -> dict[str, Tensor]:
     """Adds the file's own text to `metadata`."""
     refuse_mistake(path)
     try:

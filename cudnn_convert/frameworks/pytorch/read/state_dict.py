@@ -9,10 +9,11 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from cudnn_convert.checkpoint.buffers import read_buffer
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.checkpoint.settings import KEYS, set_flags
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused

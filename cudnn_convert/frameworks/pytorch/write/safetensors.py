@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 from cudnn_convert.checkpoint.export import Export, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.containers.spill import load_all
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import EnvironmentFault, Refused
 from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
 from cudnn_convert.frameworks.pytorch.read.safetensors import DTYPES
@@ -19,20 +21,23 @@ from cudnn_convert.frameworks.pytorch.write.state_dict import torch_state
 
 def write(export: Export, destination: Path, options: Options) -> Written:
     state = torch_state(export, keeps_sharing=False)
-    for name, tensor in state.tensors.items():
+    kept = export.source.metadata if export.source.format == "safetensors" else {}
+    save(state.tensors, destination, {**kept, torch_metadata.KEY: state.metadata})
+    return state.written
+
+
+def save(tensors: Mapping[str, Tensor], destination: Path, metadata: Mapping[str, str]) -> None:
+    for name, tensor in tensors.items():
         if tensor.dtype.name not in DTYPES.values() or name == "__metadata__":
             raise Refused(
                 f"safetensors cannot hold {name} ({tensor.dtype.name}); --stacks-only leaves it out"
             )
-    kept = export.source.metadata if export.source.format == "safetensors" else {}
-    metadata = {"format": "pt", **kept, torch_metadata.KEY: state.metadata}
     try:
         # The library writes raw memory, so a transposed view would come out scrambled.
-        save_file(load_all(state.tensors, destination.parent), destination, metadata)
+        save_file(load_all(tensors, destination.parent), destination, {"format": "pt", **metadata})
     except SafetensorError as fault:
         raise EnvironmentFault(f"cannot write {destination.name}: {fault}") from fault
     _sort_metadata(destination)
-    return state.written
 
 
 def _sort_metadata(path: Path) -> None:

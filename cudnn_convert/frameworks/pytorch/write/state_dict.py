@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.checkpoint.export import Export, Placed, Written
-from cudnn_convert.checkpoint.torch_layers import unknown_settings
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
 from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, ROOT_NAME, is_stack_member
+from cudnn_convert.frameworks.pytorch.write.constructors import (
+    constructor,
+    for_report,
+    missing_padding,
+    stack_constructor,
+    unknown_settings,
+)
 from cudnn_convert.rnn.layout import Layout, apply_layout
-from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
-
-# torch.nn rejects the dots, so whoever pastes them has to fill in the value.
-_NONLINEARITY = {"rnn_relu": "nonlinearity='relu'", PLAIN_CELL: "nonlinearity=..."}
+from cudnn_convert.rnn.stack import Layers, Stack
 
 
 @dataclass
@@ -42,13 +45,15 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
     converted: dict[Layers, dict[str, Tensor]] = {}
     for prefix, stack in stacks.items():
         if stack.layers not in converted:
-            converted[stack.layers] = _stack_tensors(stack)
+            converted[stack.layers] = stack_tensors(stack)
         elif not keeps_sharing:
             message = "shares another stack's weights; this format holds a copy for each"
             written.notes.append(Note("changed", stack.name, message))
         tensors |= {_join(prefix, leaf): t for leaf, t in converted[stack.layers].items()}
         found_as = prefix or unique_name(ROOT_NAME, stacks)
-        written.stacks.append(Placed(prefix, constructor(stack), (found_as,)))
+        written.stacks.append(
+            Placed(prefix, for_report(stack_constructor(stack, stack.batch_first)), (found_as,))
+        )
         written.notes += _stack_notes(stack)
     named = [
         (_join(_dotted(layer.name), role), tensor)
@@ -66,8 +71,12 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
             )
         others[name] = tensors[name] = tensor
     written.tensors = others
-    written.modules = {_dotted(layer.name): layer.constructor for layer in export.layers}
+    written.modules = {
+        _dotted(layer.name): for_report(constructor(layer)) for layer in export.layers
+    }
     for layer in export.layers:
+        if advice := missing_padding(layer):
+            written.notes.append(Note("surroundings", layer.name, advice))
         if settings := unknown_settings(layer):
             message = (
                 f"the source does not state its {', '.join(settings)}; "
@@ -75,21 +84,6 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
             )
             written.notes.append(Note("surroundings", layer.name, message))
     return TorchState(tensors, stacks, written)
-
-
-def constructor(stack: Stack) -> str:
-    """The torch.nn module that takes the stack."""
-    shape = stack.shape
-    arguments = [
-        f"{shape.input_size}, {shape.hidden_size}",
-        shape.num_layers > 1 and f"num_layers={shape.num_layers}",
-        _NONLINEARITY.get(stack.known_cell),
-        shape.bidirectional and "bidirectional=True",
-        shape.proj_size > 0 and f"proj_size={shape.proj_size}",
-        stack.batch_first and "batch_first=True",
-    ]
-    module = stack.cell.partition("_")[0].upper()
-    return f"nn.{module}({', '.join(text for text in arguments if isinstance(text, str))})"
 
 
 def _require_torch_form(stack: Stack) -> None:
@@ -101,7 +95,7 @@ def _require_torch_form(stack: Stack) -> None:
         )
 
 
-def _stack_tensors(stack: Stack) -> dict[str, Tensor]:
+def stack_tensors(stack: Stack) -> dict[str, Tensor]:
     tensors = {}
     for layer, direction, weights in stack.cells():
         stored = apply_layout(Layout(), stack, weights)

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, Layer
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.graph.layers import Layer
 
 _OLD_NAME = re.compile(r"(.+)[-/_](weight|w|bias|b|gamma|beta|mean|var)", re.DOTALL)
 _NEW_LEAVES = {
@@ -42,7 +43,9 @@ def read_layers(checkpoint: Checkpoint, parameters: Mapping[str, Tensor], *, old
         parts = {leaf: parameters[name] for leaf, name in names.items()}
         if path and (layer := _layer(path, names, parts, old)):
             checkpoint.layers.append(layer)
-            message = f"inferred {layer.constructor} from its parameters' names and shapes"
+            message = (
+                f"inferred a {type(layer).__name__} layer from its parameters' names and shapes"
+            )
             checkpoint.export_notes.append(Note("inferred", path, message))
 
 

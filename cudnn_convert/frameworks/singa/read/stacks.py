@@ -9,10 +9,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from cudnn_convert.checkpoint.buffers import USUAL_PACKING, read_buffer, unpack_with_facts
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource

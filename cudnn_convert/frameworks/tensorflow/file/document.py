@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import ParsedFile, unique_name
+from cudnn_convert.checkpoint.checkpoint import ParsedFile
 from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, unique_name
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.read import cells as keras

@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Layer
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.read import layers as keras_layers
 from cudnn_convert.frameworks.tensorflow.read.finding import Finder
 from cudnn_convert.frameworks.tensorflow.read.graph import Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import SUMS, small_constant
+from cudnn_convert.graph.layers import Layer
 
 _MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
 _CONVOLUTIONS = {

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Container, Mapping
 from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.file.library import ObjectGraph
 from cudnn_convert.frameworks.tensorflow.read.cell_names import (

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_RANK, check_expansion, check_limit
 from cudnn_convert.core.arrays import Array, common_dtype, is_float
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, tf
 from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Graph, Op, Value, origin

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.errors import CheckFailed, Refused, reading
 from cudnn_convert.frameworks.tensorflow.file.document import NodeKey, TensorFlowFile, metas_of

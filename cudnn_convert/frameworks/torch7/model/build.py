@@ -18,7 +18,7 @@ from cudnn_convert.frameworks.torch7.model.walk import Walk, mapped
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.paths import is_module, key_text
 from cudnn_convert.frameworks.torch7.read.wiring import flattened
-from cudnn_convert.graph.tracing import INT64, Value
+from cudnn_convert.graph.nodes import INT64, Value
 
 
 def build(source: Checkpoint, options: Options) -> Builder:

@@ -14,9 +14,8 @@ from cudnn_convert.frameworks.torch7.read import layers as described
 from cudnn_convert.frameworks.torch7.read.layers import kind_of, paddings, per_axis
 from cudnn_convert.frameworks.torch7.read.wiring import flattened, is_inert_dropout
 from cudnn_convert.frameworks.torch7.rewrite.cudnn_pooling import is_undefined_at
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping, windows
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
 def pointwise(function: Callable[[Instance, Value], Value]) -> Lowering:
@@ -24,12 +23,12 @@ def pointwise(function: Callable[[Instance, Value], Value]) -> Lowering:
 
 
 def activation(name: str) -> Lowering:
-    return pointwise(lambda _, x: layers.activation(x, name))
+    return pointwise(lambda _, x: functional.activation(x, name))
 
 
 def linear(walk: Walk, module: Instance, x: Any) -> Value:
     weight, bias = module.tensor("weight", 2), module.optional("bias")
-    return walk.batched(x, 2, lambda x: layers.dense(x, weight, bias))
+    return walk.batched(x, 2, lambda x: functional.dense(x, weight, bias))
 
 
 def _indices(walk: Walk, ids: Value, first: int, count: int) -> Value:
@@ -42,9 +41,9 @@ def _indices(walk: Walk, ids: Value, first: int, count: int) -> Value:
 def lookup(walk: Walk, module: Instance, x: Any) -> Value:
     weight = described.embeddings_of(module)
     if as_tensor(x).rank > 2:
-        raise Misfit(f"it takes a vector or a matrix of ids, not {x}")
+        raise ShapeError(f"it takes a vector or a matrix of ids, not {x}")
     first = int(module.name == "nn.LookupTable")
-    y = layers.embedding(_indices(walk, x, first, weight.shape[0]), weight)
+    y = functional.embedding(_indices(walk, x, first, weight.shape[0]), weight)
     if not module.flag("maxNorm"):
         return y
     limit, norm = module.number("maxNorm"), _norm(y, module.number("normType", 2), 0)
@@ -60,8 +59,8 @@ def one_hot(walk: Walk, module: Instance, x: Any) -> Value:
 
 def _norm(x: Value, p: float, epsilon: float) -> Value:
     if p == math.inf:
-        return layers.reduce(x.op("Abs"), "Max", [-1], keep=True) + epsilon
-    total = layers.reduce(x.op("Abs").op("Pow", x.like(p)), "Sum", [-1], keep=True)
+        return functional.reduce(x.op("Abs"), "Max", [-1], keep=True) + epsilon
+    total = functional.reduce(x.op("Abs").op("Pow", x.like(p)), "Sum", [-1], keep=True)
     return (total + epsilon).op("Pow", x.like(1 / p))
 
 
@@ -141,7 +140,7 @@ def adaptive_pooling(walk: Walk, module: Instance, x: Any) -> Value:
                 for i in range(count)
             ]
             parts = (shaping.cut(x, axis, *ends) for ends in bounds)
-            x = shaping.concat([layers.reduce(p, kind, [axis], keep=True) for p in parts], axis)
+            x = shaping.concat([functional.reduce(p, kind, [axis], keep=True) for p in parts], axis)
         return x
 
     return walk.batched(x, 4, pooled)
@@ -153,9 +152,9 @@ def batch_norm(walk: Walk, module: Instance, x: Any) -> Value:
     x = shaping.unsqueeze(x, 0) if x.rank == rank - 1 and not (walk.strict or walk.loop) else x
     mean, variance = module.tensor("running_mean", 1), described.variance_of(module)
     if x.rank != rank or x.shape[1] not in (None, mean.size):
-        raise Misfit(f"it takes {rank} axes and {mean.size} channels, not {x}")
+        raise ShapeError(f"it takes {rank} axes and {mean.size} channels, not {x}")
     scale, offset = module.optional("weight"), module.optional("bias")
-    return layers.batch_norm(x, scale, offset, mean, variance, module.number("eps"))
+    return functional.batch_norm(x, scale, offset, mean, variance, module.number("eps"))
 
 
 def response_norm(walk: Walk, module: Instance, x: Any) -> Value:
@@ -171,15 +170,15 @@ def softmax(walk: Walk, module: Instance, x: Any) -> Value:
     """Three axes are one image, not a batch of sequences."""
     x, log, volume = walk.real(x), "Log" in module.name, "Volumetric" in module.name
     if x.rank not in ((4, 5) if volume else (1, 2, 3, 4)):
-        raise Misfit(f"it cannot take {x}")
+        raise ShapeError(f"it cannot take {x}")
     channels = (x.rank + 1 + volume) % 2
     walk.axis(x, 1, x.rank - channels)
     if walk.strict and not channels:
-        raise Misfit(f"it would normalise {x} across the batch")
+        raise ShapeError(f"it would normalise {x} across the batch")
     x = -x if module.name == "nn.SoftMin" else x
     if module.name not in ("cudnn.SoftMax", "cudnn.LogSoftMax") or x.rank <= 2:
-        return layers.softmax(x, channels, log)
-    whole_sample = layers.softmax(shaping.regroup(x, channels, x.rank), -1, log)
+        return functional.softmax(x, channels, log)
+    whole_sample = functional.softmax(shaping.regroup(x, channels, x.rank), -1, log)
     return shaping.reshape(whole_sample, shaping.sizes(x))
 
 
@@ -188,7 +187,7 @@ def reduction(kind: str) -> Lowering:
         x = walk.real(x)
         axis = walk.axis(x, module.integer("dimension", 1), sample_axes(module))
         keep = x.rank == 1 or not module.flag("squeeze", True)
-        return layers.reduce(x, "Mean" if module.flag("sizeAverage") else kind, [axis], keep)
+        return functional.reduce(x, "Mean" if module.flag("sizeAverage") else kind, [axis], keep)
 
     return lower
 
@@ -202,12 +201,12 @@ def learned(key: str, operator: str) -> Lowering:
     def combined(x: Value, weight: Tensor) -> Value:
         pairs = zip(weight.shape, x.shape, strict=False)
         if weight.size == 1:
-            return x.op(operator, layers.named(x, weight.reshape(1), key))
+            return x.op(operator, functional.named(x, weight.reshape(1), key))
         if weight.ndim == x.rank and all(size is None or own in (1, size) for own, size in pairs):
-            return x.op(operator, layers.named(x, weight, key))
+            return x.op(operator, functional.named(x, weight, key))
         lone = None not in x.shape and math.prod(size or 1 for size in x.shape) == weight.size
         rows = shaping.regroup(x, int(not lone), x.rank, [weight.size])
-        y = rows.op(operator, layers.named(x, weight.reshape(weight.size), key))
+        y = rows.op(operator, functional.named(x, weight.reshape(weight.size), key))
         return shaping.reshape(y, shaping.sizes(x))
 
     return lower
@@ -215,7 +214,7 @@ def learned(key: str, operator: str) -> Lowering:
 
 def prelu(walk: Walk, module: Instance, x: Any) -> Value:
     y = walk.real(x)
-    return y.op("PRelu", layers.along(y, module.tensor("weight", 1), min(1, y.rank - 1)))
+    return y.op("PRelu", functional.along(y, module.tensor("weight", 1), min(1, y.rank - 1)))
 
 
 def gated_linear_unit(walk: Walk, module: Instance, x: Any) -> Value:

@@ -18,9 +18,8 @@ from cudnn_convert.frameworks.torch7.model.walk import (
     mapped,
 )
 from cudnn_convert.frameworks.torch7.read import wiring
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
 _LONGEST_TABLE = 16
 """A longer one is held as one value, like a table of steps."""
@@ -64,7 +63,7 @@ def _step(walk: Walk, steps: Any, index: int) -> Any:
 def _steps(walk: Walk, x: Any) -> bool:
     """Whether a table module has been given a table of steps."""
     if isinstance(x, Value) and walk.loop:
-        raise Misfit("it takes a table, not a tensor")
+        raise ShapeError("it takes a table, not a tensor")
     return isinstance(x, Value | Zipped)
 
 
@@ -98,7 +97,7 @@ def zip_table(walk: Walk, module: Instance, x: Any) -> Any:
 def split_table(walk: Walk, module: Instance, x: Any) -> Any:
     axis = walk.axis(as_tensor(x), module.integer("dimension"), sample_axes(module))
     if x.rank < 2:
-        raise Misfit(f"its input {x} has only one axis")
+        raise ShapeError(f"its input {x} has only one axis")
     count = x.shape[axis]
     if count is not None and (walk.loop or count <= _LONGEST_TABLE):
         return [walk.memory.part(shaping.select(x, axis, index), x) for index in range(count)]
@@ -133,7 +132,7 @@ def _centred(parts: list[Value], joined_axis: int) -> list[Value]:
     """With zeros around them, up to the largest size along every other axis."""
     first = parts[0]
     if any(part.rank != first.rank for part in parts):
-        raise Misfit("its branches differ in their number of axes")
+        raise ShapeError("its branches differ in their number of axes")
     columns = [set(column) for column in zip(*(part.dims for part in parts), strict=True)]
     uneven = [
         axis != joined_axis and (len(sizes) > 1 or None in sizes)
@@ -172,13 +171,13 @@ def merge(operator: str, reduction: str | None) -> Lowering:
     def lower(walk: Walk, module: Instance, x: Any) -> Value:
         if _steps(walk, x):
             if reduction:
-                return layers.reduce(walk.real(x), reduction, [0])
+                return functional.reduce(walk.real(x), reduction, [0])
             x = [_step(walk, x, 0), _step(walk, x, 1)]
         first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
         # That settles the rank of one input by that of another.
         has_several = len(walk.builder.inputs) > 1
         if walk.strict and has_several and any(other.rank != first.rank for other in others):
-            raise Misfit("its inputs differ in their number of axes")
+            raise ShapeError("its inputs differ in their number of axes")
         alike = (
             other
             if other.dims == first.dims and None not in first.dims
@@ -212,7 +211,7 @@ def bottle(walk: Walk, module: Instance, x: Any) -> Any:
         return walk.apply(module.child(), x)
     y = as_tensor(walk.apply(module.child(), walk.memory.view(shaping.regroup(x, 0, leading), x)))
     if y.rank != module.integer("nOutputDim"):
-        raise Misfit(f"its module gives {y}, which has not the number of axes that it states")
+        raise ShapeError(f"its module gives {y}, which has not the number of axes that it states")
     sizes = [*shaping.sizes(x)[:leading], *shaping.sizes(y)[1:]]
     return walk.memory.view(shaping.reshape(y, sizes), y)
 
@@ -225,7 +224,7 @@ def mask_zero(walk: Walk, module: Instance, x: Any) -> Any:
     first = as_tensor(wiring.flattened(x)[0])
     batch_axes = first.rank - module.integer("nInputDim", least=0)
     if batch_axes not in (int(walk.strict or bool(walk.loop)), 1):
-        raise Misfit(f"its input {first} is no batch of what it states")
+        raise ShapeError(f"its input {first} is no batch of what it states")
     blank = is_blank(first, range(batch_axes, first.rank))
 
     def cleared(y: Value) -> Value:
@@ -239,7 +238,7 @@ def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> 
 
     def lower(walk: Walk, module: Instance, x: Any) -> Any:
         if as_tensor(x).rank != 3 - (module.name == "nn.LanguageModel"):
-            raise Misfit(f"its input {x} is no batch of sequences")
+            raise ShapeError(f"its input {x} is no batch of sequences")
         sizes = shaping.sizes(x)[:2]
 
         def resize(keys: tuple[str, ...], function: Callable[[Value], Value]) -> None:
@@ -260,7 +259,7 @@ def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
     a, b = map(walk.real, wiring.as_list(x, 2))
     vector = module.name == "nn.MV"
     if a.rank not in (2, 3) or b.rank != a.rank - vector or (walk.loop and a.rank == 2):
-        raise Misfit(f"it cannot multiply {a} and {b}")
+        raise ShapeError(f"it cannot multiply {a} and {b}")
     a = shaping.swap(a, -1, -2) if module.flag("transA") or module.flag("trans") else a
     if vector:
         return shaping.squeeze(a.op("MatMul", shaping.unsqueeze(b, -1)), -1)
@@ -269,8 +268,8 @@ def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
 
 def _summed(walk: Walk, x: Value) -> Value:
     if x.rank > 2 or (x.rank == 1 and walk.strict):
-        raise Misfit(f"it takes batches of vectors, not {x}")
-    return layers.reduce(x, "Sum", [-1], keep=x.rank == 1)
+        raise ShapeError(f"it takes batches of vectors, not {x}")
+    return functional.reduce(x, "Sum", [-1], keep=x.rank == 1)
 
 
 def dot_product(walk: Walk, module: Instance, x: Any) -> Value:

@@ -18,7 +18,7 @@ from cudnn_convert.frameworks.torch7.read.wiring import (
     graph_nodes,
     graph_sources,
 )
-from cudnn_convert.graph.tracing import Misfit
+from cudnn_convert.graph.nodes import ShapeError
 
 Ranks: TypeAlias = tuple[int, ...]
 
@@ -129,7 +129,7 @@ def _score(walk: Walk) -> tuple[bool, int, bool]:
 
 def _fits(walk: Walk) -> bool:
     """Whether it has no failure that another shape might mend."""
-    return not any(isinstance(cause, Misfit) for cause in walk.builder.failures.values())
+    return not any(isinstance(cause, ShapeError) for cause in walk.builder.failures.values())
 
 
 def _nearby(ranks: Ranks) -> list[Ranks]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from cudnn_convert.frameworks.torch7.file.objects import Instance
-from cudnn_convert.graph.tracing import Unsupported, Value
+from cudnn_convert.graph.nodes import Unsupported, Value
 
 
 class Memory:

@@ -11,7 +11,7 @@ from cudnn_convert.frameworks.torch7.model.containers import sample_axes
 from cudnn_convert.frameworks.torch7.model.uncertain_axes import Question
 from cudnn_convert.frameworks.torch7.model.walk import Lowering, Walk, as_tensor
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import INT64, Misfit, Unsupported, Value
+from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 _BATCH_FOUND_IN = "whether this layer gets several samples at once, or give all of --input-shape"
 _SIZE_FOUND_IN = "whether this nn.Squeeze finds a free axis of size 1, or give all of --input-shape"
@@ -37,7 +37,7 @@ def view(walk: Walk, module: Instance, x: Any) -> Value:
     size, axes = _target(module), sample_axes(module, "numInputDims")
     leading = 0 if axes is None else x.rank - axes
     if leading < 0:
-        raise Misfit(f"its input {x} has fewer than {axes} axes")
+        raise ShapeError(f"its input {x} has fewer than {axes} axes")
     if -1 in size or _count(x, leading) == math.prod(size):
         y = shaping.regroup(x, leading, x.rank, size)
         return shaping.regroup(y, 0, leading) if leading > 1 else y
@@ -62,7 +62,7 @@ def convert(walk: Walk, module: Instance, x: Any) -> Value:
     if old == new == "b*":
         return walk.real(x)
     if as_tensor(x).rank != len(old) or "b" not in old:
-        raise Misfit(f"it takes the axes {old}, not {x}")
+        raise ShapeError(f"it takes the axes {old}, not {x}")
     if sorted(old) == sorted(new) and len({*old}) == len(old):
         return shaping.transpose(walk.real(x), [old.index(letter) for letter in new])
     if new != "bf":
@@ -120,7 +120,7 @@ def transpose(walk: Walk, module: Instance, x: Any) -> Value:
 def select(walk: Walk, module: Instance, x: Any) -> Value:
     axis, index = walk.axis(as_tensor(x), module.integer("dimension")), module.integer("index")
     if x.rank < 2:
-        raise Misfit(f"its input {x} has only one axis")
+        raise ShapeError(f"its input {x} has only one axis")
     return shaping.select(x, axis, index - (index > 0))
 
 
@@ -131,7 +131,7 @@ def narrow(walk: Walk, module: Instance, x: Any) -> Value:
         return shaping.cut(x, axis, None, -length if length > 0 else index - length - 2)
     stop = index - 1 + length if length >= 0 else length + 1 or None
     if stop and stop > (x.shape[axis] or stop):
-        raise Misfit(f"its input {x} is too short")
+        raise ShapeError(f"its input {x} is too short")
     return shaping.cut(x, axis, index - 1, stop)
 
 
@@ -172,7 +172,7 @@ def unsqueeze(walk: Walk, module: Instance, x: Any) -> Value:
     axes = sample_axes(module, "numInputDims")
     offset = 0 if axes is None else as_tensor(x).rank - axes
     if offset < 0:
-        raise Misfit(f"its input {x} has fewer than {axes} axes")
+        raise ShapeError(f"its input {x} has fewer than {axes} axes")
     return shaping.unsqueeze(x, walk.axis(as_tensor(x), module.integer("pos") + offset, extra=1))
 
 

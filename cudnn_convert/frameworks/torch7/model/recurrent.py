@@ -24,9 +24,8 @@ from cudnn_convert.frameworks.torch7.read import wiring
 from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers, start_state, step_of
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import refuse_packed
 from cudnn_convert.frameworks.torch7.read.sites import site_of
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import loops, shaping
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, loops, shaping
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 LOOPS = ("nn.Sequencer", "nn.Repeater")
@@ -80,7 +79,7 @@ def each_step(walk: Walk, module: Instance, x: Any) -> Any:
         raise Unsupported("a loop over steps beside a cell of another")
     first = as_tensor(wiring.flattened(x)[0])
     if first.rank < 2 or (walk.strict and _are_lone(walk, [module], x)):
-        raise Misfit(f"its input {first} is no batch of sequences")
+        raise ShapeError(f"its input {first} is no batch of sequences")
     runs = [wiring.unchained(module, walk.stacks)]
     if _minds_axes(walk, runs[0]):
         runs = [[*run] for _, run in itertools.groupby(runs[0], lambda m: has_cells(walk, [m]))]
@@ -194,7 +193,7 @@ def _with_first_step(walk: Walk, module: Instance, x: Any, _: Loop) -> Value:
     if not isinstance(initial, Instance):
         raise module.damaged("it has no initialModule")
     first = as_tensor(_in_a_row(walk, [initial], mapped(lambda v: shaping.select(v, 0, 0), x)))
-    is_first = layers.positions(wiring.flattened(x)[0], 0, 1).op("Equal", 0)
+    is_first = functional.positions(wiring.flattened(x)[0], 0, 1).op("Equal", 0)
 
     def step(item: Any, states: list[Value]) -> Value:
         later = as_tensor(_in_a_row(walk, [step_of(module)], [item[0], *states]))
@@ -250,8 +249,8 @@ def _with_states(walk: Walk, stack: Stack, x: Any) -> tuple[Value, list[Value], 
     is_one_way = not stack.shape.bidirectional and not stack.go_backwards
     takes_states = stack.layout == "gemm" and is_one_way and not site.stepwise
     if not takes_states or not 2 <= len(x) <= 2 + (stack.cell == "lstm"):
-        raise Misfit("it takes a tensor, not this table")
+        raise ShapeError("it takes a tensor, not this table")
     *states, sequence = map(walk.real, x)
     if any(state.rank != 2 for state in states):
-        raise Misfit("an initial state is (batch, size)")
+        raise ShapeError("an initial state is (batch, size)")
     return sequence, states[-1:], states[:-1]

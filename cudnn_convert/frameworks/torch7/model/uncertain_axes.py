@@ -14,7 +14,7 @@ from typing import Any
 from cudnn_convert.frameworks.torch7.file.objects import Instance
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.wiring import WIRING, flattened
-from cudnn_convert.graph.tracing import Value
+from cudnn_convert.graph.nodes import Value
 
 _SAMPLE_RANK_FIELDS = ("nInputDims", "numInputDims", "nInputDim", "ndim")
 """A module with one of these tells a batch from a lone sample."""

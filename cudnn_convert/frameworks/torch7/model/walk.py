@@ -6,7 +6,7 @@ A table of time steps is held as one value with time first, so its length stays 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from cudnn_convert.checkpoint.builder import MISSING, Builder
@@ -21,9 +21,8 @@ from cudnn_convert.frameworks.torch7.read import wiring
 from cudnn_convert.frameworks.torch7.read.document import Torch7File, stacks_by_module
 from cudnn_convert.frameworks.torch7.read.sites import site_of
 from cudnn_convert.frameworks.torch7.rewrite.cudnn_layers import check_settings
-from cudnn_convert.graph import functional as layers
-from cudnn_convert.graph import shaping
-from cudnn_convert.graph.tracing import Misfit, Unsupported, Value
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.nodes import Primitive, ShapeError, Unsupported, Value
 
 Lowering: TypeAlias = Callable[["Walk", Instance, Any], Any]
 
@@ -66,14 +65,14 @@ def mapped(function: Callable[[Value], Value], x: Any) -> Any:
 
 def as_tensor(x: Any) -> Value:
     if not isinstance(x, Value):
-        raise Misfit("it takes a tensor, not a table")
+        raise ShapeError("it takes a tensor, not a table")
     return x
 
 
 def is_blank(x: Value, axes: Sequence[int]) -> Value:
     """Where all elements along these axes are zero, which is how Torch7 marks padding."""
     largest = x.cast(x.graph.dtype).op("Abs")
-    return (layers.reduce(largest, "Max", axes) if axes else largest).op("Equal", 0.0)
+    return (functional.reduce(largest, "Max", axes) if axes else largest).op("Equal", 0.0)
 
 
 class Walk:
@@ -126,8 +125,10 @@ class Walk:
 
     def id_inputs(self) -> frozenset[int]:
         """The inputs that reach a lookup with nothing but rearranging on the way."""
-        nodes = self.builder.nodes
-        sources = {n.output[0]: n.input[0] for n in nodes if n.op_type in _REARRANGING}
+        moves = [
+            n for n in self.builder.nodes if isinstance(n, Primitive) and n.kind in _REARRANGING
+        ]
+        sources = {node.outputs[0].name: next(node.used_values()).name for node in moves}
         sources |= self.scanned
         names = set()
         for name in (value.name for value in self.ids):
@@ -153,7 +154,7 @@ class Walk:
         elif 0 < dimension < x.rank + extra:  # without its first axis, the input has one too
             self.axes.counted_from_front(x)
         if not 0 <= axis < x.rank + extra:
-            raise Misfit(f"its input {x} has no dimension {dimension}")
+            raise ShapeError(f"its input {x} has no dimension {dimension}")
         if self.loop and (axis == 0 or (len(self.loop.sizes) == 1 and sample_axes is None)):
             raise Unsupported("inside nn.Sequencer, it works across the batch or without one")
         return axis
@@ -164,7 +165,7 @@ class Walk:
         if x.rank == rank - 1 and not self.strict and not self.loop:
             return shaping.squeeze(function(shaping.unsqueeze(x, 0)), 0)
         if x.rank != rank:
-            raise Misfit(f"it takes a batch of {rank} axes, not {x}")
+            raise ShapeError(f"it takes a batch of {rank} axes, not {x}")
         return function(x)
 
     def real(self, x: Any) -> Value:
@@ -214,7 +215,7 @@ class Walk:
                 y = self._function(module)(self, module, x)
                 outputs.append(y)
         except wiring.Misfit as cause:
-            raise Misfit(str(cause)) from None
+            raise ShapeError(str(cause)) from None
         if module.name in wiring.WIRING and module not in self.stacks:
             return y
         return self._in_memory(module, x, y)
@@ -223,7 +224,7 @@ class Walk:
         """Gives the output an identity of its own, and records whose memory it lies in."""
         if module.name == "nn.SplitTable":
             return y
-        memory, output = self.memory, mapped(replace, y)
+        memory, output = self.memory, mapped(self.builder.alias, y)
         values = wiring.flattened(output)
         if module.name == "nn.Replicate" and module.integer("nfeatures") > 1:
             memory.repeated.update(values)

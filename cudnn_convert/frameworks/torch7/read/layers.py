@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudnn_convert.checkpoint import torch_layers
-from cudnn_convert.checkpoint.checkpoint import Layer
 from cudnn_convert.core.arrays import FLOAT64, Array, cast
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.objects import Instance, View
+from cudnn_convert.graph.layers import Layer
 
 CONVOLUTIONS = (
     "TemporalConvolution",

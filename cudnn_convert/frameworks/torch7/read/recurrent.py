@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.torch7.file.objects import Instance, Node

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from cudnn_convert.checkpoint.checkpoint import unique_name
+from cudnn_convert.core.names import unique_name
 from cudnn_convert.frameworks.torch7.file.objects import Instance, Node, Table, View
 from cudnn_convert.frameworks.torch7.read.paths import (
     GRAPH_CLASSES,

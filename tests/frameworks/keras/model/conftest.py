@@ -60,7 +60,7 @@ def compare(saved, tmp_path):
         pairs = zip(run_onnx(output, *inputs), expected, strict=True)
         errors = {index: error(found, due.numpy()) for index, (found, due) in enumerate(pairs)}
         assert {index: off for index, off in errors.items() if off > tolerance} == {}
-        assert report.checked == ["parameters"]
+        assert report.checked == ["parameters", "runtime"]
         return report
 
     return check

@@ -1,0 +1,93 @@
+"""Runs a whole model before it is published: a graph that fails in its runtime must not exit 0."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.format import Format
+from cudnn_convert.checkpoint.library import Model, in_library
+from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, DType
+from cudnn_convert.errors import CheckFailed, Refused
+from cudnn_convert.frameworks import REFERENCE
+from cudnn_convert.graph.layers import Placeholder
+from cudnn_convert.graph.nodes import LayerCall, all_nodes
+from cudnn_convert.graph.samples import samples
+from cudnn_convert.rnn.compare import output_error, tolerance_for
+
+_RUNS = 2
+_MARGIN = 20
+"""Two runtimes sum in different orders, and a deep model adds that up."""
+_Run = tuple[list[Array], list[Array]]
+"""Inputs and outputs."""
+
+
+def check_whole_model(graph: Builder, target: Format, path: Path) -> bool:
+    """Runs the graph in onnxruntime, and any other target beside it. False if it is incomplete."""
+    if target is REFERENCE:
+        _runs(graph, _load(path))
+        return True
+    if any(_is_placeholder(node) for node in all_nodes(graph.nodes)):
+        target.model_writer().run_samples(path, [])
+        return False
+    with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
+        reference = graph.rebuilt(FLOAT32) if graph.dtype == FLOAT64 else graph
+        copy = Path(folder, "reference" + REFERENCE.extension)
+        REFERENCE.model_writer().write_model(reference, copy, reference.options)
+        runs = _runs(reference, _load(copy))
+    given = [
+        [x.astype(v.dtype) for x, v in zip(inputs, graph.inputs, strict=True)] for inputs, _ in runs
+    ]
+    for found, (_, expected) in zip(
+        target.model_writer().run_samples(path, given), runs, strict=True
+    ):
+        compare_outputs(found, expected, reference.dtype, f"{target.name} and {REFERENCE.name}")
+    return True
+
+
+def compare_outputs(
+    found: Sequence[Array], expected: Sequence[Array], dtype: DType, sides: str
+) -> None:
+    for index, (y, due) in enumerate(zip(found, expected, strict=True)):
+        error = output_error(y.astype(FLOAT64), due.astype(FLOAT64))
+        if error > min(_MARGIN * tolerance_for(dtype), 0.05):
+            how = f"by {error:.2g}" if y.shape == due.shape else f"in shape: {y.shape}, {due.shape}"
+            raise CheckFailed(f"{sides} differ in the model's output {index + 1} {how}")
+
+
+def _is_placeholder(node: object) -> bool:
+    return isinstance(node, LayerCall) and isinstance(node.layer, Placeholder)
+
+
+def _load(path: Path) -> Model:
+    with in_library("loading the model in onnxruntime"):
+        return REFERENCE.runner().load(Checkpoint(path), True)
+
+
+def _runs(graph: Builder, model: Model) -> list[_Run]:
+    """On inputs of two sizes, or of the one size that the model takes."""
+    runs: list[_Run] = []
+    first_failure = None
+    for inputs in samples(graph):
+        feeds = {value.name: x for value, x in zip(graph.inputs, inputs, strict=True)}
+        try:
+            with in_library(f"on inputs of the shapes {[x.shape for x in inputs]}, onnxruntime"):
+                outputs = list(model.run(feeds).values())
+        except CheckFailed as failure:
+            first_failure = first_failure or failure
+            continue
+        if all(y.size for y in outputs):
+            runs.append((inputs, outputs))
+        if len(runs) == _RUNS:
+            break
+    if runs:
+        return runs
+    if any(None in x.shape[1:] for x in graph.inputs):
+        raise Refused(
+            f"the model ran on none of the input sizes that were tried: {first_failure}. "
+            "Give sizes that it takes with --input-shape"
+        )
+    raise first_failure or Refused("its input is too large to run; --no-verify leaves that out")

@@ -1,0 +1,1 @@
+"""Files that are copied or run, and never imported."""

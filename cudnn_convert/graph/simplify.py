@@ -1,0 +1,175 @@
+"""Rewrites a graph's nodes as a person would write them, for a target that people read.
+
+Dead nodes go, transposes cancel, and cuts that are joined again disappear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cudnn_convert.graph import layers
+from cudnn_convert.graph.nodes import LayerCall, Loop, Node, Primitive, Value, live_nodes
+from cudnn_convert.graph.tracing import Graph
+
+_SWAP = [1, 0, 2]
+_POINTWISE = frozenset(
+    {"Relu", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus"}
+)
+
+
+def simplified(
+    graph: Graph, is_kept: Callable[[LayerCall], bool]
+) -> tuple[list[Node], list[Value]]:
+    """The nodes, and the values of the graph's outputs.
+
+    A layer that is not kept gives way to its expansion. Channels move to axis 1, as in torch.nn.
+    """
+    return _Simplifier(graph, is_kept).run(graph.nodes, graph.outputs)
+
+
+class _Simplifier:
+    def __init__(self, graph: Graph, is_kept: Callable[[LayerCall], bool]) -> None:
+        self._literals, self._is_kept = graph.literals, is_kept
+        self._same_as: dict[Value, Value] = {}
+        self._makers: dict[Value, Primitive] = {}
+        self._nodes: list[Node] = []
+
+    def run(
+        self, nodes: Sequence[Node], outputs: Sequence[Value]
+    ) -> tuple[list[Node], list[Value]]:
+        outer, self._nodes = self._nodes, []
+        for node in nodes:
+            self._add(node)
+        results = [self._same_as.get(value, value) for value in outputs]
+        done, self._nodes = self._nodes, outer
+        return live_nodes(done, results), results
+
+    def _add(self, node: Node) -> None:
+        node = replace(node, inputs=[x and self._same_as.get(x, x) for x in node.inputs])
+        if isinstance(node, Loop):
+            body, results = self.run(node.body, node.body_outputs)
+            self._nodes.append(replace(node, body=body, body_outputs=results))
+        elif same := self._unchanged_value(node):
+            self._same_as[node.outputs[0]] = same
+        elif isinstance(node, LayerCall) and not self._is_kept(node):
+            for inner in node.expansion:
+                self._add(inner)
+        elif isinstance(node, Primitive) and node.kind == "Transpose":
+            self._add_transpose(node)
+        elif not (self._add_before_transpose(node) or self._add_with_channels_first(node)):
+            self._append(node)
+
+    def _append(self, node: Node) -> None:
+        self._nodes.append(node)
+        if isinstance(node, Primitive):
+            self._makers[node.outputs[0]] = node
+
+    def _maker(self, user: Node, kind: str, index: int = 0) -> Primitive | None:
+        """The primitive that gives one of a node's inputs, if it is in the same nested model."""
+        value = user.inputs[index]
+        maker = self._makers.get(value) if value else None
+        return (
+            maker
+            if maker and (maker.kind, maker.scope.models) == (kind, user.scope.models)
+            else None
+        )
+
+    def _unchanged_value(self, node: Node) -> Value | None:
+        """The value that the node merely gives back, if there is one."""
+        if isinstance(node, LayerCall):
+            layer = node.layer
+            is_linear = isinstance(layer, layers.Activation) and layer.function == "linear"
+            is_off = isinstance(layer, layers.Dropout) and not layer.rate
+            return node.inputs[0] if is_linear or is_off else None
+        assert isinstance(node, Primitive)
+        x, y = node.inputs[0], node.outputs[0]
+        keeps_shape = x and None not in x.dims and x.dims == y.dims
+        if node.kind == "Identity" or (node.kind in ("Reshape", "Expand") and keeps_shape):
+            return x
+        opposite = {"Squeeze": "Unsqueeze", "Unsqueeze": "Squeeze"}.get(node.kind)
+        if opposite and (maker := self._maker(node, opposite)):
+            return maker.inputs[0] if maker.inputs[1:] == node.inputs[1:] else None
+        return self._rejoined(node) if node.kind == "Concat" else None
+
+    def _rejoined(self, concat: Primitive) -> Value | None:
+        """The value whose consecutive cuts are all that is joined here."""
+        cuts = [self._maker(concat, "Slice", index) for index in range(len(concat.inputs))]
+        whole = cuts[0] and cuts[0].inputs[0]
+        if not whole:
+            return None
+        axis, position = concat.attributes["axis"] % whole.rank, 0
+        for cut in cuts:
+            if (
+                not cut
+                or cut.inputs[0] is not whole
+                or not all(x in self._literals for x in cut.inputs[1:])
+            ):
+                return None
+            start, stop, *rest = (self._literals[x].tolist() for x in cut.inputs[1:] if x)
+            if (start, rest) != ([position], [[axis], [1]]):
+                return None
+            (position,) = stop
+        return whole if position == whole.shape[axis] else None
+
+    def _add_transpose(self, node: Primitive) -> None:
+        order, x = node.attributes["perm"], node.inputs[0]
+        if maker := self._maker(node, "Transpose"):
+            order, x = [maker.attributes["perm"][axis] for axis in order], maker.inputs[0]
+        if x and order == sorted(order):
+            self._same_as[node.outputs[0]] = x
+        else:
+            self._append(replace(node, inputs=[x], attributes={"perm": order}))
+
+    def _add_before_transpose(self, node: Node) -> bool:
+        """Moves a node before the Transpose that feeds it, which may then meet its reverse."""
+        maker = self._maker(node, "Transpose") if node.inputs else None
+        if maker is None:
+            return False
+        order = maker.attributes["perm"]
+        layer = node.layer if isinstance(node, LayerCall) else None
+        if isinstance(node, LayerCall) and isinstance(layer, layers.Recurrent):
+            has_reset = node.inputs[2] is not None
+            if order != _SWAP or has_reset:
+                return False
+            node = replace(node, layer=replace(layer, batch_first=not layer.batch_first))
+        elif not _is_pointwise(node):
+            return False
+        self._add_then_transpose(replace(node, inputs=[maker.inputs[0], *node.inputs[1:]]), order)
+        return True
+
+    def _add_with_channels_first(self, node: Node) -> bool:
+        if not isinstance(node, LayerCall):
+            return False
+        layer, x = node.layer, node.inputs[0]
+        if not isinstance(layer, layers.BatchNorm | layers.GroupNorm | layers.PReLU):
+            return False
+        assert x
+        order = list(range(x.rank))
+        order.insert(1, order.pop(layer.axis % x.rank))
+        if order == sorted(order) or (
+            layer.weight and layer.weight.size == 1 and isinstance(layer, layers.PReLU)
+        ):
+            return False
+        moved = replace(x, dims=tuple(x.dims[axis] for axis in order))
+        self._add(Primitive([x], [moved], node.scope, "Transpose", {"perm": order}))
+        first = self._same_as.get(moved, moved)
+        back = [order.index(axis) for axis in range(x.rank)]
+        self._add_then_transpose(replace(node, inputs=[first], layer=replace(layer, axis=1)), back)
+        return True
+
+    def _add_then_transpose(self, node: Node, order: list[int]) -> None:
+        """Adds a node whose first output needs this order of its axes to be what it was."""
+        y = node.outputs[0]
+        early = replace(y, dims=tuple(y.dims[order.index(axis)] for axis in range(y.rank)))
+        self._append(replace(node, outputs=[early, *node.outputs[1:]]))
+        self._add(Primitive([early], [y], node.scope, "Transpose", {"perm": order}))
+
+
+def _is_pointwise(node: Node) -> bool:
+    if isinstance(node, Primitive):
+        return node.kind in _POINTWISE
+    layer = node.layer if isinstance(node, LayerCall) else None
+    if isinstance(layer, layers.Activation):
+        return "max" not in layer.function  # softmax and its kin look along an axis
+    return isinstance(layer, layers.Dropout) and not layer.shared_axes
