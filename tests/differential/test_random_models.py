@@ -8,7 +8,7 @@ from tests.differential.judge import FAULTS, TARGETS, judge, save
 from tests.differential.models import random_sample
 
 
-@pytest.mark.parametrize("seed", [*range(8), 10, 11, 12, 13])
+@pytest.mark.parametrize("seed", range(30))
 def test_right_or_refused(seed, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -17,4 +17,4 @@ def test_right_or_refused(seed, tmp_path):
         verdicts = {target: judge(sample, source, target) for target in TARGETS}
     faults = {target: verdict for target, verdict in verdicts.items() if verdict.kind in FAULTS}
     assert faults == {}, "\n".join(sample.recipe)
-    assert any(verdict.kind == "right" for verdict in verdicts.values())
+    assert verdicts["onnx"].kind == "right", verdicts["onnx"].detail

@@ -52,8 +52,10 @@ class Attention(keras.Layer):
 
 
 def test_a_custom_class_may_have_the_name_of_a_built_in_one(tmp_path):
-    with pytest.raises(Refused, match="mine would get another mask"):
-        cudnn_convert.convert(EDITED / "namesake" / "model.h5", tmp_path / "model.keras")
+    path = tmp_path / "model.keras"
+    report = cudnn_convert.convert(EDITED / "namesake" / "model.h5", path)
+    assert "not Keras's class of that name" in messages(report, "carried")
+    assert_runs(path, probes("namesake"), custom_objects={"Attention": Attention})
 
 
 def test_a_gru_from_before_reset_after_keeps_its_equations(tmp_path):
@@ -71,25 +73,12 @@ def test_what_old_keras_computed_otherwise_is_not_for_keras_3(name, cause, tmp_p
         cudnn_convert.convert(source, tmp_path / "model.keras")
 
 
-def test_a_gelu_from_before_keras_had_one_is_doubted(tmp_path):
-    source = copied("reset_before", tmp_path, version="2.2.4")
-    with edited_config(source) as config:
-        config["layers"][2]["config"]["activation"] = "gelu"
-    report = cudnn_convert.convert(source, tmp_path / "model.onnx")
-    assert "author's own function" in messages(report, "caution")
-
-
 def test_operations_with_settings_have_no_name_which_keras_3_10_rejects(tmp_path):
     cudnn_convert.convert(more("keras22_mask_masking")[0], tmp_path / "model.keras")
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         layers = json.loads(archive.read("config.json"))["config"]["layers"]
     configs = [layer["config"] for layer in layers if layer["class_name"] == "Any"]
     assert configs == [{"axis": -1, "keepdims": False}]
-
-
-def test_the_padding_of_a_bidirectional_from_tensorflow_2_0_is_doubted():
-    report = cudnn_convert.inspect(DATA / "onnx" / "from_keras" / "tf_1_15_masks.h5")
-    assert "TensorFlow 2.0 or 2.1" in messages(report, "caution")
 
 
 def saved_by_keras_3(path, build):

@@ -144,6 +144,7 @@ def test_keras_2s_masks_reach_the_same_layers_in_keras_3(tmp_path):
         y = gru(OLD)(x)
         return [
             OLD.LSTM(2)(gru(OLD)(x, mask=None)),
+            OLD.GRU(2)(tf.nn.softmax(y)),
             OLD.LSTM(2)(OLD.Concatenate(axis=-2)([x, y])),
             OLD.LSTM(2)(OLD.Activation("hard_sigmoid")(OLD.Multiply()([x, y]))),
             tf_keras.Sequential([OLD.Dense(2), OLD.GRU(2)])(y),
@@ -219,3 +220,17 @@ def test_the_operations_in_an_h5_of_keras_3(tmp_path):
 
 def test_silu_in_a_recurrent_layer(tmp_path):
     crosses(keras, gru(NEW, activation="silu"), tmp_path)
+
+
+def test_an_operation_in_a_frozen_model(tmp_path):
+    steps = tf_keras.Input((5, 3))
+    crosses(tf_keras, tf_keras.Model(steps, gru(OLD)(steps)[:, -1], trainable=False), tmp_path)
+
+
+def test_causal_attention_that_may_see_only_padding_is_refused(tmp_path):
+    def build(x):
+        return gru(OLD)(OLD.Attention()([1 - x, x], use_causal_mask=True))
+
+    source, _ = saved(tf_keras, build, tmp_path, masked=True)
+    with pytest.raises(Refused, match="where all is masked"):
+        cudnn_convert.convert(source, tmp_path / "model.keras")

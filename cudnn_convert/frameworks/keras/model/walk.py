@@ -139,8 +139,11 @@ def _model(at: Site) -> list[Flow]:
     if given is None and not at.is_mask_off:
         return run_model(at.context, at.layer, flows)
     if at.release < (2, 4):
-        flows = [Flow(flow.value) for flow in flows]
-    elif at.release < (3,) and at.layer.kind == "Sequential" and not _states_input(at.layer):
+        # These compute the outputs without the masks, and yet pass the masks on.
+        bare = run_model(at.context, at.layer, [Flow(flow.value) for flow in flows])
+        pairs = zip(bare, run_model(at.context, at.layer, flows), strict=True)
+        return [y if y is _LOST else Flow(y.value, masked.mask) for y, masked in pairs]
+    if at.release < (3,) and at.layer.kind == "Sequential" and not _states_input(at.layer):
         raise Unsupported("mask= for a Sequential that states no input")
     if isinstance(given, dict):
         # Keras 3 matches the inputs by name, but their masks in the order of the keys.

@@ -113,12 +113,9 @@ class MaskFlow:
 
         for layer, index, call in calls:
             first = call.args[0] if call.args else []
-            ports = bound_inputs(layer, first, self.release) if layer.is_model else call.inputs
-            if layer.kind == "MultiHeadAttention":
-                named = [call.kwargs.get(key) for key in ("query", "value", "key")]
-                ports = ports_in([call.args, named])[:3]
-            xs = [tensor(port) for port in ports_in(ports)]
-            self._expose(map(tensor, set(call.ports) - set(ports_in(ports))))
+            ports = inputs_of(layer, call, self.release)
+            xs = [tensor(port) for port in ports]
+            self._expose(map(tensor, set(call.ports) - set(ports)))
             keywords = map_ports(call.kwargs, lambda port: self._as_mask(tensor(port)))
             if self.release >= (3,) and keywords.get("mask") is None:
                 keywords.pop("mask", None)
@@ -128,7 +125,13 @@ class MaskFlow:
             results = self._through(Use(scope, layer, index), xs, keywords)
             if layer.is_operation and results:
                 results[0].as_mask = self._formula(layer, call, xs)
-            known |= {Port(layer.name, index, i): result for i, result in enumerate(results)}
+            for output, result in enumerate(results):
+                port = Port(layer.name, index, output)
+                if layer.class_name in ("Copy", "Identity"):
+                    result.place, result.rank = xs[0].place, xs[0].rank
+                elif len(result.place.scope) > len(scope):
+                    result.place = Place(scope, port)
+                known[port] = result
         results = [tensor(port) for port in outputs]
         self.ports[scope] = {each.place: port for port, each in reversed(known.items())}
         return results
@@ -226,7 +229,7 @@ class MaskFlow:
             return None
         if layer.kind == "MultiHeadAttention" and self.release < (2, 10):
             return None
-        return masks[0] if layer.class_name in _PASSING else None
+        return masks[0] if layer.class_name in _PASSING and not layer.is_operation else None
 
     def _merged(self, use: Use, masks: Masks) -> Mask | None:
         """Keras 2 takes `and` of the masks that there are. Keras 3 takes `or`, of all or none."""
@@ -294,6 +297,17 @@ def _graph_of(
     chain = [Port(start), *(Port(layer.name) for layer in layers)]
     calls = [(layer, 0, Call([port])) for layer, port in zip(layers, chain, strict=False)]
     return calls, chain[:1], chain[-1:]
+
+
+def inputs_of(layer: KerasLayer, call: Call, release: Release) -> list[Port]:
+    """The tensors whose masks count for a call."""
+    if layer.is_model:
+        return ports_in(bound_inputs(layer, call.args[0] if call.args else [], release))
+    if layer.kind == "MultiHeadAttention":
+        return ports_in([call.args, [call.kwargs.get(key) for key in ("query", "value", "key")]])[
+            :3
+        ]
+    return call.inputs
 
 
 def reads_mask(layer: KerasLayer, release: Release) -> bool:

@@ -30,7 +30,6 @@ from cudnn_convert.frameworks.keras.read.others import other_computation, read_o
 from cudnn_convert.frameworks.keras.read.shards import Shards, refuse_single_shard
 from cudnn_convert.frameworks.keras.read.sizes import size_mismatch
 from cudnn_convert.frameworks.keras.read.stacks import read_stacks
-from cudnn_convert.frameworks.keras.rewrite.standalone import authors_activations, unsure_padding
 
 STATED = "cudnn_convert_layers"
 """An attribute of ours: what CuDNN layers computed, which their plain weights no longer show."""
@@ -49,7 +48,6 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if facts.architecture and checkpoint.form in ("archive", "whole model"):
         raise UsageError(f"--architecture is for weights alone, and {path} has its own config")
     _unflip_theano_kernels(checkpoint, document)
-    checkpoint.notes += [*authors_activations(document), *unsure_padding(document)]
     _report_extras(checkpoint, document)
     read_stacks(checkpoint, document, facts)
     read_others(checkpoint, document)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cudnn_convert.core.notes import Note, listed
-from cudnn_convert.frameworks.keras.file.classes import operation_envelope
+from cudnn_convert.frameworks.keras.file.classes import OPERATION_LAYERS, operation_envelope
 from cudnn_convert.frameworks.keras.file.graph import calls_in_order
 from cudnn_convert.frameworks.keras.file.known import lacks
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, ports_in
+from cudnn_convert.frameworks.keras.rewrite.added import Additions
+from cudnn_convert.frameworks.keras.rewrite.node_defs import as_function
 
-TENSORFLOW_CALLS = ("TFOpLambda", "SlicingOpLambda")
 _FUNCTION_KEYS = ("function", "output_shape", "mask")
 _REQUIRED = object()
 
@@ -146,16 +147,17 @@ def translate(model: KerasLayer) -> Iterator[Note]:
 
 def _replace_calls(model: KerasLayer) -> Iterator[str]:
     types = {layer.name: str(layer.config.get("dtype") or "float32") for layer in model.layers}
+    additions = Additions(model)
     for layer, _ in calls_in_order(model):
-        if layer.class_name in TENSORFLOW_CALLS and len(layer.calls) == 1:
-            types[layer.name] = _replace(layer, str(layer.config.get("function")), types)
+        if layer.class_name in OPERATION_LAYERS and len(layer.calls) == 1:
+            types[layer.name] = _replace(layer, types, additions)
             layer.takes_name = not layer.config
             yield layer.path
 
 
-def _replace(layer: KerasLayer, function: str, types: dict[str, str]) -> str:
+def _replace(layer: KerasLayer, types: dict[str, str], additions: Additions) -> str:
     """Returns the type of the result. `types` has those of the earlier layers' results."""
-    (call,) = layer.calls
+    function, call = as_function(layer)
 
     def refuse(detail: str) -> Exception:
         return lacks(layer, f"tf.{function}{detail}", 3)
@@ -173,10 +175,14 @@ def _replace(layer: KerasLayer, function: str, types: dict[str, str]) -> str:
         raise refuse(f" of {dtype}")
     class_name, settings = form.class_name, dict(form.settings or {})
     if class_name not in _TAKE_LISTS:
-        if any(isinstance(operand, list) and ports_in(operand) for operand in operands):
-            raise refuse(" of a list")
+        # TensorFlow stacks a list of tensors where it takes one tensor.
+        operands = [
+            additions.operation("Stack", x, axis=0) if _is_tensor_list(x) else x for x in operands
+        ]
+        if any(isinstance(x, list) and ports_in(x) for x in operands):
+            raise refuse(" of a list of tensors and constants")
         operands = [_array(x, dtype) if isinstance(x, list) else x for x in operands]
-    elif not isinstance(operands[0], list) or operands[0] != ports_in(operands[0]):
+    elif not _is_tensor_list(operands[0]):
         raise refuse(" of other things than the model's tensors")
     if class_name == "GetItem" and not ports_in(given):
         keys = given.pop("slice_spec", None)
@@ -201,6 +207,10 @@ def _replace(layer: KerasLayer, function: str, types: dict[str, str]) -> str:
     layer.class_name, layer.config, layer.calls = class_name, settings, [Call(operands)]
     layer.envelope = operation_envelope(class_name)
     return "bool" if class_name in _GIVE_TRUTH else str(settings.get("dtype", dtype))
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and value == ports_in(value)
 
 
 def _array(numbers: list[Any], dtype: str) -> dict[str, Any]:

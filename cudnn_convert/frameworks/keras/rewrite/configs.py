@@ -20,9 +20,10 @@ from cudnn_convert.frameworks.keras.file.classes import (
     SEPARABLE,
     is_namesake,
 )
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, stand_in
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, stand_in
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
 from cudnn_convert.frameworks.keras.read.cells import activation_name
+from cudnn_convert.frameworks.keras.rewrite.added import Additions
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import uses_hard_sigmoid
 
 _DEFAULTS: dict[str, Any] = {
@@ -49,8 +50,8 @@ _WITHOUT_TRAINABLE = re.compile(r"SpatialDropout[123]D|Discretization")
 def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
     """Whether a rewrite may drop a key of a known class, and still compute the same."""
     rescaled = key.endswith("_constraint") and uses_hard_sigmoid(layer)
-    moved_to_the_calls = key == "causal" and major == 3
-    return rescaled or moved_to_the_calls or _says_nothing(layer, key, major)
+    causal = key == "causal" or (key == "padding" and _is_causal_separable(layer))
+    return rescaled or (causal and major == 3) or _says_nothing(layer, key, major)
 
 
 def _says_nothing(layer: KerasLayer, key: str, major: int) -> bool:
@@ -82,17 +83,20 @@ def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[
     for layer in model.walk():
         if _WITHOUT_TRAINABLE.fullmatch(layer.class_name):
             layer.config.pop("trainable", None)
-        if layer.builtin:
-            _rename_initializers(layer.config)
+        layer.config = with_todays_names(layer.config)
 
 
-def _rename_initializers(config: dict[str, Any]) -> None:
-    """Keras 3 up to 3.6 wrote names for two of them that today's releases do not load."""
-    for key, value in config.items():
-        name = value.get("class_name") if isinstance(value, dict) else None
-        if name in ("OrthogonalInitializer", "IdentityInitializer"):
-            renamed = {"class_name": name.removesuffix("Initializer"), "registered_name": None}
-            config[key] = value | renamed | {"module": "keras.initializers"}
+def with_todays_names(value: Any) -> Any:
+    """Keras 3 up to 3.6 wrote other names for two initializers, in custom layers' configs too."""
+    if isinstance(value, list):
+        return [with_todays_names(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    name, own = value.get("class_name"), str(value.get("module")).startswith("keras.")
+    if own and name in ("OrthogonalInitializer", "IdentityInitializer"):
+        name = name.removesuffix("Initializer")
+        return value | {"module": "keras.initializers", "class_name": name, "registered_name": None}
+    return {key: with_todays_names(item) for key, item in value.items()}
 
 
 def _adapt_layers(model: KerasLayer, source_major: int, major: int) -> Iterator[Note]:
@@ -131,7 +135,7 @@ def _settle_trainable(model: KerasLayer) -> None:
     for layer in model.walk():
         if layer.config.get("trainable") is False:
             for child in layer.layers:
-                if child.kind != "InputLayer":
+                if child.kind != "InputLayer" and not child.is_operation:
                     child.config["trainable"] = False
 
 
@@ -184,6 +188,30 @@ def _replace_for_keras_3(layer: KerasLayer) -> Iterator[Note]:
             "Keras 3 takes no GaussianNoise above 1: it now stands between two Rescaling layers"
         )
         yield Note("changed", layer.path, message)
+
+
+def _is_causal_separable(layer: KerasLayer) -> bool:
+    return layer.kind == "SeparableConv1D" and layer.config.get("padding") == "causal"
+
+
+def pad_causal_layers(model: KerasLayer) -> Iterator[Note]:
+    """Of Keras 3's convolutions, only Conv1D has causal padding."""
+    for parent in [layer for layer in model.walk() if layer.is_model]:
+        additions = Additions(parent)
+        for layer in list(filter(_is_causal_separable, parent.layers)):
+            config = layer.config
+            steps = (config["kernel_size"][0] - 1) * config["dilation_rate"][0]
+            settings = {key: config[key] for key in ("dtype", "data_format") if key in config}
+            for call in layer.calls or [Call([])]:
+                pad = additions.layer(
+                    "ZeroPadding1D", Call(call.args), padding=[steps, 0], **settings
+                )
+                call.args = [Port(pad.name)]
+            if parent.kind == "Sequential":
+                pad.calls = []
+                parent.layers.insert(parent.layers.index(layer), parent.layers.pop())
+            del config["padding"]
+            yield Note("changed", layer.path, "its causal padding is now a ZeroPadding1D")
 
 
 def _call_for_keras_2(layer: KerasLayer, call: Call) -> Call:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.notes import Note
-from cudnn_convert.errors import Refused
+from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.keras.file import naming
 from cudnn_convert.frameworks.keras.file.classes import snake_case
 from cudnn_convert.frameworks.keras.file.graph import bound_inputs, layers_by_depth
 from cudnn_convert.frameworks.keras.file.known import refuse_unknown
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
 from cudnn_convert.frameworks.keras.read.cells import KERAS_3, TF_2
-from cudnn_convert.frameworks.keras.read.masks import MaskFlow
+from cudnn_convert.frameworks.keras.read.masks import ENDS_MASKS, UNITES_MASKS, MaskFlow
 from cudnn_convert.frameworks.keras.rewrite import (
     code_layers,
     configs,
@@ -28,22 +29,31 @@ _VERSIONS = {2: "2.15.0", 3: "3.4.0"}
 """What a model from the other generation is signed with: a release whose rules it now follows."""
 
 
-def adapt_model(document: KerasFile, major: int, dtype: DType | None) -> Iterator[Note]:
+def adapt_model(
+    document: KerasFile, major: int, dtype: DType | None, facts: Facts
+) -> Iterator[Note]:
     """Makes the model load in one generation of Keras, and compute there what it did."""
     model = document.model
-    yield from configs.supply_input(model)
+    if major == 2 or not model.envelope.get("build_config"):
+        yield from configs.supply_input(model)
     crossing = document.major != major
+    _settle_release(document, facts)
     for layer in model.walk() if document.container == "legacy" else ():
         if not layer.builtin and layer.config.get("lora_rank"):
             raise Refused(f"{layer.path} has LoRA, which an .h5 holds unmerged: save it as .keras")
+    for difference in standalone.differences(document):
+        raise Refused(f"{difference}. Write .onnx or .safetensors")
+    yield from standalone.settle_activations(document, facts)
     if document.major < major:
         yield from code_layers.translate(model)
+        yield from configs.pad_causal_layers(model)
     masks = MaskFlow.of(model, document.release)
-    standalone.refuse_differences(document, major)
+    repeating = standalone.repeating_layers(document, masks, facts)
     _settle_dict_calls(document)
     slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
     yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
     yield from configs.adapt_configs(model, document.major, major)
+    yield from standalone.keep_padded_steps(document, masks, repeating, major)
     yield from mask_calls.keep_masks(model, masks, major)
     precision.state_dtype(model)
     yield from naming.rename(model)
@@ -53,9 +63,25 @@ def adapt_model(document: KerasFile, major: int, dtype: DType | None) -> Iterato
             _name_clashing_operations(layer)
     if crossing:
         refuse_unknown(model, major)
+    # That signature leaves padded steps open, and the initializers that settled them are gone.
+    if crossing or (document.version == "2.2.4-tf" and masks.shows_padding):
         document.version = _VERSIONS[major]
     if document.backend == "theano":
         document.backend = "tensorflow"  # the reader has flipped the kernels
+
+
+def _settle_release(document: KerasFile, facts: Facts) -> None:
+    """The `to_json` of Keras 3 names no version. It is asked for if the masks depend on it."""
+    if document.version != "3":
+        return
+    first = MaskFlow.of(document.model, UNITES_MASKS)
+    others = (MaskFlow.of(document.model, at, first.formulas) for at in ((3, 0), ENDS_MASKS))
+    if any(map(first.disagreements, others)):
+        found_in = "keras.__version__ where the model was saved, whose rules for masks count"
+        version = facts.about("").ask("keras_version", ("3.15", "3.16", "3.3"), found_in)
+        if not version.startswith("3."):
+            raise UsageError(f"keras_version={version} contradicts the file, of Keras 3")
+        document.version = version
 
 
 def _settle_dict_calls(document: KerasFile) -> None:

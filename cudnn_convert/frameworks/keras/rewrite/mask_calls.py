@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import ATTENTION, CUDNN, call_arguments
-from cudnn_convert.frameworks.keras.file.graph import bound_inputs, calls_in_order
+from cudnn_convert.frameworks.keras.file.graph import calls_in_order
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
-from cudnn_convert.frameworks.keras.read.mask_terms import Mask, Place
+from cudnn_convert.frameworks.keras.read.mask_terms import Mask
 from cudnn_convert.frameworks.keras.read.masks import (
     ENDS_MASKS,
     KERAS_2,
@@ -19,6 +18,7 @@ from cudnn_convert.frameworks.keras.read.masks import (
     Masks,
     Release,
     Use,
+    inputs_of,
 )
 from cudnn_convert.frameworks.keras.rewrite.added import (
     Additions,
@@ -26,8 +26,6 @@ from cudnn_convert.frameworks.keras.rewrite.added import (
     make_functional,
 )
 
-MASK_REMOVER = "Copy"
-"""No operation passes a mask on."""
 _ROUNDS = 4
 """A correction changes what later layers get, so the flow is followed again after each round."""
 _ZEROES_MASKED_WEIGHTS: Release = (3, 10)
@@ -39,7 +37,8 @@ def fragile_readers(model: KerasLayer, since: Release = (3, 0)) -> list[KerasLay
     flows = [MaskFlow.of(model, at, source.formulas) for at in (since, UNITES_MASKS, ENDS_MASKS)]
     uses = [use for flow in flows for use in source.disagreements(flow)]
     uses += [use for use in source.taken if use.layer.kind == "Softmax" and source.read_by(use)]
-    return list(dict.fromkeys([*(use.layer for use in uses), *_attention_on_padding(source)]))
+    attention = [*_attention_on_padding(source), *_causal_attention_on_padding(source)]
+    return list(dict.fromkeys([*(use.layer for use in uses), *attention]))
 
 
 def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note]:
@@ -63,6 +62,9 @@ def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note
             raise Refused(f"{use.layer.path} is masked, and CuDNN layers take no mask")
     if (source.release >= _ZEROES_MASKED_WEIGHTS) != (major == 3):
         for layer in _attention_on_padding(source):
+            raise _refusal(layer, major, "would give other weights where all is masked")
+    if (source.release >= ENDS_MASKS) != (major == 3):
+        for layer in _causal_attention_on_padding(source):
             raise _refusal(layer, major, "would give other weights where all is masked")
     for each in model.walk():
         if major == 2 and each.kind == "Functional":
@@ -91,6 +93,18 @@ def _attention_on_padding(flow: MaskFlow) -> list[KerasLayer]:
     ]
 
 
+def _causal_attention_on_padding(flow: MaskFlow) -> Iterator[KerasLayer]:
+    """A query that sees only padded values gets another result from 3.16, unless it is masked."""
+    for use in flow.taken:
+        layer, masks = use.layer, flow.read_by(use)
+        if layer.kind in ("Attention", "AdditiveAttention") and masks[1:] and layer.calls:
+            causal = layer.calls[use.call].kwargs.get("use_causal_mask") or layer.config.get(
+                "causal"
+            )
+            if causal and masks[1] and masks[0] is not masks[1]:
+                yield layer
+
+
 def _forget_recorded_masks(model: KerasLayer) -> None:
     """Keras 2 has no `keras.ops`, and mostly arrives at the same masks without being told."""
     for each in model.walk():
@@ -106,7 +120,6 @@ class _Editor:
     def __init__(self, model: KerasLayer, source: MaskFlow, major: int) -> None:
         self._top, self._source, self._major = model, source, major
         self._additions: dict[KerasLayer, Additions] = {}
-        self._passed: dict[tuple[Any, Mask], Port | None] = {}
         self.notes: list[Note] = []
 
     def spell_out(self, only: KerasLayer | None = None) -> None:
@@ -140,7 +153,7 @@ class _Editor:
     def _give(self, use: Use, masks: Masks, flows: Sequence[MaskFlow] = ()) -> None:
         layer, call = use.layer, use.layer.calls[use.call]
         takes_argument = "mask" in call_arguments(layer.kind) or layer.class_name == "Lambda"
-        ports = [mask and self._port(use, mask) for mask in masks]
+        ports = [self._port(use, mask) if mask else None for mask in masks]
         can_pass = takes_argument and all(p for p, m in zip(ports, masks, strict=True) if m)
         argument = ports if ports[1:] or layer.kind in ATTENTION else ports[0]
         if self._major == 2:
@@ -154,50 +167,38 @@ class _Editor:
         elif not any(masks):
             call.kwargs.pop("mask", None)
         if flows:
-            self._attach(use, call, masks)
+            self._attach(use, call, masks, ports if not can_pass else None, flows)
 
-    def _attach(self, use: Use, call: Call, masks: Masks) -> None:
-        """Takes the masks off the inputs that must have none."""
-        layer, additions = use.layer, self._additions_to(use)
-        first = call.args[0] if call.args else []
-        inputs = bound_inputs(layer, first, KERAS_2) if layer.is_model else call.inputs
-        bare = {port for port, mask in zip(inputs, masks, strict=False) if not mask}
-        call.args = map_ports(
-            call.args, lambda x: additions.operation(MASK_REMOVER, x) if x in bare else x
-        )
+    def _attach(
+        self,
+        use: Use,
+        call: Call,
+        masks: Masks,
+        ports: list[Port | None] | None,
+        flows: Sequence[MaskFlow],
+    ) -> None:
+        """Takes masks off the inputs that must have none, and puts `ports` on the others."""
+        additions, dtype = self._additions_to(use), use.layer.config.get("dtype")
+        dtype = dtype if isinstance(dtype, str) and "float" in dtype else None
+        changes: dict[Port, Port] = {}
+        inputs = inputs_of(use.layer, call, KERAS_2)
+        for index, (x, mask) in enumerate(zip(inputs, masks, strict=False)):
+            port = ports and ports[index]
+            wrong = any(flow.attached[use][index] is not mask for flow in flows)
+            if x not in changes and wrong and (port or not mask):
+                changes[x] = additions.with_mask(x, port or None, dtype)
+        call.args = map_ports(call.args, lambda x: changes.get(x, x))
+        for key in {"query", "value", "key"} & call.kwargs.keys():
+            call.kwargs[key] = map_ports(call.kwargs[key], lambda x: changes.get(x, x))
 
     def _additions_to(self, use: Use) -> Additions:
         model = self._model_of(use)
         if model not in self._additions:
-            self._additions[model] = Additions(model, "padding_mask")
+            self._additions[model] = Additions(model)
         return self._additions[model]
 
     def _port(self, use: Use, mask: Mask) -> Port | None:
         """The mask as a tensor of the model that the call is in, if that has all it needs."""
-        if (use.scope, mask) not in self._passed:
-            self._passed[use.scope, mask] = self._computed(use, mask)
-        return self._passed[use.scope, mask]
-
-    def _computed(self, use: Use, mask: Mask) -> Port | None:
-        if mask.operation == "Unknown" or (self._major == 2 and mask.operation != "Given"):
+        if self._major == 2 and mask.operation != "Given":
             return None
-        tensors = self._source.ports[use.scope]
-        args: list[Any] = [
-            self._port(use, x)
-            if isinstance(x, Mask)
-            else tensors.get(x)
-            if isinstance(x, Place)
-            else x
-            for x in mask.operands
-        ]
-        if None in args:
-            return None
-        add = self._additions_to(use).operation
-        if mask.operation == "Any":
-            return add("Any", *args, axis=-1, keepdims=False)
-        if mask.operation == "Concatenate":
-            return add("Concatenate", args[1:], axis=args[0])
-        result: Port = args[0]
-        for other in args[1:]:
-            result = add(mask.operation, result, other)
-        return result
+        return self._additions_to(use).mask(mask, self._source.ports[use.scope])

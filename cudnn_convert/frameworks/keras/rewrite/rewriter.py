@@ -58,7 +58,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         notes += _unwrap(document)
         notes += _change_layout(document, sites, layout)
         if document.model.is_model:
-            notes += adapt_model(document, form.major, dtype)
+            notes += adapt_model(document, form.major, dtype, source.facts)
         if dtype is not None:
             precision.set_dtype(document.model, dtype)
         notes += loading_notes(document.model, destination, form)

@@ -11,17 +11,18 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import CheckFailed
-from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CUDNN
+from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CUDNN, OPERATION_LAYERS
 from cudnn_convert.frameworks.keras.file.extras import fingerprints
 from cudnn_convert.frameworks.keras.file.graph import layers_by_depth
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Port, ports_in
 from cudnn_convert.frameworks.keras.file.naming import new_names
 from cudnn_convert.frameworks.keras.read.cells import activation_name
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
-from cudnn_convert.frameworks.keras.rewrite.code_layers import TENSORFLOW_CALLS, lambda_for_keras_3
-from cudnn_convert.frameworks.keras.rewrite.configs import is_needless
-from cudnn_convert.frameworks.keras.rewrite.mask_calls import MASK_REMOVER
+from cudnn_convert.frameworks.keras.rewrite.added import ADDED, original_ports
+from cudnn_convert.frameworks.keras.rewrite.code_layers import lambda_for_keras_3
+from cudnn_convert.frameworks.keras.rewrite.configs import is_needless, with_todays_names
 from cudnn_convert.frameworks.keras.rewrite.relayout import CUDNN_KEYS, is_norm_constraint
+from cudnn_convert.frameworks.keras.rewrite.standalone import OWN
 
 _SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape", "rng_type")
 _SYNONYMS = {
@@ -88,7 +89,7 @@ def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], maj
         kinds = [layer.kind for layer in new.layers if layer.kind != "Rescaling"]
         _demand(kinds == [old.kind], "the class", old)
         return
-    if old.class_name in TENSORFLOW_CALLS and new.is_operation:
+    if old.class_name in OPERATION_LAYERS and new.is_operation:
         return
     if old.class_name == "Lambda" and major == 3:
         old = replace(old, config=lambda_for_keras_3(old.config))
@@ -131,9 +132,16 @@ def _paired_layers(
         supplied = [layer for layer in new.layers if layer.kind == "InputLayer"]
         old = replace(old, layers=[*supplied, *old.layers])
     due, found = _wiring(old, renamed), _wiring(new, {})
-    _demand(all(each.is_operation or each.name in due for each in new.layers), "the layers", old)
+    _demand(
+        all(
+            each.is_operation or each.name in due or each.name.startswith(ADDED)
+            for each in new.layers
+        ),
+        "the layers",
+        old,
+    )
     for name in ("", *(names[layer] for layer in layers)):
-        _demand(found.get(name) == due[name], "the wiring", old)
+        _demand(found.get(name) == due.get(name), "the wiring", old)
     return [(layer, counterparts[names[layer]]) for layer in layers]
 
 
@@ -145,25 +153,24 @@ def _plain(value: Any) -> str:
     """The same for the forms in which the generations of Keras spell one value."""
     value = activation_name(value) or value if isinstance(value, dict) else value
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return _SYNONYMS.get(str(value), str(value))
+    text = str(with_todays_names(value)).removeprefix(OWN)
+    return _SYNONYMS.get(text, text)
 
 
 def _wiring(model: KerasLayer, renamed: dict[str, str]) -> dict[str, list[list[Port]]]:
     """By layer, what each call takes, masks aside. Under "", the model's inputs and outputs."""
     wiring: dict[str, list[list[Port]]] = {}
     if model.kind == "Sequential":
-        chain = [Port(renamed.get(layer.name, layer.name)) for layer in model.layers]
+        chain = [
+            Port(renamed.get(layer.name, layer.name))
+            for layer in model.layers
+            if not layer.name.startswith(ADDED)
+        ]
         wiring = {"": [chain[:1], chain[-1:]], **{port.layer: [] for port in chain}}
         return wiring | {port.layer: [[before]] for before, port in pairwise(chain)}
 
-    copies = {
-        layer.name: layer.calls[0].ports[0]
-        for layer in model.layers
-        if layer.is_operation and layer.class_name == MASK_REMOVER
-    }
-
     def moved(ports: list[Port]) -> list[Port]:
-        ports = [copies.get(port.layer, port) for port in ports]
+        ports = original_ports(model, ports)
         return [Port(renamed.get(p.layer, p.layer), p.call, p.output) for p in ports]
 
     for layer in model.layers:

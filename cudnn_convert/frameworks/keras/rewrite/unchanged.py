@@ -96,7 +96,7 @@ def _keras_3_computes_otherwise(document: KerasFile) -> bool:
         document.backend == "theano"
         or any(uses_hard_sigmoid(layer) or _is_misread(layer) for layer in model.walk())
         or fragile_readers(model)
-        or list(standalone.differences(document, 2))
+        or standalone.depends_on_release(document)
     )
 
 

@@ -45,7 +45,9 @@ def test_recorded_outputs(name, tmp_path):
         assert_close(found, due, recorded.tolerance)
 
 
-@pytest.mark.parametrize("name", ["keras_2_2_masks", "tf_1_15_masks", "tf_1_15_operations"])
+@pytest.mark.parametrize(
+    "name", ["keras_2_2_masks", "keras_2_2_nested_mask_off", "tf_1_15_masks", "tf_1_15_operations"]
+)
 def test_old_releases_compute_as_they_did(name, tmp_path):
     """Keras 2.2.4 and TensorFlow 1.15 wrote these models and computed their outputs."""
     path = DATA / "onnx" / "from_keras" / name
