@@ -107,6 +107,7 @@ class Builder(Graph):
         reset: Value | None = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
+        stateful: bool = False,
         activations: Activations | None = None,
     ) -> Recurrence:
         """Runs a stack over (time, batch, input), or batch first; `y` has the same order.
@@ -128,6 +129,7 @@ class Builder(Graph):
             batch_first,
             dropout,
             recurrent_dropout,
+            stateful=stateful,
             needs_loop=bool(obstacles(stack) or reset or starts_projected or is_unlisted),
             activations=activations or {},
             name=stack.name,

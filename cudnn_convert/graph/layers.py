@@ -190,6 +190,8 @@ class Recurrent(Layer):
     """Between the layers."""
     recurrent_dropout: float = 0.0
     """Of the state that is fed back, with one mask for all steps."""
+    stateful: bool = False
+    """Whether the source starts each call from the final state of the call before."""
     needs_loop: bool = False
     """Whether ONNX's own recurrent nodes cannot stand for this call."""
     activations: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
