@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cudnn_convert
+from cudnn_convert.containers import hdf5
+from cudnn_convert.containers.watchdog import watched
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.keras.file import hdf5_read
-from cudnn_convert.frameworks.keras.file.watchdog import watched
 from tests.cases import assert_recorded_outputs, case
 from tests.frameworks.keras.files import copy_of
 
@@ -93,7 +93,7 @@ def test_a_cut_off_file_is_named(tmp_path):
 
 
 def test_a_heap_object_of_no_size_does_not_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_read, "STEP_SECONDS", 0.3)
+    monkeypatch.setattr(hdf5, "STEP_SECONDS", 0.3)
     path = copy_of("cudnn_lstm_model", tmp_path)
     data = bytearray(path.read_bytes())
     first_object = data.index(b"GCOL") + 16

@@ -14,9 +14,9 @@ import numpy as np
 from h5py import h5a, h5t
 
 from cudnn_convert.containers.archive import ViewFile
+from cudnn_convert.containers.hdf5 import STEP_SECONDS, Group, Hdf5, seconds_for
+from cudnn_convert.containers.watchdog import Allow, watched
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.file.hdf5_read import STEP_SECONDS, Group, Hdf5, seconds_for
-from cudnn_convert.frameworks.keras.file.watchdog import Allow, watched
 
 _OURS = r"cudnn_convert_(layers|architecture)"
 _OF_LEGACY_ROOT = re.compile(

@@ -11,9 +11,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from cudnn_convert.containers.watchdog import LIBRARY_LOCK
 from cudnn_convert.core.arrays import contiguous, is_bfloat16
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.keras.file.watchdog import LIBRARY_LOCK
 
 _ATTRIBUTE_BYTES = 64_512
 """What fits into an object's header. Keras cuts longer lists into numbered attributes."""

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 
 import h5py
 
+from cudnn_convert.containers.hdf5 import Group, WeightsFile
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import counted, listed
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.keras.file.classes import ALL_ROLES, CODE_LAYERS, STATISTICS, roles_of
-from cudnn_convert.frameworks.keras.file.hdf5_read import Group, WeightsFile
 from cudnn_convert.frameworks.keras.file.hdf5_write import put_names, put_tensor, put_text
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import h5py
 
+from cudnn_convert.containers.hdf5 import Dataset, Group, WeightsFile
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import WITH_CELL, roles_of, snake_case
-from cudnn_convert.frameworks.keras.file.hdf5_read import Dataset, Group, WeightsFile
 from cudnn_convert.frameworks.keras.file.hdf5_write import put_tensor
 from cudnn_convert.frameworks.keras.file.legacy import Mismatch, split_name
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight

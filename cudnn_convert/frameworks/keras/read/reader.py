@@ -14,13 +14,13 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.archive import Archive
 from cudnn_convert.containers.binary import followed, inside, map_file
+from cudnn_convert.containers.hdf5 import Hdf5, WeightsFile
 from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
 from cudnn_convert.frameworks.keras.file import extras, legacy, store
 from cudnn_convert.frameworks.keras.file.classes import CONV_LSTM, CONVOLUTIONS
-from cudnn_convert.frameworks.keras.file.hdf5_read import Hdf5, WeightsFile
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.parse import load_json, parse_model
 from cudnn_convert.frameworks.keras.read.cells import KERAS_3, defaults_of

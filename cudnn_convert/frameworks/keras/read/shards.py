@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from cudnn_convert.containers.binary import inside, map_file
+from cudnn_convert.containers.hdf5 import Dataset, Group, Hdf5
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.frameworks.keras.file.hdf5_read import Dataset, Group, Hdf5
 from cudnn_convert.frameworks.keras.file.parse import load_json
 
 

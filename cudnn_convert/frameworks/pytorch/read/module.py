@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
-from cudnn_convert.frameworks.pytorch.read.safetensors import read_tensors
+from cudnn_convert.containers.safetensors import read_tensors
 
 
 def weights_file(module: Path) -> Path:

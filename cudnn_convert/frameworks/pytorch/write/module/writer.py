@@ -9,6 +9,7 @@ from cudnn_convert.checkpoint.builder import Builder, widest_float
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.export import Placed, Written
 from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.containers.safetensors import save
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, DType
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import UsageError
@@ -18,7 +19,6 @@ from cudnn_convert.frameworks.pytorch.write.module.forward import write_forward
 from cudnn_convert.frameworks.pytorch.write.module.layers import has_torch_form
 from cudnn_convert.frameworks.pytorch.write.module.run import run_samples
 from cudnn_convert.frameworks.pytorch.write.module.source import SourceFile
-from cudnn_convert.frameworks.pytorch.write.safetensors import save
 from cudnn_convert.graph.simplify import simplified
 
 __all__ = ["graph_dtype", "run_samples", "write_model"]

@@ -23,10 +23,10 @@ from cudnn_convert.containers.limits import (
     check_expansion,
     check_limit,
 )
+from cudnn_convert.containers.watchdog import Allow, watched
 from cudnn_convert.core.arrays import Array, DType, dtype_named, is_bfloat16
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.keras.file.watchdog import Allow, watched
 
 _ATTRIBUTES = re.compile(
     r"(layer|weight)_names[0-9]*|(model|training)_config|keras_version|backend|name|nb_layers"
