@@ -48,6 +48,7 @@ class Builder(Graph):
         self.notes: list[Note] = []
         self.failures: dict[str, Unsupported] = {}
         """By the layer's name and kind."""
+        self.converted_layers = 0
         self.rebuilt: Callable[[DType], Builder]
         """The same graph in another type. Whoever had it built sets this."""
         self._stacks = {stack.name for stack in source.stacks}
@@ -84,7 +85,9 @@ class Builder(Graph):
             if function is None:
                 raise Unsupported
             with self.scope(name):
-                return function(*arguments)
+                result = function(*arguments)
+            self.converted_layers += 1
+            return result
         except Unsupported as cause:
             self.failures.setdefault(f"{name} ({kind})", cause)
         except ConvertError:

@@ -8,10 +8,6 @@ from typing import NamedTuple
 from cudnn_convert.containers.binary import Cursor
 from cudnn_convert.errors import UnreadableSource
 
-MODEL_GRAPH = 7
-GRAPH_INITIALIZER = 5
-TENSOR_RAW_DATA = 9
-
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
@@ -21,10 +17,13 @@ class Field(NamedTuple):
     payload: memoryview | None
     """Of a string, of bytes or of a message."""
     whole: memoryview
+    end: int
+    """The offset in the data of the first byte after it."""
 
 
-def fields(message: memoryview) -> Iterator[Field]:
-    cursor = Cursor(message, "the ONNX model")
+def fields(data: memoryview, what: str, offset: int = 0) -> Iterator[Field]:
+    """Those of the message that lies between the offset and the end of the data."""
+    cursor = Cursor(data, what, offset)
     while cursor.remaining:
         start, payload = cursor.position, None
         number, kind = divmod(cursor.varint(), 8)
@@ -35,11 +34,11 @@ def fields(message: memoryview) -> Iterator[Field]:
         elif kind in _FIXED_BYTES:
             cursor.take(_FIXED_BYTES[kind])
         else:
-            raise UnreadableSource(f"the ONNX model is damaged: a field has the wire type {kind}")
-        yield Field(number, payload, message[start : cursor.position])
+            raise UnreadableSource(f"{what} is damaged: there is no field at offset {start:,}")
+        yield Field(number, payload, data[start : cursor.position], cursor.position)
 
 
-def header(number: int, length: int) -> bytes:
+def field_header(number: int, length: int) -> bytes:
     """What precedes the payload of a field."""
     encoded = bytearray([number << 3 | _DELIMITED])
     while length > 0x7F:

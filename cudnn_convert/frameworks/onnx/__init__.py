@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 
 from cudnn_convert.checkpoint.format import Format, Parts
-from cudnn_convert.containers import protobuf as wire
 from cudnn_convert.containers.probe import Probe
+from cudnn_convert.containers.protobuf import field_header, fields
 from cudnn_convert.errors import UnreadableSource
 
+# The numbers of fields in onnx.proto.
+MODEL_GRAPH = 7
+GRAPH_INITIALIZER = 5
+TENSOR_RAW_DATA = 9
 _IR_VERSION = 1
 _NUMBERS = {_IR_VERSION, 5}
-_MESSAGES = {2, 3, 4, 6, wire.MODEL_GRAPH, 8, 14, 20, 25, 26}
+_MESSAGES = {2, 3, 4, 6, MODEL_GRAPH, 8, 14, 20, 25, 26}
 _MOST_FIELDS = 1000
 
 
@@ -19,16 +23,16 @@ def _recognise(probe: Probe) -> bool:
     """There is no magic number: the fields must be a model's, with a version and a graph."""
     seen, position = set(), 0
     try:
-        for field in itertools.islice(wire.fields(probe.data), _MOST_FIELDS):
+        for field in itertools.islice(fields(probe.data, "the ONNX model"), _MOST_FIELDS):
             if field.number not in (_NUMBERS if field.payload is None else _MESSAGES):
                 return False
             seen.add(field.number)
-            position += len(field.whole)
-            if seen >= {_IR_VERSION, wire.MODEL_GRAPH}:
+            position = field.end
+            if seen >= {_IR_VERSION, MODEL_GRAPH}:
                 return True
     except UnreadableSource:
         # Claim a file that ends inside its graph, so that the reader can say so.
-        if _IR_VERSION in seen and probe.data[position] == wire.header(wire.MODEL_GRAPH, 0)[0]:
+        if _IR_VERSION in seen and probe.data[position] == field_header(MODEL_GRAPH, 0)[0]:
             return True
     return False
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
@@ -87,7 +86,7 @@ def _flat(name: str, stack: Stack, notes: list[Note]) -> _Stored:
     notes.append(Note("hint", "", message))
     usage = (
         f"layer.CudnnRNN({shape.hidden_size}, num_layers={shape.num_layers}, "
-        f"bidirectional={shape.bidirectional}, rnn_mode={_MODES.get(stack.known_cell, UNKNOWN)!r}, "
+        f"bidirectional={shape.bidirectional}, rnn_mode={_mode_text(stack)}, "
         f"batch_first={bool(stack.batch_first)}, return_sequences=True)"
     )
     return {parameter(name, "W"): pack(stack)}, usage, _description(stack)
@@ -107,7 +106,7 @@ def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
         path = paths[layer][direction]
         tensors |= {parameter(path, k): t for k, t in store_layer(stack, weights).items()}
         sizes = f"{shape.layer_input_size(layer)}, {shape.hidden_size}"
-        plain = f"layer.RNN({sizes}, nonlinearity={_MODES.get(stack.known_cell, UNKNOWN)!r})"
+        plain = f"layer.RNN({sizes}, nonlinearity={_mode_text(stack)})"
         calls.append((path, f"layer.LSTM({sizes})" if stack.cell == "lstm" else plain))
     if stack.cell != "lstm" and any(weights.br for _, _, weights in stack.cells()):
         notes.append(Note("merged", stack.name, "layer.RNN has one bias: the two are summed"))
@@ -118,6 +117,11 @@ def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
         message = f"one layer object each, to be chained in forward{joined * shape.bidirectional}"
         notes.append(Note("surroundings", stack.name, message))
     return tensors, usage, _description(stack) | {"name": name, "layers": paths}
+
+
+def _mode_text(stack: Stack) -> str:
+    """As code; `...` where the source does not say whether it is tanh or ReLU."""
+    return repr(_MODES[stack.known_cell]) if stack.known_cell in _MODES else "..."
 
 
 def _description(stack: Stack) -> dict[str, Any]:

@@ -8,9 +8,10 @@ import pytest
 import cudnn_convert
 from cudnn_convert import CheckFailed, ConvertError, UnreadableSource
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.frameworks.cntk import recognise
+from cudnn_convert.containers.protobuf import field_header
+from cudnn_convert.frameworks.cntk import CNTK
 from cudnn_convert.frameworks.cntk.file import encode as encoding
-from cudnn_convert.frameworks.cntk.file.schema import Dims, field_header
+from cudnn_convert.frameworks.cntk.file.schema import Dims
 from tests.cases import assert_recorded_outputs, case, cases
 from tests.frameworks.cntk.recorded import FOLDER, altered, document_of, functions, model
 
@@ -43,7 +44,7 @@ def test_other_protobuf_files_are_not_claimed():
         path for c in cases("onnx", "tensorflow", "tf2export") for path in c.folder.rglob("*")
     ]
     assert others
-    assert not any(recognise(Probe(path)) for path in others)
+    assert not any(CNTK.recognise(Probe(path)) for path in others)
 
 
 @pytest.mark.parametrize("name", ["lstm_uni_1", "lstm_bi_3", "split_payload", "legacy_v1"])

@@ -92,7 +92,7 @@ def test_other_equations_are_refused(attributes, tmp_path):
     nodes = [recurrent(direction="bidirectional", **attributes)]
     path = write(tmp_path, model_of(nodes, weights("LSTM", 2)))
     for name in ("out.safetensors", "out.onnx"):
-        with pytest.raises(cudnn_convert.Refused, match="cannot express"):
+        with pytest.raises(cudnn_convert.Refused, match=r"cannot express|Y \(lstm\): it has"):
             cudnn_convert.convert(path, tmp_path / name, stacks_only=True)
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import cudnn_convert
 from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.frameworks.pytorch.write.constructors import constructor, for_report
 from tests.cases import assert_close, assert_recorded_outputs, case, cases, run_in_torch
 from tests.frameworks.singa.files import read_zip, record, write_zip
 
@@ -153,7 +154,7 @@ def test_no_constructor_states_what_the_file_does_not(tmp_path):
         for leaf in ("scale", "bias", "running_mean", "running_var")
     }
     source = write_zip(tmp_path / "a.zip", arrays | {"conv.W": np.ones((2, 1, 3, 3), "f4")})
-    assert [layer.constructor for layer in cudnn_convert.load(source).layers] == [
+    assert [for_report(constructor(layer)) for layer in cudnn_convert.load(source).layers] == [
         "nn.BatchNorm2d(2, eps=...)",
         "nn.Conv2d(..., 2, (3, 3), stride=..., padding=..., dilation=..., groups=..., bias=False)",
     ]

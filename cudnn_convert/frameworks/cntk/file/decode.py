@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from cudnn_convert.containers.binary import Cursor
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, MAX_RANK, check_limit
+from cudnn_convert.containers.protobuf import field_header, fields
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.cntk import SPLIT_MAGIC
@@ -22,15 +23,14 @@ from cudnn_convert.frameworks.cntk.file.schema import (
     Axis,
     Dims,
     Record,
-    field_header,
 )
 
 _LARGE = 4096
 _TYPES = list(KINDS.items())
 _NESTED = {
     (name, number): kind.lstrip("*")
-    for name, fields in MESSAGES.items()
-    for _, number, kind in fields
+    for name, declared in MESSAGES.items()
+    for _, number, kind in declared
     if kind.lstrip("*") in MESSAGES
 }
 
@@ -44,7 +44,7 @@ class _Decoder:
         self.data, self.what = data, what
         self.tail: Cursor | None = None
         """The tensors that follow the message, in the form for 2 GB and more."""
-        self.fields = self.values = 0
+        self.field_count = self.value_count = 0
 
     def document(self) -> Record:
         start, stop = 0, len(self.data)
@@ -54,8 +54,8 @@ class _Decoder:
             start, stop = 8, self.tail.position
         try:
             message = CLASSES["Dictionary"].FromString(self._skeleton("Dictionary", start, stop, 0))
-        except DecodeError as fault:
-            raise UnreadableSource(f"{self.what} is cut off or damaged ({fault})") from None
+        except DecodeError as error:
+            raise UnreadableSource(f"{self.what} is cut off or damaged ({error})") from None
         document = self._dictionary(message)
         if self.tail and self.tail.remaining:
             raise self._damaged(f"{self.tail.remaining:,} bytes follow its last tensor")
@@ -67,37 +67,30 @@ class _Decoder:
     def _skeleton(self, kind: str, start: int, stop: int, depth: int) -> bytes:
         """The message with each large payload replaced by its place: protobuf would copy it."""
         check_limit(depth, MAX_DEPTH, "the nesting of messages")
-        cursor = Cursor(self.data[:stop], self.what, start)
         parts: list[bytes | memoryview] = []
-        while cursor.remaining:
-            self.fields += 1
-            check_limit(self.fields, MAX_OBJECTS, "the number of fields")
-            begin = cursor.position
-            number, wire_type = divmod(cursor.varint(), 8)
-            if wire_type not in (0, 1, 2, 5):
-                raise self._damaged(f"there is no field at offset {begin:,}")
-            value = cursor.varint() if wire_type in (0, 2) else 0
-            length = len(cursor.take({0: 0, 1: 8, 2: value, 5: 4}[wire_type]))
-            inner = cursor.position - length
-            if length < _LARGE:
+        for number, payload, whole, end in fields(self.data[:stop], self.what, start):
+            self.field_count += 1
+            check_limit(self.field_count, MAX_OBJECTS, "the number of fields")
+            if payload is None or len(payload) < _LARGE:
                 continue
+            before = self.data[start : end - len(whole)]
             if (kind, number) == ("Payload", 1):
-                place = CLASSES["Payload"](start=inner, length=length)
-                parts += [self.data[start:begin], place.SerializeToString()]
+                place = CLASSES["Payload"](start=end - len(payload), length=len(payload))
+                parts += [before, place.SerializeToString()]
             elif nested := _NESTED.get((kind, number)):
-                body = self._skeleton(nested, inner, cursor.position, depth + 1)
-                parts += [self.data[start:begin], field_header(number, len(body)), body]
+                body = self._skeleton(nested, end - len(payload), end, depth + 1)
+                parts += [before, field_header(number, len(body)), body]
             else:
                 continue
-            start = cursor.position
+            start = end
         return b"".join([*parts, self.data[start:stop]])
 
     def _dictionary(self, message: Any) -> Record:
         return {entry.key: self._value(entry.value) for entry in message.entries}
 
     def _value(self, message: Any) -> Any:
-        self.values += 1
-        check_limit(self.values, MAX_OBJECTS, "the number of values")
+        self.value_count += 1
+        check_limit(self.value_count, MAX_OBJECTS, "the number of values")
         if message.tag >= len(_TYPES):
             raise self._damaged(f"a value has the unknown type {message.tag}")
         make, kind = _TYPES[message.tag]

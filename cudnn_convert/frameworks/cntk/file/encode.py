@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from cudnn_convert.containers.protobuf import field_header
 from cudnn_convert.core.arrays import as_bytes, chunks
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
@@ -18,7 +19,6 @@ from cudnn_convert.frameworks.cntk.file.schema import (
     MESSAGES,
     PAYLOADS,
     Record,
-    field_header,
 )
 
 PROTOBUF_LIMIT = 2**31 - 1

@@ -15,10 +15,10 @@ from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
+from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.cntk.file.ops import RECURRENT_OPS
-from cudnn_convert.frameworks.cntk.read.graph import strong_components
 from cudnn_convert.frameworks.cntk.read.stacks import unpack_node
 from cudnn_convert.rnn.stack import Cell, Shape, Stack
 

@@ -115,12 +115,3 @@ def _message_classes() -> dict[str, Any]:
 
 
 CLASSES = _message_classes()
-
-
-def field_header(number: int, length: int) -> bytes:
-    """What precedes a nested message or a payload on the wire."""
-    header = bytearray([number << 3 | 2])
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length])

@@ -6,10 +6,11 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping
 
 from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item
 from cudnn_convert.frameworks.cntk.model.sequences import start_state
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node, strong_components
+from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
 from cudnn_convert.frameworks.cntk.read.stacks import sites_of
 from cudnn_convert.graph import loops, shaping
 from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value

@@ -9,6 +9,7 @@ from functools import partial
 
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.core.notes import Note
+from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
 from cudnn_convert.frameworks.cntk.model import arithmetic, ports
@@ -21,7 +22,7 @@ from cudnn_convert.frameworks.cntk.model.recurrences import (
     stack_outputs,
 )
 from cudnn_convert.frameworks.cntk.model.table import TABLE
-from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time, output_of, strong_components
+from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time, output_of
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
 from cudnn_convert.frameworks.cntk.read.stacks import sites_of
 from cudnn_convert.graph.nodes import Value

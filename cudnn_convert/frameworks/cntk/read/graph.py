@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
+from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.cntk.file.ops import (
@@ -242,32 +242,6 @@ class Graph:
 
     def _upstream(self, node: Node) -> Iterator[Node]:
         return self._producers(node.inputs)
-
-
-def strong_components(
-    roots: Iterable[Any], upstream: Callable[[Any], Iterable[Any]]
-) -> Iterator[list[Any]]:
-    """Tarjan's algorithm, without recursion. Each component follows all that it depends on."""
-    lowest: dict[Any, float] = {}
-    open_items: list[Any] = []
-    frames: list[tuple[Any, int, Iterator[Any]]] = [(None, -1, iter(roots))]
-    while frames:
-        item, position, rest = frames[-1]
-        other = next(rest, None)
-        if other is None:
-            frames.pop()
-            if item is not None and lowest[item] == position:
-                yield open_items[position:]
-                lowest.update(dict.fromkeys(open_items[position:], float("inf")))
-                del open_items[position:]
-            item, other = frames[-1][0] if frames else None, item
-        elif other not in lowest:
-            lowest[other] = len(open_items)
-            frames.append((other, len(open_items), iter(upstream(other))))
-            open_items.append(other)
-            continue
-        if item is not None:
-            lowest[item] = min(lowest[item], lowest[other])
 
 
 def _by_uid(records: list[Record]) -> dict[str, Record]:

@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from cudnn_convert.frameworks.cntk.rewrite.structure import check_structure
+
+__all__ = ["check_structure", "rewrite"]
+
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.export import Written
 from cudnn_convert.checkpoint.options import Options

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_TEXT_BYTES, check_limit
+from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.mxnet.file.aliases import ATTRIBUTES, KINDS
 
@@ -164,17 +165,9 @@ class Symbol:
 
 
 def ordered(heads: Iterable[Ref], inputs_of: Callable[[Node], Sequence[Ref]]) -> list[Node]:
-    """All that the heads need, depth first. Unrolled graphs are too deep for recursion."""
-    order, seen = [], set()
-    pending: list[tuple[Node | None, Iterator[Ref]]] = [(None, iter(heads))]
-    while pending:
-        ref = next(pending[-1][1], None)
-        if ref is None:
-            order.append(pending.pop()[0])
-        elif ref.node not in seen:
-            seen.add(ref.node)
-            pending.append((ref.node, iter(inputs_of(ref.node))))
-    return [node for node in order if node]
+    """All that the heads need, each after its inputs."""
+    roots = (ref.node for ref in heads)
+    return dependency_order(roots, lambda node: (ref.node for ref in inputs_of(node)))
 
 
 def passed_through(node: Node) -> Ref | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.checkpoint.ranks import Ranks, search_ranks, shapes_fit
 from cudnn_convert.core.arrays import FLOAT32, dtype_named, is_float
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
@@ -20,10 +20,9 @@ from cudnn_convert.frameworks.mxnet.model.inputs import Demand, demands_on
 from cudnn_convert.frameworks.mxnet.model.table import TABLE, needed_inputs
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
 from cudnn_convert.frameworks.mxnet.write.building import with_rnn_nodes
-from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
+from cudnn_convert.graph.nodes import Unsupported, Value
 
-_RANKS = range(1, 6)
-_MOST_SEARCHED_INPUTS = 2
+_MOST_SEARCHED_INPUTS = 4
 
 
 def build(source: Checkpoint, options: Options) -> Builder:
@@ -35,16 +34,18 @@ def build(source: Checkpoint, options: Options) -> Builder:
     given = zip(model.inputs, options.input_shapes, strict=False)
     demands |= {node: Demand((None,) * len(shape), _is_ids(demands, node)) for node, shape in given}
 
-    def builders_that_fit(inputs: Sequence[Node]) -> dict[tuple[int, ...], Builder]:
+    def builders_that_fit(inputs: Sequence[Node]) -> dict[Ranks, Builder]:
         """By the ranks of these inputs."""
-        found = {}
-        searched = _RANKS if len(inputs) <= _MOST_SEARCHED_INPUTS else ()
-        for ranks in itertools.product(searched, repeat=len(inputs)):
+
+        def attempt(ranks: Ranks) -> Builder:
             tried = zip(inputs, ranks, strict=True)
             own = {node: Demand((None,) * rank, _is_ids(demands, node)) for node, rank in tried}
-            if not _misfits(builder := _build(source, options, model, demands | own)):
-                found[ranks] = builder
-        return found
+            return _build(source, options, model, demands | own)
+
+        if len(inputs) > _MOST_SEARCHED_INPUTS:
+            return {}
+        attempts = search_ranks(len(inputs), attempt)
+        return {ranks: builder for ranks, builder in attempts.items() if shapes_fit(builder)}
 
     unsure = [node for node in model.inputs if node not in demands or not demands[node].firm]
     if not unsure:
@@ -126,10 +127,6 @@ def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
 
 def _is_ids(demands: Mapping[Node, Demand], node: Node) -> bool:
     return node in demands and demands[node].ids
-
-
-def _misfits(builder: Builder) -> bool:
-    return any(isinstance(cause, ShapeError) for cause in builder.failures.values())
 
 
 def _output_name(ref: Ref) -> str:

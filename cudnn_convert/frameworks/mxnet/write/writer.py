@@ -7,7 +7,6 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, DType
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
@@ -86,7 +85,7 @@ def constructor(stack: Stack, prefix: str, layout: LayoutName) -> str:
     shape = stack.shape
     mode, activation = repr(stack.cell), repr(stack.cell.removeprefix("rnn_"))
     if stack.known_cell != stack.cell:
-        mode = activation = repr(UNKNOWN)
+        mode = activation = "..."
     options = [
         shape.num_layers > 1 and f"num_layers={shape.num_layers}",
         shape.bidirectional and "bidirectional=True",
@@ -123,6 +122,6 @@ def _storable(name: str, tensor: Tensor) -> Tensor:
 
 
 def _loading_hint(params: Path, symbol: Path, inputs: list[str], has_others: bool) -> Note:
-    others = ", ignore_extra=True" * has_others
+    others = ", ignore_extra=True" if has_others else ""
     call = f"mx.gluon.SymbolBlock.imports({symbol.name!r}, {inputs!r}, {params.name!r}{others})"
     return Note("hint", "", f"inputs and outputs are (time, batch, features); load with {call}")

@@ -10,11 +10,12 @@ from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
 from cudnn_convert.checkpoint.checkpoint import ParsedFile
-from cudnn_convert.containers import protobuf as wire
 from cudnn_convert.containers.binary import Cursor, inside, map_file
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
+from cudnn_convert.containers.protobuf import fields
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.frameworks.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA
 from cudnn_convert.graph.onnx_cells import is_weight
 
 UNKNOWN = -1
@@ -124,13 +125,13 @@ class OnnxFile(ParsedFile):
     def _parse(self, data: memoryview) -> onnx.ModelProto:
         """The library would copy every weight, so it gets the main graph's without their data."""
         outer, graph = bytearray(), bytearray()
-        for field in wire.fields(data):
-            if field.number != wire.MODEL_GRAPH or field.payload is None:
+        for field in fields(data, "the ONNX model"):
+            if field.number != MODEL_GRAPH or field.payload is None:
                 outer += field.whole
                 continue
-            for count, entry in enumerate(wire.fields(field.payload)):
+            for count, entry in enumerate(fields(field.payload, "the ONNX model")):
                 check_limit(count, MAX_OBJECTS, "the number of nodes and tensors")
-                if entry.number == wire.GRAPH_INITIALIZER and entry.payload is not None:
+                if entry.number == GRAPH_INITIALIZER and entry.payload is not None:
                     self._initializers.append(_without_data(entry.payload))
                 else:
                     graph += entry.whole
@@ -150,8 +151,8 @@ def _place_of(proto: onnx.TensorProto) -> dict[str, str]:
 
 def _without_data(message: memoryview) -> tuple[onnx.TensorProto, memoryview | None]:
     rest, raw = bytearray(), None
-    for field in wire.fields(message):
-        if field.number == wire.TENSOR_RAW_DATA:
+    for field in fields(message, "the ONNX model"):
+        if field.number == TENSOR_RAW_DATA:
             raw = field.payload
         else:
             rest += field.whole

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from cudnn_convert.checkpoint import torch_layers
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import OnnxFile
 from cudnn_convert.frameworks.onnx.read.walk import Edge, Visit, Walk
-from cudnn_convert.graph.layers import Layer
+from cudnn_convert.graph.layers import BatchNorm, Conv, Embedding, Layer, LayerNorm, Linear
 
 _ATTRIBUTES = {
     "Gather": {"axis"},
@@ -48,9 +48,8 @@ def other_layers(walk: Walk, document: OnnxFile, taken: Iterable[str]) -> list[L
     for visit in visits:
         if visit.kind not in _ATTRIBUTES or visit.attributes.keys() - _ATTRIBUTES[visit.kind]:
             continue
-        edges = [edge for edge in visit.inputs[visit.kind != "Gather" :] if edge]
-        if visit.kind == "Gather":
-            edges = edges[:1]
+        weights = visit.inputs[:1] if visit.kind == "Gather" else visit.inputs[1:]
+        edges = [edge for edge in weights if edge]
         if not edges or not all(map(is_stored, edges)):
             continue
         tensors = [edge.tensor for edge in edges if edge.tensor]
@@ -59,10 +58,11 @@ def other_layers(walk: Walk, document: OnnxFile, taken: Iterable[str]) -> list[L
             edges, tensors = [*edges, bias], [*tensors, bias.tensor]
         sources = [edge.stored[0] for edge in edges]
         name = _name(visit, sources, names)
-        layer = _layer(visit, name, sources, tensors, _rank(visit, shapes)) if name else None
+        layer = _layer(visit, tensors, _rank(visit, shapes))
         # Nodes may share their weights and still differ, as in their strides.
-        if layer and layers.setdefault((repr(layer.settings), *sources), layer) is layer:
-            names.add(layer.name)
+        if name and layer and (key := (repr(layer.settings), *sources)) not in layers:
+            layers[key] = replace(layer, name=name, sources=tuple(sources))
+            names.add(name)
     return list(layers.values())
 
 
@@ -88,44 +88,38 @@ def _name(visit: Visit, sources: list[str], taken: set[str]) -> str | None:
     return next((name for name in (*paths, visit.name) if name and name not in taken), None)
 
 
-def _layer(
-    visit: Visit, name: str, sources: list[str], tensors: list[Tensor], rank: int | None
-) -> Layer | None:
+def _layer(visit: Visit, tensors: list[Tensor], rank: int | None) -> Layer | None:
     kind, get = visit.kind, visit.attributes.get
     weight, bias = tensors[0], tensors[1] if tensors[1:] else None
     if kind == "Gather" and weight.ndim == 2 and not get("axis"):
-        return torch_layers.embedding(name, sources, weight)
+        return Embedding(weight)
     plain = not get("transA") and get("alpha", 1) == get("beta", 1) == 1
     if kind in ("MatMul", "Gemm") and weight.ndim == 2 and plain:
         weight = weight if get("transB") else weight.transpose()
         if bias is None or bias.shape == weight.shape[:1]:
-            return torch_layers.linear(name, sources, weight, bias)
+            return Linear(weight, bias)
     if kind == "Conv" and 3 <= weight.ndim <= 5 and get("auto_pad", b"NOTSET") == b"NOTSET":
         pads = tuple(get("pads", ()))
         before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-        stride, dilation = (tuple(get(key, ())) for key in ("strides", "dilations"))
+        strides, dilations = (tuple(get(key, ())) for key in ("strides", "dilations"))
         if before == after:
-            return torch_layers.convolution(
-                name,
-                sources,
-                weight,
-                bias,
-                groups=get("group", 1),
-                padding=before if any(before) else None,
-                stride=stride if set(stride) - {1} else None,
-                dilation=dilation if set(dilation) - {1} else None,
-            )
-    epsilon = float(f"{get('epsilon', 1e-5):.7g}") if kind.endswith("Normalization") else None
+            return Conv(weight, bias, strides, before, dilations, get("group", 1))
+    if not kind.endswith("Normalization"):
+        return None
+    epsilon = _as_written(get("epsilon", 1e-5))
     per_channel = get("spatial", 1) and not get("training_mode")
     if kind == "BatchNormalization" and len(tensors) == 4 and per_channel and rank in (2, 3, 4, 5):
-        return torch_layers.batch_norm(
-            name, sources, weight, bias, *tensors[2:], eps=epsilon, dimensions=max(rank - 2, 1)
-        )
+        mean, variance = tensors[2:]
+        momentum = 1 - _as_written(get("momentum", 0.9))  # ONNX's is the old statistics' share
+        axes = max(rank - 2, 1)
+        return BatchNorm(weight, bias, mean, variance, epsilon, momentum, spatial_axes=axes)
     # nn.LayerNorm goes over the axes of its weight, whereas ONNX may broadcast the weight.
     over_weight = get("axis", -1) in (-weight.ndim, rank and rank - weight.ndim)
     if kind == "LayerNormalization" and over_weight and bias and bias.shape == weight.shape:
-        state = {"weight": weight, "bias": bias}
-        return torch_layers.torch_layer(
-            name, sources, "LayerNorm", state, weight.shape, eps=epsilon
-        )
+        return LayerNorm(weight, bias, epsilon, range(-weight.ndim, 0))
     return None
+
+
+def _as_written(number: float) -> float:
+    """Without the digits that rounding to float32 added."""
+    return float(f"{number:.7g}")

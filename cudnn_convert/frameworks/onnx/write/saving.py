@@ -8,10 +8,11 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from cudnn_convert.containers import protobuf as wire
+from cudnn_convert.containers.protobuf import field_header
 from cudnn_convert.core.arrays import as_bytes
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA
 from cudnn_convert.frameworks.onnx.file.document import PRODUCER
 from cudnn_convert.graph.nodes import Value
 from cudnn_convert.graph.operators import opsets, value_info
@@ -82,11 +83,11 @@ def _write_inline(
     model.ClearField("graph")
     starts = []
     for proto, tensor in weights:
-        start = proto.SerializeToString() + wire.header(wire.TENSOR_RAW_DATA, tensor.nbytes)
-        starts.append(wire.header(wire.GRAPH_INITIALIZER, len(start) + tensor.nbytes) + start)
+        start = proto.SerializeToString() + field_header(TENSOR_RAW_DATA, tensor.nbytes)
+        starts.append(field_header(GRAPH_INITIALIZER, len(start) + tensor.nbytes) + start)
     length = len(graph) + sum(map(len, starts)) + sum(tensor.nbytes for _, tensor in weights)
     with destination.open("wb") as file:
-        file.write(model.SerializeToString() + wire.header(wire.MODEL_GRAPH, length) + graph)
+        file.write(model.SerializeToString() + field_header(MODEL_GRAPH, length) + graph)
         for start, (_, tensor) in zip(starts, weights, strict=True):
             file.write(start)
             file.write(as_bytes(tensor.load()))

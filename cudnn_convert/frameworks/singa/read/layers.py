@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
-from cudnn_convert.checkpoint import torch_layers
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.torch_layers import UNKNOWN
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.graph.layers import Layer
+from cudnn_convert.graph.layers import BatchNorm, Conv, Layer, Linear
 
 _OLD_NAME = re.compile(r"(.+)[-/_](weight|w|bias|b|gamma|beta|mean|var)", re.DOTALL)
 _NEW_LEAVES = {
@@ -41,33 +40,27 @@ def read_layers(checkpoint: Checkpoint, parameters: Mapping[str, Tensor], *, old
         groups[path][leaf] = name
     for path, names in groups.items():
         parts = {leaf: parameters[name] for leaf, name in names.items()}
-        if path and (layer := _layer(path, names, parts, old)):
-            checkpoint.layers.append(layer)
+        if path and (layer := _layer(parts, old)):
+            checkpoint.layers.append(replace(layer, name=path, sources=tuple(names.values())))
             message = (
                 f"inferred a {type(layer).__name__} layer from its parameters' names and shapes"
             )
             checkpoint.export_notes.append(Note("inferred", path, message))
 
 
-def _layer(
-    path: str, names: Mapping[str, str], parts: Mapping[str, Tensor], old: bool
-) -> Layer | None:
-    weight, bias, sources = parts.get("W"), parts.get("b"), names.values()
+def _layer(parts: Mapping[str, Tensor], old: bool) -> Layer | None:
+    weight, bias = parts.get("W"), parts.get("b")
     if parts.keys() == set(_BATCH_NORM):
         scale, offset, mean, variance = (parts[leaf] for leaf in _BATCH_NORM)
-        return torch_layers.batch_norm(
-            path, sources, scale, offset, mean, variance, eps=UNKNOWN, dimensions=2
-        )
+        unknown = frozenset({"epsilon"})
+        return BatchNorm(scale, offset, mean, variance, 1e-5, spatial_axes=2, unknown=unknown)
     if weight is None or parts.keys() - {"W", "b"}:
         return None
     if weight.ndim == 4:
-        unstated = dict.fromkeys(("stride", "padding", "dilation"), UNKNOWN)
-        return torch_layers.convolution(
-            path, sources, weight, bias, groups=UNKNOWN, transposed=False, **unstated
-        )
+        return Conv(weight, bias, unknown=frozenset({"strides", "pads", "dilations", "groups"}))
     # SINGA 1 and 2 store (outputs, inputs) for a convolution, and for Dense if asked to.
     # A square matrix does not show that.
     may_be_transposed = old and len(set(weight.shape)) == 1
     if weight.ndim == 2 and bias and bias.shape == weight.shape[1:] and not may_be_transposed:
-        return torch_layers.linear(path, sources, weight.transpose(), bias)
+        return Linear(weight.transpose(), bias)
     return None

@@ -8,10 +8,11 @@ from typing import Any
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.checkpoint.ranks import Ranks
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
-from cudnn_convert.frameworks.torch7.model.inputs import Ranks, input_nest, solve_ranks
+from cudnn_convert.frameworks.torch7.model.inputs import input_nest, solve_ranks
 from cudnn_convert.frameworks.torch7.model.recurrent import LOOPS, each_step, has_cells
 from cudnn_convert.frameworks.torch7.model.table import LAYERS
 from cudnn_convert.frameworks.torch7.model.walk import Walk, mapped
@@ -34,15 +35,18 @@ def build(source: Checkpoint, options: Options) -> Builder:
     given = tuple(len(shape) for shape in options.input_shapes)
     nest = input_nest(model, len(given))
 
-    def attempt(ranks: Ranks, strict: bool, ids: frozenset[int] = frozenset()) -> Walk:
-        walk = Walk(source, options, LAYERS, strict)
+    def attempt(needs_batch: bool, ranks: Ranks, ids: frozenset[int] = frozenset()) -> Walk:
+        walk = Walk(source, options, LAYERS, needs_batch)
         _run(walk, model, nest, (*given, *ranks), ids)
         return walk
 
-    unknown = len(flattened(nest)) - len(given)
-    ranks, walk = solve_ranks(unknown, attempt) if unknown > 0 else ((), attempt((), False))
-    ids = walk.id_inputs()
-    walk = attempt(ranks, False, ids) if ids else walk
+    ranks: Ranks = ()
+    needs_batch = False
+    if (unknown := len(flattened(nest)) - len(given)) > 0:
+        ranks, needs_batch = solve_ranks(unknown, lambda *trial: attempt(*trial).builder)
+    walk = attempt(needs_batch, ranks)
+    if ids := walk.id_inputs():
+        walk = attempt(False, ranks, ids)
     walk.axes.leave_open()
     return walk.builder
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
+from cudnn_convert.checkpoint.builder import Builder
+from cudnn_convert.checkpoint.ranks import Ranks, search_ranks, shapes_fit
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
 from cudnn_convert.frameworks.torch7.model.table import MERGES
-from cudnn_convert.frameworks.torch7.model.walk import Walk, Zipped
+from cudnn_convert.frameworks.torch7.model.walk import Zipped
 from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
 from cudnn_convert.frameworks.torch7.read.wiring import (
     DEVICE_WRAPPERS,
@@ -18,11 +21,7 @@ from cudnn_convert.frameworks.torch7.read.wiring import (
     graph_nodes,
     graph_sources,
 )
-from cudnn_convert.graph.nodes import ShapeError
 
-Ranks: TypeAlias = tuple[int, ...]
-
-_RANKS = range(1, 6)
 _MOST_INPUTS = 64
 _HOW = "with --input-shape, once per input and with the batch axis, as in --input-shape '?,?,40'"
 _PASSING_ON = ("nn.Sequential", "nn.Repeater", *MASKING, *TRANSPARENT, *DEVICE_WRAPPERS)
@@ -92,45 +91,19 @@ def _widest(nests: list[Any]) -> Any:
     return max(nests, key=lambda nest: len(nest or ()), default=None)
 
 
-def solve_ranks(count: int, attempt: Callable[[Ranks, bool], Walk]) -> tuple[Ranks, Walk]:
+def solve_ranks(count: int, build: Callable[[bool, Ranks], Builder]) -> tuple[Ranks, bool]:
     """The only ranks at which the model works, or else those that got furthest.
 
-    Most layers also take a lone sample. That is tried only if no batch fits.
+    Most layers also take a lone sample, which is tried only if no batch fits. The second result,
+    like the first argument of `build`, says whether the layers insist on a batch.
     """
     if count > _MOST_INPUTS:
         raise Refused(f"the model has {count} inputs; give their shapes {_HOW}")
-    ranks, walk = _search(count, lambda ranks: attempt(ranks, True))
-    if not _fits(walk):
-        return _search(count, lambda ranks: attempt(ranks, False))
-    return ranks, walk
-
-
-def _search(count: int, attempt: Callable[[Ranks], Walk]) -> tuple[Ranks, Walk]:
-    """Climbs, one input at a time, towards the ranks at which most layers fit."""
-    best = start = (2,) * count
-    best_walk = attempt(start)
-    scores = {start: _score(best_walk)}
-    pending = [*((rank,) * count for rank in _RANKS), *_nearby(start), *_nearby((3,) * count)]
-    while pending:
-        for ranks in (ranks for ranks in pending if ranks not in scores):
-            walk = attempt(ranks)
-            scores[ranks] = _score(walk)
-            if scores[ranks] > scores[best]:
-                best, best_walk = ranks, walk
-        pending = [ranks for ranks in _nearby(best) if ranks not in scores]
-    if sum(works for works, *_ in scores.values()) > 1:
-        raise Refused(f"the layers do not settle how many axes the input has; say so {_HOW}")
-    return best, best_walk
-
-
-def _score(walk: Walk) -> tuple[bool, int, bool]:
-    return not walk.builder.failures, walk.progress, _fits(walk)
-
-
-def _fits(walk: Walk) -> bool:
-    """Whether it has no failure that another shape might mend."""
-    return not any(isinstance(cause, ShapeError) for cause in walk.builder.failures.values())
-
-
-def _nearby(ranks: Ranks) -> list[Ranks]:
-    return [(*ranks[:i], rank, *ranks[i + 1 :]) for i in range(len(ranks)) for rank in _RANKS]
+    for needs_batch in (True, False):
+        attempts = search_ranks(count, partial(build, needs_batch))
+        if sum(not builder.failures for builder in attempts.values()) > 1:
+            raise Refused(f"the layers do not determine how many axes the input has; say so {_HOW}")
+        ranks, best = next(iter(attempts.items()))
+        if shapes_fit(best):
+            break
+    return ranks, needs_batch

@@ -87,8 +87,6 @@ class Walk:
         self.strict = strict
         """Whether layers insist on a batch."""
         self.document, self.stacks = source.parsed(Torch7File), stacks_by_module(source)
-        self.progress = 0
-        """How many modules have been lowered."""
         self.loop: Loop | None = None
         self.repeating = 0
         """How many loops are around the current module, whether as one batch or as a Scan."""
@@ -143,7 +141,6 @@ class Walk:
         self._depth -= 1
         if y is MISSING:
             raise _Stopped
-        self.progress += 1
         return y
 
     def axis(self, x: Value, dimension: int, sample_axes: int | None = None, extra: int = 0) -> int:
@@ -206,7 +203,7 @@ class Walk:
         return self.table[module.name]
 
     def _lower(self, module: Instance, x: Any) -> Any:
-        too_many = self.progress > 1000 + 100 * len(self.document.survey.instances)
+        too_many = self.builder.converted_layers > 1000 + 100 * len(self.document.survey.instances)
         if self._depth > wiring.MAX_NESTING or too_many:
             raise Unsupported("its containers are nested too deeply, or contain themselves")
         x = self.current(x)
