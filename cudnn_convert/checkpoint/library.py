@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from cudnn_convert.core.arrays import Array, DType
+from cudnn_convert.core.silence import silenced
 from cudnn_convert.errors import CheckFailed, ConvertError, Refused
 
 
@@ -50,30 +47,11 @@ class Model(Protocol):
 @contextmanager
 def in_library(what: str) -> Iterator[None]:
     """Keeps a library's noise off the terminal, and makes its failure the check's."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
-        with _silence():
+        with silenced():
             yield
     except (ConvertError, MemoryError):
         raise
     except Exception as fault:
         cause = " ".join(str(fault).split())[:400]
         raise CheckFailed(f"{what} failed ({type(fault).__name__}: {cause})") from fault
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    with ExitStack() as undo:
-        if not os.environ.get("CUDNN_CONVERT_DEBUG"):
-            # Libraries keep the stream that they find on import, so only descriptors are swapped.
-            for number, stream in ((1, sys.stdout), (2, sys.stderr)):
-                stream.flush()
-                saved = os.dup(number)
-                undo.callback(os.close, saved)
-                undo.callback(os.dup2, saved, number)
-                undo.callback(stream.flush)
-                with Path(os.devnull).open("w") as nothing:
-                    os.dup2(nothing.fileno(), number)
-            undo.enter_context(redirect_stdout(sys.stderr))
-            undo.enter_context(warnings.catch_warnings(action="ignore"))
-        yield

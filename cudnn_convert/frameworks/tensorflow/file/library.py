@@ -3,32 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.optional import require
+from cudnn_convert.core.silence import silenced
 
-
-def _import_quietly() -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Some of the C++ code logs before it has read that variable.
-    kept = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        return require("tensorflow", "reading or writing TensorFlow files")
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
-
-
-tf = _import_quietly()
+with silenced():
+    tf = require("tensorflow", "reading or writing TensorFlow files")
 
 
 def _member(module: str, name: str) -> Any:

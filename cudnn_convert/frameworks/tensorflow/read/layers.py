@@ -1,17 +1,16 @@
-"""The weights outside stacks, and the torch.nn modules of those whose kind is known."""
+"""The weights outside stacks, and the typed layers of those whose kind is known."""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
-from cudnn_convert.checkpoint import torch_layers
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.read import layers as keras_layers
 from cudnn_convert.frameworks.tensorflow.read.finding import Finder
 from cudnn_convert.frameworks.tensorflow.read.graph import Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import SUMS, small_constant
-from cudnn_convert.graph.layers import Layer
+from cudnn_convert.graph.layers import Embedding, Layer, Linear
 
 _MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")
 _CONVOLUTIONS = {
@@ -90,7 +89,8 @@ def _class_of(
 
 def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:
     """Variables with names of the user's: a table that is looked up, a matrix that multiplies."""
-    weights, layers = finder.document.weights, []
+    weights = finder.document.weights
+    layers: list[Layer] = []
     lookups = (op for op in finder.document.graph.ops if op.kind.endswith(("Gather", "GatherV2")))
     tables = {weights.keys.get(op.source(0).op) for op in lookups}
     for name, tensor in tensors.items():
@@ -99,14 +99,14 @@ def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:
         label = scope if scope and leaf in _MATRIX_NAMES else name
         products = finder.steps.uses.get(key, [])
         if tensor.ndim == 2 and key in tables and not products:
-            layers.append(torch_layers.embedding(label, [name], tensor))
+            layers.append(Embedding(tensor, name=label, sources=(name,)))
         elif tensor.ndim == 2 and key not in tables and products and _is_whole(finder, products[0]):
             found = finder.names.get(_bias_key(finder, products[0]) or "", "")
             bias = (
                 tensors.get(found) if tensors.get(found, tensor).shape == tensor.shape[1:] else None
             )
-            sources = [name, found] if bias else [name]
-            layers.append(torch_layers.linear(label, sources, tensor.transpose(), bias))
+            sources = (name, found) if bias else (name,)
+            layers.append(Linear(tensor.transpose(), bias, name=label, sources=sources))
     return layers
 
 
