@@ -29,7 +29,7 @@ class Export:
     tensors: dict[str, Tensor]
     """To be written as they are; empty for a target that holds stacks alone."""
     layers: list[Layer]
-    """Only for targets with torch.nn's names. Their tensors are not in `tensors`."""
+    """Only for targets that take layers. Their tensors are not in `tensors`."""
     notes: list[Note] = field(default_factory=list)
     """A writer may add to these, and they are reported."""
 

@@ -116,8 +116,10 @@ class Format:
 
     carries: bool = False
     """Whether an export takes the other tensors along."""
+    takes_layers: bool = False
+    """Whether an export gives the ordinary layers this format's own names and shapes."""
     is_state_dict: bool = False
-    """Whether it holds torch.nn's tensors and no model. An export then adapts the other layers."""
+    """Whether it holds torch.nn's tensors and no model."""
     runnable: bool = False
     """Whether an export is a model that its framework runs as it is."""
     holds_any_array: bool = False
@@ -149,6 +151,10 @@ class Format:
     @property
     def rewrites(self) -> bool:
         return self.parts.rewrite is not None
+
+    @property
+    def is_written(self) -> bool:
+        return bool(self.parts.write or self.parts.write_model)
 
     def same_family(self, other: Format) -> bool:
         return (self.family or self.name) == (other.family or other.name)

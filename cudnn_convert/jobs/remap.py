@@ -8,10 +8,12 @@ from dataclasses import replace
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.export import Export
 from cudnn_convert.checkpoint.format import Format
+from cudnn_convert.checkpoint.named_layers import TORCH_NAMING, decide_matrix, find_layers
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks import FORMATS
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -51,7 +53,7 @@ def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
         if not stacks:
             message = "no recurrent layer was found, so nothing recurrent was converted"
             notes.append(Note("caution", "", message))
-        layers = source.layers if target.is_state_dict else []
+        layers = _layers(source, target) if target.takes_layers else []
         adapted = {name for layer in layers for name in layer.sources}
         tensors = {name: t for name, t in source.tensors.items() if name not in adapted}
         return Export(source, stacks, tensors, layers, notes)
@@ -67,6 +69,13 @@ def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
             )
         notes.append(Note("dropped", "", f"{others}, as asked"))
     return Export(source, stacks, {}, [], notes)
+
+
+def _layers(source: Checkpoint, target: Format) -> list[Layer]:
+    layers = source.layers
+    if FORMATS[source.format].is_state_dict and not target.is_state_dict and not layers:
+        layers = find_layers(source.tensors, TORCH_NAMING)
+    return [decide_matrix(layer, source.facts, for_torch=target.is_state_dict) for layer in layers]
 
 
 def _lost_computation(source: Checkpoint) -> list[str]:
@@ -99,7 +108,7 @@ def _renamed(export: Export, target: Format, renames: Sequence[tuple[str, str]])
         for name in group:
             if (other := owners.setdefault(new[name], name)) != name:
                 raise UsageError(f"--rename gives {other} and {name} the same name {new[name]!r}")
-    needs_name = groups[1] if target.is_state_dict else new
+    needs_name = groups[1] if target.takes_layers else new
     if nameless := [name for name in needs_name if not new[name]]:
         raise UsageError(f"--rename leaves {nameless[0]} without a name, which {target.name} needs")
     return replace(

@@ -64,6 +64,7 @@ NPZ = Format(
     family="torch.nn",
     can_stay_open=WEIGHT_NEUTRAL,
     carries=True,
+    takes_layers=True,
     is_state_dict=True,
     holds_any_array=True,
 )
