@@ -90,6 +90,9 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
 @click.option(
     "--placeholders", is_flag=True, help="PyTorch source: leave custom layers for you to write."
 )
+@click.option(
+    "--streaming", is_flag=True, help="ONNX, PyTorch source: take and return recurrent states."
+)
 @click.option("--strict", is_flag=True, help="Exit 4 on any assumption or doubtful inference.")
 @click.option("--no-verify", is_flag=True, help="Do not read the output back and compare it.")
 @click.option("--runtime", is_flag=True, help="Also run the output in its real library.")

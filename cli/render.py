@@ -17,6 +17,7 @@ _CHECKS = {
     "outputs": "outputs (the source reproduces the recording)",
     "parameters": "parameters (read back, compared and run on seeded input)",
     "structure": "structure (all else is as it was)",
+    "streaming": "streaming (two chunks give what one call gives)",
     "runtime": "runtime (ran in its real library)",
 }
 _NOTHING_RUN = "parameters (read back and compared; there is no stack to run)"
@@ -77,6 +78,11 @@ def report_lines(report: Report) -> Iterator[str]:
     if usages:
         yield from table([[name, usage] for name, usage in usages.items()])
         yield ""
+    if report.chunk_loop:
+        yield "It runs chunk by chunk. Start each sequence from zeros, and feed the states back:"
+        yield ""
+        yield from (f"  {line}" for line in report.chunk_loop)
+        yield ""
     for stack in report.stacks:
         if stack.shares_weights_with:
             yield f"shared: {stack.name} has the weights of {stack.shares_weights_with}"
@@ -91,7 +97,9 @@ def report_lines(report: Report) -> Iterator[str]:
 
 
 def _stack_row(stack: StackReport) -> list[str]:
-    hidden = f"{stack.hidden_size}" + f" -> {stack.proj_size}" * bool(stack.proj_size)
+    hidden = (
+        f"{stack.hidden_size} -> {stack.proj_size}" if stack.proj_size else str(stack.hidden_size)
+    )
     direction = "both" if stack.bidirectional else _DIRECTIONS[stack.go_backwards]
     sizes = [str(stack.input_size), hidden, str(stack.num_layers)]
     return [stack.name, stack.cell, *sizes, direction, stack.dtype, stack.layout]

@@ -15,6 +15,7 @@ from cudnn_convert.graph.functional import Activations
 from cudnn_convert.graph.layers import Recurrent
 from cudnn_convert.graph.native import obstacles
 from cudnn_convert.graph.nodes import Dims, RecurrentInputs, ShapeError, Unsupported, Value
+from cudnn_convert.graph.time_axis import TimeFlow
 from cudnn_convert.graph.tracing import Graph
 from cudnn_convert.rnn.stack import Stack
 
@@ -51,6 +52,8 @@ class Builder(Graph):
         self.converted_layers = 0
         self.rebuilt: Callable[[DType], Builder]
         """The same graph in another type. Whoever had it built sets this."""
+        self.time_flow: TimeFlow | None = None
+        """Set if the graph has states with which chunks must give what one call gives."""
         self._stacks = {stack.name for stack in source.stacks}
 
     def given_shape(self) -> tuple[int | None, ...] | None:

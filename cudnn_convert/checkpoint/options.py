@@ -46,6 +46,7 @@ class Options:
     model_key: str | None = None
     """Which entry of a Torch7 table is the model."""
     placeholders: bool = False
+    streaming: bool = False
     strict: bool = False
     verify: bool = True
     runtime: bool = False

@@ -64,6 +64,15 @@ class StackReport:
 
 
 @dataclass
+class StateReport:
+    """An output of a streaming model, and the input that takes it in the next call."""
+
+    input: str
+    output: str
+    shape: list[int | str]
+
+
+@dataclass
 class ErrorReport:
     kind: str
     exit_code: int
@@ -77,9 +86,12 @@ class Report:
     source: FileReport
     target: FileReport | None = None
     mode: str | None = None
-    """Of a conversion: "rewrite", "export" or "model" (a whole model as ONNX)."""
+    """Of a conversion: "rewrite", "export" or "model" (a whole model, to ONNX or PyTorch)."""
     stacks: list[StackReport] = field(default_factory=list)
     modules: dict[str, str] = field(default_factory=dict)
+    states: list[StateReport] = field(default_factory=list)
+    chunk_loop: list[str] = field(default_factory=list)
+    """Lines of Python that feed the states back."""
     gpu_only: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     open_facts: list[OpenFact] = field(default_factory=list)
@@ -110,10 +122,10 @@ class Report:
         self.open_facts = checkpoint.facts.open
         self.notes += checkpoint.notes
 
-    def fail(self, fault: ConvertError) -> None:
-        """Records a fault, and lets whoever catches it find this report."""
-        self.error = ErrorReport(fault.kind, fault.exit_code, str(fault))
-        fault.report = self
+    def fail(self, error: ConvertError) -> None:
+        """Records an error, and lets whoever catches it find this report."""
+        self.error = ErrorReport(error.kind, error.exit_code, str(error))
+        error.report = self
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -53,15 +53,20 @@ def native_stack(stack: Stack, inputs: RecurrentInputs) -> list[Value]:
             if lengths:
                 finals = _kept_where_empty(finals, starts, lengths)
             for row, direction in enumerate(group):
-                half, last = shaping.select(y, 1, row), shaping.select(finals[0], 0, row)
+                half, last = _direction(y, 1, row), _direction(finals[0], 0, row)
                 if projection := layer[direction].projection:
                     matrix = x.graph.weight(projection.transpose(), "projection")
                     half, last = half.op("MatMul", matrix), last.op("MatMul", matrix)
                 halves.append(half)
                 h.append(last)
-                c += [shaping.select(final, 0, row) for final in finals[1:]]
+                c += [_direction(final, 0, row) for final in finals[1:]]
         x = shaping.concat(halves, 2)
     return [x, *h, *c]
+
+
+def _direction(x: Value, axis: int, row: int) -> Value:
+    """Dropping an axis of size 1 copies nothing."""
+    return shaping.squeeze(x, axis) if x.shape[axis] == 1 else shaping.select(x, axis, row)
 
 
 def _start(x: Value, states: States, stack: Stack) -> Value | None:
@@ -92,7 +97,7 @@ def _weights(
     graph: Graph, stack: Stack, source: tuple[CellWeights, ...]
 ) -> tuple[tuple[CellWeights, ...], list[Value | None]]:
     """The cells as a node holds them, and its inputs W, R, B and P."""
-    cells = _with_peepholes_settled([weights.folded() for weights in source], stack)
+    cells = _with_uniform_peepholes([weights.folded() for weights in source], stack)
     stored = [apply_layout(LAYOUT, stack, weights) for weights in cells]
     inputs: dict[str, list[Tensor | None]] = {
         "W": [cell.kernel for cell in stored],
@@ -124,7 +129,7 @@ def _plain_form(stack: Stack, dtype: DType) -> Stack:
     return replace(stack, shape=shape, variant=variant, dtype=dtype)
 
 
-def _with_peepholes_settled(cells: list[CellWeights], stack: Stack) -> tuple[CellWeights, ...]:
+def _with_uniform_peepholes(cells: list[CellWeights], stack: Stack) -> tuple[CellWeights, ...]:
     """A node has peepholes in all its directions or in none, and zeros count as none."""
     if not any(c.peepholes and c.peepholes.astype(stack.dtype).load().any() for c in cells):
         return tuple(replace(weights, peepholes=None) for weights in cells)

@@ -58,6 +58,7 @@ def _flags(options: Options) -> Iterator[str]:
         "--batch-first": options.batch_first,
         "--assume-defaults": options.assume_defaults,
         "--placeholders": options.placeholders,
+        "--streaming": options.streaming,
         "--strict": options.strict,
         "--no-verify": not options.verify,
         "--runtime": options.runtime,

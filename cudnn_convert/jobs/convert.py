@@ -122,7 +122,7 @@ def _mode(source: Checkpoint, target: Format, options: Options) -> Mode:
         return "export"
     mode: Mode = "export"
     origin = FORMATS[source.format]
-    if target.rewrites and target.same_family(origin):
+    if target.rewrites and target.same_family(origin) and not options.streaming:
         mode = "rewrite"
     elif target.parts.write_model and source.has_graph and origin.parts.read_model:
         mode = "model"
@@ -160,6 +160,13 @@ def _record(report: Report, source: Checkpoint, written: Written, options: Optio
         entries[stack.name].target_name = placed.target_name
         entries[stack.name].usage = placed.usage or None
     report.modules = written.modules
+    if written.graph and written.graph.states:
+        from cudnn_convert.jobs.chunk_loop import chunk_loop, state_reports
+
+        report.states = state_reports(written.graph)
+        report.chunk_loop = chunk_loop(
+            written.graph, FORMATS[options.to or ""], options.destination
+        )
     report.notes = list(
         dict.fromkeys([*fact_notes(source, final=True), *report.notes, *written.notes])
     )
@@ -193,13 +200,14 @@ def _check(
         target.rewriter().check_structure(source, output, options)
         report.checked.append("structure")
     # Bare stacks in the reference format were compared cell by cell, and hold nothing else.
-    if written.graph and (mode == "model" or target is not REFERENCE):
+    if written.graph and (mode == "model" or report.states or target is not REFERENCE):
         _run_whole_model(written.graph, target, path, options, report)
     if options.runtime and (target.parts.run or not written.graph):
         from cudnn_convert.checks.runtime import check_runtime
 
         options.progress("running")
-        if check_runtime(stacks, written, output, report.notes, exported=mode == "export"):
+        is_bare = mode == "export" and not report.states
+        if check_runtime(stacks, written, output, report.notes, exported=is_bare):
             report.checked = list(dict.fromkeys([*report.checked, "runtime"]))
 
 
@@ -211,8 +219,7 @@ def _run_whole_model(
 
     options.progress("running")
     try:
-        if check_whole_model(graph, target, path):
-            report.checked.append("runtime")
+        check_whole_model(graph, target, path, report.checked)
     except NotRunnable as reason:
         if options.runtime:
             raise EnvironmentFault(f"--runtime: {reason}") from None

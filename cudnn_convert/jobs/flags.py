@@ -9,7 +9,7 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import FORMATS
 
-_WHOLE_MODEL_FLAGS = ("--input-shape", "--model")
+_WHOLE_MODEL_FLAGS = ("--input-shape", "--model", "--streaming")
 
 
 def checked_options(options: Options, origin: Format, target: Format) -> Options:
@@ -29,6 +29,7 @@ def checked_options(options: Options, origin: Format, target: Format) -> Options
         "--model": options.model_key is not None,
         "--input-shape": bool(options.input_shapes),
         "--placeholders": options.placeholders,
+        "--streaming": options.streaming,
         "--target-forget-bias": options.target_forget_bias is not None,
     }
     for flag in filter(given.get, given):

@@ -16,18 +16,20 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import reading
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.graph.nodes import Loop, all_nodes
+from cudnn_convert.graph.streaming import keep_states, stream
 
 
 def write_model(source: Checkpoint, target: Format, path: Path, options: Options) -> Written:
     build = FORMATS[source.format].model_reader().build
     graph, written = _write(build, source, target, path, options)
+    own = slice(-len(graph.states) or None)
     takes, gives = (
-        ", ".join(f"{value.name} {value.dtype.name}{value}" for value in side)
+        ", ".join(f"{value.name} {value.dtype.name}{value}" for value in side[own])
         for side in (graph.inputs, graph.outputs)
     )
-    written.notes.append(
-        Note("hint", "", f"the model takes {takes or 'nothing'} and gives {gives}")
-    )
+    besides = ", besides its states" if graph.states else ""
+    message = f"the model takes {takes or 'nothing'} and gives {gives}{besides}"
+    written.notes.append(Note("hint", "", message))
     return written
 
 
@@ -50,14 +52,16 @@ def _write(
 
     def built(dtype: DType) -> Builder:
         with reading(source.path):
-            return build(source, replace(options, graph_dtype=dtype))
+            graph = build(source, replace(options, graph_dtype=dtype))
+        graph.check_complete()
+        graph.time_flow = stream(graph) if options.streaming else keep_states(graph)
+        return graph
 
     graph = built(writer.graph_dtype(source, options))
     # In float16 a loop would round its state at every step.
     if graph.dtype == FLOAT16 and any(isinstance(node, Loop) for node in all_nodes(graph.nodes)):
         graph = built(FLOAT32)
     graph.rebuilt = built
-    graph.check_complete()
     written = writer.write_model(graph, path, options)
     written.notes[:0] = [*dtype_notes(source, options, graph.dtype), *graph.notes]
     written.graph = graph

@@ -64,7 +64,7 @@ def write_forward(
 
 
 def _parameter_name(value: Value, nesting: int) -> str:
-    if not nesting:
+    if not nesting or any(value is state.input for state in value.graph.states):
         return value.name
     return "mask" if value.dtype.kind == "b" else "inputs"
 

@@ -62,6 +62,8 @@ class Function:
         """Small integer values, as Python's own numbers."""
         self.rows: dict[Value, tuple[Code, int, int]] = {}
         """Values that are one row of a tensor, with that tensor, their index and its length."""
+        self.kept_rows: dict[Value, tuple[Code, int, int]] = {}
+        """Likewise for rows that have their first axis again, to be joined."""
         self._names = UniqueNames({*RESERVED, *templates(), "x", "_"})
         self._codes: dict[Value, Code] = {}
         self._waiting: dict[Value, str] = {}

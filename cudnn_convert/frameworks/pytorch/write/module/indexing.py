@@ -73,6 +73,11 @@ def _expand(f: Function, node: Primitive) -> Code:
 
 
 def _unsqueeze(f: Function, node: Primitive) -> Code:
+    if (row := f.rows.get(_first(node))) and integers(f, node, 1) == [0]:
+        f.kept_rows[node.outputs[0]] = row
+        whole, length = row[0], row[2]
+        if length == 1:
+            return whole
     rank = node.outputs[0].rank
     axes = sorted(axis % rank for axis in integers(f, node, 1))
     whole, _, length = f.rows.get(_first(node), (None, 0, 0))
@@ -90,6 +95,11 @@ def _squeeze(f: Function, node: Primitive) -> Code:
 
 
 def _concat(f: Function, node: Primitive) -> Code:
+    rows = [f.kept_rows.get(x) for x in node.used_values()]
+    if rows[0] and node.attributes["axis"] == 0:
+        whole = rows[0][0]
+        if rows == [(whole, index, len(rows)) for index in range(len(rows))]:
+            return whole
     return call("torch.cat", [f.tensor(x) for x in node.inputs], dim=node.attributes["axis"])
 
 
