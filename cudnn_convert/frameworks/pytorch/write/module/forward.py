@@ -43,10 +43,16 @@ def write_forward(
     inputs: Sequence[Value],
     outputs: Sequence[Value],
     nesting: int = 0,
+    optional: Sequence[Value] = (),
 ) -> str:
-    """Adds the method to its class, and gives its name."""
+    """Adds the method to its class, and gives its name. `optional` inputs default to zeros."""
     f = Function(graph, owner, _count_uses(nodes, inputs, outputs))
     names = [f.add_parameter(x, _parameter_name(x, nesting)) for x in inputs]
+    for x in optional:
+        f.add("if ", Code(f"{f.tensor(x)} is None"), ":")
+        with f.indented():
+            shape = (f.size(x, axis) for axis in range(x.rank))
+            f.add(f"{f.tensor(x)} = ", call("torch.zeros", *shape, **f.placed(x.dtype)))
     _Walk(f, nesting).write(nodes)
 
     def result() -> Code:
@@ -55,7 +61,8 @@ def write_forward(
     code = f.fitted(result, len("return "))
     is_short_tuple = outputs[1:] and len(code.text) < 70
     f.add("return ", Code(code.text[1:-1]) if is_short_tuple else code)
-    parameters = ["self", *(f"{name}: Tensor" for name in names)]
+    types = ("Tensor | None = None" if x in optional else "Tensor" for x in inputs)
+    parameters = ["self", *(f"{name}: {kind}" for name, kind in zip(names, types, strict=True))]
     gives = "tuple[Tensor, ...]" if outputs[1:] else "Tensor"
     lines = definition_lines("forward", parameters, gives, 1)
     if not nesting:

@@ -73,16 +73,13 @@ def _expand(f: Function, node: Primitive) -> Code:
 
 
 def _unsqueeze(f: Function, node: Primitive) -> Code:
-    if (row := f.rows.get(_first(node))) and integers(f, node, 1) == [0]:
-        f.kept_rows[node.outputs[0]] = row
-        whole, length = row[0], row[2]
-        if length == 1:
-            return whole
     rank = node.outputs[0].rank
     axes = sorted(axis % rank for axis in integers(f, node, 1))
-    whole, _, length = f.rows.get(_first(node), (None, 0, 0))
-    if whole and axes == [0] and length == 1:
-        return whole
+    whole, index, length = f.rows.get(_first(node), (None, 0, 0))
+    if whole and axes == [0]:
+        f.kept_rows[node.outputs[0]] = whole, index, length
+        if length == 1:
+            return whole
     x = f.tensor(_first(node))
     if len(axes) == 1:
         return x.method("unsqueeze", axes[0])

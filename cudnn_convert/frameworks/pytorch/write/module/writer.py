@@ -19,6 +19,7 @@ from cudnn_convert.frameworks.pytorch.write.module.forward import write_forward
 from cudnn_convert.frameworks.pytorch.write.module.layers import has_torch_form
 from cudnn_convert.frameworks.pytorch.write.module.run import run_samples
 from cudnn_convert.frameworks.pytorch.write.module.source import SourceFile
+from cudnn_convert.graph.nodes import Value
 from cudnn_convert.graph.simplify import simplified
 
 __all__ = ["graph_dtype", "run_samples", "write_model"]
@@ -37,7 +38,7 @@ def write_model(graph: Builder, destination: Path, options: Options) -> Written:
     _refuse_clashes(graph.source.path, options.destination)
     file = SourceFile(graph.dtype)
     nodes, outputs = simplified(graph, has_torch_form)
-    write_forward(graph, file.root, nodes, graph.inputs, outputs)
+    write_forward(graph, file.root, nodes, graph.inputs, outputs, optional=_optional_states(graph))
     destination.write_text(file.text(_SUMMARY), "ascii", newline="\n")
     state = {name: tensor.astype(graph.dtype) for name, tensor in file.state.items()}
     written = Written([], state, modules=dict(file.constructors))
@@ -56,6 +57,14 @@ def write_model(graph: Builder, destination: Path, options: Options) -> Written:
         message = f"is a placeholder: write {name}.forward before you run the model"
         written.notes.append(Note("placeholder", path, message))
     return written
+
+
+def _optional_states(graph: Builder) -> list[Value]:
+    """A stateful source takes no states, so they may be left out if the inputs show their sizes."""
+    states = [state.input for state in graph.states]
+    given = {dim for x in graph.inputs if x not in states for dim in x.dims if dim}
+    are_sized = all(isinstance(dim, int) or dim in given for x in states for dim in x.dims)
+    return states if are_sized and not graph.options.streaming else []
 
 
 def _refuse_clashes(source: Path, destination: Path) -> None:
