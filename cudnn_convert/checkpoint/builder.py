@@ -113,6 +113,7 @@ class Builder(Graph):
         reset: Value | None = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
+        frozen_directions: Sequence[int] = (),
         stateful: bool = False,
         activations: Activations | None = None,
     ) -> Recurrence:
@@ -135,6 +136,7 @@ class Builder(Graph):
             batch_first,
             dropout,
             recurrent_dropout,
+            frozen_directions=frozen_directions,
             stateful=stateful,
             needs_loop=bool(obstacles(stack) or reset or starts_projected or is_unlisted),
             activations=activations or {},

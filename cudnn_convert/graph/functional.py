@@ -130,8 +130,17 @@ ACTIVATIONS: Activations = {
     "gelu_tanh": _gelu_tanh,
     "hard_tanh": lambda x: clip(x, -1, 1),
     "tanh_shrink": lambda x: x - x.op("Tanh"),
+    "softmax": softmax,
+    "log_softmax": lambda x: softmax(x, log=True),
+    "leaky_relu": lambda x: x.op("LeakyRelu", alpha=0.2),
+    "hard_silu": lambda x: x.op("HardSwish"),
+    "hard_swish": lambda x: x.op("HardSwish"),
+    "celu": lambda x: x.op("Elu"),
+    "hard_shrink": lambda x: x.op("Shrink", lambd=0.5, bias=0.0),
+    "soft_shrink": lambda x: x.op("Shrink", lambd=0.5, bias=0.5),
+    "squareplus": lambda x: (x + (x * x + 4).op("Sqrt")) / 2,
 }
-"""Those without a parameter, and whose name means the same in every framework."""
+"""By their names in Keras, and with its constants: leaky_relu has a slope of 0.2."""
 
 
 def activation(x: Value, name: str) -> Value:

@@ -190,6 +190,8 @@ class Recurrent(Layer):
     """Between the layers."""
     recurrent_dropout: float = 0.0
     """Of the state that is fed back, with one mask for all steps."""
+    frozen_directions: Sequence[int] = ()
+    """Those that do not train, although the layer does."""
     stateful: bool = False
     """Whether the source starts each call from the final state of the call before."""
     needs_loop: bool = False

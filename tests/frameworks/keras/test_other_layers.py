@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -104,8 +106,28 @@ def printed(library, parts, path):
         lambda: layers.Conv1DTranspose(2, 3, padding="same", strides=2),
     ],
 )
-def test_a_padding_that_torch_lacks_is_printed_as_dots(make, tmp_path):
-    assert "padding=..." in printed(keras, [make()], tmp_path / "m.keras")[0]
+def test_a_padding_that_torch_lacks_is_explained(make, tmp_path):
+    keras.Sequential([keras.Input((6, 4)), make()]).save(tmp_path / "m.keras")
+    report = cudnn_convert.convert(tmp_path / "m.keras", tmp_path / "out.npz")
+    (code,) = report.modules.values()
+    assert "padding" not in code
+    assert any(re.search("pad its input|crop its output", n.message) for n in report.notes)
+
+
+def test_bare_weights_do_not_show_groups(tmp_path):
+    (code,) = printed(tf_keras, [tf_keras.layers.Conv1D(6, 3, groups=2)], tmp_path / "weights.h5")
+    assert code == "nn.Conv1d(..., 6, 3, stride=..., padding=..., dilation=..., groups=...)"
+
+
+def test_lora_in_an_h5_is_merged_into_its_kernel(tmp_path):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, name="head", lora_rank=2)])
+    dice = np.random.default_rng(0)
+    model.set_weights([dice.normal(size=weight.shape) for weight in model.weights])
+    model.save(tmp_path / "model.h5")
+    cudnn_convert.convert(tmp_path / "model.h5", tmp_path / "model.safetensors")
+    state, x = load_file(tmp_path / "model.safetensors"), dice.normal(size=(2, 4)).astype("f")
+    assert state.keys() == {"head.weight", "head.bias"}
+    assert_close(torch.from_numpy(x) @ state["head.weight"].T + state["head.bias"], model(x))
 
 
 def test_bare_weights_state_no_stride_padding_or_epsilon(tmp_path):

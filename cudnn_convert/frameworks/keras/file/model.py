@@ -11,6 +11,7 @@ from cudnn_convert.checkpoint.checkpoint import ParsedFile
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.extras import Extras
 from cudnn_convert.frameworks.keras.read.cells import Defaults
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -156,6 +157,8 @@ class KerasFile(ParsedFile):
     """What an application added to a .keras archive's metadata."""
     extras: list[Extras] = field(default_factory=list)
     """What an application stored beside the model, for each HDF5 file."""
+    records: dict[KerasLayer, list[Layer]] = field(default_factory=dict)
+    """The typed form of each ordinary layer."""
 
     @property
     def release(self) -> tuple[int, ...]:

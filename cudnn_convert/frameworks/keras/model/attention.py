@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import math
 
-from cudnn_convert.frameworks.keras.model.elementwise import masked_softmax
+from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction
+from cudnn_convert.frameworks.keras.model.elementwise import dropped_out, masked_softmax, number
 from cudnn_convert.frameworks.keras.model.masks import zeroed
-from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
+from cudnn_convert.frameworks.keras.read.layers import ATTENTION_PARTS
 from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Dropout
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 
 _STRIPS_MASKS = (3, 8)
 """From then, MultiHeadAttention takes the masks off its inputs, and ignores `query_mask`."""
 
 
-def _attention(at: Site) -> list[Flow]:
-    at.ignore("dropout")
+def _attention(at: KerasCall) -> list[Flow]:
     query, value, *rest = (flow.value.cast(at.builder.dtype) for flow in at.flows)
     if query.rank != 3 or value.rank != 3:
         raise ShapeError(f"it takes two batches of sequences, not {query} and {value}")
@@ -30,25 +32,29 @@ def _attention(at: Site) -> list[Flow]:
     strict = at.release >= (3, 16)
     weights = masked_softmax(scores, allowed, [-1], replace=strict)
     weights = zeroed(weights, allowed) if allowed and strict else weights
+    weights = dropped_out(at, weights, Dropout(number(at, "dropout", 0)))
     y = weights.op("MatMul", value)
     y = zeroed(y, shaping.unsqueeze(query_mask, 2)) if query_mask else y
     result = Flow(y, query_mask if at.onward_follows_argument else at.flows[0].mask)
     return [result, Flow(weights)] if at.keyword("return_attention_scores") else [result]
 
 
-def _scores(at: Site, query: Value, key: Value) -> Value:
+def _scores(at: KerasCall, query: Value, key: Value) -> Value:
     additive, mode = at.layer.kind == "AdditiveAttention", at.option("score_mode", "dot")
-    scale = at.weight("scale") if at.option("use_scale", additive) else query.like(1)
+    has_scale = at.option("use_scale", additive)
+
+    def scaled(x: Value) -> Value:
+        return x * at.builder.weight(at.weight("scale"), "scale") if has_scale else x
+
     if mode == "dot" and not additive:
-        return query.op("MatMul", shaping.swap(key, 1, 2)) * scale
+        return scaled(query.op("MatMul", shaping.swap(key, 1, 2)))
     pairs = shaping.unsqueeze(query, 2) + shaping.unsqueeze(key, 1)
     if additive:
-        return functional.reduce(pairs.op("Tanh") * scale, "Sum", [-1])
+        return functional.reduce(scaled(pairs.op("Tanh")), "Sum", [-1])
     if mode != "concat":
         raise Unsupported(f"the score mode {mode}")
-    return functional.reduce((pairs * scale).op("Tanh"), "Sum", [-1]) * at.weight(
-        "concat_score_weight"
-    )
+    factor = at.builder.weight(at.weight("concat_score_weight"), "score_scale")
+    return functional.reduce(scaled(pairs).op("Tanh"), "Sum", [-1]) * factor
 
 
 def _causal(query: Value, value: Value) -> Value:
@@ -56,7 +62,7 @@ def _causal(query: Value, value: Value) -> Value:
     return functional.positions(value, 1, 2).op("LessOrEqual", functional.positions(query, 1, 3))
 
 
-def _multi_head(at: Site) -> list[Flow]:
+def _multi_head(at: KerasCall) -> list[Flow]:
     at.ignore("num_heads", "value_dim", "dropout", "output_shape", "flash_attention")
     at.ignore("query_shape", "key_shape", "value_shape")
     query, value, key = at.flows[0], at.keyword("value"), at.keyword("key")
@@ -78,12 +84,13 @@ def _multi_head(at: Site) -> list[Flow]:
     # Keras 3's Softmax zeroes what is masked, but a fused path without dropout does not use it.
     if mask and at.release >= (3, 10) and (shown or at.option("dropout")):
         weights = zeroed(weights, mask)
-    joined = shaping.swap(weights.op("MatMul", _heads(at, "value", value.value)), 1, 2)
+    kept = dropped_out(at, weights, Dropout(number(at, "dropout", 0)))
+    joined = shaping.swap(kept.op("MatMul", _heads(at, "value", value.value)), 1, 2)
     y = _projected(at, "output", shaping.regroup(joined, 2, 4), 2)
-    return [Flow(y, onward), *[Flow(weights)] * bool(shown)]
+    return [Flow(y, onward), Flow(weights)] if shown else [Flow(y, onward)]
 
 
-def _padding_masks(at: Site, flows: list[Flow | None]) -> list[Value]:
+def _padding_masks(at: KerasCall, flows: list[Flow | None]) -> list[Value]:
     """Those of the query, the value and the key, to broadcast to (batch, query, value)."""
     masks = []
     for role, flow in zip(("query", "value", "key"), flows, strict=True):
@@ -99,19 +106,16 @@ def _padding_masks(at: Site, flows: list[Flow | None]) -> list[Value]:
     return masks
 
 
-def _heads(at: Site, role: str, x: Value) -> Value:
+def _heads(at: KerasCall, role: str, x: Value) -> Value:
     """(batch, heads, steps, size)"""
     return shaping.swap(_projected(at, role, x.cast(at.builder.dtype), 1), 1, 2)
 
 
-def _projected(at: Site, role: str, x: Value, input_axes: int) -> Value:
+def _projected(at: KerasCall, role: str, x: Value, input_axes: int) -> Value:
     at.require_sizes(x, 2)
-    kernel = at.builder.weight(at.weight(f"{role}_dense/kernel"), role)
-    outputs = [size or 0 for size in kernel.shape[input_axes:]]
-    matrix = shaping.reshape(kernel, [-1, math.prod(outputs)])
-    y = shaping.regroup(x.op("MatMul", matrix), 2, 3, outputs)
-    bias = at.optional(f"{role}_dense/bias", "use_bias")
-    return y + bias if bias else y
+    y = apply(at.take_records("use_bias")[ATTENTION_PARTS.index(role)], x)
+    outputs = at.weight(f"{role}_dense/kernel").shape[input_axes:]
+    return shaping.regroup(y, 2, 3, outputs) if outputs[1:] else y
 
 
 LAYERS: dict[str, LayerFunction] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
-from cudnn_convert.frameworks.keras.model.site import LayerFunction, Site
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, LayerFunction
 from cudnn_convert.graph.nodes import Value
 
 _TELLING_OPTION = {
@@ -29,7 +29,7 @@ def function_for(layer: KerasLayer) -> LayerFunction | None:
     return _unchanged if is_known and package in ("keras", "tf_keras") else None
 
 
-def _unchanged(at: Site) -> Value:
+def _unchanged(at: KerasCall) -> Value:
     at.ignore(*_TRAINING_OPTIONS, *at.layer.tensors)  # the weights are the generator's state
     if (3,) <= at.release < (3, 16):
         at.keyword("training")  # these record the default, True, and override it in `predict`

@@ -14,9 +14,9 @@ from cudnn_convert.core.arrays import FLOAT32, DType
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
+from cudnn_convert.frameworks.keras.model.calls import Flow, ModelContext, flat
 from cudnn_convert.frameworks.keras.model.releases import with_release
-from cudnn_convert.frameworks.keras.model.site import Context, Flow, flat
-from cudnn_convert.frameworks.keras.model.walk import input_layers, run_model
+from cudnn_convert.frameworks.keras.model.wiring import input_layers, run_model
 from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
 from cudnn_convert.frameworks.keras.rewrite.standalone import repeating_layers, settle_activations
@@ -68,7 +68,7 @@ def _settled_dims(source: Checkpoint, options: Options, model: KerasLayer) -> Di
     return None if fitting[1:] else (fitting or candidates[1:])[0]
 
 
-def _with_free_time(first: Context, model: KerasLayer, shapes: list[Dims | None]) -> Builder:
+def _with_free_time(first: ModelContext, model: KerasLayer, shapes: list[Dims | None]) -> Builder:
     source, options, inputs = first.builder.source, first.builder.options, first.builder.inputs
     before_ids = live_nodes(first.builder.nodes, first.ids)
     needed = {*first.ids, *(value for node in before_ids for value in node.used_values())}
@@ -76,7 +76,7 @@ def _with_free_time(first: Context, model: KerasLayer, shapes: list[Dims | None]
     fixed = [
         index
         for index, dims in enumerate(shapes)
-        if dims and dims[0] == "batch" and len(dims) > 2 - (index in ids) and dims[1]
+        if _has_fixed_time_axis(dims, holds_ids=index in ids)
     ]
 
     def attempt(freed: list[int]) -> Builder:
@@ -95,6 +95,12 @@ def _with_free_time(first: Context, model: KerasLayer, shapes: list[Dims | None]
     return attempt(freed)
 
 
+def _has_fixed_time_axis(dims: Dims | None, holds_ids: bool) -> bool:
+    """A sequence of ids has no axis for features."""
+    is_sequence = dims is not None and len(dims) >= (2 if holds_ids else 3)
+    return bool(dims and is_sequence and dims[0] == "batch" and dims[1])
+
+
 def _build(
     source: Checkpoint,
     options: Options,
@@ -102,12 +108,12 @@ def _build(
     shapes: list[Dims | None],
     ids: Container[int] = (),
     on_trial: bool = False,
-) -> Context:
+) -> ModelContext:
     assert isinstance(source.document, KerasFile)
     builder = Builder(source, options)
     document = source.document
     repeating = repeating_layers(document, MaskFlow.of(model, document.release), source.facts)
-    context = Context(builder, document, repeating, on_trial)
+    context = ModelContext(builder, document, repeating, on_trial)
     flows = []
     for index, (layer, dims) in enumerate(zip(input_layers(model), shapes, strict=True)):
         dtype = builder.layer(layer.name, "InputLayer", _input_type, layer, index in ids)

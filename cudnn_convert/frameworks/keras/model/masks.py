@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cudnn_convert.frameworks.keras.model.site import Site
+from cudnn_convert.frameworks.keras.model.calls import KerasCall
 from cudnn_convert.graph import functional
 from cudnn_convert.graph.nodes import BOOL, Value
 
@@ -33,7 +33,7 @@ def zeroed(x: Value, keep: Value) -> Value:
     return keep.op("Where", x, x.like(0))
 
 
-def handed_on(at: Site) -> Value | None:
+def handed_on(at: KerasCall) -> Value | None:
     """The mask that a recurrent layer or TimeDistributed leaves on its output."""
     mask = at.onward_mask
     if mask and at.release >= (3, 16):

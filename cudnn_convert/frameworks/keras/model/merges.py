@@ -9,16 +9,16 @@ import functools
 from collections.abc import Sequence
 
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.frameworks.keras.model.elementwise import unit_norm
+from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along, zeroed
-from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
+from cudnn_convert.frameworks.keras.model.normalisation import unit_norm
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import ShapeError, Value
 
 _UNITES_MASKS = (3, 4)
 
 
-def alike(at: Site, values: Sequence[Value]) -> list[Value]:
+def alike(at: KerasCall, values: Sequence[Value]) -> list[Value]:
     """Integers stay so among their like."""
     if len({value.dtype for value in values}) == 1 and not is_float(values[0].dtype):
         return list(values)
@@ -29,7 +29,9 @@ def _fold(kind: str, values: Sequence[Value]) -> Value:
     return functools.reduce(lambda left, right: left.op(kind, right), values)
 
 
-def _require_same_steps(at: Site, values: Sequence[Value], except_axis: int | None = None) -> None:
+def _require_same_steps(
+    at: KerasCall, values: Sequence[Value], except_axis: int | None = None
+) -> None:
     """A free axis that meets a fixed one is not free."""
     for axis in range(1, values[0].rank):
         if axis != except_axis and any((value.shape[axis] or 0) > 1 for value in values):
@@ -37,7 +39,7 @@ def _require_same_steps(at: Site, values: Sequence[Value], except_axis: int | No
                 at.require_sizes(value, axis)
 
 
-def _arithmetic(kind: str, at: Site) -> Flow:
+def _arithmetic(kind: str, at: KerasCall) -> Flow:
     rank = max(flow.value.rank for flow in at.flows)
     values = [
         shaping.unsqueeze(x, *range(1, 1 + rank - x.rank))
@@ -76,7 +78,7 @@ def _skipping_masked(
     return y
 
 
-def _concatenate(at: Site) -> Flow:
+def _concatenate(at: KerasCall) -> Flow:
     values = alike(at, [flow.value for flow in at.flows])
     axis = shaping.axis_of(values[0], at.option("axis", -1))
     y = shaping.concat(values, axis)
@@ -97,11 +99,11 @@ def _concatenate(at: Site) -> Flow:
     return Flow(y, _along_features(at, shaping.concat(parts, axis)))
 
 
-def _along_features(at: Site, mask: Value, keep: bool = False) -> Value:
+def _along_features(at: KerasCall, mask: Value, keep: bool = False) -> Value:
     return (all_along if at.release < _UNITES_MASKS else any_along)(mask, [-1], keep)
 
 
-def _dot(at: Site) -> Value:
+def _dot(at: KerasCall) -> Value:
     left, right = (flow.value.cast(at.builder.dtype) for flow in at.flows)
     axes = at.option("axes")
     first, second = map(

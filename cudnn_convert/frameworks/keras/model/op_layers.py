@@ -12,8 +12,8 @@ from typing import Any
 
 from cudnn_convert.frameworks.keras.file.classes import snake_case
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
+from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction
 from cudnn_convert.frameworks.keras.model.operations import OPERATIONS
-from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site
 from cudnn_convert.graph.nodes import Unsupported, Value
 
 _KERAS_MODULES = {f"keras.src.ops.{name}" for name in ("core", "math", "nn", "numpy")}
@@ -126,20 +126,20 @@ def operation_for(layer: KerasLayer) -> LayerFunction | None:
     return _keras_operation if layer.is_operation else None
 
 
-def _keras_operation(at: Site) -> list[Flow]:
+def _keras_operation(at: KerasCall) -> list[Flow]:
     kind, module = at.layer.class_name, at.layer.envelope.get("module")
     name = _KERAS_NAMES.get(snake_case(kind)) if module in _KERAS_MODULES else None
     settings = {key: at.option(key) for key in at.layer.config}
     return _apply(at, kind, name, at.args, settings | {key: at.keyword(key) for key in at.kwargs})
 
 
-def _tensorflow_function(at: Site) -> list[Flow]:
+def _tensorflow_function(at: KerasCall) -> list[Flow]:
     function = str(at.option("function"))
     settings = {key: at.keyword(key) for key in at.kwargs if key != "name"}
     return _apply(at, f"tf.{function}", _FUNCTIONS.get(function), at.args, settings)
 
 
-def _graph_node(at: Site) -> list[Flow]:
+def _graph_node(at: KerasCall) -> list[Flow]:
     node, inputs = at.option("node_def"), list[Any](at.flows)
     for place, value in sorted((int(k), v) for k, v in (at.option("constants") or {}).items()):
         inputs.insert(place, value)
@@ -162,7 +162,7 @@ def _graph_node(at: Site) -> list[Flow]:
 
 
 def _apply(
-    at: Site, label: str, name: str | None, args: list[Any], settings: Mapping[str, Any]
+    at: KerasCall, label: str, name: str | None, args: list[Any], settings: Mapping[str, Any]
 ) -> list[Flow]:
     if name is None:
         raise Unsupported(f"the operation {label}")
@@ -176,8 +176,8 @@ def _apply(
             given[parameter] = _plain(value)
     try:
         bound = signature.bind(at, *_plain(args), **given)
-    except TypeError as fault:
-        raise Unsupported(f"this form of {label} ({fault})") from None
+    except TypeError as error:
+        raise Unsupported(f"this form of {label} ({error})") from None
     result = OPERATIONS[name](*bound.args, **bound.kwargs)
     if name == "cast" and at.flows and result is at.raw and given.get("dtype") != "float64":
         return at.flows  # the very tensor, and so with its mask

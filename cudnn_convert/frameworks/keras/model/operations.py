@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.frameworks.keras.model.elementwise import constant, softmax_over, unit_norm
+from cudnn_convert.frameworks.keras.model.calls import KerasCall
+from cudnn_convert.frameworks.keras.model.elementwise import constant, softmax_over
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along
 from cudnn_convert.frameworks.keras.model.merges import alike
-from cudnn_convert.frameworks.keras.model.site import Site
+from cudnn_convert.frameworks.keras.model.normalisation import unit_norm
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import BOOL, INT64, ShapeError, Unsupported, Value
 
@@ -42,7 +43,7 @@ def _number(given: Any) -> float:
     return float(given)
 
 
-def _tensor(at: Site, x: Any) -> Value:
+def _tensor(at: KerasCall, x: Any) -> Value:
     """TensorFlow stacks a list of tensors that stands where one is expected."""
     if isinstance(x, Value):
         return x
@@ -53,11 +54,11 @@ def _holds_tensor(x: Any) -> bool:
     return any(map(_holds_tensor, x)) if isinstance(x, list) else isinstance(x, Value)
 
 
-def _floats(at: Site, x: Any) -> Value:
+def _floats(at: KerasCall, x: Any) -> Value:
     return _tensor(at, x).cast(at.builder.dtype)
 
 
-def _operands(at: Site, *operands: Any) -> list[Value]:
+def _operands(at: KerasCall, *operands: Any) -> list[Value]:
     """Python's integers take the type of the tensors beside them."""
     tensors = alike(
         at,
@@ -68,7 +69,7 @@ def _operands(at: Site, *operands: Any) -> list[Value]:
 
 
 def _binary(kind: str) -> Operation:
-    def apply(at: Site, x: Any, y: Any) -> Value:
+    def apply(at: KerasCall, x: Any, y: Any) -> Value:
         left, right = _operands(at, x, y)
         if kind in ("Div", "Pow"):
             left, right = left.cast(at.builder.dtype), right.cast(at.builder.dtype)
@@ -82,7 +83,7 @@ def _binary(kind: str) -> Operation:
 
 
 def _matmul(
-    at: Site, x: Any, y: Any, transpose_a: bool = False, transpose_b: bool = False
+    at: KerasCall, x: Any, y: Any, transpose_a: bool = False, transpose_b: bool = False
 ) -> Value:
     left, right = _floats(at, x), _floats(at, y)
     left = shaping.swap(left, -1, -2) if transpose_a else left
@@ -98,7 +99,7 @@ def _unary(function: Callable[[Value], Value]) -> Operation:
 
 
 def _reduction(kind: str) -> Operation:
-    def apply(at: Site, x: Any, axis: Any = None, keepdims: bool = False) -> Value:
+    def apply(at: KerasCall, x: Any, axis: Any = None, keepdims: bool = False) -> Value:
         values = _tensor(at, x)
         axes = _axes(values, axis)
         if kind in ("Any", "All"):
@@ -113,7 +114,7 @@ def _reduction(kind: str) -> Operation:
     return apply
 
 
-def _softmax(log: bool, at: Site, x: Any, axis: Any = -1) -> Value:
+def _softmax(log: bool, at: KerasCall, x: Any, axis: Any = -1) -> Value:
     """None is the last axis in TensorFlow, and all axes in Keras 3."""
     values = _floats(at, x)
     if isinstance(axis, list) and at.release < (3, 5):
@@ -123,12 +124,12 @@ def _softmax(log: bool, at: Site, x: Any, axis: Any = -1) -> Value:
     )
 
 
-def _l2_normalize(at: Site, x: Any, axis: Any = None, epsilon: Any = 1e-12) -> Value:
+def _l2_normalize(at: KerasCall, x: Any, axis: Any = None, epsilon: Any = 1e-12) -> Value:
     values = _floats(at, x)
     return unit_norm(values, _axes(values, axis), _number(epsilon))
 
 
-def _normalize(at: Site, x: Any, axis: Any = -1, order: int = 2, epsilon: Any = None) -> Value:
+def _normalize(at: KerasCall, x: Any, axis: Any = -1, order: int = 2, epsilon: Any = None) -> Value:
     """Keras 3's, whose epsilon bounds the norm, not its square."""
     least = 1e-7 if epsilon is None else _number(epsilon)
     if order != 2:
@@ -136,24 +137,24 @@ def _normalize(at: Site, x: Any, axis: Any = -1, order: int = 2, epsilon: Any = 
     return _l2_normalize(at, x, axis, least**2)
 
 
-def _gelu(at: Site, x: Any, approximate: bool | None = None) -> Value:
+def _gelu(at: KerasCall, x: Any, approximate: bool | None = None) -> Value:
     by_tanh = at.release >= (3,) if approximate is None else approximate
     return functional.activation(_floats(at, x), "gelu_tanh" if by_tanh else "gelu")
 
 
-def _clip(at: Site, x: Any, x_min: Any, x_max: Any) -> Value:
+def _clip(at: KerasCall, x: Any, x_min: Any, x_max: Any) -> Value:
     values, low, high = _operands(at, x, x_min, x_max)
     return values.op("Min", high).op("Max", low)
 
 
-def _where(at: Site, condition: Any, x: Any, y: Any) -> Value:
+def _where(at: KerasCall, condition: Any, x: Any, y: Any) -> Value:
     chosen, other = _operands(at, x, y)
     if chosen.dtype == BOOL:
         raise Unsupported("a choice between booleans")
     return _tensor(at, condition).cast(BOOL).op("Where", chosen, other)
 
 
-def _index(at: Site, x: Value, shape: Any) -> Value:
+def _index(at: KerasCall, x: Value, shape: Any) -> Value:
     keys = shape if isinstance(shape, list) else [shape]
     axis, left = 0, sum(key is not None and key is not ... for key in keys)
     for key in keys:
@@ -171,7 +172,7 @@ def _index(at: Site, x: Value, shape: Any) -> Value:
     return x
 
 
-def _reshape(at: Site, x: Value, shape: Any) -> Value:
+def _reshape(at: KerasCall, x: Value, shape: Any) -> Value:
     at.require_sizes(x, *range(1, x.rank))
     sizes = _integers(shape)
     rows = sizes[:1] == [-1] and None not in x.shape[1:]
@@ -180,16 +181,16 @@ def _reshape(at: Site, x: Value, shape: Any) -> Value:
     return shaping.reshape(x, sizes)
 
 
-def _squeeze(at: Site, x: Value, axis: Any) -> Value:
+def _squeeze(at: KerasCall, x: Value, axis: Any) -> Value:
     at.require_sizes(x, *_integers(axis))
     return shaping.squeeze(x, *_integers(axis))
 
 
-def _flip(at: Site, x: Value, axis: Any = None) -> Value:
+def _flip(at: KerasCall, x: Value, axis: Any = None) -> Value:
     return functools.reduce(shaping.reverse, _axes(x, axis), x)
 
 
-def _cast(at: Site, x: Value, dtype: Any = None) -> Value:
+def _cast(at: KerasCall, x: Value, dtype: Any = None) -> Value:
     name = str(dtype or x.dtype.name)
     if not re.fullmatch(r"bool|u?int(8|16|32|64)|float(32|64)", name) and name != x.dtype.name:
         raise Unsupported(f"a cast to {name}")
@@ -202,17 +203,17 @@ def _filled(number: int) -> Callable[..., Value]:
     )
 
 
-def _broadcast(at: Site, x: Value, shape: list[int | None]) -> Value:
+def _broadcast(at: KerasCall, x: Value, shape: list[int | None]) -> Value:
     """None keeps an axis, as in the masks that Keras 3 records."""
     ones = [1 if size is None else size for size in shape]
     return x.op("Expand", _integers(ones))
 
 
-def _stack(at: Site, x: Any, axis: int = 0) -> Value:
+def _stack(at: KerasCall, x: Any, axis: int = 0) -> Value:
     return shaping.concat([shaping.unsqueeze(part, axis) for part in _operands(at, *x)], axis)
 
 
-def _unstack(at: Site, x: Value, num: int | None = None, axis: int = 0) -> list[Value]:
+def _unstack(at: KerasCall, x: Value, num: int | None = None, axis: int = 0) -> list[Value]:
     count = x.shape[shaping.axis_of(x, axis)]
     if count is None:
         raise ShapeError("it needs the size of a free axis")
@@ -220,7 +221,7 @@ def _unstack(at: Site, x: Value, num: int | None = None, axis: int = 0) -> list[
 
 
 def _split(
-    at: Site, x: Value, sections: Any = None, indices: Any = None, axis: int = 0
+    at: KerasCall, x: Value, sections: Any = None, indices: Any = None, axis: int = 0
 ) -> list[Value]:
     """A number gives equal parts. A list holds sizes in TensorFlow, and places in Keras 3."""
     given, size = indices if sections is None else sections, x.shape[shaping.axis_of(x, axis)]
@@ -235,18 +236,18 @@ def _split(
     return [shaping.cut(x, axis, *bounds) for bounds in pairwise([0, *numbers, size])]
 
 
-def _tile(at: Site, x: Value, repeats: Any) -> Value:
+def _tile(at: KerasCall, x: Value, repeats: Any) -> Value:
     counts = _integers(repeats)
     if len(counts) != x.rank:
         raise Unsupported("a tile whose counts are not one for each axis")
     return x.op("Tile", counts)
 
 
-def _concatenate(at: Site, x: Any, axis: int = 0) -> Value:
+def _concatenate(at: KerasCall, x: Any, axis: int = 0) -> Value:
     return shaping.concat(_operands(at, *x), *_integers(axis))
 
 
-def _transpose(at: Site, x: Value, shape: Any = None) -> Value:
+def _transpose(at: KerasCall, x: Value, shape: Any = None) -> Value:
     order = range(x.rank)[::-1] if shape is None else _integers(shape)
     return shaping.transpose(x, [shaping.axis_of(x, axis) for axis in order])
 
@@ -280,7 +281,7 @@ OPERATIONS: dict[str, Operation] = {
     **{name: _binary(kind) for name, kind in _BINARY.items()},
     **{name: _reduction(kind) for name, kind in _REDUCTIONS.items()},
     **{kind.lower(): _unary(methodcaller("op", kind)) for kind in _UNARY},
-    **{name: _unary(functional.ACTIVATIONS[name]) for name in _ACTIVATIONS},
+    **{name: _unary(functools.partial(functional.activation, name=name)) for name in _ACTIVATIONS},
     "negative": _unary(lambda x: -x),
     "square": _unary(lambda x: x * x),
     "rsqrt": _unary(lambda x: x.op("Sqrt").op("Reciprocal")),

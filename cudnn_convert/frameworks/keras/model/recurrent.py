@@ -8,18 +8,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cudnn_convert.checkpoint.builder import MISSING
-from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
+from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction, flat
 from cudnn_convert.frameworks.keras.model.elementwise import (
-    KERAS_ACTIVATIONS,
+    RENAMED_ACTIVATIONS,
     activate,
+    dropped_out,
     is_activation_layer,
+    number,
 )
 from cudnn_convert.frameworks.keras.model.masks import handed_on, zeroed
-from cudnn_convert.frameworks.keras.model.site import Flow, LayerFunction, Site, flat
 from cudnn_convert.frameworks.keras.read.stacks import halves_of, idle_half
 from cudnn_convert.graph import functional, shaping
-from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
+from cudnn_convert.graph.expansions import pack_steps, unpack_steps
+from cudnn_convert.graph.layers import Dropout, UnpackSteps
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 _IN_THE_STACK = (
@@ -30,44 +33,44 @@ _IN_THE_STACK = (
 _DROPOUTS = ("dropout", "recurrent_dropout")
 
 
-class Pass(NamedTuple):
-    """One direction's results. `y` is batch-major, and output t belongs to input t."""
+class _Direction(NamedTuple):
+    """The results of one direction."""
 
     y: Value
+    """Of its whole stack, batch first. Output t belongs to input t."""
+    columns: tuple[int, int] | None
+    """Its part of `y`, if the stack has two directions."""
     backwards: bool
     states: list[Value]
-    start: Value | None
-    """The initial h, if one was given."""
+    last_h: Value
+    initial_h: Value | None
+
+    def own_part(self, y: Value) -> Value:
+        return shaping.cut(y, 2, *self.columns) if self.columns else y
 
 
-class Packing:
-    """Moves each row's unmasked steps to its front, which is all that `sequence_lens` can say."""
+class _Padding:
+    """The mask of a call, whose unmasked steps were packed to the front of each row."""
 
     def __init__(self, mask: Value) -> None:
-        self.mask, self._ones = mask, mask.cast(INT64)
-        self._seen = self._ones.op("CumSum", 1)
-        self._total = functional.reduce(self._ones, "Sum", [1], keep=True)
-        self.lengths = shaping.squeeze(self._total, 1)
+        self.mask = mask
+        self._with_zeros: dict[Value, Value] = {}
 
-    def pack(self, x: Value) -> Value:
-        steps = shaping.expand(functional.positions(self.mask, 1), shaping.sizes(self.mask))
-        places = self.mask.op("Where", self._seen - 1, self._total + steps - self._seen)
-        return _steps_at(x, steps.op("ScatterElements", places, steps, axis=1))
+    def with_zeros(self, each: _Direction) -> Value:
+        """Zeros at masked steps are the same for both directions, so one call serves both."""
+        if each.y not in self._with_zeros:
+            layer = UnpackSteps(backwards=False, repeat=False)
+            self._with_zeros[each.y] = unpack_steps(layer, each.y, self.mask, None)
+        return each.own_part(self._with_zeros[each.y])
 
-    def unpack(self, packed: Pass, zeros: bool, before: Value | None) -> Value:
-        """A masked step gives zeros, or else the latest output, or `before` if there is none."""
-        index = self._seen - self._ones if packed.backwards else self._seen - 1
-        started = index.op("Less", self._total) if packed.backwards else index.op("Greater", -1)
-        y = _steps_at(packed.y, zeroed(index, started))
-        keep = shaping.unsqueeze(self.mask if zeros else started, 2)
-        return keep.op("Where", y, shaping.unsqueeze(before, 1)) if before else zeroed(y, keep)
+    def unpacked(self, each: _Direction, repeat: bool, before: Value | None = None) -> Value:
+        if not repeat and not before:
+            return self.with_zeros(each)
+        layer = UnpackSteps(each.backwards, repeat)
+        return unpack_steps(layer, each.own_part(each.y), self.mask, before)
 
 
-def _steps_at(x: Value, index: Value) -> Value:
-    return x.op("GatherND", shaping.unsqueeze(index, 2), batch_dims=1, dims=x.dims)
-
-
-def _recurrent(at: Site) -> list[Flow]:
+def _recurrent(at: KerasCall) -> list[Flow]:
     wrapped = at.layer.kind == "Bidirectional"
     halves = [_part(at, layer) for layer in at.layer.layers] if wrapped else [at]
     groups = [at.layer] if at.layer.stacks or not wrapped else at.layer.layers
@@ -88,19 +91,23 @@ def _recurrent(at: Site) -> list[Flow]:
     at.require_sizes(x, 2)
     if time_major and mask:
         raise Unsupported("a mask on a time-major layer")
-    packing = Packing(mask) if mask else None
-    x = shaping.swap(x, 0, 1) if time_major else packing.pack(x) if packing else x
+    x, lengths = x.cast(at.builder.dtype), None
+    if mask:
+        x, lengths = pack_steps(x, mask)
+    elif time_major:
+        x = shaping.swap(x, 0, 1)
+    padding = _Padding(mask) if mask else None
     middle = len(initial) // len(chains)
     shares = initial[:middle], initial[middle:]
     passes = [
         each
         for chain, share in zip(chains, shares, strict=False)
-        for each in _run(at, chain, x, share, packing)
+        for each in _run(at, chain, x, share, lengths)
     ]
     repeats = at.release < (2, 4) or at.layer in at.context.repeating
     outputs = [
-        _output(half, each, packing, index + bool(idle) if wrapped else None, repeats)
-        for index, (half, each) in enumerate(zip(halves, passes, strict=True))
+        _output(half, each, padding, index if wrapped else None, repeats)
+        for index, (half, each) in enumerate(zip(halves, passes, strict=True), 1 if idle else 0)
     ]
     if idle:
         at.ignore("merge_mode")
@@ -111,18 +118,18 @@ def _recurrent(at: Site) -> list[Flow]:
     return flows + [Flow(state) for each in passes for state in each.states if states]
 
 
-def _part(at: Site, layer: KerasLayer) -> Site:
-    return Site(at.context, layer, [], {})
+def _part(at: KerasCall, layer: KerasLayer) -> KerasCall:
+    return KerasCall(at.context, layer, [], {})
 
 
-def _stacks(at: Site, layer: KerasLayer) -> list[Stack]:
+def _stacks(at: KerasCall, layer: KerasLayer) -> list[Stack]:
     if not layer.stacks:
         causes = (cause for cause in at.builder.source.refusals if cause.startswith(layer.path))
         raise Unsupported(next(causes, "its cell is no LSTM, GRU or SimpleRNN"))
     return [at.context.stacks[stack.name] for stack in layer.stacks]
 
 
-def _mask(at: Site, has_initial_state: bool) -> Value | None:
+def _mask(at: KerasCall, has_initial_state: bool) -> Value | None:
     mask = at.mask
     if mask and has_initial_state and at.release >= (3,) and not flat(at.keyword("mask")):
         at.hint("it ignores its input's mask, as Keras 3 does in a call with an initial state")
@@ -131,8 +138,8 @@ def _mask(at: Site, has_initial_state: bool) -> Value | None:
 
 
 def _run(
-    at: Site, chain: Sequence[Stack], x: Value, initial: list[Value], packing: Packing | None
-) -> list[Pass]:
+    at: KerasCall, chain: Sequence[Stack], x: Value, initial: list[Value], lengths: Value | None
+) -> list[_Direction]:
     """Stacks that feed each other, or one bidirectional stack. States come cell by cell."""
     counts = [stack.state_count for stack in chain]
     directions = chain[0].shape.directions
@@ -142,34 +149,52 @@ def _run(
     for stack, count in zip(chain, counts, strict=True):
         own, initial = initial[: count * directions], initial[count * directions :]
         runnable, activations = _with_activation_layers(at, stack)
-        result = at.builder.stack(
-            runnable,
-            x,
-            batch_first=True,
-            initial_h=own[::count],
-            initial_c=own[1::2] if count == 2 else (),
-            lengths=packing.lengths if packing else None,
-            activations=activations,
-        )
+        halves = halves_of(stack)
+        dropout, recurrent_dropout = (_rate(at, stack, key) for key in _DROPOUTS)
+        frozen = [index for index, half in enumerate(halves) if half.holder in at.context.frozen]
+        is_frozen = len(frozen) == len(halves)
+        with at.builder.scope(at.builder.current.path, trainable=not is_frozen):
+            result = at.builder.stack(
+                runnable,
+                dropped_out(at, x, Dropout(dropout, shared_axes=[1])),
+                batch_first=True,
+                initial_h=own[::count],
+                initial_c=own[1::2] if count == 2 else (),
+                lengths=lengths,
+                recurrent_dropout=recurrent_dropout,
+                frozen_directions=() if is_frozen else frozen,
+                stateful=any(half.runner.config.get("stateful") for half in halves),
+                activations=activations,
+            )
         x = result.y
         for direction, states in enumerate(finals):
             states += [result.h[direction], *result.c[direction : direction + 1]]
     size = chain[-1].shape.state_size
     return [
-        Pass(
-            shaping.cut(x, 2, index * size, (index + 1) * size) if directions == 2 else x,
+        _Direction(
+            x,
+            (index * size, (index + 1) * size) if directions == 2 else None,
             chain[0].runs_backwards(index),
             states,
+            result.h[index],
             own[index * count] if own else None,
         )
         for index, states in enumerate(finals)
     ]
 
 
-def _with_activation_layers(at: Site, stack: Stack) -> tuple[Stack, functional.Activations]:
+def _rate(at: KerasCall, stack: Stack, key: str) -> float:
+    """A dropout rate of the stack. Its two directions share one."""
+    first, *others = (number(_part(at, half.holder), key, 0) for half in halves_of(stack))
+    if others and others != [first]:
+        at.hint(f"its directions differ in {key}; in training both have the forward one's")
+    return 0.0 if at.context.never_trains else first
+
+
+def _with_activation_layers(at: KerasCall, stack: Stack) -> tuple[Stack, functional.Activations]:
     """To a stack, an activation such as LeakyReLU(0.1) is opaque. A loop can apply that layer."""
     cell, variant = _part(at, halves_of(stack)[0].holder), stack.variant
-    activations = dict(KERAS_ACTIVATIONS)
+    activations = {old: functional.ACTIVATIONS[new] for old, new in RENAMED_ACTIVATIONS.items()}
     for key in ("activation", "recurrent_activation"):
         if is_activation_layer(cell.option(key)):
             activations[key] = functools.partial(activate, cell, key=key)
@@ -180,18 +205,16 @@ def _with_activation_layers(at: Site, stack: Stack) -> tuple[Stack, functional.A
 
 
 def _output(
-    at: Site, each: Pass, packing: Packing | None, half: int | None, repeats: bool
+    at: KerasCall, each: _Direction, padding: _Padding | None, half: int | None, repeats: bool
 ) -> Value:
     """What one layer gives; `half` is its place in a Bidirectional, which gives zeros at padded
     steps unless it `repeats` its latest output there.
     """
     at.ignore(*_IN_THE_STACK, "return_state", "time_major")
     sequences, zeros = at.option("return_sequences"), at.option("zero_output_for_mask")
-    unrolled, y = at.option("unroll"), each.y
-    if at.option("stateful"):
-        message = "it is stateful in Keras; here every run starts from a zero state"
-        at.builder.notes.append(Note("caution", at.layer.path, message))
-    if at.layer.stacks[1:] and at.release < (2, 2, 3) and (each.start or at.option("return_state")):
+    unrolled, stateful = at.option("unroll"), at.option("stateful")
+    shows_states = each.initial_h or at.option("return_state")
+    if at.layer.stacks[1:] and at.release < (2, 2, 3) and shows_states:
         raise Unsupported("the states of stacked cells, whose order changed in Keras 2.2.3")
     for cell in [_part(at, inner) for child in at.layer.layers for inner in child.walk()]:
         cell.ignore(*_IN_THE_STACK)
@@ -199,20 +222,25 @@ def _output(
     if half is not None:
         at.refuse_unread()
         zeros = sequences and not repeats
-    if packing and zeros and unrolled and sequences and each.backwards:
+    # With a mask, the last output is not the state for an empty row or where zeros stand in.
+    if not sequences and not (padding and (zeros or each.initial_h or stateful)):
+        return each.last_h
+    if padding is None:
+        y = each.own_part(each.y)
+    elif zeros and unrolled and sequences and each.backwards:
         # Unrolled on TensorFlow, Keras zeroes the reversed steps by the mask that is not reversed.
-        y = packing.unpack(each, zeros=False, before=None)
-        y = zeroed(y, shaping.unsqueeze(shaping.reverse(packing.mask, 1), 2))
-    elif packing:
+        y = padding.unpacked(each, repeat=True)
+        y = zeroed(y, shaping.unsqueeze(shaping.reverse(padding.mask, 1), 2))
+    else:
         repeats_state = at.release < (2, 2, 5) and not unrolled
-        y = packing.unpack(each, zeros, each.start if repeats_state else None)
+        y = padding.unpacked(each, not zeros, each.initial_h if repeats_state else None)
     if not sequences:
         return shaping.select(y, 1, 0 if each.backwards else -1)
     # A layer gives its outputs as it computes them, and Bidirectional reverses the second half.
     return shaping.reverse(y, 1) if each.backwards != (half == 1) else y
 
 
-def _merged(at: Site, halves: list[Value]) -> list[Value]:
+def _merged(at: KerasCall, halves: list[Value]) -> list[Value]:
     first, second = halves
     match at.option("merge_mode", "concat"):
         case "concat":

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from cudnn_convert.frameworks.keras.model.site import LayerFunction, Site
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, LayerFunction
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import Value
 
 
-def _flatten(at: Site) -> Value:
+def _flatten(at: KerasCall) -> Value:
     x = at.raw
     if at.option("data_format") == "channels_first" and x.rank > 2:
         x = shaping.move(x, 1, -1)
     return shaping.regroup(x, 1, x.rank)
 
 
-def _reshape(at: Site) -> Value:
+def _reshape(at: KerasCall) -> Value:
     x, target = at.raw, [-1 if size is None else size for size in at.option("target_shape")]
     # With a -1 in front, a longer input gives more steps, as long as each step is whole.
     if target[:1] != [-1]:
@@ -22,7 +22,7 @@ def _reshape(at: Site) -> Value:
     return shaping.regroup(x, 1, x.rank, target)
 
 
-def _repeat_vector(at: Site) -> Value:
+def _repeat_vector(at: KerasCall) -> Value:
     batch, features = shaping.sizes(at.raw)
     return shaping.expand(shaping.unsqueeze(at.raw, 1), [batch, int(at.option("n")), features])
 

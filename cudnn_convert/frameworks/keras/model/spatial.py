@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, LayerFunction
 from cudnn_convert.frameworks.keras.model.elementwise import activate
 from cudnn_convert.frameworks.keras.model.masks import zeroed
-from cudnn_convert.frameworks.keras.model.site import LayerFunction, Site
-from cudnn_convert.graph import functional, shaping, windows
-from cudnn_convert.graph.layers import Pads
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Conv, ConvTranspose, Pool
 from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
-Spatial = Callable[[Site, Value, int], Value]
+Spatial = Callable[[KerasCall, Value, int], Value]
 """Takes and gives (batch, channels, *space); the number is that of the axes of space."""
+_IN_THE_RECORD = (
+    *("filters", "depth_multiplier", "rank", "kernel_size", "use_bias", "groups", "strides"),
+    *("dilation_rate", "padding", "output_padding"),
+)
 
 
-def _layer(function: Spatial, dimensions: int, at: Site) -> Value:
+def _layer(function: Spatial, dimensions: int, at: KerasCall) -> Value:
     x, order = at.x, at.option("data_format") or "channels_last"
     if x.rank != dimensions + 2 or order not in ("channels_first", "channels_last"):
         raise ShapeError(f"it takes {dimensions + 2} axes, {order}, not {x}")
@@ -27,96 +32,46 @@ def _layer(function: Spatial, dimensions: int, at: Site) -> Value:
     return activate(at, y)
 
 
-def _sizes(at: Site, key: str, dimensions: int, default: int | list[int] = 1) -> list[int]:
+def _sizes(at: KerasCall, key: str, dimensions: int, default: int | list[int] = 1) -> list[int]:
     given = at.option(key) or default
     return list(given) if isinstance(given, list) else [given] * dimensions
 
 
-def _pads(at: Site, spans: list[int]) -> Pads:
-    padding = at.option("padding", "valid")
-    if padding == "causal":
-        return [(span - 1, 0) for span in spans]
+def _refuse_foreign_padding(at: KerasCall, spans: Sequence[int], strides: Sequence[int]) -> None:
+    """Only TensorFlow's place for an odd padded element is known."""
+    backend = at.context.document.backend
+    is_uneven = any(span % 2 == 0 for span in spans) or max(strides) > 1
+    if at.option("padding") == "same" and is_uneven and backend in ("theano", "cntk"):
+        raise Unsupported(f"same padding as the {backend} backend placed it")
+
+
+def _convolution(at: KerasCall, x: Value, dimensions: int) -> Value:
+    """Of any kind. A separable one has two records."""
+    records = at.take_records(*_IN_THE_RECORD)
+    first = records[0]
+    assert isinstance(first, Conv | ConvTranspose)
+    if isinstance(first, ConvTranspose) and at.layer.config.get("groups", 1) != 1:
+        raise Unsupported("groups in a transposed convolution")
+    if "pads" in first.unknown:
+        padding, extra = at.option("padding"), at.option("output_padding")
+        raise Unsupported(f"the padding {padding}" + (" with output_padding" if extra else ""))
+    reach = zip(first.weight.shape[2:], first.dilations, strict=False)
+    _refuse_foreign_padding(at, [(size - 1) * step + 1 for size, step in reach], first.strides)
+    for record in records:
+        x = apply(record, x)
+    return x
+
+
+def _pool(kind: Literal["max", "average"], at: KerasCall, x: Value, dimensions: int) -> Value:
+    window, padding = _sizes(at, "pool_size", dimensions, 2), at.option("padding", "valid")
+    strides = _sizes(at, "strides", dimensions, window)
     if padding not in ("valid", "same"):
         raise Unsupported(f"the padding {padding}")
-    uneven = any(span % 2 == 0 for span in spans) or max(_sizes(at, "strides", 1, spans)) > 1
-    if padding == "same" and uneven and at.context.document.backend in ("theano", "cntk"):
-        raise Unsupported(f"same padding as the {at.context.document.backend} backend placed it")
-    return "same" if padding == "same" else ()
+    _refuse_foreign_padding(at, window, strides)
+    return apply(Pool(kind, window, strides, "same" if padding == "same" else ()), x)
 
 
-def _window(at: Site, dimensions: int) -> tuple[list[int], list[int], list[int]]:
-    """Strides, dilations, and how far the dilated kernel reaches."""
-    at.ignore("filters", "depth_multiplier", "rank")
-    kernel, dilations = (_sizes(at, key, dimensions) for key in ("kernel_size", "dilation_rate"))
-    spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-    return _sizes(at, "strides", dimensions), dilations, spans
-
-
-def _kernel(at: Site, role: str, dimensions: int) -> Value:
-    """Keras's last two axes, swapped, come first."""
-    tensor = at.weight(role)
-    if tensor.ndim != dimensions + 2:
-        raise ShapeError(f"its {role} has the shape {tensor.shape}")
-    return at.builder.weight(tensor.transpose(dimensions + 1, dimensions, *range(dimensions)), role)
-
-
-def _convolution(at: Site, x: Value, dimensions: int) -> Value:
-    strides, dilations, spans = _window(at, dimensions)
-    return windows.convolution(
-        x,
-        _kernel(at, "kernel", dimensions),
-        at.optional("bias", "use_bias"),
-        strides=strides,
-        pads=_pads(at, spans),
-        dilations=dilations,
-        groups=at.option("groups", 1),
-    )
-
-
-def _depthwise(at: Site, x: Value, dimensions: int) -> Value:
-    """Also the separable convolution, which adds a pointwise one."""
-    strides, dilations, spans = _window(at, dimensions)
-    at.ignore("groups")
-    kernel, bias = _kernel(at, "depthwise_kernel", dimensions), at.optional("bias", "use_bias")
-    separable = "pointwise_kernel" in at.layer.tensors
-    y = windows.convolution(
-        x,
-        shaping.regroup(shaping.swap(kernel, 0, 1), 0, 2, [-1, 1]),
-        None if separable else bias,
-        strides=strides,
-        pads=_pads(at, spans),
-        dilations=dilations,
-        groups=kernel.shape[1] or 0,
-    )
-    if separable:
-        return windows.convolution(y, _kernel(at, "pointwise_kernel", dimensions), bias)
-    return y
-
-
-def _transposed(at: Site, x: Value, dimensions: int) -> Value:
-    strides, dilations, spans = _window(at, dimensions)
-    if at.option("groups", 1) != 1:
-        raise Unsupported("groups in a transposed convolution")
-    same = _pads(at, spans) == "same"
-    overlaps = [max(span - stride, 0) * same for span, stride in zip(spans, strides, strict=True)]
-    return windows.transposed_convolution(
-        x,
-        _kernel(at, "kernel", dimensions),
-        at.optional("bias", "use_bias"),
-        strides=strides,
-        pads=[(overlap // 2, overlap - overlap // 2) for overlap in overlaps],
-        dilations=dilations,
-        extra=[max(stride - span, 0) for span, stride in zip(spans, strides, strict=True)],
-    )
-
-
-def _pool(kind: Literal["max", "average"], at: Site, x: Value, dimensions: int) -> Value:
-    window = _sizes(at, "pool_size", dimensions, 2)
-    strides = _sizes(at, "strides", dimensions, window)
-    return windows.pool(x, kind, window, strides=strides, pads=_pads(at, window))
-
-
-def _global_pool(kind: str, dimensions: int, at: Site) -> Value:
+def _global_pool(kind: str, dimensions: int, at: KerasCall) -> Value:
     x, keep = at.x, bool(at.option("keepdims"))
     first = 2 if at.option("data_format") == "channels_first" else 1
     axes = range(first, first + dimensions)
@@ -129,23 +84,23 @@ def _global_pool(kind: str, dimensions: int, at: Site) -> Value:
     return functional.reduce(x, kind, axes, keep)
 
 
-def _margins(at: Site, key: str, dimensions: int) -> list[tuple[int, int]]:
+def _margins(at: KerasCall, key: str, dimensions: int) -> list[tuple[int, int]]:
     given = at.option(key, 1)
     by_axis = given if isinstance(given, list) and dimensions > 1 else [given] * dimensions
     return [(m[0], m[1]) if isinstance(m, list) else (m, m) for m in by_axis]
 
 
-def _zero_padding(at: Site, x: Value, dimensions: int) -> Value:
+def _zero_padding(at: KerasCall, x: Value, dimensions: int) -> Value:
     return shaping.pad(x, _margins(at, "padding", dimensions))
 
 
-def _cropping(at: Site, x: Value, dimensions: int) -> Value:
+def _cropping(at: KerasCall, x: Value, dimensions: int) -> Value:
     for axis, (before, after) in enumerate(_margins(at, "cropping", dimensions), 2):
         x = shaping.cut(x, axis, before or None, -after or None)
     return x
 
 
-def _upsampling(at: Site, x: Value, dimensions: int) -> Value:
+def _upsampling(at: KerasCall, x: Value, dimensions: int) -> Value:
     if (method := at.option("interpolation", "nearest")) != "nearest":
         raise Unsupported(f"{method} interpolation")
     for axis, factor in enumerate(_sizes(at, "size", dimensions, 2), 2):
@@ -156,10 +111,8 @@ def _upsampling(at: Site, x: Value, dimensions: int) -> Value:
 
 
 _SPATIAL: dict[str, Spatial] = {
-    "Conv{}D": _convolution,
-    "Conv{}DTranspose": _transposed,
-    "DepthwiseConv{}D": _depthwise,
-    "SeparableConv{}D": _depthwise,
+    **dict.fromkeys(("Conv{}D", "Conv{}DTranspose"), _convolution),
+    **dict.fromkeys(("DepthwiseConv{}D", "SeparableConv{}D"), _convolution),
     "MaxPooling{}D": functools.partial(_pool, "max"),
     "AveragePooling{}D": functools.partial(_pool, "average"),
     "ZeroPadding{}D": _zero_padding,

@@ -1,4 +1,4 @@
-"""The weights that belong to no stack, and the torch.nn modules that take them."""
+"""The weights that belong to no stack, and the typed layers that take them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CHILD_KEYS, RECURRENT
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
-from cudnn_convert.frameworks.keras.read.layers import adapt_layer, padding_caveat
+from cudnn_convert.frameworks.keras.read.extra_weights import RENORM_STATISTICS, as_builtin
+from cudnn_convert.frameworks.keras.read.layers import exported, read_layer
 from cudnn_convert.frameworks.keras.read.ranks import input_ranks
+from cudnn_convert.graph.layers import Layer
 
 
 def named_layers(model: KerasLayer) -> Iterator[tuple[KerasLayer, str, dict[str, str]]]:
@@ -22,19 +24,20 @@ def named_layers(model: KerasLayer) -> Iterator[tuple[KerasLayer, str, dict[str,
         if layer.kind in CELL_OF or not layer.weights:
             continue
         name = layer_names.claim(layer.path)
-        own_scope = rf"^(.*/)?{re.escape(layer.name)}(_[0-9]+)?/|:0$" if not layer.builtin else "^$"
-        yield (
-            layer,
-            name,
-            {
-                role: tensor_names.claim(f"{name}/{re.sub(own_scope, '', role)}".lstrip("/"))
-                for role in layer.tensors
-            },
-        )
+        roles = {role: short_role(layer, role) for role in layer.tensors}
+        sources = {r: tensor_names.claim(f"{name}/{s}".lstrip("/")) for r, s in roles.items()}
+        yield layer, name, sources
+
+
+def short_role(layer: KerasLayer, role: str) -> str:
+    """An opaque layer's weights have whole paths as their roles."""
+    if layer.builtin:
+        return role
+    return re.sub(rf"^(.*/)?{re.escape(layer.name)}(_[0-9]+)?/|:0$", "", role)
 
 
 def read_others(checkpoint: Checkpoint, document: KerasFile) -> None:
-    """Fills the checkpoint's tensors and layers."""
+    """Fills the checkpoint's tensors and layers, and the document's records."""
     guessed, unconfigured = [], []
     previous: tuple[int, ...] = ()
     ranks = input_ranks(document.model)
@@ -43,18 +46,14 @@ def read_others(checkpoint: Checkpoint, document: KerasFile) -> None:
         checkpoint.tensors |= {sources[role]: tensor for role, tensor in tensors.items()}
         if layer.origin != "config" and document.backend == "theano" and "Conv" in layer.kind:
             continue
-        kind, config = layer.shown.get("class_name", layer.kind), layer.config | layer.shown
         rank = layer.shown.get("input_rank", ranks.get(layer))
         axes = min(max((rank or _likely_rank(layer, previous)) - 2, 1), 3)
-        modules = adapt_layer(name, kind, config, tensors, sources, axes, rank)
-        if modules and _may_be_transposed(layer, document):
-            # Both modules take the same tensors, so only the class is open.
-            (other,) = adapt_layer(name, f"{kind}Transpose", config, tensors, sources)
-            modules = [replace(modules[0], may_be=other)]
+        records = document.records[layer] = _records(document, layer, name, sources, axes)
+        if layer.config.get("renorm"):
+            continue  # torch.nn has no place for its further statistics
+        modules = exported(layer.shown.get("class_name", layer.class_name), records, rank)
         checkpoint.layers += modules
         previous = next((t.shape for role, t in tensors.items() if "kernel" in role), previous)
-        if modules and (caveat := padding_caveat(kind, config)):
-            checkpoint.export_notes.append(Note("surroundings", name, caveat))
         if modules and layer.origin != "config" and not layer.shown:
             unconfigured.append(name)
             if layer.origin == "weights" and "kernel" in tensors:
@@ -69,6 +68,33 @@ def read_others(checkpoint: Checkpoint, document: KerasFile) -> None:
         if not document.has_config:
             message += "; --architecture does"
         checkpoint.export_notes.append(Note("surroundings", "", message))
+
+
+def _records(
+    document: KerasFile, layer: KerasLayer, name: str, sources: dict[str, str], spatial_axes: int
+) -> list[Layer]:
+    known = as_builtin(layer)
+    kind, config = layer.shown.get("class_name", known.kind), layer.config | layer.shown
+    if layer.origin == "config":
+        config = {"axis": -1, "epsilon": 1e-3, "momentum": 0.99} | config
+    elif "Conv" in kind and not layer.shown and _has_groups(document):
+        config["groups"] = None
+    tensors = {role: t for role, t in known.tensors.items() if role not in RENORM_STATISTICS}
+    records = read_layer(name, kind, config, tensors, sources, spatial_axes)
+    if records and _may_be_transposed(layer, document):
+        # Both classes take the same tensors, so only the class is open.
+        (other,) = read_layer(name, f"{kind}Transpose", config, tensors, sources)
+        return [replace(records[0], may_be=other)]
+    if layer.same_as and layer.same_as in document.records:
+        # Sharing is identity, which a reshaped weight would lose.
+        pairs = zip(records, document.records[layer.same_as], strict=False)
+        return [replace(first, name=own.name, sources=own.sources) for own, first in pairs]
+    return records
+
+
+def _has_groups(document: KerasFile) -> bool:
+    """Convolutions have had them since TensorFlow 2.3, whose Keras calls itself 2.4.0."""
+    return document.release >= (2, 4) and not document.version.endswith("tf")
 
 
 def _may_be_transposed(layer: KerasLayer, document: KerasFile) -> bool:

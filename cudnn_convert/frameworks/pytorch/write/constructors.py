@@ -110,7 +110,8 @@ def _call(layer: Layer) -> tuple[str, Sequence[object], dict[str, object]]:
             settings = {"eps": layer.epsilon, "momentum": None if momentum == 0.1 else momentum}
             return f"BatchNorm{layer.spatial_axes}d", size, settings
         case layers.LayerNorm():
-            return "LayerNorm", [size if size[1:] else size[0]], {"eps": layer.epsilon}
+            shape = _DOTS if "axes" in layer.unknown else size if size[1:] else size[0]
+            return "LayerNorm", [shape], {"eps": layer.epsilon}
         case layers.GroupNorm():
             groups = _DOTS if "groups" in layer.unknown else layer.groups
             return "GroupNorm", [groups, *size], {"eps": layer.epsilon}

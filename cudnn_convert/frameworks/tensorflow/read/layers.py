@@ -56,8 +56,6 @@ def _by_roles(
         found = keras_layers.adapt_layer(
             scope, kind, config, roles, sources, input_rank=rank or None
         )
-        if found and (caveat := keras_layers.padding_caveat(kind, config)):
-            finder.surround(scope, caveat)
         layers += found
     return layers
 

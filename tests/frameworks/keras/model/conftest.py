@@ -10,6 +10,7 @@ import pytest
 import cudnn_convert
 from tests.cases import error
 from tests.frameworks.onnx.running import run_onnx
+from tests.frameworks.pytorch.module.running import run_module, to_module
 
 PACKAGE = os.environ.get("KERAS_PACKAGE", "keras")
 
@@ -49,18 +50,24 @@ def saved(keras, tmp_path):
 
 @pytest.fixture
 def compare(saved, tmp_path):
-    """Converts the model; onnxruntime must give every output that Keras gives."""
+    """Converts the model to ONNX and to PyTorch source. Both must give what Keras gives."""
     import tensorflow as tf
 
     def check(model, *inputs, tolerance=5e-5, suffix=None, **options):
-        output = tmp_path / "model.onnx"
-        report = cudnn_convert.convert(saved(model, suffix), output, force=True, **options)
+        source, output = saved(model, suffix), tmp_path / "model.onnx"
+        report = cudnn_convert.convert(source, output, force=True, **options)
+        assert report.checked == ["parameters", "runtime"]
+        results = {"onnx": run_onnx(output, *inputs)}
+        if "dtype" not in options:
+            results["module"] = run_module(to_module(source, tmp_path, **options)[1], *inputs)
         tensors = [tf.constant(x) for x in inputs]
         expected = tf.nest.flatten(model(tensors if tensors[1:] else tensors[0], training=False))
-        pairs = zip(run_onnx(output, *inputs), expected, strict=True)
-        errors = {index: error(found, due.numpy()) for index, (found, due) in enumerate(pairs)}
-        assert {index: off for index, off in errors.items() if off > tolerance} == {}
-        assert report.checked == ["parameters", "runtime"]
+        errors = {
+            (target, index): error(found, y.numpy())
+            for target, outputs in results.items()
+            for index, (found, y) in enumerate(zip(outputs, expected, strict=True))
+        }
+        assert {place: off for place, off in errors.items() if not off <= tolerance} == {}
         return report
 
     return check

@@ -10,6 +10,7 @@ import cudnn_convert
 from tests.cases import DATA, assert_close, case
 from tests.frameworks.keras.model.samples import IDS, numbers
 from tests.frameworks.onnx.running import run_onnx, session_of
+from tests.frameworks.pytorch.module.running import run_module, to_module
 
 RECORDED = [
     *("backwards_stateful", "bidirectional", "float16", "float64", "keras21_sequential"),
@@ -41,8 +42,13 @@ def test_recorded_outputs(name, tmp_path):
         [recorded.probes[key] for key in sorted(recorded.probes) if key.startswith(f"model.{side}")]
         for side in "xy"
     )
-    for found, due in zip(run_onnx(tmp_path / "model.onnx", *xs), ys, strict=True):
-        assert_close(found, due, recorded.tolerance)
+    for found, expected in zip(run_onnx(tmp_path / "model.onnx", *xs), ys, strict=True):
+        assert_close(found, expected, recorded.tolerance)
+    _, model = to_module(recorded.entry, tmp_path, facts=recorded.facts)
+    dtype = "float64" if name == "float64" else "float32"
+    xs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in xs]
+    for found, expected in zip(run_module(model, *xs), ys, strict=True):
+        assert_close(found, expected, recorded.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +60,10 @@ def test_old_releases_compute_as_they_did(name, tmp_path):
     cudnn_convert.convert(path.with_suffix(".h5"), tmp_path / "model.onnx")
     probes = np.load(path.with_suffix(".npz"))
     xs, ys = ([probes[key] for key in sorted(probes) if key[0] == side] for side in "xy")
-    for found, due in zip(run_onnx(tmp_path / "model.onnx", *xs), ys, strict=True):
-        assert_close(found, due)
+    _, model = to_module(path.with_suffix(".h5"), tmp_path)
+    for outputs in (run_onnx(tmp_path / "model.onnx", *xs), run_module(model, *xs)):
+        for found, expected in zip(outputs, ys, strict=True):
+            assert_close(found, expected)
 
 
 def test_stacks_that_were_written_as_a_keras_model(tmp_path):
@@ -64,8 +72,8 @@ def test_stacks_that_were_written_as_a_keras_model(tmp_path):
     cudnn_convert.convert(tmp_path / "stacks.keras", tmp_path / "model.onnx")
     xs, ys = zip(*map(recorded.probe, range(len(recorded.stacks))), strict=True)
     found = run_onnx(tmp_path / "model.onnx", *(x.swapaxes(0, 1) for x in xs))
-    for ours, due in zip(found, ys, strict=True):
-        assert_close(ours.swapaxes(0, 1), due)
+    for ours, expected in zip(found, ys, strict=True):
+        assert_close(ours.swapaxes(0, 1), expected)
 
 
 def test_the_same_input_gives_the_same_bytes(tmp_path, command):
@@ -133,13 +141,13 @@ def test_every_unsupported_layer_is_named(keras, nn, saved, tmp_path):
     x = keras.Input((6, 4))
     y = nn.Lambda(lambda t: t * 2, name="doubling")(x)
     y = nn.Bidirectional(nn.LSTM(3, return_sequences=True))(y)
-    y = nn.TimeDistributed(nn.GroupNormalization(2), name="groups")(y)
+    y = nn.TimeDistributed(nn.EinsumDense("ab,bc->ac", 6), name="einsum")(y)
     y = nn.Dropout(0.5, name="sampling")(nn.Dense(3)(y), training=True)
     y = nn.UpSampling2D(interpolation="bicubic", name="smooth")(nn.Reshape((6, 3, 1))(y))
     path = saved(keras.Model(x, y))
     with pytest.raises(cudnn_convert.Refused, match=r"(?s)4 layers .*--stacks-only") as refusal:
         cudnn_convert.convert(path, tmp_path / "model.onnx")
-    for name in ("doubling (Lambda)", "(GroupNormalization)", "training=True", "bicubic"):
+    for name in ("doubling (Lambda)", "(EinsumDense)", "training=True", "bicubic"):
         assert name in str(refusal.value)
     cudnn_convert.convert(path, tmp_path / "model.onnx", stacks_only=True)
     assert run_onnx(tmp_path / "model.onnx", numbers(7, 2, 4))[0].shape == (7, 2, 6)

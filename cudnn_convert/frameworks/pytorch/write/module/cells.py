@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from functools import partial
+
+from cudnn_convert.frameworks.pytorch.write.module.function import Function
 from cudnn_convert.frameworks.pytorch.write.module.layers import ACTIVATIONS
-from cudnn_convert.frameworks.pytorch.write.module.primitives import hard_sigmoid
-from cudnn_convert.frameworks.pytorch.write.module.source import SourceFile
+from cudnn_convert.frameworks.pytorch.write.module.primitives import WRITERS, hard_sigmoid
 from cudnn_convert.frameworks.pytorch.write.syntax import (
     INDENT,
     Code,
+    binary,
     call,
     definition_lines,
     statement_lines,
 )
-from cudnn_convert.graph.nodes import Unsupported
+from cudnn_convert.graph import functional
+from cudnn_convert.graph.layers import Recurrent
+from cudnn_convert.graph.nodes import Primitive, Unsupported, all_nodes
 from cudnn_convert.rnn.stack import GATES, CellWeights, Stack
 
 _Lines = list[tuple[str, object]]
 """Statements, each as what precedes the expression, and the expression."""
 
 
-def cell_constructor(file: SourceFile, stack: Stack, weights: CellWeights) -> Code:
+def cell_constructor(f: Function, layer: Recurrent, weights: CellWeights) -> Code:
     """Adds the class of one of the stack's cells to the file, and gives a call of it."""
+    stack, step = layer.stack, _StepWriter(f, layer)
     sizes = {"inputs": weights.w.shape[1], "hidden": stack.shape.hidden_size}
     if weights.projection:
         sizes["projected"] = stack.shape.proj_size
     parameters = ["self", *(f"{name}: int" for name in sizes)]
-    step = {"lstm": _lstm, "gru": _gru}.get(stack.cell, _plain)(stack, weights)
+    {"lstm": _lstm, "gru": _gru}.get(stack.cell, _plain)(step, weights)
     kind = stack.cell.partition("_")[0].upper()
     lines = [
         "class {name}(nn.Module):",
@@ -35,9 +42,9 @@ def cell_constructor(file: SourceFile, stack: Stack, weights: CellWeights) -> Co
         *_lines([("", "super().__init__()"), *_attributes(stack, weights)]),
         "",
         f"{INDENT}def forward(self, driven: Tensor, fed_back: Tensor, state: list) -> list:",
-        *_lines(step),
+        *_lines(step.lines),
     ]
-    return call(file.define(f"Custom{kind}Cell", "\n".join(lines)), *sizes.values())
+    return call(f.file.define(f"Custom{kind}Cell", "\n".join(lines)), *sizes.values())
 
 
 def _lines(statements: _Lines) -> list[str]:
@@ -64,63 +71,84 @@ def _attributes(stack: Stack, weights: CellWeights) -> _Lines:
     return lines
 
 
-def _activated(stack: Stack, name: str, x: str) -> Code:
-    code = Code(x, 6) if " " in x else Code(x)
-    if name == "hard_sigmoid":
-        return hard_sigmoid(code, stack.variant.hard_sigmoid_slope)
-    if name not in ACTIVATIONS:
-        raise Unsupported(f"the activation {name}")
-    return ACTIVATIONS[name](code)
+class _StepWriter:
+    """Collects the statements of a cell's forward method."""
+
+    def __init__(self, outer: Function, layer: Recurrent) -> None:
+        self.stack, self._activations = layer.stack, layer.activations
+        self.lines: _Lines = []
+        self._f = Function(outer.graph, outer.owner, Counter())
+        self._f.path = "part"
+
+    def add(self, prefix: str, code: object) -> None:
+        self.lines.append((prefix, code))
+
+    def gate(self, x: str) -> Code:
+        return self.activated(x, self.stack.variant.recurrent_activation)
+
+    def activated(self, x: str, name: str = "") -> Code:
+        """By default with the activation of the candidate and the output."""
+        name = name or self.stack.activation
+        left, _, right = x.partition(" + ")
+        code = binary(Code(left), "+", Code(right)) if right else Code(x)
+        if name == "hard_sigmoid":
+            return hard_sigmoid(code, self.stack.variant.hard_sigmoid_slope)
+        if name in ACTIVATIONS and name not in self._activations:
+            return ACTIVATIONS[name](code)
+        return self._traced(name, code)
+
+    def _traced(self, name: str, x: Code) -> Code:
+        """An activation that torch has no function for, written from its primitives."""
+        f, function = self._f, self._activations.get(name, functional.ACTIVATIONS.get(name))
+        if function is None:
+            raise Unsupported(f"the activation {name}")
+        given = f.graph.fresh("gate", f.graph.dtype, ["batch", self.stack.shape.hidden_size])
+        with f.graph.recording() as recorded:
+            result = function(given)
+        nodes = [node for node in all_nodes(recorded) if isinstance(node, Primitive)]
+        f.uses.update([result, *(value for node in nodes for value in node.used_values())])
+        f.bind(given, x if f.uses[given] == 1 else f.assign(x))
+        for node in nodes:
+            f.define(node.outputs[0], partial(WRITERS[node.kind], f, node))
+        code = f.variable(result)
+        self.lines += [(each.prefix, each.expression) for each in f.statements]
+        f.statements.clear()
+        return code
 
 
-def _gate(stack: Stack, x: str) -> Code:
-    return _activated(stack, stack.variant.recurrent_activation, x)
+def _plain(step: _StepWriter, _: CellWeights) -> None:
+    step.add("return ", f"[{step.activated('driven + self.from_state(fed_back)')}]")
 
 
-def _plain(stack: Stack, _: CellWeights) -> _Lines:
-    return [
-        (
-            "return ",
-            f"[{_activated(stack, stack.activation, 'driven + self.from_state(fed_back)')}]",
-        )
-    ]
-
-
-def _gru(stack: Stack, weights: CellWeights) -> _Lines:
-    lines: _Lines = [("x_r, x_z, x_n = ", "driven.chunk(3, dim=1)")]
-    if stack.variant.reset_before:
-        lines.append(("r_weight, z_weight, n_weight = ", "self.from_state.weight.chunk(3)"))
-        if weights.br:
-            lines.append(("x_r, x_z, x_n = ", "(driven + self.from_state.bias).chunk(3, dim=1)"))
-            del lines[0]
+def _gru(step: _StepWriter, weights: CellWeights) -> None:
+    if step.stack.variant.reset_before:
+        driven = "(driven + self.from_state.bias)" if weights.br else "driven"
+        step.add("x_r, x_z, x_n = ", f"{driven}.chunk(3, dim=1)")
+        step.add("r_weight, z_weight, n_weight = ", "self.from_state.weight.chunk(3)")
         parts = "F.linear(fed_back, r_weight)", "F.linear(fed_back, z_weight)"
         candidate = "x_n + F.linear(r * fed_back, n_weight)"
     else:
-        lines.append(("h_r, h_z, h_n = ", "self.from_state(fed_back).chunk(3, dim=1)"))
+        step.add("x_r, x_z, x_n = ", "driven.chunk(3, dim=1)")
+        step.add("h_r, h_z, h_n = ", "self.from_state(fed_back).chunk(3, dim=1)")
         parts, candidate = ("h_r", "h_z"), "x_n + r * h_n"
-    return [
-        *lines,
-        ("r = ", _gate(stack, f"x_r + {parts[0]}")),
-        ("z = ", _gate(stack, f"x_z + {parts[1]}")),
-        ("n = ", _activated(stack, stack.activation, candidate)),
-        ("return ", "[(1 - z) * n + z * state[0]]"),
-    ]
+    step.add("r = ", step.gate(f"x_r + {parts[0]}"))
+    step.add("z = ", step.gate(f"x_z + {parts[1]}"))
+    step.add("n = ", step.activated(candidate))
+    step.add("return ", "[(1 - z) * n + z * state[0]]")
 
 
-def _lstm(stack: Stack, weights: CellWeights) -> _Lines:
+def _lstm(step: _StepWriter, weights: CellWeights) -> None:
     i, f, o = (
         f"{gate} + self.peepholes[{row}] * c" if weights.peepholes else gate
         for row, gate in enumerate("ifo")
     )
-    lines: _Lines = [
-        ("c = ", "state[1]"),
-        ("i, f, g, o = ", "(driven + self.from_state(fed_back)).chunk(4, dim=1)"),
-        ("i = ", _gate(stack, i)),
-        ("f = ", _gate(stack, f)),
-        ("c = ", f"f * c + i * {_activated(stack, stack.activation, 'g')}"),
-    ]
-    if (bound := stack.variant.cell_clip) is not None:
-        lines.append(("c = ", Code("c").method("clamp", -float(bound), float(bound))))
-    h = f"o * {_activated(stack, stack.activation, 'c')}"
-    h = f"self.projection({h})" if weights.projection else h
-    return [*lines, ("o = ", _gate(stack, o)), ("return ", f"[{h}, c]")]
+    step.add("c = ", "state[1]")
+    step.add("i, f, g, o = ", "(driven + self.from_state(fed_back)).chunk(4, dim=1)")
+    step.add("i = ", step.gate(i))
+    step.add("f = ", step.gate(f))
+    step.add("c = ", f"f * c + {binary(Code('i'), '*', step.activated('g'))}")
+    if (bound := step.stack.variant.cell_clip) is not None:
+        step.add("c = ", Code("c").method("clamp", -float(bound), float(bound)))
+    step.add("o = ", step.gate(o))
+    h = binary(Code("o"), "*", step.activated("c"))
+    step.add("return ", f"[{call('self.projection', h) if weights.projection else h}, c]")

@@ -79,7 +79,8 @@ def _torch_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
     weights, zeroed = f.graph.shared[key]
     dropout = layer.dropout if stack.shape.num_layers > 1 else 0.0
     constructor = stack_constructor(stack, layer.batch_first, dropout, bias=stack.has_bias)
-    return Module(constructor, weights, () if trainable else ("",), zeroed)
+    frozen = [name for name in weights if int(name.endswith("_reverse")) in layer.frozen_directions]
+    return Module(constructor, weights, frozen if trainable else ("",), zeroed)
 
 
 def _weights(stack: Stack) -> tuple[dict[str, Tensor], list[str]]:
@@ -106,7 +107,7 @@ def _own_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
     cells = [weights for _, _, weights in layer.stack.cells()]
     constructor = f.file.helper(
         "Recurrent",
-        [cell_constructor(f.file, layer.stack, cell) for cell in cells],
+        [cell_constructor(f, layer, cell) for cell in cells],
         bidirectional=layer.stack.shape.bidirectional or None,
         batch_first=layer.batch_first or None,
         dropout=layer.dropout or None,
@@ -117,7 +118,12 @@ def _own_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
         for index, cell in enumerate(cells)
         for part, tensor in cell.tensors().items()
     }
-    return Module(constructor, weights, () if trainable else ("",))
+    frozen = [
+        f"cells[{index}]"
+        for index, (_, direction, _) in enumerate(layer.stack.cells())
+        if direction in layer.frozen_directions
+    ]
+    return Module(constructor, weights, frozen if trainable else ("",))
 
 
 def _initial_state(

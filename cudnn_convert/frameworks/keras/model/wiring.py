@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -19,18 +19,30 @@ from cudnn_convert.frameworks.keras.model import (
     augmentation,
     elementwise,
     merges,
+    normalisation,
     recurrent,
     reshaping,
     spatial,
 )
+from cudnn_convert.frameworks.keras.model.calls import (
+    Flow,
+    KerasCall,
+    LayerFunction,
+    ModelContext,
+    flat,
+)
 from cudnn_convert.frameworks.keras.model.masks import any_along, handed_on
 from cudnn_convert.frameworks.keras.model.op_layers import operation_for
-from cudnn_convert.frameworks.keras.model.site import Context, Flow, LayerFunction, Site, flat
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 
 _MOST_CALLS = 100_000
 _LOST = Flow(MISSING)
+"""The output of a layer that could not be converted."""
+_STEPWISE = {
+    *("Dense", "Embedding", "Activation", "ReLU", "LeakyReLU", "ELU", "ThresholdedReLU", "PReLU"),
+    *("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"),
+}
 
 
 def input_layers(model: KerasLayer) -> list[KerasLayer]:
@@ -44,7 +56,7 @@ def input_layers(model: KerasLayer) -> list[KerasLayer]:
     return stated or [KerasLayer("InputLayer", "input")]
 
 
-def run_model(context: Context, model: KerasLayer, flows: list[Flow]) -> list[Flow]:
+def run_model(context: ModelContext, model: KerasLayer, flows: list[Flow]) -> list[Flow]:
     if model.kind == "Sequential":
         for layer in model.layers:
             flows = call_layer(context, layer, [flows] if flows[1:] else list(flows), {})
@@ -67,29 +79,42 @@ def run_model(context: Context, model: KerasLayer, flows: list[Flow]) -> list[Fl
 
 
 def call_layer(
-    context: Context, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
+    context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
 ) -> list[Flow]:
     context.calls += 1
     check_limit(context.calls, _MOST_CALLS, "the number of calls of layers")
-    layer = context.known_form(layer)
-    operation = operation_for(layer)
-    function = operation or LAYERS.get(layer.kind) or augmentation.function_for(layer)
+    known = context.known_form(layer)
+    operation = operation_for(known)
+    function = operation or LAYERS.get(known.kind) or augmentation.function_for(known)
+    path = layer.path or layer.name
 
     def run() -> list[Flow]:
         if function is None:
             raise Unsupported(_why_unknown(layer))
-        if operation:
-            at = Site(context, layer, args, kwargs)
-        else:
-            call = with_keywords(layer, Call(args, dict(kwargs)))
-            at = Site(context, layer, call.args, call.kwargs)
+        call = Call(args, dict(kwargs))
+        call = call if operation else with_keywords(known, call)
+        at = KerasCall(context, layer, call.args, call.kwargs)
+        if not operation:
             at.refuse_constants()
         if _LOST in flat([args, dict(kwargs)]) and function not in (_model, _time_distributed):
-            return _rehearse(function, at)
-        return _results(function, at)
+            return _check_options(function, layer, at)
+        with context.builder.scope(path, layer not in context.frozen), _training_mode(at):
+            return _results(function, at)
 
-    flows = context.builder.layer(layer.path or layer.name, layer.class_name, run)
+    flows = context.builder.layer(path, layer.class_name, run)
     return [_LOST] if flows is MISSING or not flows else flows
+
+
+@contextmanager
+def _training_mode(at: KerasCall) -> Iterator[None]:
+    """Keras 3.0 to 3.15 record `training=False` for most calls, and override it in `fit`."""
+    context, outer = at.context, at.context.never_trains
+    if at.kwargs.get("training") is False and not (3,) <= at.release < (3, 16):
+        context.never_trains = True
+    try:
+        yield
+    finally:
+        context.never_trains = outer
 
 
 def _why_unknown(layer: KerasLayer) -> str:
@@ -102,19 +127,19 @@ def _why_unknown(layer: KerasLayer) -> str:
     return ""
 
 
-def _results(function: LayerFunction, at: Site) -> list[Flow]:
+def _results(function: LayerFunction, at: KerasCall) -> list[Flow]:
     result = function(at)
     at.refuse_unread()
     return [Flow(result)] if isinstance(result, Value) else flat(result)
 
 
-def _rehearse(function: LayerFunction, at: Site) -> list[Flow]:
-    """After an unsupported layer shapes are unknown, but a layer's options can still be judged."""
+def _check_options(function: LayerFunction, layer: KerasLayer, at: KerasCall) -> list[Flow]:
+    """After an unsupported layer shapes are unknown, but a layer's options can be checked."""
     for rank in (3, 4, 5, 2):
         stand_in = Flow(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
         args, kwargs = _replace_lost([at.args, dict(at.kwargs)], stand_in)
         with suppress(ShapeError, ValueError):
-            _results(function, Site(at.context, at.layer, args, kwargs))
+            _results(function, KerasCall(at.context, layer, args, kwargs))
             break
     return [_LOST]
 
@@ -127,7 +152,12 @@ def _replace_lost(nested: Any, stand_in: Flow) -> Any:
     return stand_in if nested is _LOST else nested
 
 
-def _model(at: Site) -> list[Flow]:
+def _model(at: KerasCall) -> list[Flow]:
+    with at.builder.nested_model(at.layer.path):
+        return _run_nested(at)
+
+
+def _run_nested(at: KerasCall) -> list[Flow]:
     at.ignore("build_input_shape")
     inputs, given = at.args[0], at.keyword("mask")
     if _LOST in flat([inputs, given]):
@@ -161,7 +191,7 @@ def _states_input(model: KerasLayer) -> bool:
     return any(layer.kind == "InputLayer" for layer in model.layers)
 
 
-def _input(at: Site) -> Flow:
+def _input(at: KerasCall) -> Flow:
     """A nested model converts its input to the stated type, and to the rank by an axis of 1."""
     at.ignore("sparse", "ragged", "optional", "batch_size")
     x, shape, dtype = at.raw, at.option("batch_shape"), str(at.option("dtype"))
@@ -176,7 +206,7 @@ def _input(at: Site) -> Flow:
     return Flow(x, None if (2, 4) <= at.release < (3,) else at.mask)
 
 
-def _time_distributed(at: Site) -> list[Flow]:
+def _time_distributed(at: KerasCall) -> list[Flow]:
     (inner,) = at.layer.layers
     if _LOST in flat([at.args, dict(at.kwargs)]):
         call_layer(at.context, inner, [_LOST], {})
@@ -187,14 +217,18 @@ def _time_distributed(at: Site) -> list[Flow]:
     if mask and at.release < (2, 4) and _has_fixed_batch(at.context.document.model):
         raise Unsupported("a mask with a fixed batch size, before Keras 2.4")
     masks = [mask, *(flow.mask for flow in at.flows[1:])]
-    steps = [
-        Flow(shaping.regroup(flow.value, 0, 2), own and shaping.regroup(own, 0, 2))
-        for flow, own in zip(at.flows, masks, strict=True)
-    ]
+    is_direct = x.rank > 2 and _takes_any_leading_axes(inner)
+
+    def together(value: Value) -> Value:
+        return value if is_direct else shaping.regroup(value, 0, 2)
 
     def apart(y: Value) -> Value:
-        return shaping.reshape(y, [*shaping.sizes(x)[:2], *shaping.sizes(y)[1:]])
+        return y if is_direct else shaping.reshape(y, shaping.sizes(x)[:2] + shaping.sizes(y)[1:])
 
+    steps = [
+        Flow(together(flow.value), own and together(own))
+        for flow, own in zip(at.flows, masks, strict=True)
+    ]
     results = []
     own_mask = steps[0].mask
     inner_input = at.args[0]
@@ -214,6 +248,13 @@ def _time_distributed(at: Site) -> list[Flow]:
     return results
 
 
+def _takes_any_leading_axes(layer: KerasLayer) -> bool:
+    """Whether the layer gives the same with and without TimeDistributed."""
+    activation = layer.config.get("activation")
+    names_an_axis = isinstance(activation, dict) and activation.get("class_name") == "Softmax"
+    return layer.kind in _STEPWISE and not (names_an_axis or layer.config.get("noise_shape"))
+
+
 def _has_fixed_batch(model: KerasLayer) -> bool:
     return any((layer.config.get("batch_shape") or [None])[0] for layer in input_layers(model))
 
@@ -226,6 +267,7 @@ LAYERS: dict[str, LayerFunction] = {
     **attention.LAYERS,
     **elementwise.LAYERS,
     **merges.LAYERS,
+    **normalisation.LAYERS,
     **recurrent.LAYERS,
     **reshaping.LAYERS,
     **spatial.LAYERS,

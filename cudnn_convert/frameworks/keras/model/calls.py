@@ -12,7 +12,8 @@ from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
-from cudnn_convert.frameworks.keras.model.extra_weights import as_builtin
+from cudnn_convert.frameworks.keras.read.extra_weights import as_builtin
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
@@ -24,19 +25,33 @@ _IDLE_OPTION = re.compile(
 _FLOAT_POLICY = re.compile(r"(mixed_)?b?float(16|32|64)|_?infer")
 
 
-@dataclass(eq=False)
 class Flow:
     """A tensor, and the mask that Keras attaches to it.
 
     A few layers change the mask on their input, which then holds for every later use of it.
     """
 
-    value: Value
-    mask: Value | None = None
+    def __init__(self, value: Value, mask: Value | None = None) -> None:
+        self.value = value
+        self._attached = {"mask": mask}
+
+    @property
+    def mask(self) -> Value | None:
+        return self._attached["mask"]
+
+    @mask.setter
+    def mask(self, mask: Value | None) -> None:
+        self._attached["mask"] = mask
+
+    def alias(self, value: Value) -> Flow:
+        """For a layer that returns its input itself at inference: a change of mask hits both."""
+        other = Flow(value)
+        other._attached = self._attached
+        return other
 
 
 @dataclass
-class Context:
+class ModelContext:
     """One pass over a model."""
 
     builder: Builder
@@ -48,6 +63,8 @@ class Context:
     ids: list[Value] = field(default_factory=list)
     """The values that index an embedding."""
     calls: int = 0
+    never_trains: bool = False
+    """Whether the current layer, or a model around it, was called with `training=False`."""
     known_form: Callable[[KerasLayer], KerasLayer] = field(
         default_factory=lambda: cache(as_builtin)
     )
@@ -57,16 +74,32 @@ class Context:
     def stacks(self) -> dict[str, Stack]:
         return {stack.name: stack for stack in self.builder.source.stacks}
 
+    @cached_property
+    def frozen(self) -> set[KerasLayer]:
+        """The layers whose own weights do not train.
 
-class Site:
+        In Keras 3 a layer's own flag decides, unless the whole model is frozen. In Keras 2 that
+        of anything around it counts too.
+        """
+        root = self.document.model
+        flagged = [layer for layer in root.walk() if not layer.config.get("trainable", True)]
+        if self.document.major == 2 or root in flagged:
+            flagged = [inner for layer in flagged for inner in layer.walk()]
+        return {layer for layer in flagged if not layer.layers}
+
+
+class KerasCall:
     """Remembers which options, arguments and weights were looked at.
 
     Any other one makes the layer unsupported, unless it is switched off or empty.
     """
 
     def __init__(
-        self, context: Context, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
+        self, context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
     ) -> None:
+        self.records = context.document.records.get(layer, [])
+        """Its typed form, if the reader made one."""
+        layer = context.known_form(layer)
         self.context, self.layer, self.args = context, layer, args
         self.builder, self.release = context.builder, context.document.release
         self.kwargs = kwargs
@@ -89,7 +122,7 @@ class Site:
         return self.kwargs.get(key)
 
     def refuse_constants(self) -> None:
-        """Where tensors are due, `flat` would pass over anything else."""
+        """Where tensors are expected, `flat` would skip anything else."""
         if not _only_tensors(
             [self.args, self.kwargs.get("initial_state"), self.kwargs.get("mask")]
         ):
@@ -113,6 +146,13 @@ class Site:
     def weight(self, role: str) -> Tensor:
         self._unread_weights.pop(role, None)
         return self.layer.tensors[role]
+
+    def take_records(self, *options: str) -> list[Layer]:
+        """The records, which stand for all of its weights and for these options."""
+        if not self.records:
+            raise Unsupported("its weights do not have the shapes that its class creates")
+        self.ignore(*options, *self.layer.tensors)
+        return self.records
 
     def optional(self, role: str, flag: str) -> Tensor | None:
         """A weight that an option, which is on by default, switches off."""
@@ -165,18 +205,19 @@ class Site:
         self.builder.notes.append(Note("hint", self.layer.path, message))
 
 
-LayerFunction = Callable[[Site], Value | Flow | list[Flow]]
+LayerFunction = Callable[[KerasCall], Value | Flow | list[Flow]]
 """A bare value has no mask."""
 
 
-def keeping_mask(function: Callable[[Site], Value], since: int = 0) -> LayerFunction:
+def keeping_mask(function: Callable[[KerasCall], Value], since: int = 0) -> LayerFunction:
     """For a layer that hands its input's mask on, from that major release."""
 
-    def apply(at: Site) -> Flow:
+    def apply(at: KerasCall) -> Flow:
         y, mask = function(at), at.onward_mask if at.release[0] >= since else None
         # Keras 2's Dropout and Identity copy their input. The others return that very tensor.
         copies = at.release < (3,) and re.fullmatch(r"(Spatial)?Dropout.*|Identity", at.layer.kind)
-        return at.flows[0] if y is at.flows[0].value and not copies else Flow(y, mask)
+        is_input = y.name == at.raw.name and not copies
+        return at.flows[0].alias(y) if is_input else Flow(y, mask)
 
     return apply
 
