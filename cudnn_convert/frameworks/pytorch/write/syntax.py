@@ -87,7 +87,11 @@ def literal(value: object) -> Code:
 
 def identifier(text: str, fallback: str, longest: int = 32) -> str:
     """A harmless ASCII name that resembles the end of the text."""
-    name = re.sub(r"[^A-Za-z0-9]+", "_", text)[-longest:].strip("_")
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+    if len(name) > longest:
+        # Whole words go first, as long as a word is left.
+        shorter = re.search(r"_([A-Za-z].*)", name[-longest - 1 :])
+        name = shorter[1] if shorter else name[-longest:].strip("_")
     if not name or name[0].isdigit():
         name = f"{fallback}_{name[len(fallback) + 1 - longest :]}".rstrip("_")
     return f"{name}_" if keyword.iskeyword(name) else name

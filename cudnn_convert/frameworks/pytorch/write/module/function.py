@@ -21,6 +21,7 @@ from cudnn_convert.frameworks.pytorch.write.syntax import (
     RESERVED,
     Code,
     call,
+    identifier,
     literal,
     statement_lines,
 )
@@ -72,7 +73,10 @@ class Function:
     def new_variable(self, path: str, fallback: str = "y") -> Code:
         name = self.owner.short_name(path, fallback, LONGEST_VARIABLE).lower()
         name = {"input": "inputs", "x": "x_in"}.get(name, name)
-        return Code(self._names.claim(name))
+        claimed = self._names.claim(name)
+        if len(claimed) > LONGEST_VARIABLE:  # its number has made it too long for the lines
+            claimed = self._names.claim(identifier(name, fallback, LONGEST_VARIABLE - len("_99")))
+        return Code(claimed)
 
     def add_parameter(self, value: Value, path: str) -> Code:
         self.parameters[value] = self._codes[value] = self.new_variable(path, "inputs")
