@@ -14,6 +14,7 @@ from cudnn_convert.errors import EnvironmentFault, UsageError
 from cudnn_convert.jobs import convert as pipeline
 from cudnn_convert.jobs.destinations import plan_destinations
 
+from .many import finish, skipping_data, sources_among
 from .pipes import DASH
 from .progress import Progress
 from .terminal import Terminal
@@ -34,9 +35,12 @@ def convert_all(
     """Reports in the order of the sources, and returns the highest exit code."""
     if DASH in (*sources, folder):
         raise UsageError("- cannot be combined with --out-dir")
-    planned = plan_destinations(sources, folder, options.to, options.source_format)
-    options = replace(options, makes_folder=True)
+    listing = sources_among(sources, options.source_format, [folder.resolve()])
+    planned = plan_destinations(sources, listing.checkpoints, folder, options.to)
+    options = replace(options, makes_folder=True, copies_unchanged=options.to is None)
     jobs = [_job(p.source, p.destination, replace(options, to=p.format)) for p in planned]
+    if jobs[1:]:
+        jobs = [replace(job, run=partial(skipping_data, Path(job.source), job.run)) for job in jobs]
     progress = Progress([job.source for job in jobs], terminal.quiet)
     reports: dict[int, Report] = {}
     shown, made = 0, list[Path]()
@@ -47,7 +51,7 @@ def convert_all(
             for index, report in results:
                 reports[index] = report
                 progress.clear()
-                progress.count(index, report.ok)
+                progress.count(index, report.status)
                 while shown in reports:
                     terminal.show(reports[shown], among_several=True)
                     shown += 1
@@ -56,7 +60,7 @@ def convert_all(
         for path in reversed(made):
             with suppress(OSError):  # all but those that failures left empty
                 path.rmdir()
-    return max(report.exit_code for report in reports.values())
+    return finish(terminal, list(reports.values()), listing.skipped, "converted")
 
 
 def _job(source: Path, destination: Path, options: Options) -> Job:

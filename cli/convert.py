@@ -14,6 +14,7 @@ from cudnn_convert.core.arrays import FLOAT_NAMES, dtype_named
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.frameworks.detect import source_format
+from cudnn_convert.frameworks.locating import is_packed
 
 from . import flags
 from .batch import convert_all, convert_one
@@ -25,7 +26,7 @@ Examples:
   cudnn-convert convert gpu.h5 cpu.keras
   cudnn-convert convert model.cntk model.safetensors --json
   cudnn-convert convert weights.npy lstm.pt --inputs x.npy --expect y.npy
-  cudnn-convert convert release/*.h5 --out-dir cpu --jobs 4 --strict
+  cudnn-convert convert release --out-dir cpu --jobs 4 --strict
   curl -sL "$URL" | cudnn-convert convert - - --to onnx > model.onnx
 
 Formats: {", ".join(FORMATS)}.
@@ -53,6 +54,7 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
     "--to", type=flags.FORMAT, metavar="FORMAT", help="Default: by DST's extension, else SRC's."
 )
 @flags.from_flag
+@flags.member_flag
 @click.option(
     "--layout",
     type=click.Choice(["gemm", "cudnn"], case_sensitive=False),
@@ -136,6 +138,8 @@ def convert(
 def _convert(source: Path, destination: Path, options: Options, quiet: bool) -> Report:
     if destination != DASH:
         return convert_one(source, destination, options, quiet)
+    if not options.to and is_packed(source):
+        raise UsageError("for standard output from an archive, name the format with --to")
     target = FORMATS[options.to] if options.to else source_format(source, options.source_format)
     # A longer ending such as .weights.h5 chooses a form of the format, so the source's is kept.
     kept = [

@@ -71,6 +71,9 @@ assume_defaults_flag = click.option(
 from_flag = click.option(
     "--from", "source_format", type=FORMAT, metavar="FORMAT", help="Skip detection of the source."
 )
+member_flag = click.option(
+    "--member", metavar="PATH", help="The checkpoint in an archive that holds several."
+)
 architecture_flag = click.option(
     "--architecture", type=PATH, help="Keras: the to_json() file of a weights-only source."
 )

@@ -16,6 +16,7 @@ from cudnn_convert.jobs import inspect as inspection
 from cudnn_convert.jobs.inspect import InspectReport, TensorSummary
 
 from . import flags
+from .many import finish, skipping_data, sources_among
 from .pipes import DASH, with_source
 from .render import file_label, remark_lines, stack_table
 from .terminal import Terminal
@@ -25,7 +26,7 @@ _EXAMPLES = """\b
 Examples:
   cudnn-convert inspect model.h5
   cudnn-convert inspect weights.npy --set input_size=40
-  cudnn-convert inspect release/* --fail-on-cudnn --quiet
+  cudnn-convert inspect release --fail-on-cudnn --quiet
   cudnn-convert inspect model.t7 --check-values --json | jq .non_finite
 """
 
@@ -33,6 +34,7 @@ Examples:
 @click.command(epilog=_EXAMPLES, short_help="Say what a checkpoint holds, and what to run next.")
 @click.argument("sources", nargs=-1, required=True, type=flags.PATH, metavar="SRC...")
 @flags.from_flag
+@flags.member_flag
 @flags.set_flag
 @flags.assume_defaults_flag
 @flags.architecture_flag
@@ -42,11 +44,14 @@ Examples:
 @click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
 def inspect(sources: tuple[Path, ...], as_json: bool, quiet: bool, **options: Any) -> int:
     """Say what each checkpoint holds, what keeps it off a CPU, and how to convert it."""
-    code = 0
+    terminal, skipped, reports = Terminal(as_json, quiet), [], []
+    if DASH not in sources and (sources[1:] or sources[0].is_dir()):
+        listing = sources_among(sources, options["source_format"])
+        sources, skipped = tuple(each.path for each in listing.checkpoints), listing.skipped
     for report in _reports(sources, options):
-        Terminal(as_json, quiet).show(report, _lines, among_several=len(sources) > 1)
-        code = max(code, report.exit_code)
-    return code
+        terminal.show(report, _lines, among_several=len(sources) + len(skipped) > 1)
+        reports.append(report)
+    return finish(terminal, reports, skipped, "inspected")
 
 
 def _reports(sources: tuple[Path, ...], options: dict[str, Any]) -> Iterator[Report]:
@@ -54,7 +59,8 @@ def _reports(sources: tuple[Path, ...], options: dict[str, Any]) -> Iterator[Rep
         return Job(str(path), functools.partial(_inspect, path, options | {"shown_as": source}))
 
     if len(sources) > 1 and DASH not in sources:
-        yield from (r for _, r in run_all([job(s, s) for s in sources], 1, lambda _: None))
+        jobs = [Job(str(s), functools.partial(skipping_data, s, job(s, s).run)) for s in sources]
+        yield from (report for _, report in run_all(jobs, 1, lambda _: None))
         return
     for source in sources:
         yield with_source(source, lambda path: run_one(job(source, path)))  # noqa: B023

@@ -58,4 +58,6 @@ def failure(source: str, fault: Exception) -> Report:
         f"a bug in cudnn-convert ({type(fault).__name__}: {fault}). "
         "Please report it; CUDNN_CONVERT_DEBUG=1 prints the traceback"
     )
-    return Report(FileReport(source), error=ErrorReport("bug", BUG_EXIT_CODE, message))
+    return Report(
+        FileReport(source), status="failed", error=ErrorReport("bug", BUG_EXIT_CODE, message)
+    )

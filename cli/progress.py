@@ -41,11 +41,11 @@ class Progress:
             for index, stage in stages.items():
                 click.echo(f"{stage} {self._names[index]} ({now - self._started:.0f} s)", err=True)
 
-    def count(self, index: int, ok: bool) -> None:
+    def count(self, index: int, status: str) -> None:
         """One of several sources is done."""
         self._finished += 1
         if not self._quiet and not self._at_terminal:
-            verdict = "converted" if ok else "failed"
+            verdict = "converted" if status == "done" else status
             place = f"[{self._finished}/{len(self._names)}]"
             click.echo(f"{place} {verdict} {self._names[index]}", err=True)
 

@@ -71,6 +71,9 @@ def report_lines(report: Report) -> Iterator[str]:
     if not report.ok or not report.target:
         return
     yield f"{file_label(report.source)} -> {file_label(report.target)}"
+    if report.status == "unchanged":
+        yield "unchanged: it needs nothing, and was copied"
+        return
     yield ""
     yield from stack_table(report.stacks)
     yield ""

@@ -64,6 +64,8 @@ class Terminal:
         """Prints a job's result, then its warnings and its error."""
         if self.as_json:
             self.print_json(report.to_json())
+        elif report.status == "skipped" and not self.quiet:
+            self.print_lines([f"skipped {report.source.path}: {report.notes[0].message}"])
         elif not self.quiet and (lines := list(render(report))):
             self.print_lines(lines + [""] * among_several)
         source = f"{plain(report.source.path)}: " * among_several
@@ -72,6 +74,13 @@ class Terminal:
         if report.error:
             message = report.error.message
             self.message("error", source * (report.source.path not in message) + message, "red")
+
+    def summary(self, line: str) -> None:
+        """With --json it goes to standard error, so that each line of the output is one source."""
+        if self.as_json and not self.quiet:
+            click.echo(line, err=True)
+        elif not self.quiet:
+            self.print_lines([line])
 
     def print_lines(self, lines: Iterable[str]) -> None:
         self._print("".join(f"{plain(line)}\n" for line in lines))

@@ -59,6 +59,7 @@ _SECONDS_BEFORE_VERDICT = 1.0
 )
 @flags.assume_defaults_flag
 @flags.from_flag
+@flags.member_flag
 @click.option("--from-b", type=flags.FORMAT, metavar="FORMAT", help="Like --from, for B.")
 @flags.architecture_flag
 @click.option("--architecture-b", type=flags.PATH, help="Like --architecture, for B.")
@@ -77,7 +78,7 @@ def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) 
     if b is None and any(about_b):
         raise click.UsageError("--set-b, --from-b and --architecture-b need a second checkpoint")
     assume_defaults = options.pop("assume_defaults")
-    about_a.append(assume_defaults)
+    about_a += [assume_defaults, options.pop("member")]
     about_b.append(assume_defaults)
     if DASH in (*options["inputs"], *options["expect"]) or a == b == DASH:
         raise click.UsageError("only one of A and B can be standard input")

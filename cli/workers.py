@@ -7,8 +7,10 @@ and it answers Ctrl-C at once even while the library does not.
 from __future__ import annotations
 
 import multiprocessing
+import shutil
 import signal
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
@@ -20,6 +22,7 @@ from typing import Any
 from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.containers.publish import STOP_SIGNALS, remove_leftovers
 from cudnn_convert.errors import ConvertError, EnvironmentFault, UnreadableSource
+from cudnn_convert.frameworks.locating import unpacking_prefix
 
 from .jobs import Stopped, attempt, failure, stop_on_signals
 
@@ -112,6 +115,11 @@ class _Worker:
         self._process.join(None if self.stage == "publishing" else _GRACE_SECONDS)
         self._process.kill()
         self._process.join()
+        if self.busy:
+            for folder in Path(tempfile.gettempdir()).glob(
+                unpacking_prefix(self._process.pid) + "*"
+            ):
+                shutil.rmtree(folder, ignore_errors=True)
         if self.busy and (destination := self._jobs[self.index].destination):
             self._old_data = remove_leftovers(destination, self._process.pid)
 

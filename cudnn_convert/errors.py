@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 _PARSERS = frozenset(
     {
+        "_compression",
         "ast",
+        "bz2",
+        "gzip",
+        "lzma",
+        "tarfile",
         "google",
         "h5py",
         "json",
@@ -54,6 +59,10 @@ class UnreadableSource(ConvertError):
 
     exit_code = 3
     kind = "unreadable"
+
+
+class NoCheckpoint(UnreadableSource):
+    """An archive holds only other files. Among many sources it is skipped."""
 
 
 class Refused(ConvertError):

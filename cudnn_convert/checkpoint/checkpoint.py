@@ -43,6 +43,8 @@ class Checkpoint:
     """Filled in from the table of formats."""
     form: str = ""
     """Which of its format's forms the file has, for people: "whole model", "SavedModel"."""
+    files: set[Path] = field(default_factory=set)
+    """All that it consists of. A reader adds those that no name shows, such as external data."""
     stacks: list[Stack] = field(default_factory=list)
     """In the order of the data flow where that is known. Names are unique and not empty."""
     tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -62,12 +62,6 @@ class Runner(Protocol):
         """Opens the file in its real library."""
 
 
-class Folder(Protocol):
-    def own_files(self, checkpoint: Checkpoint) -> tuple[Path, set[Path]]:
-        """For a checkpoint that was named by its folder: a file that names it too, and all of its
-        files and folders."""
-
-
 @dataclass(frozen=True)
 class Parts:
     """Modules of a framework's package, imported on demand. None is an ability that it lacks."""
@@ -79,10 +73,13 @@ class Parts:
     read_model: str | None = None
     write_model: str | None = None
     run: str | None = None
-    folder: str | None = None
 
     def load(self, module: str | None) -> Any:
         return importlib.import_module(f"{self.package}.{module}")
+
+
+def _no_files(path: Path) -> Iterable[Path]:
+    return ()
 
 
 def _same_name(name: str) -> str:
@@ -124,6 +121,8 @@ class Format:
     """Whether an export is a model that its framework runs as it is."""
     holds_any_array: bool = False
     """Whether its files are more often data than weights."""
+    lacks_tensors: Callable[[Probe], bool] | None = None
+    """Tells a file of settings in this format from a checkpoint, without reading it."""
     folds_projections: bool = False
     """Whether it holds an LSTM's projection multiplied into the recurrent matrix."""
     regroups_calls: bool = False
@@ -141,6 +140,9 @@ class Format:
     """Whether an output that we name must have one of `extensions`, whatever the source had."""
     checkpoint_name: Callable[[str], str] = _same_name
     """From the name of one of a checkpoint's files to the name of the checkpoint."""
+    companions: Callable[[Path], Iterable[Path]] = _no_files
+    """The other files that may belong to the checkpoint of this name, judged without reading it.
+    Shards that an index lists need no mention."""
     rewritten_ending: Callable[[Checkpoint], str | None] | None = None
     """How the name of a rewrite that `inspect` suggests ends, or None if a rewrite would fail."""
 
@@ -184,8 +186,4 @@ class Format:
 
     def runner(self) -> Runner:
         part: Runner = self.parts.load(self.parts.run)
-        return part
-
-    def folder(self) -> Folder:
-        part: Folder = self.parts.load(self.parts.folder)
         return part

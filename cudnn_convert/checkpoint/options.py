@@ -25,6 +25,7 @@ class Options:
 
     to: str | None = None
     source_format: str | None = None
+    member: str | None = None
     layout: LayoutName | None = None
     """None is the target's default; writers always get a layout that their format has."""
     settings: Sequence[Setting] = ()
@@ -57,5 +58,7 @@ class Options:
     """Where the output will be in the end, for messages. Writers write to a staging folder."""
     makes_folder: bool = False
     """Whether --out-dir named the destination, whose folder may then not exist afterwards."""
+    copies_unchanged: bool = False
+    """Whether a model that needs nothing is copied, as it is for --out-dir without --to."""
     progress: Callable[[str], None] = _silent
     """Called with the name of each stage as it starts."""

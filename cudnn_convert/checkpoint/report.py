@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import OpenFact
@@ -12,6 +14,8 @@ from cudnn_convert.errors import ConvertError
 from cudnn_convert.rnn.stack import Origin, Stack
 
 SCHEMA = 1
+Status: TypeAlias = Literal["done", "unchanged", "skipped", "failed"]
+"""A source that needed nothing is unchanged. One of many that is no checkpoint is skipped."""
 
 
 @dataclass
@@ -97,6 +101,7 @@ class Report:
     open_facts: list[OpenFact] = field(default_factory=list)
     """What neither the file nor the user says. A job that succeeded does not depend on it."""
     notes: list[Note] = field(default_factory=list)
+    status: Status = "done"
     error: ErrorReport | None = None
 
     @property
@@ -125,7 +130,23 @@ class Report:
     def fail(self, error: ConvertError) -> None:
         """Records an error, and lets whoever catches it find this report."""
         self.error = ErrorReport(error.kind, error.exit_code, str(error))
+        self.status = "failed"
         error.report = self
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Passes every message through a function that puts the user's paths into it."""
+        self.notes = [
+            replace(note, where=change(note.where), message=change(note.message))
+            for note in self.notes
+        ]
+        if self.target:
+            self.target.path = change(self.target.path)
+        if self.error:
+            self.error.message = change(self.error.message)
+
+    @classmethod
+    def skipped(cls, path: Path, why: str = "it is no checkpoint") -> Report:
+        return cls(FileReport(str(path)), notes=[Note("hint", "", why)], status="skipped")
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -14,9 +14,6 @@ _HEAD_BYTES = 4096
 _MISTAKES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the model: run `git lfs pull`"),
     (b"/annex/objects/", "a git-annex pointer, not the model: run `git annex get`"),
-    (b"\x1f\x8b", "gzip-compressed, perhaps a .tar.gz around the model: unpack it first"),
-    (b"BZh", "bzip2-compressed: unpack it first"),
-    (b"\xfd7zXZ", "xz-compressed: unpack it first"),
     (b"\x28\xb5\x2f\xfd", "zstd-compressed: unpack it first"),
     (b"7z\xbc\xaf", "a 7z archive: unpack it first"),
     (b"Rar!", "a RAR archive: unpack it first"),
@@ -61,10 +58,8 @@ class Probe:
             return "empty, as after a failed download"
         if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--", b"<error")):
             return "an HTML or XML page, not the model: the download gave an error or login page"
-        if self.head[257:262] == b"ustar":
-            if self.head.startswith(b"././@PaxHeader") and b"sys_info" in self.head:
-                return "in PyTorch's tar form of 2016: load and save it with a later PyTorch"
-            return "a tar archive: unpack it first"
+        if self.head.startswith(b"././@PaxHeader") and b"sys_info" in self.head:
+            return "in PyTorch's tar form of 2016: load and save it with a later PyTorch"
         if self.head[4:8] == b"TFL3":
             return "a TFLite model, which is not a supported format"
         if _PICKLE.match(self.head):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.format import Format
 from cudnn_convert.containers.probe import Probe
+from cudnn_convert.containers.unpacking import is_archive
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks import FORMATS, format_named
@@ -95,13 +96,13 @@ def _why_unknown(probe: Probe) -> str:
         return "is a link to a missing file" if path.is_symlink() else "does not exist"
     if path.is_dir():
         found = listed(sorted(os.listdir(path))) or "nothing"
-        return f"is a folder that is not itself a checkpoint; name a file in it (it holds {found})"
+        return f"is a folder without a checkpoint (it holds {found})"
     if not path.is_file():
         return "is not a regular file; for a pipe, pass - and use standard input"
     if mistake := probe.mistake():
         return f"is {mistake}"
-    if probe.zip_names:
-        return f"is a zip around other files ({listed(probe.zip_names)}): unpack it first"
+    if is_archive(probe.head):
+        return "is an archive inside an archive: unpack the outer one first"
     return (
         f"is in no known format (it starts with the bytes {probe.head[:8].hex(' ')}), or is "
         "cut off. `cudnn-convert formats` lists the formats; --from skips detection"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,6 +22,7 @@ from cudnn_convert.core.arrays import FLOAT_NAMES, Array, dtype_named
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks import parse_setting
 from cudnn_convert.frameworks.loading import load_checkpoint
+from cudnn_convert.frameworks.locating import located
 from cudnn_convert.jobs import convert as pipeline
 from cudnn_convert.jobs import inspect as inspection
 from cudnn_convert.jobs.inspect import InspectReport
@@ -31,11 +34,16 @@ FactsLike: TypeAlias = Mapping[str, object] | Iterable[str]
 RecordedLike: TypeAlias = PathLike | Array | list[Array]
 """A file, an array, or a list with one (time, features) array for each sequence."""
 
+_UNPACKED = ExitStack()
+"""The archives that `load` has unpacked. Their tensors may be read until Python exits."""
+atexit.register(_UNPACKED.close)
+
 
 def load(
     source: PathLike,
     *,
     source_format: str | None = None,
+    member: str | None = None,
     facts: FactsLike = (),
     assume_defaults: bool = False,
     architecture: PathLike | None = None,
@@ -45,7 +53,8 @@ def load(
     Raises `Refused` if the weights or equations depend on a fact that the file does not show.
     """
     given = Facts(_settings(facts), _path(architecture), assume_defaults)
-    checkpoint = load_checkpoint(Path(source), source_format, given)
+    found = _UNPACKED.enter_context(located(Path(source), source_format, member))
+    checkpoint = load_checkpoint(found.path, source_format, given)
     if needed := needed_facts(checkpoint, WEIGHT_NEUTRAL):
         head = f"{source} does not show these facts; pass them as `facts`:"
         raise Refused("\n".join([head, *describe_open(needed)]))
@@ -58,6 +67,7 @@ def convert(
     *,
     to: str | None = None,
     source_format: str | None = None,
+    member: str | None = None,
     layout: LayoutName | None = None,
     facts: FactsLike = (),
     assume_defaults: bool = False,
@@ -86,6 +96,7 @@ def convert(
     options = Options(
         to=to,
         source_format=source_format,
+        member=member,
         layout=layout,
         settings=_settings(facts),
         assume_defaults=assume_defaults,
@@ -115,6 +126,7 @@ def inspect(
     source: PathLike,
     *,
     source_format: str | None = None,
+    member: str | None = None,
     facts: FactsLike = (),
     assume_defaults: bool = False,
     architecture: PathLike | None = None,
@@ -125,6 +137,7 @@ def inspect(
     return inspection.inspect(
         Path(source),
         source_format=source_format,
+        member=member,
         settings=_settings(facts),
         architecture=_path(architecture),
         assume_defaults=assume_defaults,
@@ -148,6 +161,7 @@ def verify(
     assume_defaults: bool = False,
     facts_b: FactsLike = (),
     source_format: str | None = None,
+    member: str | None = None,
     source_format_b: str | None = None,
     architecture: PathLike | None = None,
     architecture_b: PathLike | None = None,
@@ -163,7 +177,9 @@ def verify(
         Path(b or ""), source_format_b, _settings(facts_b), _path(architecture_b), assume_defaults
     )
     request = Request(
-        Side(Path(a), source_format, _settings(facts), _path(architecture), assume_defaults),
+        Side(
+            Path(a), source_format, _settings(facts), _path(architecture), assume_defaults, member
+        ),
         None if b is None else side_b,
         inputs=_recorded(inputs),
         expect=_recorded(expect),

@@ -37,6 +37,7 @@ def _flags(options: Options) -> Iterator[str]:
     values: list[tuple[str, object]] = [
         ("--to", options.to),
         ("--from", options.source_format),
+        ("--member", options.member),
         ("--layout", options.layout),
         ("--dtype", None if options.dtype is None else options.dtype.name),
         ("--architecture", options.architecture),

@@ -20,14 +20,19 @@ from cudnn_convert.checkpoint.report import FileReport, Report
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.checks.readback import check_parameters, read_back
 from cudnn_convert.containers.publish import refuse_existing, staged
+from cudnn_convert.containers.unpacking import without_ending
 from cudnn_convert.core.notes import Note, listed
-from cudnn_convert.errors import CheckFailed, ConvertError, EnvironmentFault, Refused, UsageError
+from cudnn_convert.errors import CheckFailed, EnvironmentFault, Refused, UsageError
 from cudnn_convert.frameworks import FORMATS, REFERENCE
 from cudnn_convert.frameworks.detect import source_format, target_format
 from cudnn_convert.frameworks.loading import fact_notes, load_checkpoint
+from cudnn_convert.frameworks.locating import Located
 from cudnn_convert.jobs.command_line import convert_command
+from cudnn_convert.jobs.destinations import output_name
 from cudnn_convert.jobs.flags import checked_options
 from cudnn_convert.jobs.remap import chosen_stacks, prepare_export
+from cudnn_convert.jobs.sources import source_of
+from cudnn_convert.jobs.unchanged import copy_checkpoint, is_copy, needs_nothing
 from cudnn_convert.rnn.stack import Stack
 
 if TYPE_CHECKING:
@@ -39,24 +44,26 @@ Mode = Literal["rewrite", "export", "model"]
 def convert(source: Path, destination: Path, options: Options) -> Report:
     """Raises a `ConvertError` that carries the report so far."""
     report = Report(FileReport(str(source)), FileReport(str(destination)))
-    try:
-        with np.errstate(all="ignore"):  # NaN and infinite weights are converted like any other
-            _convert(source, destination, options, report)
-    except ConvertError as fault:
-        report.fail(fault)
-        raise
-    except OSError as error:  # reading and writing report their own; this is a look at DST
-        failure = EnvironmentFault(f"cannot write {destination}: {error.strerror}")
-        report.fail(failure)
-        raise failure from error
+    with source_of(report, source, options.source_format, options.member) as found:
+        try:
+            with np.errstate(all="ignore"):  # NaN and infinite weights are converted like any other
+                _convert(found, destination, options, report)
+        except OSError as error:  # reading and writing report their own; this is a look at DST
+            raise EnvironmentFault(f"cannot write {destination}: {error.strerror}") from error
     return report
 
 
-def _convert(path: Path, destination: Path, given: Options, report: Report) -> None:
+def _convert(found: Located, destination: Path, given: Options, report: Report) -> None:
     if destination.name in ("", ".."):
         raise UsageError(f"{destination} is a folder; name the output, or use --out-dir")
+    path = found.path
     origin = source_format(path, given.source_format)
-    target = target_format(destination, given.to, origin, path)
+    if found.unpacked and given.makes_folder:  # only now is it known what the archive holds
+        target = FORMATS[given.to or origin.name]
+        name = Path(without_ending(found.named.name)) if path == found.unpacked else path
+        destination = destination.with_name(output_name(name, origin, target))
+    else:
+        target = target_format(destination, given.to, origin, path)
     report.source.format = origin.name
     report.target = FileReport(str(destination), target.name)
     options = replace(checked_options(given, origin, target), destination=destination)
@@ -67,13 +74,23 @@ def _convert(path: Path, destination: Path, given: Options, report: Report) -> N
     report.describe(source)
     if options.inputs:
         report.checked.append("outputs")
+    if needs_nothing(source, options):
+        options.progress("publishing")
+        files = copy_checkpoint(source, destination.parent, options.force)
+        report.target = FileReport(
+            str(destination.with_name(path.name)), origin.name, files=list(map(str, files))
+        )
+        report.status, report.mode = "unchanged", "rewrite"
+        return
     report.mode = mode = _mode(source, target, options)
+
+    shown = destination.parent if found.unpacked and given.makes_folder else destination
 
     def refuse_open_facts() -> None:
         can_stay_open = target.can_stay_open if mode == "export" else ()
         needed = needed_facts(source, can_stay_open, options.stacks)
         report.open_facts = list(dict.fromkeys([*report.open_facts, *needed]))
-        refuse_open(source, needed, partial(convert_command, path, destination, given))
+        refuse_open(source, needed, partial(convert_command, found.named, shown, given))
 
     # Only the writer of a whole model knows which facts it needs, so that one goes first.
     if source.buffers or (mode == "export" and not source.refusals):
@@ -99,6 +116,8 @@ def _convert(path: Path, destination: Path, given: Options, report: Report) -> N
 
         options.progress("publishing")
         files = staging.files()
+        if is_copy(source, staging.path):
+            report.status = "unchanged"
         staging.publish(written.obsolete, options.force)
         report.target.files = [str(file) for file in files]
 

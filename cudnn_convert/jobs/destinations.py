@@ -9,53 +9,55 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cudnn_convert.checkpoint.format import Format
-from cudnn_convert.errors import UnreadableSource, UsageError
+from cudnn_convert.containers.unpacking import without_ending
+from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import format_named
-from cudnn_convert.frameworks.detect import source_format
+from cudnn_convert.frameworks.folders import Found
 
 # Not any suffix: in `model.ckpt-900` and `loss-0.31` it is what tells the sources apart.
-_EXTENSION = re.compile(r"(?<=.)(\.safetensors\.index\.json|\.pth\.tar|\.[a-z][a-z0-9]*)$", re.I)
+_EXTENSION = re.compile(
+    r"(?<=.)(\.(safetensors|bin)\.index\.json|\.weights\.json|\.pth\.tar|\.[a-z][a-z0-9]*)$", re.I
+)
 
 
 @dataclass(frozen=True)
 class Plan:
     source: Path
     destination: Path
+    """For an archive, a stand-in inside the folder that takes the archive's name."""
     format: str | None
-    """None for a source that is not recognised; its own job will say why."""
+    """None for a source that is not recognised yet."""
 
 
 def plan_destinations(
-    sources: Sequence[Path], folder: Path, to: str | None, source_name: str | None
+    named: Sequence[Path], found: Sequence[Found], folder: Path, to: str | None
 ) -> list[Plan]:
-    """Keeps the paths below the sources' common folder, and refuses outputs that collide."""
-    absolute = [_absolute(source) for source in sources]
-    common = os.path.commonpath([path.parent for path in absolute])
+    """Keeps the paths below the common folder of what was named. Refuses outputs that collide."""
+    own = {each.path for each in found}
+    homes = (_absolute(p) if p.is_dir() and p not in own else _absolute(p).parent for p in named)
+    common = os.path.commonpath(list(homes))
     plans = []
-    for source, path in zip(sources, absolute, strict=True):
-        try:
-            origin = source_format(source, source_name)
-        except UnreadableSource:
-            origin = None
-        target = format_named(to) if to else origin
-        name = _output_name(path, origin, target) if target else path.name
-        destination = folder / path.parent.relative_to(common) / name
-        plans.append(Plan(source, destination, target.name if target else None))
+    for each in found:
+        path, target = _absolute(each.path), format_named(to) if to else each.format
+        place = folder / path.parent.relative_to(common)
+        if each.format and target:
+            destination = place / output_name(path, each.format, target)
+        else:
+            destination = place / without_ending(path.name) / path.name
+        plans.append(Plan(each.path, destination, target.name if target else None))
     _refuse_collisions(plans)
     return plans
 
 
-def _output_name(source: Path, origin: Format | None, target: Format) -> str:
-    name = origin.checkpoint_name(source.name) if origin else source.name
+def output_name(source: Path, origin: Format, target: Format) -> str:
+    name = origin.checkpoint_name(source.name)
     if origin is target and not target.needs_extension:
         return name
-    if not source.is_dir() and name.lower().endswith(target.extensions):
-        return (
-            name
-            if name.endswith(target.extensions)
-            else name[: name.rindex(".")] + target.extension
-        )
-    return (name if source.is_dir() else _EXTENSION.sub("", name)) + target.extension
+    if source.is_dir():
+        return name + target.extension
+    if name.endswith(target.extensions):
+        return name
+    return _EXTENSION.sub("", name) + target.extension
 
 
 def _refuse_collisions(plans: Sequence[Plan]) -> None:

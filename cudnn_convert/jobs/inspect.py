@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +17,10 @@ from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.core.arrays import chunks, is_float
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.errors import CheckFailed, ConvertError
+from cudnn_convert.errors import CheckFailed
 from cudnn_convert.frameworks.loading import load_checkpoint
 from cudnn_convert.jobs.command_line import shell_word
+from cudnn_convert.jobs.sources import source_of
 from cudnn_convert.jobs.suggestion import next_command
 
 _LARGEST = 5
@@ -82,6 +84,7 @@ def inspect(
     path: Path,
     *,
     source_format: str | None = None,
+    member: str | None = None,
     settings: Sequence[Setting] = (),
     architecture: Path | None = None,
     assume_defaults: bool = False,
@@ -91,9 +94,9 @@ def inspect(
 ) -> InspectReport:
     """`shown_as` is the source in the next command, where `path` is only a copy of it."""
     report = InspectReport(FileReport(str(path)))
-    try:
+    with source_of(report, path, source_format, member) as found:
         checkpoint = load_checkpoint(
-            path, source_format, Facts(settings, architecture, assume_defaults)
+            found.path, source_format, Facts(settings, architecture, assume_defaults)
         )
         report.buffers = [_buffer(buffer) for buffer in checkpoint.buffers]
         report.refusals = list(checkpoint.refusals)
@@ -101,6 +104,7 @@ def inspect(
         report.needs_cudnn = checkpoint.needs_cudnn
         flags = [
             *(["--from", source_format] if source_format else []),
+            *(["--member", shlex.quote(member)] if member else []),
             *(["--architecture", shell_word(architecture)] if architecture else []),
             *(["--assume-defaults"] if assume_defaults else []),
             *map(str, settings),
@@ -111,9 +115,6 @@ def inspect(
             _check_values(checkpoint, report)
         if fail_on_cudnn and checkpoint.needs_cudnn:
             raise CheckFailed(f"{path} needs cuDNN: {listed(cudnn_parts(report))}")
-    except ConvertError as fault:
-        report.fail(fault)
-        raise
     return report
 
 

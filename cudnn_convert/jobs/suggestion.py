@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL, needed_facts
+from cudnn_convert.containers.unpacking import without_ending
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.jobs.command_line import shell_word
 from cudnn_convert.rnn.forward import can_run
@@ -19,7 +20,10 @@ def next_command(checkpoint: Checkpoint, source: Path, flags: list[str]) -> str 
     if choice is None:
         return None
     ending, *extra = choice
-    stem = re.sub(r"(\.weights)?\.[^.]*$", "", source.absolute().name).lstrip("-.") or "model"
+    stem = (
+        re.sub(r"(\.weights)?\.[^.]*$", "", without_ending(source.absolute().name)).lstrip("-.")
+        or "model"
+    )
     stem = re.sub(r"-([0-9]{4}|symbol)$", "", stem) or stem  # an epoch, or a companion file
     taken = os.listdir() if os.access(os.curdir, os.R_OK) else []
     stem, count = stem[:100], 1

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from cudnn_convert import UsageError
+from cudnn_convert.frameworks import FORMATS
+from cudnn_convert.frameworks.folders import Found, list_sources
 from cudnn_convert.jobs.destinations import plan_destinations
 from tests.cases import DATA, assert_recorded_outputs, case
 
@@ -48,7 +50,12 @@ def test_colliding_names_are_refused_before_any_work(command, tmp_path):
 def test_an_output_may_not_overwrite_another_source(tmp_path):
     sources = [copy(RAW.entry, tmp_path / name) for name in ("a.npy", "out/a.npy")]
     with pytest.raises(UsageError, match="would overwrite"):
-        plan_destinations(sources, tmp_path / "out", None, None)
+        plan_destinations(
+            sources,
+            [Found(path, FORMATS["raw"], {path}) for path in sources],
+            tmp_path / "out",
+            None,
+        )
 
 
 @pytest.mark.parametrize(
@@ -65,5 +72,6 @@ def test_an_output_may_not_overwrite_another_source(tmp_path):
     ],
 )
 def test_output_names(source, to, name):
-    (plan,) = plan_destinations([DATA / source], Path("out"), to, None)
+    found = list_sources([DATA / source]).checkpoints
+    (plan,) = plan_destinations([DATA / source], found, Path("out"), to)
     assert plan.destination == Path("out", name)

@@ -41,13 +41,6 @@ def test_what_people_pass_by_mistake_is_named(tmp_path, content, cause):
         cudnn_convert.load(tmp_path / "model.h5")
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
-def test_an_archive_around_the_model_is_named(tmp_path, kind):
-    archive = shutil.make_archive(tmp_path / "model", kind, case("keras/cudnn_lstm_model").folder)
-    with pytest.raises(UnreadableSource, match="unpack it first"):
-        cudnn_convert.load(archive)
-
-
 def test_a_missing_path_and_a_plain_folder(tmp_path):
     with pytest.raises(UnreadableSource, match="does not exist"):
         cudnn_convert.load(tmp_path / "model.h5")

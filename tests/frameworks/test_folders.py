@@ -28,9 +28,9 @@ def test_data_and_settings_are_no_checkpoints(snapshot):
 @pytest.mark.parametrize("place", [".", "gpu"])
 def test_a_second_checkpoint_is_never_passed_over(snapshot, place, command, tmp_path):
     shutil.copy(case("keras/cudnn_lstm_model").entry, snapshot / place)
-    assert "model.h5" in command("inspect", snapshot, "--fail-on-cudnn", expect=2).stderr
-    command("convert", snapshot, "--out-dir", tmp_path / "out", expect=2)
-    assert not (tmp_path / "out").exists()
+    assert "model.h5" in command("inspect", snapshot, "--fail-on-cudnn", expect=1).stderr
+    done = command("convert", snapshot, tmp_path / "out.npz", expect=2)
+    assert "more than one checkpoint" in done.stderr
 
 
 def test_a_training_run_is_one_checkpoint_but_two_runs_are_not(tmp_path):

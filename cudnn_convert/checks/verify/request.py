@@ -26,6 +26,7 @@ class Side:
     settings: Sequence[Setting] = ()
     architecture: Path | None = None
     assume_defaults: bool = False
+    member: str | None = None
 
     def also_given(self, settings: Iterable[Setting]) -> Side:
         """These replace earlier ones for the same place and key, such as `cell=rnn`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.format import Format, Parts
@@ -39,6 +40,14 @@ def _format_of(probe: Probe) -> str | None:
     return "keras" if zipped or unzipped else None
 
 
+def _companions(path: Path) -> list[Path]:
+    """The rest of an unzipped archive."""
+    folder = path.parent
+    if path.name != WEIGHTS or not (folder / CONFIG).is_file():
+        return []
+    return [folder / CONFIG, folder / METADATA, *folder.glob("assets/**/*")]
+
+
 def _rewritten_ending(checkpoint: Checkpoint) -> str:
     return ".keras" if checkpoint.has_graph else ".weights.h5" if "3" in checkpoint.form else ".h5"
 
@@ -55,7 +64,6 @@ ARCHIVE = Format(
         rewrite="rewrite.rewriter",
         read_model="model.build",
         run="run.runner",
-        folder="file.folder",
     ),
     layouts=("gemm",),
     family="keras",
@@ -66,6 +74,7 @@ ARCHIVE = Format(
     regroups_calls=True,
     reverses_backward_output=True,
     needs_extension=True,
+    companions=_companions,
     rewritten_ending=_rewritten_ending,
 )
 HDF5 = replace(

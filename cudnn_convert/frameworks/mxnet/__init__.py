@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from itertools import permutations
+from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.format import Format, Parts
 from cudnn_convert.checkpoint.settings import BOOLEAN, Key, at_least, one_of
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.frameworks.mxnet.file.files import MAGIC, is_symbol, params_of
+from cudnn_convert.frameworks.mxnet.file.files import MAGIC, is_symbol, params_of, symbol_of
 
 FACT_KEYS = {
     "epoch": at_least(0),
@@ -23,6 +24,12 @@ FACT_KEYS = {
 def _recognise(probe: Probe) -> bool:
     prefix = not probe.path.exists() and params_of(probe.path)
     return bool(probe.head.startswith(MAGIC) or is_symbol(probe.head) or prefix)
+
+
+def _companions(path: Path) -> list[Path]:
+    is_params = Probe(path).head.startswith(MAGIC)
+    params = [path] if is_params else params_of(path)[-1:] if not path.exists() else []
+    return [*params, *filter(None, map(symbol_of, params))]
 
 
 def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
@@ -46,5 +53,6 @@ MXNET = Format(
     carries=True,
     runnable=True,
     other_extensions=(".json",),
+    companions=_companions,
     rewritten_ending=_rewritten_ending,
 )

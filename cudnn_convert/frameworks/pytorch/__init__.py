@@ -31,6 +31,11 @@ def is_index(probe: Probe) -> bool:
     return b"{" in probe.head[:8] and (named or bool(_INDEX.search(probe.head)))
 
 
+def _has_no_storages(probe: Probe) -> bool:
+    names = probe.zip_names
+    return bool(names) and not any("/data/" in name for name in names)
+
+
 def _is_npz(probe: Probe) -> bool:
     names = probe.zip_names
     return bool(names and all(name.endswith(".npy") for name in names))
@@ -77,6 +82,7 @@ PYTORCH = replace(
     parts=replace(NPZ.parts, read="read.pickled", write="write.pickled"),
     extra="torch",
     holds_any_array=False,
+    lacks_tensors=_has_no_storages,
     other_extensions=(".ckpt", ".th", ".tar", ".pkl", ".pickle"),
 )
 SAFETENSORS = replace(
@@ -85,9 +91,7 @@ SAFETENSORS = replace(
     summary="safetensors with torch.nn's names, also sharded",
     extensions=(".safetensors",),
     recognise=_is_safetensors,
-    parts=replace(
-        NPZ.parts, read="read.safetensors", write="write.safetensors", folder="file.folder"
-    ),
+    parts=replace(NPZ.parts, read="read.safetensors", write="write.safetensors"),
     holds_any_array=False,
     needs_extension=True,
 )

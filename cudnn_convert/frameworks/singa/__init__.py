@@ -51,6 +51,11 @@ def _is_pickle(probe: Probe) -> bool:
     return bool(re.search(b"numpy", probe.data) and _PICKLE_MARK.search(probe.data))
 
 
+def _companions(path: Path) -> list[Path]:
+    weights = path if path.exists() else weights_of(path)
+    return [weights, weights.with_suffix(".desc")] if weights else []
+
+
 def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
     """SINGA has no GRU for the CPU."""
     return None if any(stack.cell == "gru" for stack in checkpoint.stacks) else ".zip"
@@ -66,5 +71,6 @@ SINGA = Format(
     carries=True,
     other_extensions=(".zip", ".pkl", ".pickle"),
     usual_extension=".zip",
+    companions=_companions,
     rewritten_ending=_rewritten_ending,
 )

@@ -99,6 +99,17 @@ def _only_tensorflow_names(name: str) -> bool:
     return bool(re.search(r"\.data-[0-9]{5}-of-[0-9]{5}\Z", name))
 
 
+def _companions(path: Path) -> list[Path]:
+    folder = path.parent
+    if path.name in SAVED_MODEL_NAMES:
+        inner = ("variables", "assets", "assets.extra", "debug")
+        files = [file for name in inner for file in (folder / name).rglob("*")]
+        return [*files, folder / "fingerprint.pb", folder / "keras_metadata.pb"]
+    parts = parts_of(prefix_of(path))
+    # An Estimator writes the graph that its checkpoints belong to as graph.pbtxt.
+    return [*parts, folder / STATE_NAME, folder / "graph.pbtxt"] if parts or is_table(path) else []
+
+
 def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
     endings = {"frozen graph": ".pb", "SavedModel": ""}
     return None if checkpoint.refusals else endings.get(checkpoint.form, ".ckpt")
@@ -115,7 +126,6 @@ TENSORFLOW = Format(
         write="write",
         rewrite="rewrite.rewriter",
         run="run.model",
-        folder="file.folder",
     ),
     extra="tensorflow",
     target_flags=frozenset({"--target-forget-bias"}),
@@ -125,5 +135,6 @@ TENSORFLOW = Format(
     other_extensions=(".pbtxt",),
     single_file_extension=".pb",
     checkpoint_name=lambda name: prefix_of(Path(name)).name,
+    companions=_companions,
     rewritten_ending=_rewritten_ending,
 )

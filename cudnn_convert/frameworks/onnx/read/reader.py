@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.containers import binary
 from cudnn_convert.containers.unreadable import unreadable_tensor
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
@@ -42,6 +43,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     document = OnnxFile(path)
     walk = _walk(document)
     checkpoint = Checkpoint(path, has_graph=True, document=document)
+    checkpoint.files = {binary.inside(path.parent, name) for name in document.external_files()}
     own_slots = _read_stacks(checkpoint, document, walk)
     inside: set[str] = set()
     outside: set[str] = set()

@@ -1,0 +1,28 @@
+"""What the jobs share: a source that may be packed, and a report that ends well or in an error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.errors import ConvertError
+from cudnn_convert.frameworks.locating import Located, located
+
+
+@contextmanager
+def source_of(
+    report: Report, path: Path, format_name: str | None, member: str | None = None
+) -> Iterator[Located]:
+    """Locates the checkpoint. An error goes into the report. Neither names a temporary folder."""
+    source = Located(path, path)
+    try:
+        with located(path, format_name, member) as source:
+            yield source
+    except ConvertError as error:
+        error.args = (source.for_user(str(error)),)
+        report.fail(error)
+        raise
+    finally:
+        report.reword(source.for_user)

@@ -1,0 +1,70 @@
+"""A folder of mixed artifacts, in one line."""
+
+import filecmp
+import json
+import shutil
+import zipfile
+
+import pytest
+
+from tests.cases import assert_recorded_outputs, case
+
+GPU = ("keras/cudnn_lstm_model", "tensorflow/opaque_only_meta", "mxnet/op_gru_then_relu")
+CPU = ("tensorflow/forget_bias_0_no_meta", "pytorch/zip_no_bias_relu_bf16")
+
+
+@pytest.fixture
+def release(tmp_path):
+    folder, skipped = tmp_path / "release", shutil.ignore_patterns("case.json")
+    for name in GPU:
+        shutil.copytree(case(name).folder, folder, ignore=skipped, dirs_exist_ok=True)
+    for name in CPU:
+        shutil.copytree(case(name).folder, folder / "cpu", ignore=skipped, dirs_exist_ok=True)
+    (folder / "cpu/probes.npz").unlink()
+    (folder / "README.md").write_text("A release.\n")
+    with zipfile.ZipFile(folder / "packed.zip", "w") as archive:
+        archive.write(case("keras/bidirectional").entry, "inner/tagger.h5")
+    with zipfile.ZipFile(folder / "docs.zip", "w") as archive:
+        archive.writestr("index.html", "<html>")
+    return folder
+
+
+def statuses(done, folder):
+    reports = map(json.loads, done.stdout.splitlines())
+    return {r["source"]["path"].removeprefix(f"{folder}/"): r["status"] for r in reports}
+
+
+@pytest.mark.parametrize("by_glob", [False, True])
+def test_each_checkpoint_counts_once_and_the_rest_is_skipped(release, command, tmp_path, by_glob):
+    sources, out = sorted(release.iterdir()) if by_glob else [release], tmp_path / "out"
+    done = command("convert", *sources, "--out-dir", out, "--json")
+    assert statuses(done, release) == {
+        **dict.fromkeys(["model.h5", "model.ckpt", "model-0000.params", "packed.zip"], "done"),
+        **dict.fromkeys(["cpu/model.ckpt", f"cpu/{case(CPU[1]).entry.name}"], "unchanged"),
+        **dict.fromkeys(["README.md", "probes.npz", "docs.zip"], "skipped"),
+    }
+    assert done.stderr.endswith("4 converted, 2 unchanged, 3 skipped\n")
+    names = [path.name for path in (release / "cpu").iterdir()]
+    assert filecmp.cmpfiles(release / "cpu", out / "cpu", names, shallow=False)[0] == names
+    assert_recorded_outputs(case("keras/bidirectional"), out / "packed/tagger.h5", tmp_path)
+    if not by_glob:
+        assert "needs cuDNN" in command("inspect", release, "--fail-on-cudnn", expect=1).stderr
+        assert command("inspect", out, "--fail-on-cudnn").stdout.endswith("6 inspected\n")
+
+
+def test_a_damaged_checkpoint_or_a_file_named_like_one_fails(command, tmp_path):
+    shutil.copy(case("keras/plain_convertible").entry, tmp_path / "good.h5")
+    (tmp_path / "cut.bin").write_bytes((tmp_path / "good.h5").read_bytes()[:5000])
+    (tmp_path / "page.onnx").write_text("<html>404</html>")
+    (tmp_path / "notes.txt").write_text("<html>404</html>")
+    assert statuses(command("inspect", tmp_path, "--json", expect=3), tmp_path) == {
+        "good.h5": "done",
+        "cut.bin": "failed",
+        "page.onnx": "failed",
+        "notes.txt": "skipped",
+    }
+
+
+def test_a_folder_without_a_checkpoint_is_an_error(command, tmp_path):
+    (tmp_path / "notes.txt").write_text("Nothing.\n")
+    assert "no checkpoint" in command("inspect", tmp_path, "--fail-on-cudnn", expect=3).stderr

@@ -1,0 +1,100 @@
+"""A checkpoint inside an archive, as releases ship them."""
+
+import bz2
+import gzip
+import io
+import lzma
+import shutil
+import tarfile
+import tempfile
+import zipfile
+
+import pytest
+
+import cudnn_convert
+from cudnn_convert import UnreadableSource, UsageError
+from tests.cases import assert_recorded_outputs, case
+
+KERAS = case("keras/cudnn_lstm_model")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Where archives are unpacked. It must be empty again afterwards."""
+    folder = tmp_path / "deep" / "scratch"
+    folder.mkdir(parents=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield
+    assert [path for path in folder.parent.rglob("*") if path.is_file()] == []
+
+
+def packed(recorded, folder, kind):
+    release = folder / "tree" / "release-1.0"
+    shutil.copytree(recorded.folder, release, ignore=shutil.ignore_patterns("case.json"))
+    (release / "README.md").write_text("A release.\n")
+    return shutil.make_archive(folder / "release", kind, release.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("keras/cudnn_lstm_model", "zip"),
+        ("keras/cudnn_gru_weights", "tar"),
+        ("keras/keras3_archive", "zip"),
+        ("mxnet/fused_bilstm_lm", "gztar"),
+        ("raw/lstm_1layer", "bztar"),
+        ("singa/v2_snapshot_bilstm", "xztar"),
+        ("tensorflow/cudnn_lstm_training_folder", "zip"),
+        ("tensorflow/saved_model_cudnn_lstm", "gztar"),
+        ("tensorflow/sharded_partitioned", "zip"),
+    ],
+)
+def test_it_gives_what_the_unpacked_one_gives(name, kind, tmp_path):
+    source = packed(case(name), tmp_path, kind)
+    report = assert_recorded_outputs(case(name), source, tmp_path)
+    assert report.source.path == source
+    assert "scratch" not in str(report.to_json())
+
+
+@pytest.mark.parametrize(("codec", "ending"), [(gzip, "gz"), (bz2, "bz2"), (lzma, "xz")])
+def test_one_compressed_file(codec, ending, tmp_path):
+    source = tmp_path / f"model.h5.{ending}"
+    data = codec.compress(KERAS.entry.read_bytes())
+    source.write_bytes(data)
+    assert_recorded_outputs(KERAS, source, tmp_path)
+    assert cudnn_convert.verify(source, KERAS.entry).ok
+    assert f"{source} model-cpu.keras" in cudnn_convert.inspect(source).next_command
+    source.write_bytes(data[: len(data) // 2])
+    with pytest.raises(UnreadableSource, match="damaged"):
+        cudnn_convert.inspect(source)
+
+
+def test_several_checkpoints_need_a_member(tmp_path):
+    with zipfile.ZipFile(tmp_path / "two.zip", "w") as archive:
+        archive.write(KERAS.entry, "gpu/a b.h5")
+        archive.write(case("keras/plain_convertible").entry, "cpu.h5")
+    for member in (None, "other.h5"):
+        with pytest.raises(UsageError, match=r"--member cpu\.h5, --member 'gpu/a b\.h5'"):
+            cudnn_convert.inspect(tmp_path / "two.zip", member=member)
+    assert_recorded_outputs(KERAS, tmp_path / "two.zip", tmp_path, member="gpu/a b.h5")
+
+
+def test_no_name_is_a_path_and_no_link_is_followed(tmp_path):
+    with tarfile.open(tmp_path / "odd.tar", "w") as archive:
+        for name, kind in (("link.h5", tarfile.SYMTYPE), ("hard.h5", tarfile.LNKTYPE)):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, str(KERAS.entry)
+            archive.addfile(link)
+        for name in ("../escaped.txt", str(tmp_path / "absolute.txt"), "..\\..\\windows.txt"):
+            info = tarfile.TarInfo(name)
+            info.size = 2
+            archive.addfile(info, io.BytesIO(b"hi"))
+    with pytest.raises(UnreadableSource, match="holds no checkpoint"):
+        cudnn_convert.inspect(tmp_path / "odd.tar")
+    assert not list(tmp_path.rglob("*.txt"))
+
+
+def test_the_limit_on_growth(tmp_path):
+    (tmp_path / "bomb.h5.bz2").write_bytes(bz2.compress(bytes(1 << 24)) * 20)
+    with pytest.raises(UnreadableSource, match="past the limit"):
+        cudnn_convert.inspect(tmp_path / "bomb.h5.bz2")
