@@ -55,7 +55,10 @@ def read_remark(archive: Archive, name: str) -> str:
 
 
 def write_npy(file: IO[bytes], tensor: Tensor) -> None:
-    npy_format.write_array(file, contiguous(tensor.load()), allow_pickle=False)
+    """Not through `np.save`, whose error on a full disk does not name the cause."""
+    array = contiguous(tensor.load())
+    npy_format.write_array_header_1_0(file, npy_format.header_data_from_array_1_0(array))
+    file.write(as_bytes(array))
 
 
 def write_npz(

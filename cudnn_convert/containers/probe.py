@@ -22,9 +22,9 @@ _MISTAKES = (
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _PICKLE_MARKS = (
     (
-        re.compile(rb"torch\.storage.{1,4}_load_from_bytes", re.DOTALL),
-        "PyTorch tensors that were saved with pickle.dump, which is not a supported format. "
-        "If you trust the file, load it with pickle and save it with torch.save",
+        re.compile(rb"joblib\.numpy_pickle"),
+        "a joblib file of arrays, which is not a supported format. If you trust it, load it "
+        "with joblib and save it with pickle.dump",
     ),
     (
         re.compile(rb"StructuredToParameterName@@"),

@@ -10,10 +10,11 @@ import io
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
+from cudnn_convert.containers.archive import ViewFile
 from cudnn_convert.containers.binary import Cursor
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
 from cudnn_convert.core.arrays import Array, DType
@@ -56,7 +57,7 @@ class Instance:
     add = append
 
 
-_Step = Callable[[Any], None]
+_Opcode = Callable[[Any], None]
 
 
 class InertUnpickler(pickle._Unpickler):
@@ -64,7 +65,7 @@ class InertUnpickler(pickle._Unpickler):
 
     stack: list[Any]
     read: Callable[[int], bytes]
-    dispatch: ClassVar[dict[int, _Step]] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, _Opcode]] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, file: Any, **_: Any) -> None:
         # Python 2 kept array data in `str`, which only latin-1 gives back byte for byte.
@@ -110,7 +111,7 @@ class InertUnpickler(pickle._Unpickler):
         self._tuples[id(made)] = made, size, depth
 
 
-def _measured(step: _Step) -> _Step:
+def _measured(step: _Opcode) -> _Opcode:
     def measured(unpickler: InertUnpickler) -> None:
         step(unpickler)
         unpickler._measure_tuple()
@@ -134,12 +135,39 @@ InertUnpickler.dispatch.update(
 )
 
 
-def load_pickle(data: memoryview, what: str) -> Any:
-    """The first object in the data."""
+class BoundedStream(io.BufferedReader):
+    """Mapped bytes as a fast stream. A damaged length allocates no more than they hold."""
+
+    def __init__(self, data: memoryview) -> None:
+        super().__init__(ViewFile(data))
+        self._size = len(data)
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size and min(size, self._size))
+
+
+def load_pickle(data: memoryview, what: str, persistent: Callable[[Any], Any] | None = None) -> Any:
+    """The first object in the data. `persistent` gives the object for a persistent id."""
+    return _load(BoundedStream(data), what, persistent)
+
+
+def load_pickles(data: memoryview, what: str) -> list[Any]:
+    """Every object, where `pickle.dump` was called several times on one file."""
+    file = BoundedStream(data)
+    objects = [_load(file, what)]
+    while file.peek(1):
+        objects.append(_load(file, what))
+    return objects
+
+
+def _load(file: IO[bytes], what: str, persistent: Callable[[Any], Any] | None = None) -> Any:
+    unpickler = InertUnpickler(file)
+    if persistent:
+        unpickler.persistent_load = persistent  # type: ignore[method-assign, assignment]
     try:
-        return InertUnpickler(io.BytesIO(data)).load()
-    except (EOFError, pickle.UnpicklingError) as fault:
-        raise UnreadableSource(f"{what} is a pickle that is cut off or damaged") from fault
+        return unpickler.load()
+    except (EOFError, pickle.UnpicklingError) as error:
+        raise UnreadableSource(f"{what} is a pickle that is cut off or damaged") from error
 
 
 def as_mapping(value: object) -> dict[Any, Any] | None:
@@ -157,13 +185,14 @@ def as_array(value: object) -> Array | None:
     """A pickled NumPy array or scalar of numbers; None for anything else."""
     if not isinstance(value, Instance) or value.module.split(".")[0] != "numpy":
         return None
+    axes = None
     if value.name == "_reconstruct":
         shape, kind, fortran, data = value.state[-4:]
     elif value.name == "_frombuffer":
         data, kind, shape, order = value.args[:4]
-        if order not in ("C", "F"):
-            raise UnreadableSource("a pickled array has its axes in a permuted order")
         fortran = order == "F"
+        if order == "K":  # contiguous, but with its axes in another order
+            axes = value.args[4]
     elif value.name == "scalar":
         (kind, data), shape, fortran = value.args, (), False
     else:
@@ -171,11 +200,11 @@ def as_array(value: object) -> Array | None:
     dtype = _dtype(kind)
     if dtype is None:
         return None
-    cursor = Cursor(memoryview(_bytes(data)), "a pickled array")
+    cursor = Cursor(memoryview(pickled_bytes(data)), "a pickled array")
     array = cursor.array(dtype, shape, fortran=bool(fortran))
     if cursor.remaining:
         raise UnreadableSource(f"a pickled array holds more data than its shape {shape} takes")
-    return array
+    return array if axes is None else array.transpose(axes)
 
 
 def _dtype(value: Instance) -> DType | None:
@@ -186,11 +215,12 @@ def _dtype(value: Instance) -> DType | None:
     return dtype
 
 
-def _bytes(value: object) -> bytes:
+def pickled_bytes(value: object) -> bytes:
+    """Bytes, as any protocol of Python 2 or 3 stores them."""
     if isinstance(value, Instance):  # protocols 0 to 2 call _codecs.encode(text, "latin1")
         value = value.args[0] if value.args else b""
     if isinstance(value, str):
         return value.encode("latin1")
     if not isinstance(value, bytes):
-        raise UnreadableSource("a pickled array holds no bytes")
+        raise UnreadableSource("the pickle is damaged: an array holds no bytes")
     return value

@@ -1,6 +1,5 @@
 import argparse
 import io
-import pickle
 import sys
 import zipfile
 
@@ -15,6 +14,7 @@ from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close
 from tests.containers.test_unpickle import MakesFolder
 from tests.frameworks.onnx.running import run_onnx
+from tests.frameworks.pytorch.forms import assert_equal
 from tests.modules import output_of, sequence, stack_of, torch_module
 
 FORMS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -24,10 +24,6 @@ def round_trip(tmp_path, saved, zipped=True, **options):
     torch.save(saved, tmp_path / "in.bin", _use_new_zipfile_serialization=zipped, **options)
     cudnn_convert.convert(tmp_path / "in.bin", tmp_path / "out.pt")
     return torch.load(tmp_path / "out.pt", weights_only=True)
-
-
-def assert_equal(found, expected):
-    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
 
 
 @pytest.fixture
@@ -168,12 +164,6 @@ def test_weights_outside_a_tensor_are_refused_not_lost(tmp_path, model, zipped):
             round_trip(tmp_path, {**model.state_dict(), "extra": value}, zipped)
 
 
-def test_a_plain_pickle_of_tensors_is_named_as_such(tmp_path, model):
-    (tmp_path / "in.pkl").write_bytes(pickle.dumps(model.state_dict()))
-    with pytest.raises(UnreadableSource, match=r"saved with pickle\.dump"):
-        cudnn_convert.load(tmp_path / "in.pkl")
-
-
 @FORMS
 def test_no_global_is_called(tmp_path, model, zipped):
     saved = {**model.state_dict(), "hook": MakesFolder(tmp_path / "made")}
@@ -238,13 +228,6 @@ def test_a_cut_off_file_is_named_as_such(tmp_path, model, zipped, kept):
     data = (tmp_path / "in.pt").read_bytes()
     (tmp_path / "in.pt").write_bytes(data[: int(kept * len(data))])
     with pytest.raises(UnreadableSource, match="cut off"):
-        cudnn_convert.load(tmp_path / "in.pt")
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_torchscript_is_refused(tmp_path):
-    torch.jit.script(torch_module(Shape("gru", 5, 7))).save(tmp_path / "in.pt")
-    with pytest.raises(UnreadableSource, match="TorchScript"):
         cudnn_convert.load(tmp_path / "in.pt")
 
 

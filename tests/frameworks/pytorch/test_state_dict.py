@@ -93,12 +93,6 @@ def test_layers_that_do_not_chain_are_refused(tmp_path):
         export(tmp_path, state)
 
 
-def test_weight_norm_is_refused_with_its_cure(tmp_path):
-    module = torch.nn.utils.parametrizations.weight_norm(torch_module(LSTM), "weight_hh_l0")
-    with pytest.raises(Refused, match="remove_parametrizations"):
-        export(tmp_path, arrays_of(module))
-
-
 def test_a_projection_that_torch_rejects_is_refused(tmp_path):
     with pytest.raises(ValueError, match="proj_size"):
         torch.nn.LSTM(5, 3, proj_size=3)

@@ -9,14 +9,14 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.binary import followed, map_file
 from cudnn_convert.containers.safetensors import read_tensors
-from cudnn_convert.frameworks.pytorch import entry_in
+from cudnn_convert.frameworks.pytorch import safetensors_entry_in
 from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
 from cudnn_convert.frameworks.pytorch.read.shards import read_shards, refuse_lone_shard
 from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, read_state
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
-    found = entry_in(path)
+    found = safetensors_entry_in(path)
     entry = followed(path, found) if found else path
     sharded = any(map_file(entry)[4:8])  # the top of a header's length is zero; an index is text
     checkpoint = Checkpoint(path, form="sharded" * sharded)

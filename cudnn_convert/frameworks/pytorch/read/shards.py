@@ -19,12 +19,12 @@ _SHARD_NAME = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)(\.\w+)+$")
 def read_shards(
     index: Path, read_file: Callable[[Path], Mapping[str, Tensor]]
 ) -> dict[str, Tensor]:
-    weight_map = _weight_map(index)
+    places = _weight_map(index)
     tensors: dict[str, Tensor] = {}
-    for shard in dict.fromkeys(weight_map.values()):
+    for shard in dict.fromkeys(places.values()):
         found = read_file(inside(index.parent, shard))
-        tensors |= {name: t for name, t in found.items() if weight_map.get(name, shard) == shard}
-    for name, shard in weight_map.items():
+        tensors |= {name: t for name, t in found.items() if places.get(name, shard) == shard}
+    for name, shard in places.items():
         if name not in tensors:
             raise UnreadableSource(f"{index} places {name} in {shard}, which does not hold it")
     return tensors
@@ -59,9 +59,9 @@ def _index_beside(file: Path) -> tuple[Path, int] | None:
 def _weight_map(index: Path) -> dict[str, str]:
     check_limit(index.stat().st_size, MAX_TEXT_BYTES, f"the size of {index}")
     try:
-        weight_map = dict(json.loads(index.read_bytes())["weight_map"])
-    except (ValueError, KeyError, TypeError) as fault:
-        raise UnreadableSource(f"{index} is not JSON with a weight_map: {fault}") from None
-    if not all(isinstance(shard, str) for shard in weight_map.values()):
+        places = dict(json.loads(index.read_bytes())["weight_map"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UnreadableSource(f"{index} is not JSON with a weight_map: {error}") from None
+    if not all(isinstance(shard, str) for shard in places.values()):
         raise UnreadableSource(f"the weight_map of {index} does not give a file for each tensor")
-    return weight_map
+    return places

@@ -19,6 +19,7 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch.file.metadata import Described
 from cudnn_convert.frameworks.pytorch.read.strays import paddle_refusal, stray_refusal
+from cudnn_convert.frameworks.pytorch.read.wrappers import Unwrapper
 from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, CellWeights, Stack, Variant
 
 PARTS = {
@@ -40,7 +41,7 @@ _SLOT = re.compile(
     r"(^|\.)(exp_avg|exp_avg_sq|max_exp_avg_sq|exp_inf|momentum_buffer|square_avg|acc_delta)(\.|$)"
 )
 _SLOT_OWNER = re.compile(r"opt|state\.|weight|bias")
-_WRAPPERS = re.compile(r"((state_dict|model_state_dict|model_state|module|_orig_mod)\.)+")
+_OUTER_PREFIX = re.compile(r"((state_dict|model_state_dict|model_state|module|_orig_mod)\.)+")
 
 _Cells = dict[tuple[int, int], dict[str, Tensor]]
 
@@ -55,6 +56,8 @@ class Evidence:
     """The user's code that a pickled module runs, such as "the class net.MyLSTM"."""
     modules: list[str] = field(default_factory=list)
     """The paths of all modules, also of those without tensors."""
+    spectral_dims: dict[str, int] = field(default_factory=dict)
+    """The `dim` of a pickled module's spectral norm, by the weight's name."""
 
 
 def read_state(
@@ -68,7 +71,11 @@ def read_state(
     described = evidence.described
     groups: dict[str, _Cells] = defaultdict(lambda: defaultdict(dict))
     single_cells = set()
-    for name, tensor in _true_weights(checkpoint, tensors).items():
+    state = _without_slots(checkpoint, tensors)
+    checkpoint.notes += Unwrapper(
+        state, evidence.modules, evidence.spectral_dims, lambda p: facts.about(p or ROOT_NAME)
+    ).unwrap_all()
+    for name, tensor in state.items():
         member = _MEMBER.fullmatch(name)
         if not member:
             checkpoint.tensors[name] = tensor
@@ -88,8 +95,8 @@ def read_state(
         name = prefix or unique_name(ROOT_NAME, groups)
         try:
             stack = _stack(name, groups[prefix], facts.about(name), described.get(prefix))
-        except Refused as fault:
-            checkpoint.refusals.append(str(fault))
+        except Refused as error:
+            checkpoint.refusals.append(str(error))
             continue
         own_code = evidence.own_code.get(prefix)
         if own_code or prefix not in described:
@@ -99,27 +106,18 @@ def read_state(
             message = "a single cell, exported as a stack of one layer: its names gain _l0"
             checkpoint.export_notes.append(Note("changed", name, message))
     _read_buffers(checkpoint, facts, alone=len(tensors) == 1)
-    _hint_at_wrappers(checkpoint)
+    _hint_at_prefixes(checkpoint)
 
 
 def is_stack_member(name: str) -> bool:
     return bool(_MEMBER.fullmatch(name.removesuffix("_raw")))
 
 
-def _true_weights(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without optimizer slots, and with weight drop's `_raw` matrices in their places."""
+def _without_slots(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     kept = {name: tensor for name, tensor in tensors.items() if not _is_slot(name)}
     if slots := [name for name in tensors if name not in kept]:
         message = f"{counted(len(slots), 'optimizer slot')}: {listed(slots, 2)}"
         checkpoint.notes.append(Note("dropped", "", message))
-    for raw in [name for name in kept if name.endswith("_raw") and is_stack_member(name)]:
-        prefix, dot, leaf = raw[:-4].rpartition(".")
-        # fastai keeps the true matrix on the wrapper, one level above the stack.
-        wrapped = any(f"{prefix}{dot}module.weight_ih_l0{end}" in kept for end in ("", "_raw"))
-        name = f"{prefix}{dot}{'module.' * wrapped}{leaf}"
-        stale = "; the dropped-out copy is discarded" * (name in kept)
-        checkpoint.notes.append(Note("merged", name, f"weight drop: taken from {raw}{stale}"))
-        kept[name] = kept.pop(raw)
     return kept
 
 
@@ -210,8 +208,8 @@ def _read_buffers(checkpoint: Checkpoint, facts: Facts, *, alone: bool) -> None:
             read_buffer(checkpoint, name, tensor, facts, neighbours=checkpoint.tensors)
 
 
-def _hint_at_wrappers(checkpoint: Checkpoint) -> None:
-    matches = (_WRAPPERS.match(stack.name) for stack in checkpoint.stacks)
+def _hint_at_prefixes(checkpoint: Checkpoint) -> None:
+    matches = (_OUTER_PREFIX.match(stack.name) for stack in checkpoint.stacks)
     for prefix in dict.fromkeys(match[0] for match in matches if match):
         flag = f"--rename {shlex.quote(prefix + '=')}"
         message = f"names keep the wrapper's prefix {prefix} unless you pass {flag}"

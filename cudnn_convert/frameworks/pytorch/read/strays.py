@@ -28,9 +28,9 @@ def stray_refusal(names: Collection[str]) -> str | None:
     """`names` are those of the tensors that belong to no stack."""
     if found := list(filter(_WRAPPED.search, names)):
         return (
-            f"{listed(found)}: a recurrent weight is computed from these by weight norm, pruning "
-            "or a parametrization. Remove that wrapper in PyTorch (remove_weight_norm, "
-            "prune.remove, remove_parametrizations) and save again"
+            f"{listed(found)}: a recurrent weight is computed from these by a parametrization "
+            "other than weight norm, spectral norm or pruning. Remove it in PyTorch "
+            "(torch.nn.utils.parametrize.remove_parametrizations) and save again"
         )
     if found := list(filter(_QUANTIZED.search, names)):
         return (

@@ -1,0 +1,52 @@
+"""Tells the models in a training checkpoint from the tensors that only record the training."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+
+from cudnn_convert.core.tensor import Tensor
+
+KeyPath = tuple[str, ...]
+"""The keys that lead from the top of a pickle to a value."""
+
+_TRAINING_KEY = re.compile(r"state_dict|epoch|step|iter|optim|loss|lightning", re.IGNORECASE)
+_ARGUMENTS = re.compile(r"(datamodule_)?(hyper_parameters|hparams)|args|config|cfg")
+_BOOKKEEPING = re.compile(
+    r"callbacks|loops|(.*_)?(optim|optimizer|scheduler|scaler|rng|random|history|metric|score|"
+    r"loss|losse|acc|accuracy|accuracie)s?(_.*)?",
+    re.IGNORECASE,
+)
+
+
+def training_records(
+    tensors: Mapping[KeyPath, Tensor], models: Collection[KeyPath], top_keys: Collection[str]
+) -> list[KeyPath]:
+    """Scores, random states and the like. Whatever may be a model's weights is not among them.
+
+    `models` are the paths of modules, state dicts and parameters.
+    """
+    if () in models or not any(map(_TRAINING_KEY.search, top_keys)):
+        return []
+    in_model = {path for path in tensors if any(path[:n] in models for n in range(len(path) + 1))}
+    weights = {tensors[path] for path in in_model if not _is_record(path)}
+    if not weights:
+        return []
+    matrices = {tensor.shape for tensor in weights if tensor.ndim > 1}
+    # Averaged weights may be a bare list, which only its shapes give away.
+    copies = {path[:-1] for path, tensor in tensors.items() if tensor.shape in matrices}
+
+    def is_dropped(path: KeyPath, tensor: Tensor) -> bool:
+        if path in in_model:  # a module among the arguments repeats part of the state dict
+            return _is_record(path) and tensor in weights
+        if _ARGUMENTS.fullmatch(path[0]):
+            return True
+        if len(path) > 1 and path[:-1] in copies:
+            return False
+        return tensor.size <= 1 or _is_record(path)
+
+    return [path for path, tensor in tensors.items() if is_dropped(path, tensor)]
+
+
+def _is_record(path: KeyPath) -> bool:
+    return bool(_ARGUMENTS.fullmatch(path[0]) or _BOOKKEEPING.fullmatch(path[0]))
