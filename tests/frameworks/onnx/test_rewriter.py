@@ -1,6 +1,7 @@
+import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import cudnn_convert
 from tests.cases import assert_close, case
@@ -38,7 +39,7 @@ def test_a_stray_tensor_with_the_name_of_a_stacks_is_not_carried(tmp_path):
 
 @pytest.mark.parametrize(
     ("opset", "attributes", "dtype", "cause"),
-    [(6, {}, "f4", "opset 6"), (17, {"layout": 1}, "f4", "layout=1"), (17, {}, "f8", "float64")],
+    [(6, {}, "f8", "float64"), (17, {"layout": 1}, "f4", "layout=1"), (17, {}, "f8", "float64")],
 )
 def test_a_model_that_onnxruntime_cannot_run_is_not_copied(
     tmp_path, opset, attributes, dtype, cause
@@ -51,6 +52,36 @@ def test_a_model_that_onnxruntime_cannot_run_is_not_copied(
     cudnn_convert.convert(path, tmp_path / "out.onnx", stacks_only=True)
     runnable = write(tmp_path, model_of([recurrent()], weights()), "runnable.onnx")
     assert_close(run_onnx(tmp_path / "out.onnx", X)[0], joined(run_onnx(runnable, X)[0]))
+
+
+@pytest.mark.parametrize(("kind", "opset"), [("LSTM", 6), ("GRU", 2), ("RNN", 1)])
+def test_an_old_opset_is_upgraded(tmp_path, kind, opset):
+    """The operands lie at axis 1, which has the length of the last one too."""
+    arrays = weights(kind) | {
+        "shift": np.arange(4, dtype="f4") - 2,
+        "slope": np.arange(4, dtype="f4"),
+    }
+    nodes = [
+        recurrent(kind, output="H", output_sequence=1),
+        helper.make_node("Transpose", ["H"], ["T"], perm=[0, 3, 1, 2]),
+        helper.make_node("Add", ["T", "shift"], ["S"], broadcast=1, axis=1),
+        helper.make_node("PRelu", ["S", "slope"], ["P"]),
+        helper.make_node("Tanh", ["P"], ["Y"]),
+    ]
+    path, x = write(tmp_path, model_of(nodes, arrays, opset)), np.concatenate([X, -X], axis=1)[:4]
+    assert f"opset {opset}" in cudnn_convert.inspect(path).gpu_only[0]
+    cudnn_convert.convert(path, tmp_path / "out.onnx", runtime=True)
+    today = write(tmp_path, model_of([recurrent(kind)], weights(kind)), "today.onnx")
+    y = run_onnx(today, x)[0] + arrays["shift"]
+    expected = np.tanh(np.where(y < 0, y * arrays["slope"], y)).transpose(0, 3, 1, 2)
+    assert_close(run_onnx(tmp_path / "out.onnx", x)[0], expected)
+
+
+def test_an_old_operator_that_cannot_be_upgraded_is_named(tmp_path):
+    nodes = [recurrent(output="H"), helper.make_node("GlobalLpPool", ["H"], ["Y"])]
+    path = write(tmp_path, model_of(nodes, weights(), 1))
+    with pytest.raises(cudnn_convert.Refused, match=r"opset 1.*GlobalLpPool.*--stacks-only"):
+        cudnn_convert.convert(path, tmp_path / "out.onnx")
 
 
 def test_weights_that_are_not_read_are_copied_but_stop_an_export(tmp_path):

@@ -19,6 +19,8 @@ from cudnn_convert.frameworks.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR
 from cudnn_convert.graph.onnx_cells import is_weight
 
 UNKNOWN = -1
+FIRST_RUNNABLE_OPSET = 7
+"""onnxruntime has no recurrent operators for earlier ones."""
 PRODUCER = "cudnn-convert"
 
 _PLAIN_TYPES = {*range(1, 8), *range(9, 14), *range(16, 21)}
@@ -35,8 +37,8 @@ class OnnxFile(ParsedFile):
         self._initializers: list[tuple[onnx.TensorProto, memoryview | None]] = []
         try:
             self.model = self._parse(data)
-        except DecodeError as fault:
-            raise UnreadableSource(f"{path} is damaged or nested too deeply ({fault})") from None
+        except DecodeError as error:
+            raise UnreadableSource(f"{path} is damaged or nested too deeply ({error})") from None
         if not self.model.graph.node and not self._initializers:
             raise UnreadableSource(f"{path} is no ONNX model, or is cut off: it has no graph")
 
@@ -113,14 +115,14 @@ class OnnxFile(ParsedFile):
                     pending += [value] if isinstance(value, Message) else value
         return sorted(names)
 
-    def _external(self, proto: onnx.TensorProto, due: int) -> memoryview:
+    def _external(self, proto: onnx.TensorProto, expected: int) -> memoryview:
         place = _place_of(proto)
         location = place.get("location", "")
         if location not in self._files:
             self._files[location] = map_file(inside(self._folder, location))
             self.size += len(self._files[location])
         cursor = Cursor(self._files[location], location, int(place.get("offset") or 0))
-        return cursor.take(int(place.get("length") or due))
+        return cursor.take(int(place.get("length") or expected))
 
     def _parse(self, data: memoryview) -> onnx.ModelProto:
         """The library would copy every weight, so it gets the main graph's without their data."""

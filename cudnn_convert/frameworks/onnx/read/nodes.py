@@ -10,7 +10,7 @@ import numpy as np
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.onnx.file.document import text
+from cudnn_convert.frameworks.onnx.file.document import FIRST_RUNNABLE_OPSET, text
 from cudnn_convert.frameworks.onnx.read.walk import Visit
 from cudnn_convert.graph.onnx_cells import ACTIVATIONS, LAYOUT, PEEPHOLE_ORDER
 from cudnn_convert.rnn.layout import Stored, undo_layout
@@ -31,7 +31,6 @@ _COMMON_ATTRIBUTES = {
     *("clip", "output_sequence"),
 }
 _OWN_ATTRIBUTE = {"LSTM": "input_forget", "GRU": "linear_before_reset"}
-_FIRST_OPSET_WITH_KERNELS = 7
 
 SharedCells = dict[object, list[CellWeights]]
 
@@ -65,15 +64,13 @@ def read_node(name: str, visit: Visit, shared: SharedCells) -> Stack:
 def why_not_runnable(visit: Visit, opset: int) -> str | None:
     """What ONNX allows in a recurrent node, but onnxruntime does not run."""
     w = visit.input(1)
-    if opset < _FIRST_OPSET_WITH_KERNELS:
-        return f"opset {opset}"
     if visit.attributes.get("layout"):
         return "layout=1"
     if "hidden_size" not in visit.attributes:
         return "no hidden_size"
     if w and w.tensor and w.tensor.dtype.name not in ("float16", "float32"):
         return f"{w.tensor.dtype.name} weights"
-    return None
+    return f"opset {opset}" if opset < FIRST_RUNNABLE_OPSET else None
 
 
 def _weights(name: str, visit: Visit, directions: int) -> dict[str, Tensor]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from cudnn_convert.containers.archive import Archive
+from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.containers.unpickle import Global, Instance
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.pytorch import FLAT_PROGRAM
@@ -56,8 +56,12 @@ def _flat_program(archive: Archive) -> Program:
         f"{stem}.pt" if f"{stem}.pt" in archive.members else f"{stem}.json"
         for stem in ("serialized_state_dict", "serialized_constants")
     )
-    graph = json.loads(archive.read(FLAT_PROGRAM))["graph_module"]
+    graph = _json(archive, FLAT_PROGRAM)["graph_module"]
     return Program("model", graph, *(_saved(archive, member) for member in parts))
+
+
+def _json(archive: Archive, member: str) -> Any:
+    return parse_json(archive.read(member), member)
 
 
 def _saved(archive: Archive, member: str) -> Any:
@@ -77,14 +81,14 @@ class _Package:
         for member in self._archive.members:
             if member.startswith(start) and member.endswith(".json"):
                 name = member.removeprefix(start).removesuffix(".json")
-                graph = json.loads(self._archive.read(member))["graph_module"]
+                graph = _json(self._archive, member)["graph_module"]
                 yield Program(name, graph, *(self._part(name, p) for p in ("weights", "constants")))
 
     def _part(self, program: str, part: str) -> Any:
         folder = f"{self._folder}/data/{part}"
         if f"{folder}/{program}.pt" in self._archive.members:  # PyTorch 2.8
             return _saved(self._archive, f"{folder}/{program}.pt")
-        config = json.loads(self._archive.read(f"{folder}/{program}_{part}_config.json"))["config"]
+        config = _json(self._archive, f"{folder}/{program}_{part}_config.json")["config"]
         return {name: self._value(folder, entry) for name, entry in config.items()}
 
     def _value(self, folder: str, entry: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.rnn.stack import GATES, PLAIN_CELL, Stack
 
@@ -49,15 +50,15 @@ def decode(text: str | None) -> dict[str, Described]:
     if text is None:
         return {}
     try:
-        document = json.loads(text)
+        document = parse_json(text, f"the file's {KEY} metadata")
         if document["version"] not in (1, VERSION):
             raise UnreadableSource(
                 f"the file's {KEY} metadata has version {document['version']}: "
                 "a later cudnn-convert wrote it, so upgrade"
             )
         described = {prefix: Described(**facts) for prefix, facts in document["stacks"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as fault:
-        raise UnreadableSource(f"the file's {KEY} metadata is damaged ({fault!r})") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UnreadableSource(f"the file's {KEY} metadata is damaged ({error!r})") from None
     if any(facts.cell not in (*GATES, PLAIN_CELL) for facts in described.values()):
         raise UnreadableSource(f"the file's {KEY} metadata names an unknown cell")
     return described

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import inside
+from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.containers.limits import MAX_TEXT_BYTES, check_limit
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
@@ -59,7 +59,7 @@ def _index_beside(file: Path) -> tuple[Path, int] | None:
 def _weight_map(index: Path) -> dict[str, str]:
     check_limit(index.stat().st_size, MAX_TEXT_BYTES, f"the size of {index}")
     try:
-        places = dict(json.loads(index.read_bytes())["weight_map"])
+        places = dict(parse_json(index.read_bytes(), str(index))["weight_map"])
     except (ValueError, KeyError, TypeError) as error:
         raise UnreadableSource(f"{index} is not JSON with a weight_map: {error}") from None
     if not all(isinstance(shard, str) for shard in places.values()):
