@@ -26,11 +26,6 @@ _PICKLE_MARKS = (
         "a joblib file of arrays, which is not a supported format. If you trust it, load it "
         "with joblib and save it with pickle.dump",
     ),
-    (
-        re.compile(rb"StructuredToParameterName@@"),
-        "a PaddlePaddle state dict, which is not a supported format: "
-        "export the model with paddle2onnx and convert that",
-    ),
 )
 
 

@@ -6,11 +6,14 @@ from cudnn_convert.checkpoint.format import Format
 from cudnn_convert.checkpoint.settings import KEYS, Key, Setting
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import (
+    chainer,
     cntk,
     cudnn,
+    flax,
     keras,
     mxnet,
     onnx,
+    paddle,
     pytorch,
     singa,
     tensorflow,
@@ -18,9 +21,12 @@ from cudnn_convert.frameworks import (
 )
 
 # Detection tries them in this order, so those without a magic number come last.
+# Paddle and Chainer pick their own files out of the containers that later formats take whole.
 FORMATS = {
     entry.name: entry
     for entry in (
+        paddle.PADDLE,
+        chainer.CHAINER,
         pytorch.PYTORCH,
         pytorch.SAFETENSORS,
         pytorch.NPZ,
@@ -30,6 +36,7 @@ FORMATS = {
         mxnet.MXNET,
         cntk.CROSSTALK,
         singa.SINGA,
+        flax.FLAX,
         torch7.TORCH7,
         cntk.CNTK,
         onnx.ONNX,

@@ -96,7 +96,9 @@ def test_names_from_a_file_cannot_steer_the_terminal(command, tmp_path):
         assert not any(line.lstrip().startswith("::") for line in text.splitlines())
 
 
-@pytest.mark.parametrize("target", [name for name in FORMATS if name != "crosstalk"])
+@pytest.mark.parametrize(
+    "target", [name for name, f in FORMATS.items() if f.is_written and name != "crosstalk"]
+)
 def test_a_full_disk_leaves_the_old_file(command, tmp_path, target):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))

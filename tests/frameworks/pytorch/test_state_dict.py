@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 import cudnn_convert
-from cudnn_convert import Refused, UnreadableSource
+from cudnn_convert import Refused
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import DATA, assert_close, assert_recorded_outputs, case, convertible, run_in_torch
 from tests.modules import arrays_of, output_of, sequence, torch_module
@@ -125,16 +125,16 @@ def test_a_models_buffer_with_a_slots_name_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "error", "cause"),
+    ("name", "form", "cause"),
     [
-        ("chainer.npz", Refused, "under Chainer's names"),
-        ("paddle.safetensors", Refused, "PaddlePaddle's weights"),
-        ("paddle.pdparams", UnreadableSource, "a PaddlePaddle state dict"),
+        ("chainer.npz", "npz", "under Chainer's names"),
+        ("paddle.safetensors", "safetensors", "--from paddle"),
     ],
 )
-def test_other_frameworks_files_are_refused_by_name(tmp_path, name, error, cause):
-    with pytest.raises(error, match=cause):
-        cudnn_convert.convert(DATA / "pytorch" / "foreign" / name, tmp_path / "out.safetensors")
+def test_other_frameworks_files_are_not_read_as_torchs(tmp_path, name, form, cause):
+    source = DATA / "pytorch" / "foreign" / name
+    with pytest.raises(Refused, match=cause):
+        cudnn_convert.convert(source, tmp_path / "out.safetensors", source_format=form)
 
 
 @pytest.mark.parametrize("suffix", LOADERS)

@@ -65,6 +65,6 @@ def paddle_refusal(names: Collection[str], stated_format: str | None) -> str | N
     if not signs:
         return None
     return (
-        f"these are PaddlePaddle's weights, as shown by {listed(signs, 2)}. They are not read, "
-        "since their shapes are not torch.nn's; export the model with paddle2onnx and convert that"
+        f"these are PaddlePaddle's weights, as shown by {listed(signs, 2)}. Their shapes are not "
+        "torch.nn's: pass --from paddle, which reads one file from paddle.save"
     )
