@@ -137,6 +137,11 @@ def _read(path: Path, origin: Format, options: Options) -> Checkpoint:
 
 
 def _mode(source: Checkpoint, target: Format, options: Options) -> Mode:
+    if not target.is_written:
+        raise UsageError(
+            f"{target.name} is only read: give the output an extension such as .safetensors, "
+            "or name another format with --to"
+        )
     if options.stacks_only:
         return "export"
     mode: Mode = "export"

@@ -14,11 +14,6 @@ _WHOLE_MODEL_FLAGS = ("--input-shape", "--model", "--streaming")
 
 def checked_options(options: Options, origin: Format, target: Format) -> Options:
     """With their defaults filled in."""
-    if not target.is_written:
-        raise UsageError(
-            f"{target.name} is only read: give the output an extension such as .safetensors, "
-            "or name another format with --to"
-        )
     if not options.inputs and (options.batch_first or options.lengths is not None):
         raise UsageError("--batch-first and --lengths describe --inputs and --expect")
     layout = options.layout or target.layouts[0]

@@ -43,7 +43,8 @@ def _cell(stack: Stack) -> Verbatim:
 
 def constructor(layer: layers.Layer) -> str:
     if layer.may_be:
-        return f"...  # {constructor(replace(layer, may_be=None))} or {constructor(layer.may_be)}"
+        first, second = constructor(replace(layer, may_be=None)), constructor(layer.may_be)
+        return first if first == second else f"...  # {first} or {second}"
     size = next(iter(layer.weights.values())).shape
     match layer:
         case layers.Linear():
@@ -62,7 +63,9 @@ def constructor(layer: layers.Layer) -> str:
         case layers.LayerNorm():
             axes = tuple(range(-len(size), 0)) if size[1:] else None
             epsilon = _stated(layer, "epsilon", layer.epsilon)
-            return call_text("nn.LayerNorm", epsilon, reduction_axes=axes, feature_axes=axes)
+            return call_text(
+                "nn.LayerNorm", epsilon=epsilon, reduction_axes=axes, feature_axes=axes
+            )
         case layers.GroupNorm():
             groups = _stated(layer, "groups", layer.groups)
             epsilon = _stated(layer, "epsilon", layer.epsilon)

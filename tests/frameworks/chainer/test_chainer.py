@@ -127,3 +127,10 @@ def test_an_npz_with_like_names_is_not_claimed(tmp_path):
 def test_it_is_only_read(tmp_path):
     with pytest.raises(UsageError, match="only read"):
         cudnn_convert.convert(case("chainer/lstm_npz").entry, tmp_path / "model.cpu")
+
+
+def test_in_a_release_folder_it_is_unchanged(command, tmp_path):
+    source = case("chainer/lstm_npz").entry
+    done = command("convert", source, "--out-dir", tmp_path)
+    assert "unchanged" in done.stdout
+    assert (tmp_path / source.name).read_bytes() == source.read_bytes()
