@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
-from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_limit
+from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.keras.file.classes import (
@@ -37,23 +36,12 @@ _NOT_ENVELOPE = ("class_name", "config", "name", "inbound_nodes")
 
 
 def load_json(text: str | bytes, what: str) -> dict[str, Any]:
-    check_limit(len(text), MAX_TEXT_BYTES, f"the size of {what}")
     try:
-        document = json.loads(text, object_hook=_untagged)
-    except (ValueError, RecursionError) as fault:
+        document = parse_json(text, what, _untagged)
+    except ValueError as fault:
         raise UnreadableSource(f"{what} is not valid JSON: {fault}") from None
     if not isinstance(document, dict):
         raise UnreadableSource(f"{what} is not a JSON object")
-    level: list[Any] = [document]
-    depth = 0
-    while level := [
-        item
-        for parent in level
-        for item in (parent.values() if isinstance(parent, dict) else parent)
-        if isinstance(item, dict | list)
-    ]:
-        depth += 1
-        check_limit(depth, MAX_DEPTH, f"the nesting of {what}")
     return document
 
 

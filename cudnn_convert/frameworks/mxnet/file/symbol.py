@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_TEXT_BYTES, check_limit
+from cudnn_convert.containers.json_text import parse_json
+from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
 from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.mxnet.file.aliases import ATTRIBUTES, KINDS
@@ -191,9 +192,8 @@ def passed_on(ref: Ref, also: Sequence[str] = ()) -> Ref:
 
 
 def parse_symbol(data: memoryview, what: str) -> Symbol:
-    check_limit(len(data), MAX_TEXT_BYTES, f"the size of {what}")
     with _blaming(what):
-        return _parse(json.loads(bytes(data)), what)
+        return _parse(parse_json(bytes(data), what), what)
 
 
 def parse_graph(document: Any, what: str) -> Symbol:

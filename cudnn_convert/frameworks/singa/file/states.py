@@ -11,6 +11,7 @@ from typing import Any
 
 from cudnn_convert.containers.archive import Archive, new_member
 from cudnn_convert.containers.binary import map_file
+from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.containers.npy import read_npz, write_npz
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
@@ -48,7 +49,7 @@ def read_states(data: memoryview, what: str) -> dict[str, State]:
     if strays := [name for name in arrays.members if not name.endswith(".npy")]:
         raise UnreadableSource(f"{what} is damaged: {strays[0]} in {TENSORS_MEMBER} is no array")
     tensors = read_npz(arrays)
-    attributes = json.loads(archive.read(_ATTRIBUTES_MEMBER))
+    attributes = parse_json(archive.read(_ATTRIBUTES_MEMBER), f"{_ATTRIBUTES_MEMBER} in {what}")
     if missing := [name for name in attributes if name not in tensors]:
         raise UnreadableSource(f"{what} is damaged: it lists {missing[0]}, but does not hold it")
     states = {}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
+from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.file.files import companion, parse_file
 from cudnn_convert.frameworks.tensorflow.file.library import KerasMetadata
@@ -24,7 +24,7 @@ def layer_configs(document: TensorFlowFile) -> dict[str, dict[str, Any]]:
         texts = {number: node.user_object.metadata for number, node in enumerate(nodes)}
     paths = document.objects.paths
     return {
-        paths[number]: json.loads(text, object_hook=_without_tuples)
+        paths[number]: parse_json(text, "the Keras metadata", _without_tuples)
         for number, text in texts.items()
         if text and number in paths
     }
