@@ -24,7 +24,7 @@ def formats(as_json: bool) -> int:
         return 0
     rows = [
         [f.name, " ".join(f.extensions) or "-", " ".join(f.layouts), f.extra or "-", f.summary]
-        for f in FORMATS.values()
+        for _, f in sorted(FORMATS.items())
     ]
     Terminal().print_lines(table([["format", "extensions", "layouts", "needs", "files"], *rows]))
     return 0

@@ -154,7 +154,7 @@ def test_a_terminal_gets_a_bar_on_long_work(tmp_path, no_color):
 
 
 def test_formats_version_help_and_completion(command):
-    assert len(json.loads(command("formats", "--json").stdout)["formats"]) == 13
+    assert len(json.loads(command("formats", "--json").stdout)["formats"]) == len(FORMATS)
     assert command("--version").stdout.startswith("cudnn-convert 0.")
     assert "Examples:" in command("convert", "--help").stdout
     words = {"COMP_WORDS": "cudnn-convert convert --to saf", "COMP_CWORD": "3"}
