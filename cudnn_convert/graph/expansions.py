@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
+from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.graph import functional, layers, masks, shaping, windows
 from cudnn_convert.graph.native import native_stack
@@ -56,12 +58,19 @@ def unpack_steps(layer: layers.UnpackSteps, y: Value, mask: Value, before: Value
 
 
 def placeholder(
-    layer: layers.Placeholder, inputs: Sequence[Value], shapes: Sequence[Dims]
+    layer: layers.Placeholder,
+    inputs: Sequence[Value],
+    shapes: Sequence[Dims],
+    dtypes: Sequence[DType | None] = (),
 ) -> list[Value]:
-    """Calls a layer whose computation is unknown, and whose outputs have these shapes."""
+    """Calls a layer whose computation is unknown, and whose outputs have these shapes.
+
+    An output without a type has the graph's.
+    """
     graph = inputs[0].graph
+    pairs = zip_longest(shapes, dtypes)
     return graph.call(
-        layer, inputs, lambda: [graph.fresh("output", graph.dtype, s) for s in shapes]
+        layer, inputs, lambda: [graph.fresh("output", t or graph.dtype, s) for s, t in pairs]
     )
 
 

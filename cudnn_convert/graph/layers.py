@@ -229,3 +229,7 @@ class Placeholder(Layer):
     """Its class in the source."""
     config: Mapping[str, Any]
     own_weights: Mapping[str, Tensor]
+    arguments: Sequence[str] = ()
+    """The names of its inputs, if the source gives them any."""
+    stacks: Sequence[str] = ()
+    """The names of the stacks whose weights are among its own."""

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+import torch
+from safetensors.torch import load_file
 
 import cudnn_convert
 from tests.differential.models import BATCH, run
 from tests.frameworks.onnx.running import run_onnx
+from tests.frameworks.pytorch.module.running import run_module, to_module
 
-TARGETS = ("onnx", "keras", "h5", "safetensors")
+TARGETS = ("onnx", "py", "keras", "h5", "safetensors")
 FAULTS = ("wrong", "unloadable", "failed")
 _TOLERANCE = 3e-4
 
@@ -38,6 +41,9 @@ def judge(sample, source, target):
         return Verdict("unjudged", "Keras cannot save the model")
     output = source.with_name(f"output.{target}")
     try:
+        if target == "py":
+            _, model = to_module(source, source.parent)
+            return _compare(run_module(model, *sample.inputs), sample.outputs)
         report = cudnn_convert.convert(source, output, force=True)
     except cudnn_convert.Refused as refusal:
         return Verdict("refused", str(refusal))
@@ -105,9 +111,6 @@ def _check_h5(sample, output, report):
 
 def _check_stacks(sample, output, report):
     """torch.nn runs each stack that is one whole Keras layer; Keras steps that layer's cells."""
-    import torch
-    from safetensors.torch import load_file
-
     tensors = load_file(output)
     layers = {layer.name: layer for layer in sample.model._flatten_layers()}
     found, expected = [], []

@@ -17,4 +17,5 @@ def test_right_or_refused(seed, tmp_path):
         verdicts = {target: judge(sample, source, target) for target in TARGETS}
     faults = {target: verdict for target, verdict in verdicts.items() if verdict.kind in FAULTS}
     assert faults == {}, "\n".join(sample.recipe)
-    assert verdicts["onnx"].kind == "right", verdicts["onnx"].detail
+    for target in ("onnx", "py"):
+        assert verdicts[target].kind == "right", verdicts[target].detail

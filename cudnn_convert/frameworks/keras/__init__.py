@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.format import Format, Parts
-from cudnn_convert.checkpoint.settings import BOOLEAN, Key
+from cudnn_convert.checkpoint.settings import BOOLEAN, Key, at_least
 from cudnn_convert.containers.probe import Probe
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -24,6 +24,9 @@ def _version(text: str) -> str:
 FACT_KEYS = {
     # Whether a gelu, swish or mish from before Keras had one is the function that it has today.
     "builtin_activations": BOOLEAN,
+    # Of a placeholder: whether its output carries a mask, and how many axes that output has.
+    "keeps_mask": BOOLEAN,
+    "output_rank": at_least(1),
     "keras_version": Key(_version, "a version of Keras, such as 2.3.1 or 3.10"),
     # Whether a masked Bidirectional gives zeros at padded steps. If not, it repeats a state.
     "zero_output_for_mask": BOOLEAN,

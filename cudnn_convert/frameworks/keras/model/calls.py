@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -12,9 +12,10 @@ from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
+from cudnn_convert.frameworks.keras.model.recorded_shapes import RecordedOutput, recorded_outputs
 from cudnn_convert.frameworks.keras.read.extra_weights import as_builtin
 from cudnn_convert.graph.layers import Layer
-from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
+from cudnn_convert.graph.nodes import BOOL, Dims, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 _IDLE_OPTION = re.compile(
@@ -50,6 +51,23 @@ class Flow:
         return other
 
 
+@dataclass(frozen=True)
+class Choices:
+    """What a pass takes the placeholders' outputs to be, by their names."""
+
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    any_rank: Container[str] = ()
+    """Those whose rank does not change the code that follows."""
+    widths: Mapping[str, int | None] = field(default_factory=dict)
+    keeping_masks: Container[str] = ()
+
+    def dims(self, name: str) -> Dims:
+        """Those after the batch."""
+        rank = self.ranks.get(name, 2)
+        middle = ["..."] if name in self.any_rank else [None] * (rank - 2)
+        return [*middle, self.widths.get(name)] if rank > 1 else []
+
+
 @dataclass
 class ModelContext:
     """One pass over a model."""
@@ -58,10 +76,17 @@ class ModelContext:
     document: KerasFile
     repeating: list[KerasLayer]
     """The Bidirectional layers that repeat an output at padded steps, although most give zeros."""
+    choices: Choices
     on_trial: bool = False
     """Whether axes are free that the file fixes: a layer that needs their size must fail."""
     ids: list[Value] = field(default_factory=list)
     """The values that index an embedding."""
+    placeholders: dict[KerasLayer, None] = field(default_factory=dict)
+    """The layers that became one, in their order."""
+    placeholder_outputs: dict[str, list[Value]] = field(default_factory=dict)
+    """By name, with a value for each call."""
+    masked_placeholders: set[str] = field(default_factory=set)
+    """Those that a mask reaches, or that may make one."""
     calls: int = 0
     never_trains: bool = False
     """Whether the current layer, or a model around it, was called with `training=False`."""
@@ -73,6 +98,13 @@ class ModelContext:
     @cached_property
     def stacks(self) -> dict[str, Stack]:
         return {stack.name: stack for stack in self.builder.source.stacks}
+
+    @cached_property
+    def _recorded(self) -> dict[KerasLayer, list[RecordedOutput | None]]:
+        return recorded_outputs(self.document.model)
+
+    def recorded_outputs(self, layer: KerasLayer) -> list[RecordedOutput | None]:
+        return self._recorded.get(layer, [None])
 
     @cached_property
     def frozen(self) -> set[KerasLayer]:
@@ -200,6 +232,12 @@ class KerasCall:
     def require_sizes(self, x: Value, *axes: int) -> None:
         if self.context.on_trial and any(x.shape[axis] is None for axis in axes):
             raise ShapeError("it needs the size of a free axis")
+
+    def needs_code(self, reason: str) -> Unsupported:
+        """The refusal of something that --placeholders would stand in for."""
+        if self.builder.options.to == "torch-module":
+            reason += "; --placeholders leaves a class for you to fill in"
+        return Unsupported(reason)
 
     def hint(self, message: str) -> None:
         self.builder.notes.append(Note("hint", self.layer.path, message))

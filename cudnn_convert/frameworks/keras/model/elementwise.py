@@ -17,6 +17,7 @@ from cudnn_convert.frameworks.keras.model.calls import (
     keeping_mask,
 )
 from cudnn_convert.frameworks.keras.model.masks import any_along, differs, zeroed
+from cudnn_convert.frameworks.keras.model.placeholders import activation_placeholder
 from cudnn_convert.frameworks.keras.read.cells import activation_name
 from cudnn_convert.frameworks.keras.read.layers import config_numbers
 from cudnn_convert.graph import functional, shaping
@@ -49,11 +50,15 @@ def activate(at: KerasCall, x: Value, key: str = "activation") -> Value:
         y = ACTIVATION_LAYERS[kind](inner)
         inner.refuse_unread()
         return y
-    if (name := activation_name(given)) is None:
-        raise Unsupported("a custom activation")
+    name = activation_name(given) or ""
+    name = RENAMED_ACTIVATIONS.get(name, name)
     if name == "hard_sigmoid":
         return x.op("HardSigmoid", alpha=at.context.document.defaults.hard_sigmoid_slope, beta=0.5)
-    return x if name == "linear" else functional.activation(x, RENAMED_ACTIVATIONS.get(name, name))
+    if name in functional.ACTIVATIONS:
+        return x if name == "linear" else functional.activation(x, name)
+    if at.builder.options.placeholders:
+        return activation_placeholder(at, x, given)
+    raise at.needs_code(f"the activation {name}" if name else "a custom activation")
 
 
 def _dense(at: KerasCall) -> Value:

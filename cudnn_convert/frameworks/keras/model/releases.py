@@ -9,7 +9,8 @@ from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks.keras.file.model import KerasFile
-from cudnn_convert.graph.nodes import Loop, Primitive, all_nodes
+from cudnn_convert.graph.layers import Placeholder
+from cudnn_convert.graph.nodes import LayerCall, Loop, Primitive, all_nodes
 
 _CANDIDATES = {
     2: ("2.15", "2.9", "2.4", "2.3.1", "2.2.4", "2.2.2"),
@@ -31,7 +32,7 @@ def with_release(
     about, candidates = facts.about(""), _CANDIDATES[document.major]
     version = about.given("keras_version")
     if version is None:
-        graphs = (_computation(build(replace(document, version=each))) for each in candidates)
+        graphs = (computation(build(replace(document, version=each))) for each in candidates)
         first = next(graphs)
         if all(graph == first for graph in graphs):
             return document
@@ -41,19 +42,21 @@ def with_release(
     return replace(document, version=version)
 
 
-def _computation(builder: Builder) -> list[object]:
+def computation(builder: Builder) -> list[object]:
     """What the outputs depend on, without the names, which unused nodes may have shifted."""
     terms: dict[str, object] = {
         x.name: (a.dtype, a.shape, a.tobytes()) for x, a in builder.literals.items()
     }
     for node in all_nodes(builder.nodes):
-        # A loop's body follows from its layer alone.
-        if isinstance(node, Primitive | Loop):
-            kind = (
-                (node.kind, repr(node.attributes))
-                if isinstance(node, Primitive)
-                else node.backwards
-            )
-            term = hash((kind, *(x and terms.get(x.name, x.name) for x in node.inputs)))
-            terms |= {y.name: (term, index) for index, y in enumerate(node.outputs)}
+        kind: object
+        if isinstance(node, Primitive):
+            kind = node.kind, repr(node.attributes)
+        elif isinstance(node, Loop):
+            kind = node.backwards  # its body follows from its layer alone
+        elif isinstance(node, LayerCall) and isinstance(node.layer, Placeholder):
+            kind = node.layer.name
+        else:
+            continue  # the layer's expansion follows
+        term = hash((kind, *(x and terms.get(x.name, x.name) for x in node.inputs)))
+        terms |= {y.name: (term, index) for index, y in enumerate(node.outputs)}
     return [*builder.failures, *(terms[value.name] for value in builder.outputs)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from cudnn_convert.checkpoint.builder import MISSING
 from cudnn_convert.containers.limits import check_limit
-from cudnn_convert.frameworks.keras.file.classes import is_namesake
+from cudnn_convert.frameworks.keras.file.classes import RECURRENT, is_namesake
 from cudnn_convert.frameworks.keras.file.graph import bound_inputs, calls_as_run
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
@@ -33,6 +33,7 @@ from cudnn_convert.frameworks.keras.model.calls import (
 )
 from cudnn_convert.frameworks.keras.model.masks import any_along, handed_on
 from cudnn_convert.frameworks.keras.model.op_layers import operation_for
+from cudnn_convert.frameworks.keras.model.placeholders import placeholder
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 
@@ -87,17 +88,23 @@ def call_layer(
     operation = operation_for(known)
     function = operation or LAYERS.get(known.kind) or augmentation.function_for(known)
     path = layer.path or layer.name
+    has_custom_cell = known.kind in RECURRENT and not all(part.builtin for part in known.walk())
+    if context.builder.options.placeholders and (function is None or has_custom_cell):
+        function = placeholder
+        context.placeholders[layer] = None
 
     def run() -> list[Flow]:
-        if function is None:
-            raise Unsupported(_why_unknown(layer))
         call = Call(args, dict(kwargs))
-        call = call if operation else with_keywords(known, call)
+        call = (
+            with_keywords(known, call) if function not in (None, operation, placeholder) else call
+        )
         at = KerasCall(context, layer, call.args, call.kwargs)
-        if not operation:
+        if function is None:
+            raise at.needs_code(_why_unknown(layer))
+        if function not in (operation, placeholder):
             at.refuse_constants()
         if _LOST in flat([args, dict(kwargs)]) and function not in (_model, _time_distributed):
-            return _check_options(function, layer, at)
+            return [_LOST] if function is placeholder else _check_options(function, layer, at)
         with context.builder.scope(path, layer not in context.frozen), _training_mode(at):
             return _results(function, at)
 
@@ -124,12 +131,13 @@ def _why_unknown(layer: KerasLayer) -> str:
         return "it is a custom layer with the name of one of Keras's"
     if layer.config.get("quantization_config") or "_from_" in str(layer.config.get("dtype")):
         return "it is quantized: convert the model as it was before quantize()"
-    return ""
+    return "this kind of layer is not supported"
 
 
 def _results(function: LayerFunction, at: KerasCall) -> list[Flow]:
     result = function(at)
-    at.refuse_unread()
+    if function is not placeholder:  # which carries all that it is given
+        at.refuse_unread()
     return [Flow(result)] if isinstance(result, Value) else flat(result)
 
 

@@ -87,11 +87,15 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
 
 
 def _require_torch_form(stack: Stack) -> None:
-    stack.require_standard("torch.nn")
+    try:
+        stack.require_standard("torch.nn")
+    except Refused as refusal:
+        advice = "Convert to a .py file instead: PyTorch source gets a class for such a cell"
+        raise Refused(f"{refusal}. {advice}") from None
     if stack.shape.proj_size >= stack.shape.hidden_size:
         raise Refused(
             f"{stack.name} projects {stack.shape.hidden_size} units to {stack.shape.proj_size}, "
-            "but nn.LSTM takes only a smaller projection. ONNX and Keras can hold it"
+            "but nn.LSTM takes only a smaller projection. A .py file, ONNX and Keras can hold it"
         )
 
 

@@ -134,7 +134,7 @@ def test_half_precision_keeps_large_ids_exact(keras, nn, compare):
 def test_a_loop_is_not_written_in_half_precision(keras, nn, compare):
     model = keras.Sequential([keras.Input((None, 4)), nn.GRU(2, activation="gelu")])
     report = compare(model, numbers(3, 6, 4), dtype="float16")
-    assert any("Scan in float16" in note.message for note in report.notes)
+    assert any("widened to float32" in note.message for note in report.notes)
 
 
 def test_every_unsupported_layer_is_named(keras, nn, saved, tmp_path):

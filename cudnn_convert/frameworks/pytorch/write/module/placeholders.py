@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.names import UniqueNames
-from cudnn_convert.frameworks.pytorch.write.module.function import Function, fresh_weight
+from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.pytorch.write.module.function import (
+    Function,
+    dtype_code,
+    fresh_weight,
+)
 from cudnn_convert.frameworks.pytorch.write.module.source import Module, attribute_name
 from cudnn_convert.frameworks.pytorch.write.syntax import (
     INDENT,
+    RESERVED,
     Code,
     call,
     definition_lines,
@@ -21,41 +28,57 @@ from cudnn_convert.graph.nodes import LayerCall, Value
 
 
 def placeholder_call(f: Function, node: LayerCall, layer: Placeholder) -> Code:
+    """Adds the layer's class to the file and a module of it to the model, and gives its call."""
     names = UniqueNames(["config"])
     weights = {
         names.claim(attribute_name(identifier(name, "weight"))): tensor
         for name, tensor in layer.own_weights.items()
     }
-    inputs = list(node.used_values())
-    parameters = UniqueNames(["self"])
-    arguments = [parameters.claim("mask" if x.dtype.kind == "b" else "x") for x in inputs]
-    kind = identifier(layer.kind, "Layer")
-    message = f"Write {kind}.forward: the file does not hold its code."
-    result = "tuple[Tensor, ...]" if node.outputs[1:] else "Tensor"
+    words = identifier(layer.kind, "Layer").split("_")
+    kind = identifier("".join(word[:1].upper() + word[1:] for word in words), "Layer")
     lines = [
         "class {name}(nn.Module):",
-        f'{INDENT}"""A placeholder with the weights and config of a layer of your own."""',
+        f'{INDENT}"""A placeholder for code of your own. Its weights have the source\'s shapes."""',
         "",
-        f"{INDENT}def __init__(self) -> None:",
-        f"{INDENT * 2}super().__init__()",
-        *statement_lines("self.config = ", literal(layer.config).text, 2),
-        *(
-            line
-            for name, tensor in weights.items()
-            for line in statement_lines(
-                f"self.{name} = ", call("nn.Parameter", fresh_weight(name, tensor)).text, 2
-            )
-        ),
-        "",
+        *_constructor(layer, weights),
+        *_forward(node, layer, kind),
+    ]
+    name = f.file.define(kind, "\n".join(lines))
+    module = Module(call(name), weights, () if node.scope.trainable else ("",))
+    attribute = f.owner.attribute(layer.name or node.scope.path, "custom", module)
+    path = f.owner.path_of(attribute)
+    f.file.placeholders[path] = name
+    f.file.stacks |= dict.fromkeys(layer.stacks, (path, False))
+    return call(attribute.text, *map(f.tensor, node.used_values()))
+
+
+def _constructor(layer: Placeholder, weights: Mapping[str, Tensor]) -> list[str]:
+    if not (weights or layer.config):
+        return []
+    lines = [f"{INDENT}def __init__(self) -> None:", f"{INDENT * 2}super().__init__()"]
+    if layer.config:
+        lines += statement_lines("self.config = ", literal(layer.config).text, 2)
+    for name, tensor in weights.items():
+        if is_float(tensor.dtype):
+            parameter = call("nn.Parameter", fresh_weight(name, tensor))
+            lines += statement_lines(f"self.{name} = ", parameter.text, 2)
+        else:
+            blank = call("torch.zeros", tensor.shape, dtype=dtype_code(tensor.dtype))
+            lines += statement_lines("", call("self.register_buffer", name, blank).text, 2)
+    return [*lines, ""]
+
+
+def _forward(node: LayerCall, layer: Placeholder, kind: str) -> list[str]:
+    inputs, names = list(node.used_values()), UniqueNames(RESERVED)
+    wanted = layer.arguments or ["mask" if x.dtype.kind == "b" else "x" for x in inputs]
+    arguments = [names.claim(identifier(name, "x")) for name in wanted]
+    result = "tuple[Tensor, ...]" if node.outputs[1:] else "Tensor"
+    message = f"Write {kind}.forward: the checkpoint lacks its code."
+    return [
         *definition_lines("forward", ["self", *(f"{x}: Tensor" for x in arguments)], result, 1),
         *shape_docstring(arguments, inputs, node.outputs),
         *statement_lines("raise ", call("NotImplementedError", message).text, 2),
     ]
-    name = f.file.define(kind[:1].upper() + kind[1:], "\n".join(lines))
-    module = Module(call(name), weights, () if node.scope.trainable else ("",))
-    attribute = f.owner.attribute(layer.name or node.scope.path, "custom", module)
-    f.file.placeholders[f.owner.path_of(attribute)] = name
-    return call(attribute.text, *map(f.tensor, inputs))
 
 
 def shape_docstring(
@@ -63,12 +86,13 @@ def shape_docstring(
 ) -> list[str]:
     """Says what a forward method takes and gives."""
 
+    def axis(dim: int | str | None) -> str:
+        if isinstance(dim, str) and dim != "...":  # which stands for any number of axes
+            return identifier(dim, "axis")
+        return str(dim or "?")
+
     def described(value: Value) -> str:
-        axes = (
-            str(d) if isinstance(d, int) else identifier(d, "axis") if d else "?"
-            for d in value.dims
-        )
-        return f"{value.dtype.name} ({', '.join(axes)})"
+        return f"{value.dtype.name} ({', '.join(map(axis, value.dims))})"
 
     lines = [
         '"""Takes',

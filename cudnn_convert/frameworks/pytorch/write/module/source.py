@@ -106,11 +106,12 @@ class SourceFile:
             _LOAD,
         ]
         body = "\n\n\n".join(blocks)
+        names = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
         imports = [
-            "import torch" if re.search(r"\btorch\.(?!nn\b)", body) else "",
+            "import torch" if "torch" in names else "",
             "from safetensors.torch import load_file",
             "from torch import Tensor, nn",
-            "from torch.nn import functional as F" if re.search(r"\bF\.", body) else "",
+            "from torch.nn import functional as F" if "F" in names else "",
         ]
         head = [
             f'"""{summary}"""',
