@@ -34,7 +34,7 @@ _WEIGHT_HOOKS = tuple(
     f"torch.nn.utils.{name}" for name in ("weight_norm", "spectral_norm", "prune")
 )
 """They only compute a weight from its stored parts."""
-_STATE_KEY = re.compile(r"(^|\.)(weight|bias)(_\w+)?$")
+_STATE_KEY = re.compile(r"(^|\.)(weight|bias)(_(ih|hh|g|v|orig)(_\w+)?)?$")
 
 
 class PickleContents:

@@ -13,8 +13,8 @@ KeyPath = tuple[str, ...]
 _TRAINING_KEY = re.compile(r"state_dict|epoch|step|iter|optim|loss|lightning", re.IGNORECASE)
 _ARGUMENTS = re.compile(r"(datamodule_)?(hyper_parameters|hparams)|args|config|cfg")
 _BOOKKEEPING = re.compile(
-    r"callbacks|loops|(.*_)?(optim|optimizer|scheduler|scaler|rng|random|history|metric|score|"
-    r"loss|losse|acc|accuracy|accuracie)s?(_.*)?",
+    r"callbacks|loops|(.*_)?(optim|optimizer|scheduler|rng|random|history|metric|score|loss|losses|"
+    r"acc|accuracy|accuracies)s?(_(states?|state_dict|history|list|log|values))?",
     re.IGNORECASE,
 )
 
