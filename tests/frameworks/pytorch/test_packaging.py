@@ -89,7 +89,9 @@ def test_whatever_may_be_weights_stays(tmp_path, model):
     expected |= average.state_dict(prefix="callbacks.SWA.average.")
     expected |= model.state_dict(prefix="state_dict.")
     expected |= {name: checkpoint[name].detach() for name in ("mean", "log_alpha")}
-    assert_equal(export(saved(tmp_path, checkpoint))[1], expected)
+    report, found = export(saved(tmp_path, checkpoint))
+    assert_equal(found, expected)
+    assert "strict=False" in notes(report, "hint")
 
 
 def test_a_state_dicts_own_scalars_stay(tmp_path, model):

@@ -9,10 +9,10 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.archive import Archive
 from cudnn_convert.containers.binary import map_file
 from cudnn_convert.containers.npy import read_npz, read_remark
-from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, read_state
 
-MARK = f"{torch_metadata.KEY}:"
+MARK = f"{metadata.KEY}:"
 """Our metadata is the zip's comment: as a member it would get in `load_state_dict`'s way."""
 FIRST_MATRIX = "weight_ih_l0"
 """Its header describes the stack too, wherever the comment cannot be relied on."""
@@ -22,12 +22,12 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     archive = Archive(map_file(path), str(path))
     comment = archive.comment.decode(errors="replace")
     text = comment.removeprefix(MARK) if comment.startswith(MARK) else None
-    described = torch_metadata.decode(text)
+    described = metadata.decode(text)
     tensors = read_npz(archive)
     for name in tensors:
         prefix, _, leaf = name.rpartition(".")
         if leaf == FIRST_MATRIX and (remark := read_remark(archive, name)).startswith(MARK):
-            described[prefix] = torch_metadata.decode(remark.removeprefix(MARK))[""]
+            described[prefix] = metadata.decode(remark.removeprefix(MARK))[""]
     checkpoint = Checkpoint(path)
     read_state(checkpoint, tensors, facts, Evidence(described))
     return checkpoint

@@ -15,7 +15,7 @@ from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch import is_legacy
-from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.file.metadata import Described
 from cudnn_convert.frameworks.pytorch.file.tensors import PickledTensors, is_parameter
 from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, is_stack_member
@@ -174,8 +174,8 @@ class PickleContents:
         """A state dict has a table with an entry for each module that it was taken from."""
         table = as_mapping(state.get("_metadata")) or {}
         self._evidence.modules += [".".join(filter(None, (*path, _step(key)))) for key in table]
-        ours = (as_mapping(table.get("")) or {}).get(torch_metadata.KEY)
-        for name, described in torch_metadata.decode(ours).items():
+        ours = (as_mapping(table.get("")) or {}).get(metadata.KEY)
+        for name, described in metadata.decode(ours).items():
             self._evidence.described[".".join(filter(None, (*path, name)))] = described
 
 

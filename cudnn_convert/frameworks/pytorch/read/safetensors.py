@@ -10,7 +10,7 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.binary import followed, map_file
 from cudnn_convert.containers.safetensors import read_tensors
 from cudnn_convert.frameworks.pytorch import safetensors_entry_in
-from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.read.shards import read_shards, refuse_lone_shard
 from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, read_state
 
@@ -22,7 +22,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path, form="sharded" * sharded)
     read_file = partial(read_tensors, metadata=checkpoint.metadata)
     tensors = read_shards(entry, read_file) if sharded else read_file(entry)
-    described = torch_metadata.decode(checkpoint.metadata.pop(torch_metadata.KEY, None))
+    described = metadata.decode(checkpoint.metadata.pop(metadata.KEY, None))
     read_state(checkpoint, tensors, facts, Evidence(described))
     refuse_lone_shard(checkpoint, entry)
     return checkpoint

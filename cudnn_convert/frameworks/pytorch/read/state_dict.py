@@ -209,8 +209,11 @@ def _read_buffers(checkpoint: Checkpoint, facts: Facts, *, alone: bool) -> None:
 
 
 def _hint_at_prefixes(checkpoint: Checkpoint) -> None:
+    names = [*(stack.name for stack in checkpoint.stacks), *checkpoint.tensors]
     matches = (_OUTER_PREFIX.match(stack.name) for stack in checkpoint.stacks)
     for prefix in dict.fromkeys(match[0] for match in matches if match):
         flag = f"--rename {shlex.quote(prefix + '=')}"
         message = f"names keep the wrapper's prefix {prefix} unless you pass {flag}"
+        if not all(name.startswith(prefix) for name in names):
+            message += ". Other weights lie outside it, so load the export with strict=False"
         checkpoint.export_notes.append(Note("hint", prefix, message))

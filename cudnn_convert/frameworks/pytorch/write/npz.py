@@ -9,7 +9,7 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.containers.npy import write_npz
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.file.metadata import Described
 from cudnn_convert.frameworks.pytorch.read.npz import FIRST_MATRIX, MARK
 from cudnn_convert.frameworks.pytorch.write.state_dict import torch_state
@@ -43,4 +43,4 @@ def write(export: Export, destination: Path, options: Options) -> Written:
 
 
 def _remark(stack: Stack) -> str:
-    return MARK + torch_metadata.encode({"": stack})
+    return MARK + metadata.encode({"": stack})

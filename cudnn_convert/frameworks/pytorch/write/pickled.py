@@ -15,7 +15,7 @@ from cudnn_convert.containers.spill import load_all
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.optional import require
 from cudnn_convert.errors import EnvironmentFault, Refused
-from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.write.state_dict import torch_state
 
 
@@ -27,15 +27,15 @@ def write(export: Export, destination: Path, options: Options) -> Written:
     shared = {id(array): _to_torch(torch, name, array) for name, array in arrays.items()}
     state_dict: Any = OrderedDict((name, shared[id(array)]) for name, array in arrays.items())
     # load_state_dict hands this table to modules by name, and they ignore keys they do not know.
-    state_dict._metadata = OrderedDict({"": {torch_metadata.KEY: state.metadata}})
+    state_dict._metadata = OrderedDict({"": {metadata.KEY: state.metadata}})
     try:
         # Given a path, torch would write the file's own name into it.
         with destination.open("wb") as file:
             torch.save(state_dict, file)
-    except RuntimeError as fault:
+    except RuntimeError as error:
         raise EnvironmentFault(
-            f"cannot write {destination.name}: {fault.__context__ or fault}"
-        ) from fault
+            f"cannot write {destination.name}: {error.__context__ or error}"
+        ) from error
     return state.written
 
 

@@ -9,7 +9,7 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.pytorch.file import metadata as torch_metadata
+from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, ROOT_NAME, is_stack_member
 from cudnn_convert.frameworks.pytorch.write.constructors import (
     constructor,
@@ -32,7 +32,7 @@ class TorchState:
 
     @property
     def metadata(self) -> str:
-        return torch_metadata.encode(self.stacks)
+        return metadata.encode(self.stacks)
 
 
 def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
