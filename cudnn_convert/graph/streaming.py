@@ -91,8 +91,8 @@ class _StateAdder:
         }
         self._finals: list[tuple[Value, Value]] = []
         """Each state's input, and the value for its output."""
-        self._starts: dict[str, tuple[Value | None, Value]] = {}
-        """By the name of a stack's output: the old and the new initial h of its last cell."""
+        self._starts: dict[tuple[str, bool], tuple[Value | None, Value]] = {}
+        """The old and new initial h of a last layer, by its output's name and its direction."""
 
     def run(self) -> None:
         graph = self.graph
@@ -127,7 +127,10 @@ class _StateAdder:
         for new, before in zip(_cells(self.graph.nodes[-1]), _cells(node), strict=False):
             new.name = before.name
         self._stand_for(node.outputs, [result.y, *result.h, *result.c])
-        self._starts[node.outputs[0].name] = own_h[-1], h[-1]
+        for direction in range(stack.shape.directions):
+            cell = direction - stack.shape.directions
+            key = node.outputs[0].name, stack.runs_backwards(direction)
+            self._starts[key] = own_h[cell], h[cell]
         self._finish(h_input, result.h, own_h)
         if c_input:
             self._finish(c_input, result.c, own_c)
@@ -150,7 +153,9 @@ class _StateAdder:
         y, mask, before = node.inputs
         assert y
         assert mask
-        old, new = self._starts.get(y.name, (None, None))
+        cut = self._makers.get(y.name)  # of one direction from both
+        whole = next(cut.used_values()) if cut and cut.kind == "Slice" else y
+        old, new = self._starts.get((whole.name, layer.backwards), (None, None))
         is_start = self._unless_zero(before) is old
         repeats_start = new and is_start and (before or node in self.repeating)
         if repeats_start:

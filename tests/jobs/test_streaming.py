@@ -13,7 +13,7 @@ from keras import layers
 import cudnn_convert
 from cudnn_convert import Refused, UsageError
 from cudnn_convert.graph import time_rules
-from tests.cases import assert_close, case
+from tests.cases import DATA, assert_close, case
 from tests.frameworks.pytorch.module.running import run_module, to_module
 from tests.modules import arrays_of, output_of, sequence
 
@@ -126,6 +126,14 @@ def test_a_stateful_layer_keeps_its_state_without_the_flag(chunked):
     report, found = chunked(model, chunks := np.split(x, 3, 1))
     assert_close(found, [model(chunk) for chunk in chunks])
     assert len(report.states) == 2
+
+
+def test_old_keras_repeats_the_kept_state_at_masked_steps(chunked):
+    """Keras 2.2.4 ran the three chunks in turn. It restarts a stateful Bidirectional for each."""
+    folder = DATA / "keras/stateful_chunks"
+    recorded = np.load(folder / "chunks.npz")
+    _, found = chunked(folder / "model.h5", np.split(recorded["x"], 3, 1))
+    assert_close(np.concatenate(found, 1), recorded["y"])
 
 
 def test_a_stateful_module_may_be_called_without_states(tmp_path):

@@ -163,7 +163,7 @@ def _run(
                 lengths=lengths,
                 recurrent_dropout=recurrent_dropout,
                 frozen_directions=() if is_frozen else frozen,
-                stateful=any(half.runner.config.get("stateful") for half in halves),
+                stateful=_keeps_state(at, stack),
                 activations=activations,
             )
         x = result.y
@@ -181,6 +181,16 @@ def _run(
         )
         for index, states in enumerate(finals)
     ]
+
+
+def _keeps_state(at: KerasCall, stack: Stack) -> bool:
+    """From Keras 2.1 to 2.3, and in TensorFlow 1, predicting restarts a stateful Bidirectional."""
+    is_stateful = any(half.runner.config.get("stateful") for half in halves_of(stack))
+    if not is_stateful or at.layer.kind != "Bidirectional":
+        return is_stateful
+    if at.context.document.version == "2.2.4-tf":
+        at.hint("to predict as TensorFlow 1 did, give zeros for its states in every call")
+    return not (2, 1) <= at.release < (2, 4)
 
 
 def _rate(at: KerasCall, stack: Stack, key: str) -> float:
@@ -233,7 +243,9 @@ def _output(
         y = zeroed(y, shaping.unsqueeze(shaping.reverse(padding.mask, 1), 2))
     else:
         repeats_state = at.release < (2, 2, 5) and not unrolled
-        y = padding.unpacked(each, not zeros, each.initial_h if repeats_state else None)
+        # Zeros stand for a stateful layer's initial state, until streaming puts its input there.
+        start = each.initial_h or (at.builder.literal([[0.0]]) if stateful else None)
+        y = padding.unpacked(each, not zeros, start if repeats_state else None)
     if not sequences:
         return shaping.select(y, 1, 0 if each.backwards else -1)
     # A layer gives its outputs as it computes them, and Bidirectional reverses the second half.
