@@ -1,5 +1,6 @@
 """The commands in the README and the examples work, and the manual covers the command."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -49,6 +50,8 @@ def test_the_readme_works_and_shows_the_real_report(shell):
     "page", sorted(ROOT.glob("examples/*/README.md")), ids=lambda p: p.parent.name
 )
 def test_an_examples_commands_work(shell, page):
+    if page.parent.name == "core-ml" and not importlib.util.find_spec("coremltools"):
+        pytest.skip("coremltools is not installed")
     done = shell("".join(blocks(page, "sh")))
     assert done.returncode == 0, done.stderr
     assert done.stdout
