@@ -7,6 +7,7 @@ and it answers Ctrl-C at once even while the library does not.
 from __future__ import annotations
 
 import multiprocessing
+import os
 import shutil
 import signal
 import sys
@@ -26,7 +27,7 @@ from cudnn_convert.frameworks.locating import unpacking_prefix
 
 from .jobs import Stopped, attempt, failure, stop_on_signals
 
-_CAN_FORK = sys.platform == "linux"
+_CAN_FORK = sys.platform == "linux" and hasattr(os, "fork")  # on macOS it is unsafe
 _TICK_SECONDS = 0.25
 _GRACE_SECONDS = 2.0
 

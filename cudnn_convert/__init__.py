@@ -17,7 +17,7 @@ from cudnn_convert.jobs.api import convert, inspect, load, verify
 from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import Stack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckFailed",

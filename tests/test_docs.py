@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import click
 import pytest
+import yaml
 
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert_cli.main import command
@@ -57,15 +59,28 @@ def test_an_examples_commands_work(shell, page):
     assert done.stdout
 
 
-def test_the_workflows_commands_work(shell):
+def action_step(workflow):
+    """The script of the action's last step, with the inputs that a workflow gives it."""
+    action = yaml.safe_load((ROOT / "action.yml").read_text())
+    (job,) = yaml.safe_load((ROOT / "examples/github-actions" / workflow).read_text())[
+        "jobs"
+    ].values()
+    (given,) = (step["with"] for step in job["steps"] if "cudnn-convert" in step.get("uses", ""))
+    inputs = {name: about.get("default") for name, about in action["inputs"].items()} | given
+    assert inputs.keys() == action["inputs"].keys()
+    step = action["runs"]["steps"][-1]
+    values = {name: inputs[re.search(r"inputs.(\S+)", at)[1]] for name, at in step["env"].items()}
+    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items()) + step["run"]
+
+
+def test_the_workflows_work(shell, tmp_path):
+    (tmp_path / "cudnn-convert").symlink_to(sys.prefix)
     gate, convert = (
-        re.search(
-            r"run: (cudnn-convert .*)", (ROOT / "examples/github-actions" / name).read_text()
-        )[1]
+        f"RUNNER_TEMP=.\n{action_step(name)}"
         for name in ("gate-on-cudnn.yml", "convert-release.yml")
     )
     assert shell(f"mkdir models; cp examples/cudnn-lstm.h5 models; {gate}").returncode == 1
-    done = shell(f"{convert}; rm -r models; mv cpu models; {gate}")
+    done = shell(f"{convert}rm -r models; mv cpu models; test -f models/cudnn-lstm.keras; {gate}")
     assert done.returncode == 0, done.stderr
 
 

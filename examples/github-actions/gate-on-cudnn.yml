@@ -8,10 +8,6 @@ on:
 permissions:
   contents: read
 
-env:
-  # Where pip finds cudnn-convert: a checkout such as this submodule, or git+URL@COMMIT.
-  CUDNN_CONVERT_SOURCE: ./tools/cudnn-convert
-
 jobs:
   inspect:
     runs-on: ubuntu-latest
@@ -20,10 +16,7 @@ jobs:
         with:
           lfs: true
           submodules: true
-      - uses: actions/setup-python@v6
+      # A checkout of cudnn-convert, here a submodule. OWNER/REPOSITORY@COMMIT does as well.
+      - uses: ./tools/cudnn-convert
         with:
-          python-version: "3.12"
-      - name: Install
-        run: pip install "$CUDNN_CONVERT_SOURCE"
-      - name: Inspect
-        run: cudnn-convert inspect models/* --fail-on-cudnn
+          source: models

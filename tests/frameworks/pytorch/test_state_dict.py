@@ -139,7 +139,7 @@ def test_other_frameworks_files_are_not_read_as_torchs(tmp_path, name, form, cau
 
 @pytest.mark.parametrize("suffix", LOADERS)
 def test_files_with_the_first_version_of_our_metadata_open_whole(tmp_path, suffix):
-    path = DATA / "pytorch" / "metadata_version_1" / f"model.{suffix}"
+    path = DATA / "release_0.1.0" / "state_dicts" / f"model.{suffix}"
     report = cudnn_convert.convert(path, tmp_path / "out.pt")
     found = [(stack.name, stack.cell, stack.go_backwards) for stack in report.stacks]
     assert found == [
