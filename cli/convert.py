@@ -48,6 +48,13 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
     return tuple(None if f else int(axis) for axis, f in zip(axes, free, strict=True))
 
 
+def _constant(text: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    if not (name and value):
+        raise UsageError(f"--constant takes NAME=VALUE, such as keep_prob=1, not {text!r}")
+    return name, value
+
+
 @click.command(epilog=_EXAMPLES, short_help="Convert a checkpoint, and check the result.")
 @click.argument("paths", nargs=-1, required=True, type=flags.PATH, metavar="SRC DST | SRC...")
 @click.option(
@@ -89,6 +96,21 @@ def _input_shape(text: str) -> tuple[int | None, ...]:
     help="ONNX: an input's shape where the source does not state it, such as batch,time,40.",
 )
 @click.option("--model", "model_key", metavar="KEY", help="Torch7: the model's key in a table.")
+@click.option("--signature", metavar="NAME", help="TensorFlow: which signature is the model.")
+@click.option(
+    "--input-node", "input_nodes", multiple=True, metavar="NAME", help="TensorFlow: an input."
+)
+@click.option(
+    "--output-node", "output_nodes", multiple=True, metavar="NAME", help="TensorFlow: an output."
+)
+@click.option(
+    "--constant",
+    "constants",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=flags.each(_constant),
+    help="TensorFlow: fix a scalar, such as keep_prob=1.",
+)
 @click.option(
     "--placeholders", is_flag=True, help="PyTorch source: leave custom layers for you to write."
 )

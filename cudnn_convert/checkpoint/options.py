@@ -46,6 +46,12 @@ class Options:
     """For a whole ONNX model, one per input; None is a free axis."""
     model_key: str | None = None
     """Which entry of a Torch7 table is the model."""
+    signature: str | None = None
+    """Which signature of a SavedModel is the model."""
+    input_nodes: Sequence[str] = ()
+    output_nodes: Sequence[str] = ()
+    constants: Sequence[tuple[str, str]] = ()
+    """The name of a tensor in a TensorFlow graph, and the value to fix it at."""
     placeholders: bool = False
     streaming: bool = False
     strict: bool = False

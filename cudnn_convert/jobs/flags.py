@@ -9,7 +9,15 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import FORMATS
 
-_WHOLE_MODEL_FLAGS = ("--input-shape", "--model", "--streaming")
+_WHOLE_MODEL_FLAGS = (
+    "--signature",
+    "--input-node",
+    "--output-node",
+    "--constant",
+    "--input-shape",
+    "--model",
+    "--streaming",
+)
 
 
 def checked_options(options: Options, origin: Format, target: Format) -> Options:
@@ -23,6 +31,10 @@ def checked_options(options: Options, origin: Format, target: Format) -> Options
         "--architecture": options.architecture is not None,
         "--model": options.model_key is not None,
         "--input-shape": bool(options.input_shapes),
+        "--signature": options.signature is not None,
+        "--input-node": bool(options.input_nodes),
+        "--output-node": bool(options.output_nodes),
+        "--constant": bool(options.constants),
         "--placeholders": options.placeholders,
         "--streaming": options.streaming,
         "--target-forget-bias": options.target_forget_bias is not None,

@@ -147,11 +147,6 @@ def test_a_keras_2_model_with_unused_cudnn_functions_is_not_called_broken():
     assert not cudnn_convert.load(case("tf2export/keras2_both_paths").entry).needs_cudnn
 
 
-def test_onnx_points_to_tf2onnx(tmp_path):
-    with pytest.raises(Refused, match="tf2onnx"):
-        cudnn_convert.convert(case("tf2export/frozen").entry, tmp_path / "model.onnx")
-
-
 @pytest.mark.parametrize(
     ("name", "listed"),
     {

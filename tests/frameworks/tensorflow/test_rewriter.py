@@ -1,4 +1,3 @@
-import shlex
 import shutil
 
 import numpy as np
@@ -216,31 +215,6 @@ def test_the_same_bytes_in_another_process(name, tmp_path, command):
     path, _ = rewritten(case(name), first)
     assert command("convert", case(name).entry, second / path.name, "--quiet").stderr == ""
     assert contents(first) == contents(second)
-
-
-def test_the_report_gives_the_tf2onnx_command(tmp_path):
-    path = tmp_path / "my model; v2.pb"
-    report = cudnn_convert.convert(case("tensorflow/frozen_cudnn_v3_lengths").entry, path)
-    (hint,) = (note.message for note in report.notes if note.kind == "hint")
-    assert shlex.split(hint.partition("run: ")[2])[3:] == [
-        f"--graphdef={path}",
-        "--inputs=input:0,lengths:0",
-        "--outputs=output:0",
-        f"--output={path.with_suffix('.onnx')}",
-    ]
-
-
-def test_a_loss_is_not_named_as_an_output(tmp_path):
-    module = torch_module(Shape("gru", 5, 7))
-    buffer, prefix = graphs.buffer_of(module), tmp_path / "gpu.ckpt"
-    with tf.Graph().as_default():
-        y = graphs.cudnn_op(module, tf.Variable(buffer, name="params"), tf.float32)[0]
-        tf.reduce_mean(y, name="cost")
-        tf.less(tf.shape(y)[0], 1000, name="unused")
-        v1.train.Saver().export_meta_graph(f"{prefix}.meta")
-    report = cudnn_convert.convert(graphs.save(prefix, {"params": buffer}), tmp_path / "cpu.ckpt")
-    (hint,) = (note.message for note in report.notes if note.kind == "hint")
-    assert " --outputs=y:0,last_h:0,last_c:0 " in hint
 
 
 def test_the_structure_check_sees_an_edited_node(tmp_path):

@@ -41,7 +41,7 @@ def test_a_bare_layer_is_the_whole_model(layer, gpu, tmp_path):
 def test_a_runnable_export_does_not_drop_other_computation(build, named, tmp_path):
     exported(build, tmp_path / "model")
     with pytest.raises(Refused, match=f"({named}).*--stacks-only"):
-        cudnn_convert.convert(tmp_path / "model", tmp_path / "out.onnx")
+        cudnn_convert.convert(tmp_path / "model", tmp_path / "out.keras")
 
 
 def test_a_transposed_convolution_is_told_by_its_op(tmp_path):

@@ -27,6 +27,9 @@ class Value(NamedTuple):
     port: int = 0
 
 
+Edge = Value
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     """A node at one call of its function, or the joint where a value enters or leaves a call."""
@@ -44,6 +47,14 @@ class Op:
     """Its place in the order of the data flow."""
     number: int = 0
     """Its place in the file, which is the order in which the model's code made the nodes."""
+    controls: list[Op] = field(default_factory=list, repr=False)
+    """The ops that must run before it."""
+    calls: dict[str, FunctionCall] = field(default_factory=dict, repr=False)
+    """Of a call, a conditional or a loop: each function that it runs, by name."""
+    caller: Op | None = field(default=None, repr=False)
+    """Of a joint: the op that makes the call."""
+    position: int = 0
+    """Of a joint: which argument or result it is."""
 
     def attribute(self, name: str, kind: str, default: Any = None) -> Any:
         """`kind` is the field of AttrValue. An attribute at its default may be left out."""
@@ -95,12 +106,17 @@ def functions_named_by(node: Any) -> Iterator[str]:
 
 
 @dataclass
-class _Call:
+class FunctionCall:
+    """One call of a function, with the ops that it was expanded to."""
+
     function: Any
     arguments: list[Op]
     results: list[Op]
     callers: tuple[str, ...]
     loop: bool = False
+    returned: list[Value] = field(default_factory=list)
+    effects: list[Op] = field(default_factory=list)
+    """The ops that run whether or not a result needs them."""
 
 
 class Graph:
@@ -111,7 +127,7 @@ class Graph:
         self.objects: dict[Op, int] = {}
         """Variables that an exported function captures, with their numbers in the object graph."""
         self._top_level: list[dict[str, list[Op]]] = [{} for _ in metas]
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[FunctionCall] = deque()
         for self._number, meta in enumerate(metas):
             graph = meta.graph_def
             self._library = {f.signature.name: f for f in graph.library.function}
@@ -145,6 +161,11 @@ class Graph:
         """A top-level tensor, by the number of its graph and its name there."""
         return self._resolve(name, self._top_level[number], "the SavedModel")
 
+    def find(self, number: int, name: str) -> Value | None:
+        """Likewise, for a name that the user gave."""
+        match = re.fullmatch(r"([^:]+)(:[0-9]+)?", name)
+        return self.tensor(number, name) if match and match[1] in self._top_level[number] else None
+
     def _new(self, kind: str, name: str, *inputs: Value) -> Op:
         check_limit(len(self.ops), self._limit, "the number of nodes, with all calls expanded,")
         self.ops.append(Op(kind, name, number=len(self.ops)))
@@ -154,9 +175,9 @@ class Graph:
 
     def _call_from_outside(self, function: Any, callers: tuple[str, ...]) -> None:
         arguments = [self._new("Argument", arg.name) for arg in function.signature.input_arg]
-        self._calls.append(_Call(function, arguments, [], callers))
+        self._calls.append(FunctionCall(function, arguments, [], callers))
 
-    def _bind(self, call: _Call) -> None:
+    def _bind(self, call: FunctionCall) -> None:
         """Gives a function what it captures, as `tf.saved_model.load` does."""
         bound = self._bound.get(call.function.signature.name, [])
         for op, number in zip(reversed(call.arguments), reversed(bound), strict=False):
@@ -177,8 +198,13 @@ class Graph:
             callers = (*call.callers, signature.name)
             check_limit(len(callers), MAX_DEPTH, "the depth of calls")
             self._add_nodes(call.function.node_def, signature.name, ops, callers)
-            for index, arg in enumerate(signature.output_arg[: len(call.results)]):
-                value = self._resolve(call.function.ret.get(arg.name, ""), ops, arg.name)
+            call.returned = [
+                self._resolve(call.function.ret.get(arg.name, ""), ops, arg.name)
+                for arg in signature.output_arg
+            ]
+            effects = sorted(call.function.control_ret.values())
+            call.effects = [ops[name][0] for name in effects if name in ops]
+            for index, value in enumerate(call.returned[: len(call.results)]):
                 call.results[index].take(value)
                 if call.loop and index < len(call.arguments):
                     variable = call.arguments[index]
@@ -203,8 +229,10 @@ class Graph:
             for reference in node.input:
                 if not reference.startswith("^"):
                     op.take(self._resolve(reference, ops, node.name))
-                elif producer_name(reference) not in ops:
-                    self._resolve(reference, ops, node.name)
+                elif producer_name(reference) in ops:
+                    op.controls.append(ops[producer_name(reference)][0])
+                else:
+                    self._resolve(reference, ops, node.name)  # raises
             for callee in self._callees(op, callers):
                 self._call(op, callee, results, callers)
 
@@ -234,7 +262,10 @@ class Graph:
         body = op.attribute("body", "func")
         is_body = loop and body is not None and body.name == callee.signature.name
         wanted = results if is_body or not loop else []
-        self._calls.append(_Call(callee, arguments, wanted, callers, is_body))
+        for position, joint in (*enumerate(arguments), *enumerate(results)):
+            joint.caller, joint.position = op, position
+        op.calls[callee.signature.name] = FunctionCall(callee, arguments, wanted, callers, is_body)
+        self._calls.append(op.calls[callee.signature.name])
 
     def _resolve(self, reference: str, ops: dict[str, list[Op]], user: str) -> Value:
         name, *rest = reference.split(":")

@@ -27,18 +27,12 @@ from cudnn_convert.frameworks.tensorflow.read.steps import Step
 from cudnn_convert.frameworks.tensorflow.read.surroundings import other_computation
 from cudnn_convert.rnn.stack import BufferShape, Stack
 
-_MODEL_ROUTE = (
-    "For the whole model as ONNX, first rewrite it with `cudnn-convert convert SRC DST --to "
-    "tensorflow`, then run the tf2onnx command that the report prints"
-)
-
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path)
     checkpoint.document = document = open_document(path, facts, checkpoint.notes)
     checkpoint.form = _form(document)
     checkpoint.has_graph = bool(document.graph.ops)
-    checkpoint.model_route = _MODEL_ROUTE * checkpoint.has_graph
     finder = Finder(checkpoint, document, facts)
     configs = layer_configs(document)
     _plan_lowering(document, _find_stacks(finder, KerasStacks(finder, configs)))

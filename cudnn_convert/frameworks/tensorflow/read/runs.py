@@ -27,6 +27,8 @@ class Run:
     keeps_state: bool = True
     """Whether each step gets the state that the step before it computed."""
     backwards: bool = False
+    steps: tuple[StepEnds, ...] = ()
+    """Empty for a cuDNN op."""
 
 
 def cudnn_run(op: Op) -> Run:
@@ -103,4 +105,5 @@ def _run(chain: list[StepEnds]) -> Run:
         starts_from_zero=all(map(is_zero, starts)),
         has_mask=has_mask,
         keeps_state=all(new in given for new, given in handed_on) and not reads_itself,
+        steps=tuple(chain),
     )

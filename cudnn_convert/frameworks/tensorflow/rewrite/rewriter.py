@@ -24,7 +24,6 @@ from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.file.files import beside
 from cudnn_convert.frameworks.tensorflow.file.library import CheckpointState
 from cudnn_convert.frameworks.tensorflow.read import objects
-from cudnn_convert.frameworks.tensorflow.read.endpoints import tf2onnx_hint
 from cudnn_convert.frameworks.tensorflow.read.keras_metadata import METADATA_NAME, read_metadata
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import EQUATIONS_KEY
 from cudnn_convert.frameworks.tensorflow.rewrite import companions, variables
@@ -112,9 +111,6 @@ def _rewrite_graph(source: Checkpoint, destination: Path, options: Options) -> W
         document.bundle.copy_to(prefix)
         model = _write_graph(edit, beside(prefix, ".meta"), text=False)
         written.obsolete = _stale(prefix, destination, options)
-    if options.layout == "gemm":
-        final = options.destination.parent / model.relative_to(destination.parent)
-        written.notes += tf2onnx_hint(document, source.stacks, final, text)
     return written
 
 

@@ -1,0 +1,1 @@
+"""A TensorFlow graph as a whole model, translated backwards from its outputs."""

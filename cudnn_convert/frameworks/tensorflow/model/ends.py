@@ -1,0 +1,210 @@
+"""Chooses the model's inputs and outputs: by a signature, by flags, or as the graph leaves them."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.notes import listed
+from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
+from cudnn_convert.frameworks.tensorflow.file.library import STRING
+from cudnn_convert.frameworks.tensorflow.model.loops import hidden_inputs
+from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
+from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach, serving_signature
+from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.read.sites import is_gpu_training
+from cudnn_convert.frameworks.tensorflow.read.values import static_shape
+from cudnn_convert.rnn.stack import Stack
+
+_TRAINING = re.compile(r"(\A|/)gradients(_[0-9]+)?/|_grad/|cross_entropy|loss|accuracy|metric")
+_NO_RESULT = re.compile(
+    r"Assign|Apply|Summary|Shape|Size|Rank|Assert|NoOp|Stack|Switch|Exit|Scatter|While|Call"
+)
+_TELLING = re.compile(r"(?i)output|logit|predict|prob|softmax")
+_MOST_SUGGESTIONS = 8
+
+
+class Ends(NamedTuple):
+    inputs: dict[str, Edge]
+    outputs: dict[str, Edge]
+    constants: dict[Edge, str]
+    needed: set[Op]
+    """The ops from the inputs to the outputs."""
+
+
+def chosen_ends(document: TensorFlowFile, stacks: Sequence[Stack], options: Options) -> Ends:
+    number, signature = _signature(document, options.signature)
+    stated = [
+        _tensors(document, number, getattr(signature, side, {})) for side in ("inputs", "outputs")
+    ]
+    inputs, outputs = (
+        _named(document, number, known, names, flag)
+        for known, names, flag in zip(
+            stated,
+            (options.input_nodes, options.output_nodes),
+            ("--input-node", "--output-node"),
+            strict=True,
+        )
+    )
+    outputs = outputs or stated[1] or _plain_outputs(document, stacks)
+    needed = _needed(outputs.values(), {*inputs.values()})
+    constants: dict[Edge, str] = {}
+    for name, text in options.constants:
+        inner = [Edge(op) for op in needed if op.name == name and op.home[1]]
+        edges = inner or _named(document, number, stated[0], [name], "--constant").values()
+        constants |= dict.fromkeys(edges, text)
+    if both := [name for name, edge in inputs.items() if edge in constants]:
+        raise UsageError(f"{both[0]} cannot be both an --input-node and a --constant")
+    if not inputs:
+        needed = _needed(outputs.values(), constants)
+        taken = (
+            stated[0]
+            if not options.output_nodes
+            else {n: e for n, e in stated[0].items() if e.op in needed}
+        )
+        inputs = _in_call_order(taken, needed) or _placeholders(needed)
+        inputs = {name: edge for name, edge in inputs.items() if edge not in constants}
+    return Ends(
+        inputs, outputs, constants, _needed(outputs.values(), {*inputs.values(), *constants})
+    )
+
+
+def _needed(outputs: Iterable[Edge], given: Container[Edge]) -> set[Op]:
+    def sources(op: Op) -> list[Op]:
+        return [] if Edge(op) in given else [*producers(op), *hidden_inputs(op)]
+
+    return reach((edge.op for edge in outputs), sources)
+
+
+def _placeholders(ops: Iterable[Op]) -> dict[str, Edge]:
+    found = sorted((op for op in ops if op.kind == "Placeholder"), key=lambda op: op.number)
+    return {op.name: Edge(op) for op in found}
+
+
+def _signature(document: TensorFlowFile, name: str | None) -> tuple[int, Any]:
+    """The number of the graph, and its signature if it has one."""
+    serving = serving_signature(document)
+    if serving is None and name is not None:
+        raise UsageError(f"--signature {name}: this {document.files.form} has no signatures")
+    if serving is None:
+        return 0, None
+    signatures = metas_of(document.proto)[serving[0]].signature_def
+    names = sorted(key for key in signatures if not key.startswith("__"))
+    if name is not None and name not in names:
+        raise UsageError(f"--signature {name}: the model has {listed(names, 20)}")
+    if name is None and names[1:] and "serving_default" not in names:
+        flags = "".join(f"\n  --signature {shlex.quote(key)}" for key in names)
+        raise Refused(f"the model has several signatures. Choose one:{flags}")
+    return serving[0], signatures[name or serving[1]]
+
+
+def _tensors(document: TensorFlowFile, number: int, ports: Mapping[str, Any]) -> dict[str, Edge]:
+    if odd := [key for key, port in ports.items() if not port.name]:
+        raise Refused(
+            f"the signature's {odd[0]} is a ragged or sparse tensor. "
+            "Pass --stacks-only to write the recurrent stacks alone"
+        )
+    return {
+        key: document.graph.tensor(number, ports[key].name)
+        for key in sorted(ports, key=natural_order)
+    }
+
+
+def _named(
+    document: TensorFlowFile,
+    number: int,
+    stated: Mapping[str, Edge],
+    names: Sequence[str],
+    flag: str,
+) -> dict[str, Edge]:
+    """Each name is a key of the signature, a node, or `node:port`."""
+    found = {}
+    for name in names:
+        edge = stated.get(name) or document.graph.find(number, name)
+        if edge is None:
+            known = f"; its signature has {listed(list(stated), 20)}" if stated else ""
+            raise UsageError(f"{flag} {name}: the graph has no such tensor{known}")
+        if name.removesuffix(":0") in found:
+            raise UsageError(f"{flag} {name} is given twice")
+        found[name.removesuffix(":0")] = edge
+    return found
+
+
+def _in_call_order(inputs: dict[str, Edge], needed: set[Op]) -> dict[str, Edge]:
+    """A signature has no order, but the function that the model's code traced has."""
+    edges = set(inputs.values())
+    calls = {op.caller for op in needed if op.caller and op.caller.kind.endswith("Call")}
+    for call in sorted(calls, key=lambda op: -op.number):
+        arguments = [origin(edge) for edge in call.inputs[: len(edges)]]
+        if set(arguments) == edges:
+            return dict(sorted(inputs.items(), key=lambda item: arguments.index(item[1])))
+    return inputs
+
+
+def _plain_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> dict[str, Edge]:
+    """The one result that follows the stacks, or those that TensorFlow 2's freezing marks."""
+    results = _results(document, stacks)
+    earlier = reach((source for op in results for source in producers(op)), producers)
+    last = [op for op in results if op not in earlier]
+    marked = [
+        op for op in results if re.fullmatch(r"Identity(_[0-9]+)?", op.name) and not op.consumers
+    ]
+    if len(last) == 1 or (marked and not document.bundle and len(marked) == len(last)):
+        return {op.name: Edge(op) for op in sorted(last, key=lambda op: op.number)}
+    telling = [
+        op
+        for op in results
+        if _TELLING.search(op.name.rpartition("/")[2]) and "/while/" not in op.name
+    ]
+    likely = sorted({*last, *telling}, key=lambda op: (op not in telling, "/" in op.name, -op.rank))
+    lines = []
+    for op in likely[:_MOST_SUGGESTIONS]:
+        inputs = _placeholders(_needed([Edge(op)], ()))
+        flags = [
+            *(f"--input-node {shlex.quote(name)}" for name in inputs),
+            f"--output-node {shlex.quote(op.name)}",
+        ]
+        lines.append(f"\n  {' '.join(flags)}")
+    raise Refused(
+        "the graph does not say which of its tensors are the model's outputs. Name each with "
+        f"--output-node{', for example:' if lines else ''}{''.join(lines)}\n"
+        "Or pass --stacks-only to write the recurrent stacks alone"
+    )
+
+
+def _results(document: TensorFlowFile, stacks: Sequence[Stack]) -> list[Op]:
+    """What is computed from the stacks' outputs, without training."""
+    ops = document.graph.ops
+    starts = [op for stack in stacks for op in sites_of(stack).ops]
+    starts = starts or [
+        op for op in ops if op.kind == "Placeholder" and op.attribute("dtype", "type") != STRING
+    ]
+    excluded = [op for op in ops if is_gpu_training(op.kind)]
+    if document.bundle:
+        excluded += [op for op in ops if _TRAINING.search(op.name) or _is_total(op)]
+    after = reach(starts, lambda op: [] if op.kind == "Shape" else op.consumers)
+    after -= reach(excluded, lambda op: op.consumers)
+    return [
+        op
+        for op in ops
+        if op in after
+        and op.node
+        and not op.home[1]
+        and not _NO_RESULT.search(op.kind)
+        and not _is_left_over(op)
+    ]
+
+
+def _is_left_over(op: Op) -> bool:
+    """A loop puts out its final states whether or not anybody wants them."""
+    return not op.consumers and origin(Edge(op)).op.kind == "Exit" and "while/" in op.name
+
+
+def _is_total(op: Op) -> bool:
+    """One number for the whole batch, as a loss is."""
+    return op.kind in ("Sum", "Mean") and static_shape(Edge(op)) == []

@@ -1,0 +1,310 @@
+"""Counted loops, in TensorFlow 1's form and the functional one.
+
+The body is translated once, with a stand-in for each state and each step. If `lifting` can account
+for all of it with recurrent layers, the loop disappears. Otherwise it stays a loop.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cudnn_convert.frameworks.tensorflow.model import views
+from cudnn_convert.frameworks.tensorflow.model.arrays import TensorArray
+from cudnn_convert.frameworks.tensorflow.model.call import Item, is_known, sizes_item
+from cudnn_convert.frameworks.tensorflow.model.lifting import Body, LoopState, NotLiftable, lifted
+from cudnn_convert.frameworks.tensorflow.model.tracer import Size
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, FunctionCall, Op, origin
+from cudnn_convert.frameworks.tensorflow.read.values import scalar
+from cudnn_convert.graph.nodes import INT64, Loop, Primitive, Unsupported, Value, live_nodes
+
+if TYPE_CHECKING:
+    from cudnn_convert.frameworks.tensorflow.model.translator import Translator
+
+_NO_LIMIT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Variable:
+    current: Edge
+    """As the body reads it."""
+    start: Edge
+    next: Edge
+    exits: tuple[Op, ...]
+
+
+def _function(loop: Op, role: str) -> FunctionCall:
+    return loop.calls[loop.attribute(role, "func").name]
+
+
+def _head_of(end: Op) -> Op:
+    """The While or the LoopCond that an Exit belongs to."""
+    switch = end.inputs[0].op
+    head = end.caller or (switch.inputs[1].op if switch.kind.endswith("Switch") else end)
+    if not head.kind.endswith(("While", "LoopCond")):
+        raise Unsupported("it ends no loop")
+    return head
+
+
+def forwarded(op: Op) -> Edge | None:
+    """A loop's condition reads the body's variables, and an unchanged one ends as it began."""
+    if op.kind == "Exit" and not op.caller:
+        switch = op.inputs[0].op
+        return op.inputs[0] if switch.inputs and switch.inputs[0].op.kind == "Identity" else None
+    if op.kind not in ("Exit", "LoopVariable") or not op.caller:
+        return None
+    variable = _function(op.caller, "body").arguments[op.position]
+    is_changed = variable.kind == "LoopVariable"
+    return None if variable is op or (op.kind == "Exit" and is_changed) else Edge(variable)
+
+
+def hidden_inputs(op: Op) -> list[Op]:
+    """What the result of a functional loop or conditional depends on, besides its input."""
+    if op.caller and op.kind == "Exit":
+        condition = _function(op.caller, "cond").returned[0].op
+        return [condition, _function(op.caller, "body").arguments[op.position]]
+    return [op.caller.inputs[0].op] if op.caller and op.kind == "Merge" else []
+
+
+def _parts(head: Op) -> tuple[Edge, list[Variable]]:
+    """The condition, and the variables that change."""
+    if head.kind != "LoopCond":
+        body = _function(head, "body")
+        triples = zip(body.arguments, body.returned, body.results, strict=True)
+        return _function(head, "cond").returned[0], [
+            Variable(Edge(op), op.inputs[0], new, (end,))
+            for op, new, end in triples
+            if op.kind == "LoopVariable"
+        ]
+    variables = []
+    for switch in head.consumers:
+        if switch.kind.endswith("Switch") and (merge := switch.inputs[0].op).kind == "Merge":
+            start, new = sorted(merge.inputs, key=lambda edge: edge.op.kind == "NextIteration")
+            exits = tuple(op for op in switch.consumers if op.kind == "Exit")
+            variables.append(Variable(Edge(merge), start, new.op.inputs[0], exits))
+    return head.inputs[0], variables
+
+
+def result(translator: Translator, end: Op) -> Item:
+    head = _head_of(end)
+    results = translator.once(head, lambda: _LoopTranslation(translator, head).results())
+    if end not in results:
+        raise Unsupported("how often its loop runs depends on the lengths")
+    return results[end]
+
+
+class _LoopTranslation:
+    def __init__(self, translator: Translator, head: Op) -> None:
+        self.translator, self.graph = translator, translator.graph
+        condition, variables = _parts(head)
+        self.counters = [variable for variable in variables if self._counts(variable)]
+        others = [
+            v for v in variables if v not in self.counters and v.current.op in translator.needed
+        ]
+        self.writes = {variable: op for variable in others if (op := _write_of(variable))}
+        self.states = [variable for variable in others if variable not in self.writes]
+        self.longest: Value | None = None
+        """Lengths, if the loop stops after the longest of them."""
+        bounds = [bound for bound in self._bounds(condition) if bound != _NO_LIMIT]
+        self.count = bounds[0]
+        for bound in bounds[1:]:
+            self.count = self.graph.combine("Min", self.count, bound)
+        if isinstance(self.count, int) and self.count < 1:
+            raise Unsupported("its loop never runs")
+
+    def results(self) -> dict[Op, Item]:
+        body = self._translated_body()
+        if self.longest:
+            self._require_idle_past_lengths(body)
+        try:
+            finals, sequences = lifted(self.translator, body)
+        except NotLiftable:
+            finals, sequences = self._scanned(body)
+        results: dict[Op, Item] = {}
+        for variable in self.counters if not self.longest else ():
+            results |= dict.fromkeys(variable.exits, sizes_item(self.count))
+        for variable, state in zip(self.states, body.states, strict=True):
+            if state.current in finals:
+                results |= dict.fromkeys(variable.exits, finals[state.current])
+        for (variable, write), sequence in zip(self.writes.items(), sequences, strict=True):
+            results |= dict.fromkeys(variable.exits, self._written(variable, write, sequence, body))
+        return results
+
+    def _counts(self, variable: Variable) -> bool:
+        """0, 1, 2..."""
+        change = origin(variable.next).op
+        if change.kind not in ("Add", "AddV2") or change.source(0) != variable.current:
+            return False
+        start = self.translator.item(variable.start)
+        is_zero = is_known(start) and start.dtype == INT64 and start.tolist() == 0
+        return is_zero and scalar(change.source(1)) == 1
+
+    def _bounds(self, condition: Edge) -> list[Size]:
+        op = origin(condition).op
+        if op.kind == "LogicalAnd":
+            return [*self._bounds(op.inputs[0]), *self._bounds(op.inputs[1])]
+        counted = op.source(0) if op.kind == "Less" else Edge(op)
+        if (forwarded(counted.op) or counted) not in [
+            variable.current for variable in self.counters
+        ]:
+            raise Unsupported(
+                "its loop does not simply count its steps, as in a decoder that stops by itself"
+            )
+        limit, bound = op.source(1).op, op.inputs[1]
+        while limit.kind == "LoopVariable" and (outer := forwarded(limit)):
+            limit = origin(outer).op
+        # `dynamic_rnn` stops at min(steps, max(1, max(lengths))).
+        at_least_one = limit.source(1).op if limit.kind == "Minimum" else limit
+        if at_least_one is not limit and at_least_one.kind == "Maximum":
+            longest = at_least_one.source(1).op
+            if longest.kind == "Max" and scalar(at_least_one.source(0)) == 1:
+                self.longest, bound = self.translator.value(longest.inputs[0]), limit.inputs[0]
+        size = self.translator.item(bound)
+        return [
+            size.item()
+            if isinstance(size, np.ndarray)
+            else self.graph.size_of(self.translator.value(bound))
+        ]
+
+    def _translated_body(self) -> Body:
+        translator, graph = self.translator, self.graph
+        starts = [translator.value(variable.start) for variable in self.states]
+        first, counter = len(graph.nodes), graph.fresh("position", INT64, ())
+        translator.steps[counter] = steps = {}
+        stand_ins = [graph.fresh("state", start.dtype, start.dims) for start in starts]
+        translator.items |= {variable.current: counter for variable in self.counters}
+        translator.items |= {
+            v.current: state for v, state in zip(self.states, stand_ins, strict=True)
+        }
+        states = [
+            LoopState(
+                state,
+                start,
+                translator.value(v.next),
+                v.start,
+                v.exits,
+                is_wanted=not translator.needed.isdisjoint(v.exits),
+            )
+            for v, state, start in zip(self.states, stand_ins, starts, strict=True)
+        ]
+        for state in states:
+            if state.next.rank != state.current.rank or any(
+                old is not None and old != new
+                for old, new in zip(state.current.shape, state.next.shape, strict=True)
+                if new
+            ):
+                raise Unsupported("a state of its loop changes its shape")
+        outputs = [translator.value(write.inputs[2]) for write in self.writes.values()]
+        limit = translator.as_value(sizes_item(self.count))
+        sequences = {step: self._first_steps(x) for x, step in steps.items()}
+        sequences[counter] = graph.op("Range", 0, limit, 1, dims=[self.count])
+        varying = {*sequences, *stand_ins}
+        nodes = []
+        for node in graph.nodes[first:]:
+            if not varying.isdisjoint(node.used_values()):
+                nodes.append(node)
+                varying.update(node.outputs)
+        if not varying.isdisjoint(sequences.values()):
+            raise Unsupported("its loop reads an array that it also changes")
+        return Body(counter, sequences, states, outputs, nodes, varying)
+
+    def _first_steps(self, x: Value) -> Value:
+        if x.dims[0] == self.count:
+            return x
+        stop = self.graph.size_vector([self.count])
+        return x.op("Slice", [0], stop, [0], [1], dims=[self.count, *x.dims[1:]])
+
+    def _require_idle_past_lengths(self, body: Body) -> None:
+        """We run all steps, so the further ones must keep the states and write zeros."""
+        pairs = [
+            *((state.next, state.current) for state in body.states),
+            *((y, None) for y in body.outputs),
+        ]
+        for value, kept in pairs:
+            node = self.graph.made_by(value, "Where")
+            column, past, _ = node.used_values() if node else (None, value, None)
+            is_idle = past is kept if kept else self.graph.fill_of(past) == 0
+            if not (column and is_idle and body.lengths(column, False) is self.longest):
+                raise Unsupported(
+                    "its loop stops at the longest length, but does not mask its steps"
+                )
+
+    def _written(self, variable: Variable, write: Op, sequence: Value, body: Body) -> TensorArray:
+        array, index = self.translator.item(variable.start), self.translator.item(write.inputs[1])
+        if not isinstance(array, TensorArray):  # TensorFlow 0.12's flow starts as a constant
+            array = self.translator.item(write.inputs[0])
+        if (
+            isinstance(array, TensorArray)
+            and index is body.counter
+            and array.size in (None, self.count)
+        ):
+            return TensorArray(self.count, sequence)
+        if (
+            isinstance(array, TensorArray)
+            and is_known(index)
+            and (index, array.size) == (0, 1)
+            and not self.longest
+        ):
+            return TensorArray(1, views.unsqueeze(views.select(sequence, 0, -1), 0))
+        raise Unsupported("its loop does not write one element of an array at each step")
+
+    def _scanned(self, body: Body) -> tuple[dict[Value, Value], list[Value]]:
+        graph = self.graph
+        ends = [*(state.next for state in body.states), *body.outputs]
+        results = [graph.fresh("result", y.dtype, y.dims) for y in ends]
+        copies = [
+            Primitive([y], [end], graph.current, "Identity")
+            for y, end in zip(ends, results, strict=True)
+        ]
+        nodes = live_nodes([*body.nodes, *copies], results)
+        used = {value for node in nodes for value in node.used_values()}
+        steps = [step for step in body.sequences if step in used] or [body.counter]
+        inputs = [
+            *(state.start for state in body.states),
+            *(body.sequences[step] for step in steps),
+        ]
+        outside = {size for x in (*inputs, *(used - body.varying)) for size in x.dims}
+        finals = {s.current: graph.fresh("final", s.start.dtype, s.start.dims) for s in body.states}
+        sequences = [
+            graph.fresh(
+                "Scan",
+                y.dtype,
+                graph.named(
+                    [
+                        self.count,
+                        *(
+                            size if isinstance(size, int) or size in outside else None
+                            for size in y.dims
+                        ),
+                    ]
+                ),
+            )
+            for y in body.outputs
+        ]
+        outputs, stand_ins = [*finals.values(), *sequences], [*finals, *steps]
+        graph.nodes.append(
+            Loop(
+                inputs,
+                outputs,
+                graph.current,
+                graph.unique("step"),
+                nodes,
+                stand_ins,
+                results,
+                len(finals),
+                False,
+            )
+        )
+        return finals, sequences
+
+
+def _write_of(variable: Variable) -> Op | None:
+    """The op that sets one element, if the variable is an array and that is all that changes it."""
+    op = origin(variable.next).op
+    if op.kind == "TensorListSetItem":
+        return op if op.source(0) == variable.current else None
+    return (
+        op if op.kind.startswith("TensorArrayWrite") and op.source(3) == variable.current else None
+    )

@@ -1,0 +1,306 @@
+"""Calls the stacks that the reader found, in place of their ops or unrolled steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from cudnn_convert.core.notes import Note
+from cudnn_convert.frameworks.tensorflow.model import views
+from cudnn_convert.frameworks.tensorflow.model.call import Handler, Item, OpCall
+from cudnn_convert.frameworks.tensorflow.model.joining import PendingStack, pending_stack
+from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
+from cudnn_convert.frameworks.tensorflow.read import sites, wiring
+from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach
+from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds
+from cudnn_convert.frameworks.tensorflow.read.values import slice_index
+from cudnn_convert.graph import shaping
+from cudnn_convert.graph.expansions import pack_steps, unpack_steps
+from cudnn_convert.graph.layers import UnpackSteps
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
+from cudnn_convert.rnn.stack import Layers, Stack
+
+if TYPE_CHECKING:
+    from cudnn_convert.frameworks.tensorflow.model.translator import Translator
+
+_CUDNN_ATTRIBUTES = ("rnn_mode", "input_mode", "direction", "num_proj", "time_major")
+"""The reader has put these into the stack."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A run, and the part of a stack that it computes: one cell, or all of a cuDNN op's."""
+
+    run: Run
+    stack: Stack
+    layers: Layers
+
+
+class Steps(NamedTuple):
+    """Which steps count; all of them, unless one of these is given."""
+
+    lengths: Value | None = None
+    mask: Value | None = None
+    """(time, batch, 1)"""
+
+
+class Results(NamedTuple):
+    y: Value
+    """Time-major, and zero at the steps that do not count."""
+    finals: Sequence[Value]
+    """Each h, and then each c."""
+    repeating: Callable[[Value | None], Value] | None = None
+    """With a mask: y with the latest output at masked steps, given what precedes the first."""
+
+
+class StackCalls:
+    def __init__(self, translator: Translator) -> None:
+        self._translator, self._graph = translator, translator.graph
+        self.cells_in_loops: list[Cell] = []
+        self.state_updates: set[Op] = set()
+        """The assignments that a stateful layer's call stands for."""
+        self._of_ops: dict[Op, Cell] = {}
+        self._of_steps: dict[Edge, Cell] = {}
+        for cell in (cell for stack in self._graph.source.stacks for cell in _cells(stack)):
+            if cell.run.time_axis is not None:
+                self._of_ops[cell.run.ops[0]] = cell
+            elif _is_in_loop(cell.run):
+                self.cells_in_loops.append(cell)
+            else:
+                self._of_steps |= {new: cell for ends in cell.run.steps for _, new in ends.states}
+
+    def handler(self, edge: Edge) -> Handler | None:
+        op = edge.op
+        if sites.role_of(op) == "run":
+            return self._cudnn_op
+        if op.kind.startswith("BlockLSTM"):
+            return self._block_op
+        if op.kind == "StridedSlice" and op.source(0).op.kind.startswith("BlockLSTM"):
+            return (
+                self._last_cell_state
+                if op.source(0).port == 1 and slice_index(op) == (-1,)
+                else None
+            )
+        return self._unrolled_step if edge in self._of_steps else None
+
+    def is_buffer(self, op: Op, source: Edge) -> bool:
+        """The reader has unpacked a cuDNN op's weights, so that input is never translated."""
+        return sites.role_of(op) == "run" and source == op.inputs[3]
+
+    def run_cell(
+        self,
+        cell: Cell,
+        x: Value,
+        starts: Sequence[Value],
+        steps: Steps,
+        stateful: bool,
+        dropout: float = 0.0,
+    ) -> Results:
+        """On a time-major sequence. One that the graph reversed is run backwards instead."""
+        graph, (lengths, mask) = self._graph, steps
+        if x.rank != 3:
+            raise ShapeError(f"it takes a batch of sequences, not {x}")
+        if lengths and graph.fill_of(lengths) == x.dims[0]:
+            lengths = None
+        reading = views.reading_of(x, lengths)
+        backwards = reading.reversed and len(cell.layers[0]) == 1
+        if mask:
+            backwards = backwards and views.reading_of(mask).reversed
+            mask = views.squeeze(views.swap(views.reverse(mask, 0) if backwards else mask), 2)
+        ordered = views.reverse(x, 0, lengths) if backwards else x
+        batch_first = reading.batch_first or mask is not None
+        taken, counts = views.swap(ordered) if batch_first else ordered, lengths
+        if mask:
+            taken, counts = self._translator.once((taken, mask), partial(pack_steps, taken, mask))
+        given = [None if stateful or graph.fill_of(start) == 0 else start for start in starts]
+        settings = PendingStack.Settings(cell.stack, batch_first, stateful, dropout)
+        node = pending_stack(settings, cell.layers, backwards, taken, counts, given)
+        graph.nodes.append(node)
+
+        def output(repeat: bool, before: Value | None = None) -> Value:
+            y = node.outputs[0]
+            y = unpack_steps(UnpackSteps(backwards, repeat), y, mask, before) if mask else y
+            y = views.swap(y) if batch_first else y
+            return views.reverse(y, 0, lengths) if backwards else y
+
+        return Results(output(False), node.outputs[1:], partial(output, True) if mask else None)
+
+    def takes_plain_operands(self, cell: Cell, ends: StepEnds) -> bool:
+        """Whether a step multiplies its weights by its very input and state, and no masked copy."""
+        if ends.step.product.source(0).op.kind.startswith("Concat") or not ends.step.products:
+            return True  # the reader took x and the state from this product
+        value = self._translator.value
+        x, h = value(ends.x), value(ends.state)
+        others = {value(op.inputs[0]) for op in ends.step.products} - {x, h}
+        if cell.stack.variant.reset_before and len(others) == 1:
+            reset = self._graph.made_by(others.pop(), "Mul")
+            return reset is not None and h in reset.inputs
+        return not others
+
+    def claim_states(self, states: Sequence[tuple[Edge, Sequence[Edge]]]) -> bool:
+        """Whether each initial state is a variable to which the final state is assigned."""
+        weights, updates = self._translator.document.weights, []
+        for start, finals in states:
+            key = weights.keys.get(_unshaped(start).op)
+            assignments = (
+                op
+                for variable, ops in weights.assigned.items()
+                if key and weights.keys.get(variable) == key
+                for op in ops
+            )
+            updates.append([op for op in assignments if _unshaped(op.inputs[1]) in finals])
+        if all(updates):
+            self.state_updates.update(*updates)
+        return all(updates)
+
+    def _cell_of(self, op: Op) -> Cell:
+        if op not in self._of_ops:
+            causes = "; ".join(self._graph.source.refusals)
+            raise Unsupported(causes or "its weights make no recurrent layer")
+        return self._of_ops[op]
+
+    def _cudnn_op(self, at: OpCall) -> Item:
+        cell, time_major = self._cell_of(at.op), sites.is_time_major(at.op)
+        count = len(cell.layers) * len(cell.layers[0])
+        if at.port > cell.stack.state_count:
+            raise Unsupported("the model uses cuDNN's scratch space")
+        results = self._translator.once(at.op, lambda: self._run_cudnn(at, cell, count))
+        if not at.port:
+            return results.y if time_major else views.swap(results.y)
+        finals = results.finals[(at.port - 1) * count : at.port * count]
+        if time_major or count == 1:
+            return views.stack(finals, 0 if time_major else 1)
+        batch, size = dims_of(finals[0])
+        return views.reshape(views.stack(finals, 0), [batch, count, size])
+
+    def _run_cudnn(self, at: OpCall, cell: Cell, count: int) -> Results:
+        op, time_major = at.op, sites.is_time_major(at.op)
+        ports = range(1, 1 + cell.stack.state_count)
+        x, starts = at.value(0), []
+        for state in map(at.value, ports):
+            if state.rank != 3:
+                raise ShapeError(f"its initial state has the shape {state}")
+            if time_major or count == 1:
+                rows = [views.select(state, 0 if time_major else 1, row) for row in range(count)]
+            else:  # TensorFlow hands a batch-major state to cuDNN as it lies in memory
+                whole = views.reshape(state, [count, *dims_of(state)[::2]])
+                rows = [views.select(whole, 0, row) for row in range(count)]
+            starts += [at.with_fill(row, state) for row in rows]
+        rate = at.attribute("dropout") if at.attribute("is_training") and cell.layers[1:] else 0
+        if rate:
+            self._graph.notes.append(
+                Note(
+                    "dropped",
+                    cell.stack.name,
+                    "cuDNN's dropout between layers, which is for training",
+                )
+            )
+        at.ignore(*_CUDNN_ATTRIBUTES, "dropout", "seed", "seed2")
+        at.refuse_unread()
+        steps = Steps(at.value(4) if op.inputs[4:] else None)
+        stateful = self.claim_states([(op.inputs[port], [Edge(op, port)]) for port in ports])
+        return self.run_cell(
+            cell, x if time_major else views.swap(x), starts, steps, stateful, round(rate, 6)
+        )
+
+    def _block_op(self, at: OpCall) -> Item:
+        if at.port != 6:
+            raise Unsupported("the model uses its gates, or its cell state at every step")
+        return self._run_block(at).y
+
+    def _last_cell_state(self, at: OpCall) -> Item:
+        block = OpCall(self._translator, at.op.source(0))
+        if block.sizes(0)[0] != block.value(1).dims[0]:
+            raise Unsupported("the last cell state of a layer that may stop early")
+        return self._run_block(block).finals[1]
+
+    def _run_block(self, at: OpCall) -> Results:
+        def run() -> Results:
+            x, count = at.value(1), at.value(0)
+            lengths = at.with_fill(shaping.expand(count, [self._graph.free(x.dims[1])]), count)
+            return self.run_cell(
+                self._cell_of(at.op), x, [at.value(3), at.value(2)], Steps(lengths), False
+            )
+
+        return self._translator.once(at.op, run)
+
+    def _unrolled_step(self, at: OpCall) -> Item:
+        """Steps that are more than a plain run, and an LSTM's earlier c, are translated as ops."""
+        edge = Edge(at.op, at.port)
+        cell = self._of_steps[edge]
+        for ends in cell.run.steps:
+            for _, new in ends.states:
+                del self._of_steps[new]
+        found = self._run_unrolled(cell, edge)
+        self._translator.items |= found
+        return found[edge] if edge in found else self._translator.translate_op(at)
+
+    def _run_unrolled(self, cell: Cell, asked: Edge) -> dict[Edge, Value]:
+        translator, steps = self._translator, cell.run.steps
+        if not set(cell.run.ops).isdisjoint(reach((e.x.op for e in steps), producers)):
+            return {}  # a decoder that reads its own output
+        xs = [translator.value(ends.x) for ends in steps]
+        starts = [translator.value(old) for old, _ in steps[0].states]
+        if not self._is_plain_chain(cell, starts):
+            return {}
+        last = [new for _, new in steps[-1].states]
+        stateful = self.claim_states(
+            [(old, [new]) for (old, _), new in zip(steps[0].states, last, strict=True)]
+        )
+        results = self.run_cell(cell, views.stack(xs, 0), starts, Steps(), stateful)
+        found = {ends.output: views.select(results.y, 0, step) for step, ends in enumerate(steps)}
+        return dict(zip(last, results.finals, strict=True)) | found
+
+    def _is_plain_chain(self, cell: Cell, starts: Sequence[Value]) -> bool:
+        """Whether each step gets the very states of the step before it."""
+        translator = self._translator
+        known, given = dict(translator.items), list(starts)
+        try:
+            for ends in cell.run.steps:
+                if [
+                    translator.value(old) for old, _ in ends.states
+                ] != given or not self.takes_plain_operands(cell, ends):
+                    return False
+                given = [self._graph.fresh("state", x.dtype, x.dims) for x in given]
+                translator.items |= {new: x for (_, new), x in zip(ends.states, given, strict=True)}
+            return True
+        finally:
+            translator.items = known
+
+
+def _cells(stack: Stack) -> list[Cell]:
+    if stack.variant.opaque:
+        return []
+    cells = []
+    for use in sites_of(stack).uses:
+        for weights, row in zip(stack.layers, use, strict=False):
+            for run in row:
+                is_whole = not run.steps and (
+                    stack.shape.directions == 1 or sites.stated_shape(run.ops[0])["bidirectional"]
+                )
+                one = weights[int(run.backwards) if weights[1:] else 0]
+                cells.append(Cell(run, stack, stack.layers if is_whole else ((one,),)))
+    return cells
+
+
+def _is_in_loop(run: Run) -> bool:
+    return any(map(wiring.is_loop_state, wiring.state_sources(run.steps[0].state)))
+
+
+def _unshaped(edge: Edge) -> Edge:
+    """Looks through casts, and through axes of size 1 that are added or dropped."""
+    edge = origin(edge)
+    while edge.op.kind in ("Cast", "ExpandDims", "Squeeze") or _takes_only_row(edge.op):
+        edge = edge.op.source(0)
+    return edge
+
+
+def _takes_only_row(op: Op) -> bool:
+    """As Keras takes the state of its one layer from a cuDNN op."""
+    if op.kind != "StridedSlice" or slice_index(op) != (0,):
+        return False
+    return sites.role_of(source := op.source(0).op) == "run" and bool(sites.keras_pieces(source))

@@ -1,0 +1,133 @@
+"""The graph's variables and constants as stored tensors, with their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.tensor import Tensor, concatenate
+from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
+from cudnn_convert.frameworks.tensorflow.file.library import VariableDef
+from cudnn_convert.frameworks.tensorflow.model.call import Item, tidy
+from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
+from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Edge, Op, without_calls
+from cudnn_convert.frameworks.tensorflow.read.values import constant_tensor, static_shape
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Layer
+from cudnn_convert.graph.nodes import Unsupported, Value
+
+_PART = re.compile(r"(.*)/part_([0-9]+)")
+_READ = re.compile(
+    r"(/(Read(VariableOp)?|read|resource|Cast|MatMul|Tensordot|BiasAdd)(_[0-9]+)?)+\Z"
+)
+_SMALL = 64
+
+
+class StoredWeights:
+    def __init__(self, document: TensorFlowFile, graph: Tracer) -> None:
+        self._document, self._graph = document, graph
+        tensors = document.weights.tensors
+        self._names = {tensors[key]: name for name, key in document.keys.items()}
+        self._frozen = {tensors[key] for key in _frozen_keys(document)}
+        self._wholes: dict[tuple[Tensor, ...], Tensor] = {}
+        """Each partitioned variable, by its parts."""
+        self._parts: dict[str, Tensor] = {}
+
+    def item(self, op: Op) -> Item:
+        """A variable or a constant. One that is no weight is loaded if it is small."""
+        key = self._document.weights.keys.get(op)
+        tensor = self._document.weights.tensors[key] if key else constant_tensor(op)
+        if tensor is None or tensor.dtype.kind == "c":
+            lacks = "the file does not hold its values; pass the checkpoint or the frozen graph"
+            raise Unsupported("its values are not real numbers" if op.kind == "Const" else lacks)
+        if op.kind in VARIABLES and key != op.name and _PART.fullmatch(op.name):
+            return self._part(op, tensor)
+        if (tensor in self._names and is_float(tensor.dtype)) and not _is_one_number(op, tensor):
+            return tensor
+        if tensor.size <= _SMALL or not is_float(tensor.dtype) or _is_one_number(op, tensor):
+            return tidy(tensor.load())
+        return tensor
+
+    def derived(self, source: Tensor, tensor: Tensor) -> Tensor:
+        """A rearranged weight keeps its name."""
+        if source in self._names:
+            self._names.setdefault(tensor, self._names[source])
+        if source in self._frozen:
+            self._frozen.add(tensor)
+        return tensor
+
+    def joined(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        whole = self._wholes.get(tuple(parts))
+        joined = concatenate(parts, axis)
+        return whole if whole and whole.shape == joined.shape else self.derived(parts[0], joined)
+
+    def value(self, tensor: Tensor) -> Value:
+        scope, _, label = self._name(tensor).rpartition("/")
+        with self._graph.scope(scope):
+            return self._graph.weight(tensor, label or "constant", trainable=self._trains(tensor))
+
+    def apply(self, layer: Layer, x: Value) -> Value:
+        """Calls a layer, under the name of its weights' scope."""
+        first = next(iter(layer.weights.values()))
+        name = self._name(first)
+        name = name.rpartition("/")[0] or name or self._graph.current.path
+        with self._graph.scope(name):
+            return apply(replace(layer, name=name, trainable=self._trains(first)), x)
+
+    def _name(self, tensor: Tensor) -> str:
+        name = without_calls(self._names.get(tensor, ""))
+        return _READ.sub("/weight", name)  # freezing names a weight after the op that read it
+
+    def _trains(self, tensor: Tensor) -> bool:
+        return tensor in self._names and tensor not in self._frozen
+
+    def _part(self, op: Op, whole: Tensor) -> Tensor:
+        if op.name not in self._parts:
+            keys = self._document.weights.keys
+            names = (
+                (_PART.fullmatch(other.name), other) for other in keys if keys[other] == keys[op]
+            )
+            ops = {int(match[2]): other for match, other in names if match}
+            shapes = [static_shape(Edge(ops[number])) or [] for number in sorted(ops)]
+            axes = np.flatnonzero(np.not_equal(shapes[0], whole.shape)).tolist() or [0]
+            ends = np.cumsum([0, *(shape[axes[0]] or 0 for shape in shapes)]).tolist()
+            if len(axes) > 1 or ends[-1] != whole.shape[axes[0]]:
+                raise Unsupported("a variable that is partitioned along several axes")
+            for place, number in enumerate(sorted(ops)):
+                part = whole.slice(ends[place], ends[place + 1], axes[0])
+                self._parts[ops[number].name] = self.derived(whole, part)
+            self._wholes[tuple(self._parts[ops[number].name] for number in sorted(ops))] = whole
+        return self._parts[op.name]
+
+
+def _is_one_number(op: Op, tensor: Tensor) -> bool:
+    """A constant that the code wrote, such as a state of zeros. A frozen variable has content."""
+    return (
+        op.kind == "Const"
+        and not op.attribute("value", "tensor").tensor_content
+        and (tensor.size > 1 and not tensor.load().any())
+    )
+
+
+def _frozen_keys(document: TensorFlowFile) -> set[str]:
+    """Of the variables that training leaves alone."""
+    keys, frozen = document.weights.keys, set()
+    for meta in metas_of(document.proto):
+        nodes = meta.object_graph_def.nodes
+        frozen |= {
+            keys[op]
+            for op, number in document.graph.objects.items()
+            if op in keys and number < len(nodes) and not nodes[number].variable.trainable
+        }
+        collections = getattr(meta, "collection_def", {})
+        if "trainable_variables" in collections and not nodes:
+            entries = collections["trainable_variables"].bytes_list.value
+            names = {VariableDef.FromString(entry).variable_name for entry in entries}
+            frozen |= {
+                k for op, k in keys.items() if op.kind in VARIABLES and f"{op.name}:0" not in names
+            }
+    return frozen
