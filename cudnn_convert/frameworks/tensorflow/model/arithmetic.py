@@ -152,7 +152,7 @@ def _select(at: OpCall) -> Item:
     rank = len(shape_of(branches[0]))
     if is_known(condition) and all(isinstance(branch, np.ndarray) for branch in branches):
         mask = condition.reshape(-1, *[1] * (rank - 1)) if by_rows else condition
-        return tidy(np.where(mask, *branches))
+        return tidy(np.asarray(np.where(mask, *branches)))
     if (
         is_known(condition)
         and not condition.ndim

@@ -141,7 +141,5 @@ def _check_side_effects(translator: Translator, ends: Ends) -> None:
     if any(
         op.kind == "Assert" and "cuDNN" in str(op.source(1).op.node) for op in ops if op.inputs[1:]
     ):
-        message = (
-            "as on the GPU, padding must come last; Keras checks that, and this model does not"
-        )
+        message = "as on the GPU, padding must come last. Keras checks that; this model does not"
         translator.graph.notes.append(Note("caution", "", message))

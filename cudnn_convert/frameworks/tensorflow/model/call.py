@@ -11,7 +11,7 @@ from cudnn_convert.core.arrays import FLOAT32, Array, DType, is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, op_definition
 from cudnn_convert.frameworks.tensorflow.model.tracer import Size, dims_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import Unsupported, Value
 
@@ -31,7 +31,8 @@ _HARMLESS = frozenset(
 class OpCall:
     def __init__(self, translator: Translator, edge: Edge) -> None:
         self.translator, self.graph = translator, translator.graph
-        self.op, self.port = edge
+        self.op: Op = edge.op
+        self.port: int = edge.port
         self._read = set(_HARMLESS)
 
     def item(self, index: int) -> Item:

@@ -11,21 +11,21 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
-from cudnn_convert.frameworks.tensorflow.file.library import STRING
 from cudnn_convert.frameworks.tensorflow.model.loops import hidden_inputs
 from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
-from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach, serving_signature
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
+from cudnn_convert.frameworks.tensorflow.read.endpoints import (
+    bare_endpoints,
+    is_named_as_output,
+    last_of,
+    producers,
+    reach,
+    results_after,
+    serving_signature,
+    stack_ops,
+)
 from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.sites import is_gpu_training
-from cudnn_convert.frameworks.tensorflow.read.values import static_shape
 from cudnn_convert.rnn.stack import Stack
 
-_TRAINING = re.compile(r"(\A|/)gradients(_[0-9]+)?/|_grad/|cross_entropy|loss|accuracy|metric")
-_NO_RESULT = re.compile(
-    r"Assign|Apply|Summary|Shape|Size|Rank|Assert|NoOp|Stack|Switch|Exit|Scatter|While|Call"
-)
-_TELLING = re.compile(r"(?i)output|logit|predict|prob|softmax")
 _MOST_SUGGESTIONS = 8
 
 
@@ -148,20 +148,33 @@ def _in_call_order(inputs: dict[str, Edge], needed: set[Op]) -> dict[str, Edge]:
 
 def _plain_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> dict[str, Edge]:
     """The one result that follows the stacks, or those that TensorFlow 2's freezing marks."""
-    results = _results(document, stacks)
-    earlier = reach((source for op in results for source in producers(op)), producers)
-    last = [op for op in results if op not in earlier]
-    marked = [
-        op for op in results if re.fullmatch(r"Identity(_[0-9]+)?", op.name) and not op.consumers
-    ]
-    if len(last) == 1 or (marked and not document.bundle and len(marked) == len(last)):
-        return {op.name: Edge(op) for op in sorted(last, key=lambda op: op.number)}
+    ops = document.graph.ops
+    starts = stack_ops(stacks) or [op for op in ops if op.kind == "Placeholder"]
+    results = [op for op in results_after(document, starts) if not _is_left_over(op)]
+    last = sorted(last_of(results), key=lambda op: op.number)
+    if document.bundle:
+        # In a training graph the last result may be a part of the loss, or take labels.
+        is_training = any(op.name.startswith("gradients") or "Apply" in op.kind for op in ops)
+        inputs = _placeholders(reach(starts, producers))
+        is_plain = len(last) == 1 and _placeholders(reach(last, producers)).keys() <= inputs.keys()
+        is_plain = is_plain and (
+            not is_training or is_named_as_output(last[0].name.rpartition("/")[2])
+        )
+    else:
+        is_plain = len(last) == 1 or all(
+            re.fullmatch(r"Identity(_[0-9]+)?", op.name) for op in last
+        )
+    if last and is_plain:
+        return {op.name: Edge(op) for op in last}
     telling = [
         op
         for op in results
-        if _TELLING.search(op.name.rpartition("/")[2]) and "/while/" not in op.name
+        if is_named_as_output(op.name.rpartition("/")[2]) and "while/" not in op.name
     ]
-    likely = sorted({*last, *telling}, key=lambda op: (op not in telling, "/" in op.name, -op.rank))
+    guessed = bare_endpoints(document, stacks)[1]
+    likely = sorted(
+        {*guessed, *last, *telling}, key=lambda op: (op not in guessed, op not in telling, -op.rank)
+    )
     lines = []
     for op in likely[:_MOST_SUGGESTIONS]:
         inputs = _placeholders(_needed([Edge(op)], ()))
@@ -177,34 +190,8 @@ def _plain_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> dict[st
     )
 
 
-def _results(document: TensorFlowFile, stacks: Sequence[Stack]) -> list[Op]:
-    """What is computed from the stacks' outputs, without training."""
-    ops = document.graph.ops
-    starts = [op for stack in stacks for op in sites_of(stack).ops]
-    starts = starts or [
-        op for op in ops if op.kind == "Placeholder" and op.attribute("dtype", "type") != STRING
-    ]
-    excluded = [op for op in ops if is_gpu_training(op.kind)]
-    if document.bundle:
-        excluded += [op for op in ops if _TRAINING.search(op.name) or _is_total(op)]
-    after = reach(starts, lambda op: [] if op.kind == "Shape" else op.consumers)
-    after -= reach(excluded, lambda op: op.consumers)
-    return [
-        op
-        for op in ops
-        if op in after
-        and op.node
-        and not op.home[1]
-        and not _NO_RESULT.search(op.kind)
-        and not _is_left_over(op)
-    ]
-
-
 def _is_left_over(op: Op) -> bool:
     """A loop puts out its final states whether or not anybody wants them."""
+    if op.kind.endswith(("While", "Call")):
+        return True
     return not op.consumers and origin(Edge(op)).op.kind == "Exit" and "while/" in op.name
-
-
-def _is_total(op: Op) -> bool:
-    """One number for the whole batch, as a loss is."""
-    return op.kind in ("Sum", "Mean") and static_shape(Edge(op)) == []

@@ -172,7 +172,7 @@ class _LoopTranslation:
         translator, graph = self.translator, self.graph
         starts = [translator.value(variable.start) for variable in self.states]
         first, counter = len(graph.nodes), graph.fresh("position", INT64, ())
-        translator.steps[counter] = steps = {}
+        steps = translator.steps.setdefault(counter, {})
         stand_ins = [graph.fresh("state", start.dtype, start.dims) for start in starts]
         translator.items |= {variable.current: counter for variable in self.counters}
         translator.items |= {

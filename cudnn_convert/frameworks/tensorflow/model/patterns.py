@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -138,15 +138,10 @@ def batch_norm(at: OpCall) -> Item | None:
     if axis < 1 or first.ndim > y.rank or y.shape[axis] != first.size:
         return None
     weights = at.translator.weights
-    vectors = {
-        key: at.translator.once(
-            (item, "vector"), lambda t=item: weights.derived(t, t.reshape(t.size))
-        )
-        for key, item in items.items()
+    vectors: dict[str, Any] = dict.fromkeys(edges) | {
+        key: weights.vector(item) for key, item in items.items()
     }
-    return weights.apply(
-        BatchNorm(**{"weight": None, "bias": None, **vectors}, epsilon=number, axis=axis), y
-    )
+    return weights.apply(BatchNorm(**vectors, epsilon=number, axis=axis), y)
 
 
 def dilated_convolution(at: OpCall) -> Item:

@@ -57,12 +57,7 @@ def with_bias(at: OpCall, y: Item, bias: Item, axis: int | None = None) -> Value
     channels = inner.rank - 1 if isinstance(layer, Linear) else 1
     if layer.bias or order[axis] != channels or bias.size != layer.weight.shape[0]:
         return None
-    vector = (
-        bias
-        if bias.ndim == 1
-        else at.translator.once((bias, "vector"), lambda: bias.reshape(bias.size))
-    )
-    layer = replace(layer, bias=vector)
+    layer = replace(layer, bias=at.translator.weights.vector(bias))
     return views.transpose(at.translator.weights.apply(layer, views.first_input(node)), order)
 
 

@@ -35,6 +35,7 @@ class StoredWeights:
         self._frozen = {tensors[key] for key in _frozen_keys(document)}
         self._wholes: dict[tuple[Tensor, ...], Tensor] = {}
         """Each partitioned variable, by its parts."""
+        self._vectors: dict[Tensor, Tensor] = {}
         self._parts: dict[str, Tensor] = {}
 
     def item(self, op: Op) -> Item:
@@ -59,6 +60,12 @@ class StoredWeights:
         if source in self._frozen:
             self._frozen.add(tensor)
         return tensor
+
+    def vector(self, tensor: Tensor) -> Tensor:
+        """A weight without the axes that were added for broadcasting."""
+        if tensor not in self._vectors:
+            self._vectors[tensor] = self.derived(tensor, tensor.reshape(tensor.size))
+        return tensor if tensor.ndim == 1 else self._vectors[tensor]
 
     def joined(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         whole = self._wholes.get(tuple(parts))
@@ -92,9 +99,9 @@ class StoredWeights:
                 (_PART.fullmatch(other.name), other) for other in keys if keys[other] == keys[op]
             )
             ops = {int(match[2]): other for match, other in names if match}
-            shapes = [static_shape(Edge(ops[number])) or [] for number in sorted(ops)]
+            shapes = [[size or 0 for size in static_shape(Edge(ops[n])) or ()] for n in sorted(ops)]
             axes = np.flatnonzero(np.not_equal(shapes[0], whole.shape)).tolist() or [0]
-            ends = np.cumsum([0, *(shape[axes[0]] or 0 for shape in shapes)]).tolist()
+            ends = np.cumsum([0, *(shape[axes[0]] for shape in shapes)]).tolist()
             if len(axes) > 1 or ends[-1] != whole.shape[axes[0]]:
                 raise Unsupported("a variable that is partitioned along several axes")
             for place, number in enumerate(sorted(ops)):

@@ -47,8 +47,7 @@ def lower_graphs(document: TensorFlowFile) -> Edit:
                 _replace(node, spec, name, waits.get(key, []))
             if is_pinned(node):
                 node.device, unpinned = "", unpinned + 1
-        if document.objects:
-            _inline_loops(functions)
+        _inline_loops(functions)
         if functions:
             graph.library.function.extend(functions)
         if hasattr(meta, "collection_def") and (functions or dropped):
@@ -120,10 +119,7 @@ def _replace(node: Any, spec: Spec, function: str, waits: list[str]) -> None:
 
 
 def _inline_loops(functions: list[Any]) -> None:
-    """Has TensorFlow run the loops without a function call per step, as it does its own.
-
-    Only for a TensorFlow 2 SavedModel: from any other form, tf2onnx would mistranslate them.
-    """
+    """Has TensorFlow run the loops without a function call per step, as it does its own."""
     for node in (node for function in functions for node in function.node_def):
         if node.op == "StatelessWhile":
             node.attr["_lower_using_switch_merge"].b = True

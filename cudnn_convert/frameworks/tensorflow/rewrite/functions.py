@@ -27,7 +27,7 @@ class Wire(NamedTuple):
 
 class Function:
     def __init__(self, name: str, scope: str = "") -> None:
-        """`scope` starts every name inside: tf2onnx needs those of nested loops to differ."""
+        """`scope` starts every name inside: those of nested loops must differ."""
         self.scope, self.proto = scope, FunctionDef()
         self.proto.signature.name = name
 
@@ -123,7 +123,7 @@ class Function:
 
 
 class Loop:
-    """A counted loop. tf2onnx needs the counter and the limit first, and every shape."""
+    """A counted loop as TensorFlow writes one: counter and limit first, and every shape."""
 
     def __init__(
         self, owner: str, name: str, variables: Mapping[str, tuple[int, Dimensions]]

@@ -170,7 +170,7 @@ def _run(f: Function, spec: Spec) -> list[Loop]:
     first = {n: f.split(f.reshape(s, -1, widths[n]), [1] * cells, 0) for n, s in given.items()}
     last: dict[str, list[Wire]] = {name: [] for name in given}
     parts = _cells(f, shape, params)
-    # Each cell has loops of its own, because tf2onnx can use a body only once.
+    # Each cell has loops of its own, because some converters can use a body only once.
     loops = [_loops(f.proto.signature.name, spec, dtype, cell) for cell in range(cells)]
     for layer in range(shape.num_layers):
         halves = []
@@ -255,7 +255,7 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     inner.close({**new, "y": f.join([now["y"], f.op("ExpandDims", new["h"], 0)][::order], 0)})
 
     f, now = outer.body, outer.wires
-    start = now["start"]  # not from the counter, whose type tf2onnx changes
+    start = now["start"]  # not from the counter, whose type some converters change
     stop = f.op("Minimum", f.op("AddV2", start, now["span"]), now["steps"])
     times = f.op("Range", start, stop, 1)
     if backwards:

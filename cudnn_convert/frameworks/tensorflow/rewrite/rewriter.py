@@ -100,16 +100,16 @@ def _rewrite_graph(source: Checkpoint, destination: Path, options: Options) -> W
     if document.files.form == "frozen graph":
         suffix = destination.suffix.lower()
         text = suffix == ".pbtxt" or (text and suffix != ".pb")
-        model = _write_graph(edit, destination, text)
+        _write_graph(edit, destination, text)
     elif document.files.form == "SavedModel":
-        model = _write_saved_model(document, edit, destination, options, written)
+        _write_saved_model(document, edit, destination, options, written)
     else:
         if destination.suffix.lower() in (".pb", ".pbtxt"):
             raise UsageError(f"a checkpoint stays a checkpoint: name it {destination.stem}.ckpt")
         assert document.bundle
         prefix = _prefix(document, destination)
         document.bundle.copy_to(prefix)
-        model = _write_graph(edit, beside(prefix, ".meta"), text=False)
+        _write_graph(edit, beside(prefix, ".meta"), text=False)
         written.obsolete = _stale(prefix, destination, options)
     return written
 
@@ -191,17 +191,16 @@ def _stale(prefix: Path, destination: Path, options: Options) -> list[str]:
     return [str(relative.parent / name) for name in names]
 
 
-def _write_graph(edit: Edit, path: Path, text: bool) -> Path:
+def _write_graph(edit: Edit, path: Path, text: bool) -> None:
     if text:
         path.write_bytes(text_format.MessageToBytes(edit.proto))
     else:
         path.write_bytes(edit.proto.SerializeToString(deterministic=True))
-    return path
 
 
 def _write_saved_model(
     document: TensorFlowFile, edit: Edit, destination: Path, options: Options, written: Written
-) -> Path:
+) -> None:
     graph = document.files.graph
     assert graph
     folder, name = destination, graph.name
@@ -241,7 +240,6 @@ def _write_saved_model(
         and not (folder / entry).exists()
         and (options.destination.parent / place / entry).exists()
     ] + stale
-    return folder
 
 
 def _write_plain_layers(plain: PlainLayers, folder: Path) -> None:
