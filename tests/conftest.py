@@ -8,6 +8,12 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("old_framework"):
+        if mark.args[0] not in os.environ:
+            pytest.skip(f"{mark.args[0]} is not set; .ci/old-frameworks runs this test")
+
+
 @pytest.fixture
 def command():
     """Runs the command in a process of its own; with --json, `.report` is its last object."""

@@ -12,7 +12,7 @@ from tests.cases import assert_close, cases
 from tests.frameworks.cntk.recorded import arrays, model
 from tests.frameworks.cntk.test_rewriter import CUDNN, PLAIN, WITH_NODES
 
-pytestmark = pytest.mark.skipif("CNTK_PYTHON" not in os.environ, reason="CNTK_PYTHON is not set")
+pytestmark = pytest.mark.old_framework("CNTK_PYTHON")
 
 
 class Batch:

@@ -14,7 +14,7 @@ from tests.cases import assert_close
 from tests.frameworks.mxnet.models import params, runs
 from tests.modules import arrays_of, output_of, random_shape, sequence, torch_module
 
-pytestmark = pytest.mark.skipif("MXNET_ENV" not in os.environ, reason="MXNET_ENV is not set")
+pytestmark = pytest.mark.old_framework("MXNET_ENV")
 
 REWRITABLE = "encoder_decoder ocr sequences speech states stored_state hand_written input_feeding"
 UNROLLED = "mixed_cells unfused_bilstm"

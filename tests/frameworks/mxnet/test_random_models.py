@@ -15,7 +15,7 @@ from cudnn_convert.errors import Refused
 from tests.cases import assert_close, run_in_torch
 from tests.frameworks.mxnet.models import onnx_session
 
-pytestmark = pytest.mark.skipif("MXNET_ENV" not in os.environ, reason="MXNET_ENV is not set")
+pytestmark = pytest.mark.old_framework("MXNET_ENV")
 
 
 def whole_model(source, x, y, scratch):

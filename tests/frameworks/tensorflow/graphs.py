@@ -9,9 +9,7 @@ import pytest
 import tensorflow as tf
 
 v1 = tf.compat.v1
-needs_tensorflow_1 = pytest.mark.skipif(
-    "TF1_PYTHON" not in os.environ, reason="TF1_PYTHON names no TensorFlow 1.15"
-)
+needs_tensorflow_1 = pytest.mark.old_framework("TF1_PYTHON")
 
 
 def in_tensorflow_1(script, *arguments):
