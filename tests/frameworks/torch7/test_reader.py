@@ -209,7 +209,7 @@ def altered_fast_lstm():
     ("make", "cause"),
     [
         (altered_fast_lstm, "equations are not those of a known cell"),
-        (lambda: recurrence(nn.RNN(5, 7), "SoftSign"), "holds a nn.SoftSign"),
+        (lambda: recurrence(nn.RNN(5, 7), "SoftSign"), "the activation softsign"),
         (
             lambda: module(
                 "Sequencer", chain(recurrence(nn.RNN(5, 7)), module("ELU", inplace=True))

@@ -44,3 +44,11 @@ SUM_OVER_TIME = -2
 
 LAYERS_LAYOUT = Layout(lstm_gates="igfo", gru_gates="zrn", matrices="columns", biases="sum")
 """How the cells of `cntk.layers` hold their parameters."""
+
+ACTIVATIONS = {
+    "Sigmoid": "sigmoid",
+    "StableSigmoid": "sigmoid",
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "ELU": "elu",
+}

@@ -10,6 +10,7 @@ from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk.file.ops import (
+    ACTIVATIONS,
     CONSTANT,
     LAYERS_LAYOUT,
     OP_CODES,
@@ -20,7 +21,6 @@ from cudnn_convert.frameworks.cntk.file.ops import (
     UNKNOWN_AXES,
 )
 from cudnn_convert.frameworks.cntk.file.schema import DTYPE_CODES, Axis, Dims, Int32, Record
-from cudnn_convert.frameworks.cntk.read.expressions import ACTIVATIONS
 from cudnn_convert.frameworks.cntk.read.graph import (
     BLOCK_BODY,
     BLOCK_KEYS,

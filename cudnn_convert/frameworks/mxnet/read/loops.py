@@ -10,9 +10,16 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, Symbol, parse_graph, passed_on
-from cudnn_convert.frameworks.mxnet.read.steps import Equations, find_steps, step_nodes
+from cudnn_convert.frameworks.mxnet.read.steps import (
+    find_steps,
+    prefix_of,
+    show_facts,
+    step_nodes,
+    weights_of,
+)
 from cudnn_convert.frameworks.mxnet.read.unrolled import adds_its_input, ask_about_state
 from cudnn_convert.frameworks.mxnet.read.weights import Site, Step, Weights, name_of
+from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -25,7 +32,8 @@ def read_loops(
     for loop in symbol.nodes:
         for graph in loop.subgraphs or ():
             body = parse_graph(graph, f"the body of {loop.name}")
-            steps = [(equations, step) for equations, step, _ in find_steps(body.nodes)]
+            found = find_steps(body.nodes, weights, _next_states(loop, body))
+            steps = [(equations, step) for equations, step, _ in found]
             for equations, step in reversed(steps):
                 uses[equations].append((loop, body, step))
             inside = step_nodes(step for _, step in steps)
@@ -33,22 +41,22 @@ def read_loops(
     loops = {node for node in symbol.nodes if node.subgraphs}
     used_otherwise |= symbol.variables_used_outside(loops)
     for equations, places in uses.items():
-        arrays = tuple(name for _, name in equations.variables)
+        arrays = tuple(equations.weights)
         if used_otherwise.intersection(arrays):
             continue
-        name = unique_name(name_of(equations.prefix), taken)
+        name = unique_name(name_of(prefix_of(equations)), taken)
         try:
-            stack = Stack.build(name, equations.cell, [[equations.weights_from(weights)]])
+            stack = Stack.build(name, equations.cell, [[weights_of(equations, weights)]])
         except Refused as fault:
             checkpoint.refusals.append(str(fault))
             continue
         taken.add(name)
         about = facts.about(name)
-        equations.show(about)
+        show_facts(equations, about)
         if not all(_feeds_back(*place) for place in places):
             ask_about_state(checkpoint, about)
         residual = any(adds_its_input(body, [step]) for _, body, step in places)
-        site = Site(equations.prefix, arrays, loop=places[0][0], is_residual=residual)
+        site = Site(prefix_of(equations), arrays, loop=places[0][0], is_residual=residual)
         checkpoint.stacks.append(
             replace(stack, variant=equations.variant, origins=about.origins, sites=site)
         )
@@ -56,10 +64,13 @@ def read_loops(
 
 def _feeds_back(loop: Node, body: Symbol, step: Step) -> bool:
     """Whether each step of the loop starts from the very states that the one before it gave."""
+    return tuple(map(_next_states(loop, body).get, step.previous)) == step.states
+
+
+def _next_states(loop: Node, body: Symbol) -> dict[Ref, Ref]:
     if loop.op != "_foreach":
-        return False
+        return {}
     inputs = [Ref(node) for node in body.nodes if node.is_variable]
     states = [inputs[at] for at in loop.integers("in_state_locs") if 0 <= at < len(inputs)]
     next_states = map(passed_on, body.heads[loop.integer("num_out_data", 0) :])
-    fed_back = dict(zip(states, next_states, strict=False))
-    return tuple(map(fed_back.get, step.previous)) == step.states
+    return dict(zip(states, next_states, strict=False))

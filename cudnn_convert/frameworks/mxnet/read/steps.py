@@ -1,10 +1,11 @@
-"""Recognises the time steps of unrolled cells by the equations that their nodes compute."""
+"""Translates a symbol for the cell recogniser, and picks the readings that are time steps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.notes import listed
@@ -19,175 +20,161 @@ from cudnn_convert.frameworks.mxnet.file.symbol import (
     passed_through,
 )
 from cudnn_convert.frameworks.mxnet.read.weights import PARTS, Step, Weights
-from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
-from cudnn_convert.rnn.stack import Cell, CellWeights, Variant
+from cudnn_convert.rnn.cells import terms
+from cudnn_convert.rnn.cells.equations import Equations
+from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
+from cudnn_convert.rnn.cells.terms import Cut, Part, Term
+from cudnn_convert.rnn.stack import CellWeights
 
-_Bindings = dict[str, Any]
-_Pattern = Any
-"""A name, which binds any value, or a tuple of a kind of node and its operands."""
-
-_COMMUTATIVE = {"+": ("elemwise_add", "broadcast_add"), "*": ("elemwise_mul", "broadcast_mul")}
-_ACTIVATIONS = {name: name for name in ("sigmoid", "tanh", "relu", "softsign")} | {
-    "softrelu": "softplus"
+_ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply"}
+_KINDS = {
+    f"{way}_{op}": kind for op, kind in _ARITHMETIC.items() for way in ("elemwise", "broadcast")
+}
+_KINDS |= {name: name for name in ("sigmoid", "tanh", "relu", "softsign")}
+_KINDS |= {"softrelu": "softplus", "add_n": "add"}
+_WITH_SCALAR = {
+    "_plus_scalar": "add",
+    "_minus_scalar": "subtract",
+    "_mul_scalar": "multiply",
+    "_div_scalar": "divide",
+    "_maximum_scalar": "maximum",
+    "_minimum_scalar": "minimum",
 }
 
-_I2H, _H2H = ("dense", "i2h", "x"), ("dense", "h2h", "h")
-_SUM = ("+", _I2H, _H2H)
 
+def find_steps(
+    nodes: Sequence[Node], weights: Weights, fed_back: Mapping[Ref, Ref] | None = None
+) -> Iterator[tuple[Equations, Step, tuple[Node, ...]]]:
+    """Each step, with the nodes that multiply by its matrices; last step first.
 
-def _lstm_gate(gate: str, activation: str = "gates") -> _Pattern:
-    return ("activation", activation, ("part", gate, 4, _SUM))
-
-
-def _gru_gate(gate: str) -> _Pattern:
-    parts = (("part", gate, 3, side) for side in (_I2H, _H2H))
-    return ("activation", "gates", ("+", *parts))
-
-
-_NEW_C = ("+", ("*", _lstm_gate("f"), "c"), ("*", _lstm_gate("i"), _lstm_gate("g", "candidate")))
-_LSTM = ("*", _lstm_gate("o"), ("activation", "candidate", ("named", "new_c", _NEW_C)))
-_RESET = ("*", _gru_gate("r"), ("part", "n", 3, _H2H))
-_CANDIDATE = ("activation", "candidate", ("+", ("part", "n", 3, _I2H), _RESET))
-_GRU = ("+", ("*", ("1 -", _gru_gate("z")), _CANDIDATE), ("*", _gru_gate("z"), "h"))
-_CELLS: list[tuple[Cell, str, _Pattern]] = [
-    ("lstm", "ifgo", ("dense", "h2r", _LSTM)),
-    ("lstm", "ifgo", _LSTM),
-    ("gru", "rzn", _GRU),
-    ("rnn_tanh", "", ("activation", "candidate", _SUM)),
-]
-
-
-@dataclass(frozen=True)
-class Equations:
-    """What a step computes, and from which variables. Equal for all steps of one cell."""
-
-    cell: Cell
-    gates: str
-    """In the order of the stored rows. MXNet's early examples have their own."""
-    variant: Variant
-    variables: tuple[tuple[str, str], ...]
-    """Each part of `CellWeights` with its variable's name."""
-
-    @property
-    def prefix(self) -> str:
-        return dict(self.variables)["r"].removesuffix(PARTS["r"])
-
-    def weights_from(self, weights: Weights) -> CellWeights:
-        """In cuDNN's gate order."""
-        names = dict(self.variables)
-        if missing := [name for name in names.values() if name not in weights.tensors]:
-            raise Refused(f"the symbol needs {listed(missing)}, which the .params file lacks")
-        kernel = weights.tensors[names["w"]]
-        parts = (names.get(part) for part in ("r", "bw", "br", "projection"))
-        stored = Stored(kernel, *(weights.tensors[name] if name else None for name in parts))
-        return undo_layout(Layout(lstm_gates=self.gates, gru_gates=self.gates), self.cell, stored)
-
-    def show(self, about: StackFacts) -> None:
-        """Records what would be open without the symbol."""
-        own_activation = "relu" if self.cell == "rnn_relu" else "tanh"
-        if self.cell != "gru":
-            about.shown("activation", self.variant.activation or own_activation, EVIDENCE)
-        if self.cell == "lstm":
-            about.shown("recurrent_activation", self.variant.recurrent_activation, EVIDENCE)
-            about.shown("gate_order", self.gates, EVIDENCE)
-
-
-def find_steps(nodes: Sequence[Node]) -> Iterator[tuple[Equations, Step, Node]]:
-    """Each step, with the node that multiplies its state; last step first."""
-    seen = set()
-    for node in reversed(nodes):  # so that a projection comes before the LSTM inside it
-        if passed_through(node):
-            continue
-        for cell, gates, pattern in _CELLS:
-            found = next(_match(pattern, Ref(node), {}), None)
-            if found and found["h2h"] not in seen:
-                previous = (found["h"], found["c"]) if cell == "lstm" else (found["h"],)
-                states = (Ref(node), found["new_c"]) if cell == "lstm" else (Ref(node),)
-                step = Step(found["x"], previous, states)
-                if not any(unknown_attributes(n) for n in step_nodes([step]) if not n.is_variable):
-                    seen.add(found["h2h"])
-                    yield _equations(cell, gates, found), step, found["h2h"]
+    `fed_back` gives the next value of each state of a loop whose body these nodes are.
+    """
+    recogniser = Recogniser(partial(_term, weights))
+    outputs = (Ref(node) for node in reversed(nodes) if not passed_through(node))
+    readings: dict[frozenset[Node], list[CellStep]] = defaultdict(list)
+    for output in outputs:
+        for step in recogniser.steps(output):
+            readings[frozenset(step.products)].append(step)
+    steps = [step for group in readings.values() for step in group]
+    made = {(step.equations, step.states) for step in steps}
+    recurrent = {
+        step.equations
+        for step in steps
+        if (step.equations, step.previous) in made
+        or tuple(map((fed_back or {}).get, step.previous)) == step.states
+    }
+    fits = cache(partial(_fits, weights))
+    seen: set[Node] = set()
+    for products, group in readings.items():
+        # Any layer with two inputs has a plain cell's arithmetic, but gates are evidence enough.
+        gated = [step for step in group if len(step.equations.gates) > 1]
+        fitting = [step for step in gated if fits(step.equations)]
+        named = [step for step in group if _has_mxnets_names(step.equations)]
+        proven = [step for step in (*named, *group) if step.equations in recurrent]
+        for found in (proven or named or (fitting if len(fitting) == 1 else []))[:1]:
+            ends = Step(found.x, found.previous, found.states)
+            operators = (node for node in step_nodes([ends]) if not node.is_variable)
+            if seen.isdisjoint(products) and not any(map(unknown_attributes, operators)):
+                seen |= products
+                yield found.equations, ends, found.products
 
 
 def step_nodes(steps: Iterable[Step]) -> set[Node]:
     """Those that compute these steps from their inputs, states and weights."""
-    nodes: set[Node] = set()
-    for step in steps:
-        nodes.update(_nodes_between((step.x, *step.previous), step.states))
-    return nodes
 
-
-def _nodes_between(inputs: Sequence[Ref], outputs: Sequence[Ref]) -> list[Node]:
-    def operands(node: Node) -> list[Ref]:
+    def operands(step: Step, node: Node) -> list[Ref]:
         refs = [ref] if (ref := passed_through(node)) else node.inputs
-        return [] if node.op == "ones_like" else [ref for ref in refs if ref not in inputs]
+        given = (step.x, *step.previous)
+        return [] if node.op == "ones_like" else [ref for ref in refs if ref not in given]
 
-    return ordered(outputs, operands)
-
-
-def _equations(cell: Cell, gates: str, found: _Bindings) -> Equations:
-    activation = found["candidate"]
-    if cell == "rnn_tanh" and activation == "relu":
-        cell, activation = "rnn_relu", "tanh"
-    variant = Variant(None if activation == "tanh" else activation, found.get("gates", "sigmoid"))
-    variables = []
-    for side, parts in (("i2h", ("w", "bw")), ("h2h", ("r", "br")), ("h2r", ("projection",))):
-        inputs = found[side].inputs[1:] if side in found else []
-        variables += [(part, ref.node.name) for part, ref in zip(parts, inputs, strict=False)]
-    shared = len({found[gate] for gate in gates}) < len(gates)
-    if shared:
-        variant = Variant(opaque=("gates that share their rows",))
-    order = gates if shared else "".join(sorted(gates, key=found.__getitem__))
-    return Equations(cell, order, variant, tuple(variables))
+    return {node for step in steps for node in ordered(step.states, partial(operands, step))}
 
 
-def _match(pattern: _Pattern, ref: Ref, found: _Bindings) -> Iterator[_Bindings]:
-    """Each way in which the value fits the pattern and the names that are bound so far."""
-    ref = passed_on(ref)
-    if isinstance(pattern, str):
-        yield from _bind(found, pattern, ref)
-        return
-    node, (kind, *operands) = ref.node, pattern
-    if kind in _COMMUTATIVE:
-        if node.kind in _COMMUTATIVE[kind] and len(node.inputs) == 2:
-            for left, right in (node.inputs, node.inputs[::-1]):
-                for partial in _match(operands[0], left, found):
-                    yield from _match(operands[1], right, partial)
-    elif kind == "1 -":
-        if subtrahend := _subtracted_from_one(node):
-            yield from _match(operands[0], subtrahend, found)
-    elif node.inputs and (value := _value_of(kind, operands, ref)) is not None:
-        for partial in _bind(found, operands[0], value):
-            yield from _match(operands[-1], ref if kind == "named" else node.inputs[0], partial)
+def prefix_of(equations: Equations) -> str:
+    """What the names of a cell's arrays start with."""
+    first: str = equations.gates[0].r.weight
+    if _has_mxnets_names(equations):
+        return first.removesuffix(PARTS["r"])
+    starts = (first[: mark.end()] for mark in re.finditer("[_.]", first))
+    shared = (start for start in starts if all(n.startswith(start) for n in equations.weights))
+    return max(shared, key=len, default=f"{first}_")
 
 
-def _bind(found: _Bindings, name: str, value: object) -> Iterator[_Bindings]:
-    if found.get(name, value) == value:
-        yield {**found, name: value}
+def weights_of(equations: Equations, weights: Weights) -> CellWeights:
+    if missing := [name for name in equations.weights if name not in weights.tensors]:
+        raise Refused(f"the symbol needs {listed(missing)}, which the .params file lacks")
+    try:
+        built = equations.build(weights.tensors.__getitem__)
+    except Refused as cause:
+        raise Refused(f"{listed(equations.weights)}: {cause}") from None
+    matrices = {part.weight for gate in equations.gates for part in (gate.w, gate.r)}
+    if built.w.size + built.r.size < sum(weights.tensors[name].size for name in matrices):
+        raise Refused(f"{listed(sorted(matrices))} have rows that are no gate of a standard cell")
+    return built
 
 
-def _value_of(kind: str, operands: Sequence[Any], ref: Ref) -> object:
-    """What a node of this kind binds to its name; None if it is of another kind."""
-    node = ref.node
-    if kind == "activation":
-        return _ACTIVATIONS.get(node.text("act_type") if node.op == "Activation" else node.op)
-    if kind == "part":
-        splits = node.kind == "SliceChannel" and node.integer("num_outputs", 0) == operands[1]
-        splits = splits and not node.flag("squeeze_axis")
-        return ref.output if splits and node.integer("axis", 1) in (1, -1) else None
-    if kind == "dense":
-        most = 2 if operands[0] == "h2r" else 3
-        fits = node.op == "FullyConnected" and 2 <= len(node.inputs) <= most
-        stored = fits and all(ref.node.is_variable for ref in node.inputs[1:])
-        return (
-            node if stored and node.inputs[1].node.name.endswith(f"{operands[0]}_weight") else None
+def show_facts(equations: Equations, about: StackFacts) -> None:
+    """Records what would be open without the symbol."""
+    variant = equations.variant
+    if equations.cell != "gru":
+        own = "relu" if equations.cell == "rnn_relu" else "tanh"
+        about.shown("activation", variant.activation or own, EVIDENCE)
+    if equations.cell == "lstm":
+        about.shown("recurrent_activation", variant.recurrent_activation, EVIDENCE)
+        starts = ([cut.start for cut in gate.r.cuts] for gate in equations.gates)
+        order = sorted(zip(starts, "ifgo", strict=True), key=lambda pair: pair[0])
+        about.shown("gate_order", "".join(gate for _, gate in order), EVIDENCE)
+
+
+def _fits(weights: Weights, equations: Equations) -> bool:
+    try:
+        return bool(weights_of(equations, weights))
+    except Refused:
+        return False
+
+
+def _has_mxnets_names(equations: Equations) -> bool:
+    """They tell x from h where no step feeds another, as in a symbol of one step."""
+    first, *others = equations.gates
+    if not others and (first.r.cuts or equations.variant.activation == "linear"):
+        return False  # a piece of some other cell
+    parts = {"w": first.w, "r": first.r, "projection": equations.projection}
+    is_fused = all(gate.r.weight == first.r.weight for gate in others)
+    return is_fused and all(p.weight.endswith(PARTS[role]) for role, p in parts.items() if p)
+
+
+def _term(weights: Weights, ref: Ref) -> Term:
+    node, inputs = ref.node, tuple(map(passed_on, ref.node.inputs))
+    if not inputs:
+        is_stored = node.is_variable and node.name in weights.tensors
+        return terms.vector(node.name) if is_stored else Term()
+    x, op = inputs[0], node.text("act_type") if node.op == "Activation" else node.kind
+    if op in _KINDS:
+        return Term(_KINDS[op], inputs)
+    if op in _WITH_SCALAR:
+        return Term(_WITH_SCALAR[op], (x, terms.number(node.number("scalar", 0.0))))
+    if op == "_rminus_scalar":
+        return Term("subtract", (terms.number(node.number("scalar", 0.0)), x))
+    if op == "ones_like":
+        return terms.number(1)
+    if op == "clip":
+        return terms.clip(x, *(terms.number(node.number(key, 0.0)) for key in ("a_min", "a_max")))
+    if op == "hard_sigmoid":
+        return terms.hard_sigmoid(x, node.number("alpha", 0.2), node.number("beta", 0.5))
+    if op == "expand_dims" and node.integer("axis", 0) == 0 and x.node.is_variable:
+        return _term(weights, x)
+    if op == "FullyConnected" and len(inputs) in (2, 3):
+        matrix, *bias = (stored.node.name for stored in node.inputs[1:])
+        if all(stored.node.is_variable for stored in node.inputs[1:]):
+            return terms.linear(x, Part(matrix), *map(terms.vector, bias), node=node)
+    if op == "Concat" and node.integer("dim", 1) in (1, -1):
+        return Term("join", inputs)
+    if op == "SliceChannel" and node.integer("axis", 1) in (1, -1):
+        parts = node.integer("num_outputs", 0)
+        if parts > ref.output and not node.flag("squeeze_axis"):
+            return Term("slice", (x,), cut=Cut(ref.output, parts=parts))
+    if op == "slice_axis" and node.integer("axis", 0) in (1, -1):
+        return Term(
+            "slice", (x,), cut=Cut(node.integer("begin", 0), node.integer("end", 0) or None)
         )
-    return ref
-
-
-def _subtracted_from_one(node: Node) -> Ref | None:
-    if node.kind == "_rminus_scalar" and node.inputs and node.number("scalar", 0.0) == 1:
-        return node.inputs[0]
-    if node.kind == "elemwise_sub" and [ref.node.op for ref in node.inputs[:-1]] == ["ones_like"]:
-        return node.inputs[1]
-    return None
+    return Term()

@@ -21,9 +21,10 @@ from cudnn_convert.frameworks.mxnet.file.symbol import (
     passed_through,
 )
 from cudnn_convert.frameworks.mxnet.read.named import group_cells
-from cudnn_convert.frameworks.mxnet.read.steps import Equations, find_steps
+from cudnn_convert.frameworks.mxnet.read.steps import find_steps, prefix_of, show_facts, weights_of
 from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, Site, Step, Weights, name_of
+from cudnn_convert.frameworks.mxnet.read.weights import Site, Step, Weights, name_of
+from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
 _Run = tuple[Step, ...]
@@ -104,17 +105,17 @@ def read_unrolled(
     checkpoint: Checkpoint, symbol: Symbol, weights: Weights, facts: Facts, taken: set[str]
 ) -> None:
     """A cell is taken only if every node that uses its recurrent matrix is part of a step."""
-    if not any(name.endswith(PARTS["r"]) for name in symbol.variables):
-        return
     found: dict[Equations, list[Step]] = defaultdict(list)
     products: set[Node] = set()
-    for equations, step, product in reversed(list(find_steps(symbol.nodes))):
+    for equations, step, own in reversed(list(find_steps(symbol.nodes, weights))):
         found[equations].append(step)
-        products.add(product)
+        products.update(own)
+    if not found:
+        return
     used_otherwise = symbol.variables_used_outside(products)
     flow, cells = _Flow(symbol, list(found.values())), []
     for index, (equations, steps) in enumerate(found.items()):
-        if dict(equations.variables)["r"] not in used_otherwise:
+        if used_otherwise.isdisjoint(gate.r.weight for gate in equations.gates):
             try:
                 cells += _cells(equations, steps, weights, flow, 1 << index)
             except Refused as fault:
@@ -122,12 +123,12 @@ def read_unrolled(
     for prefix, layers in _stacked(_paired(cells, flow), flow):
         taken.add(name := unique_name(name_of(prefix), taken))
         members = [cell for layer in layers for cell in layer]
-        arrays = dict.fromkeys(key for cell in members for _, key in cell.equations.variables)
+        arrays = dict.fromkeys(key for cell in members for key in cell.equations.weights)
         runs = tuple(zip(*(cell.runs for cell in members), strict=True))
         residual = any(adds_its_input(symbol, run) for cell in members for run in cell.runs)
         site = Site(prefix, tuple(arrays), runs=runs, is_residual=residual)
         about = facts.about(name)
-        members[0].equations.show(about)
+        show_facts(members[0].equations, about)
         if any(_hides_its_next_state(symbol, cell) for cell in members):
             ask_about_state(checkpoint, about)
         checkpoint.stacks.append(replace(_stack(name, layers), origins=about.origins, sites=site))
@@ -186,9 +187,7 @@ def _cells(
     equations: Equations, steps: Sequence[Step], weights: Weights, flow: _Flow, bit: int
 ) -> list[_Cell]:
     """One for each direction in which the symbol runs these weights."""
-    prefix, own = equations.prefix, equations.weights_from(weights)
-    Stack.build(name_of(prefix), equations.cell, [[own]])
-
+    prefix, own = prefix_of(equations), weights_of(equations, weights)
     runs: dict[tuple[Ref, ...], list[Step]] = {}
     altered = 0
     for step in steps:

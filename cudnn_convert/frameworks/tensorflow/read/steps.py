@@ -1,26 +1,31 @@
-"""Reads a CPU cell's equations off the graph, by following edges: names differ by version.
-
-A step is matched from its output back to the products with its weights. Whatever else takes part
-makes the match fail, so nothing that changes the result goes unnoticed.
-"""
+"""Translates a graph for the cell recogniser, and finds the steps that each weight is part of."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from cudnn_convert.frameworks.tensorflow.read.graph import Graph, Op, Value, origin
-from cudnn_convert.frameworks.tensorflow.read.values import SUMS, Weights, scalar, small_constant
-
-_UNARY = {k: k.lower() for k in ("Sigmoid", "Tanh", "Relu", "Elu", "Selu", "Softsign", "Softplus")}
-_CUTS = {"Split": 1, "SplitV": 0, "StridedSlice": 0}
-WITHIN_STEP = frozenset(
-    {*SUMS, *_UNARY, *_CUTS, "Mul", "RealDiv", "Relu6", "Minimum", "Maximum", "ClipByValue"}
-    | {"Identity", "Cast"}
+from cudnn_convert.frameworks.tensorflow.read.values import (
+    SUMS,
+    Weights,
+    scalar,
+    slice_index,
+    small_constant,
 )
+from cudnn_convert.rnn.cells import terms
+from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
+from cudnn_convert.rnn.cells.terms import Cut, Part, Term
+from cudnn_convert.rnn.stack import GATES
+
+_KINDS = {name.title(): name for name in (*terms.ACTIVATIONS, "minimum", "maximum")}
+_KINDS |= dict.fromkeys(SUMS, "add") | {"Mul": "multiply", "RealDiv": "divide"}
+_CUTS = {"Split": 1, "SplitV": 0, "StridedSlice": 0}
+WITHIN_STEP = frozenset({*_KINDS, *_CUTS, "Relu6", "ClipByValue", "Identity", "Cast"})
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3")
 _BLOCKS = {"LSTMBlockCell": 0, "BlockLSTM": 1, "BlockLSTMV2": 1, "GRUBlockCell": -1}
 """How far each fused op's inputs are shifted against (x, c, h, w)."""
@@ -71,28 +76,14 @@ class Step:
         return op.source(0), op.source(0)
 
 
-@dataclass
-class _Sum:
-    """The terms of a gate before its activation."""
-
-    products: list[Op] = field(default_factory=list)
-    keys: set[str] = field(default_factory=set)
-    constant: float = 0.0
-    scaled: list[tuple[Value, Value]] = field(default_factory=list)
-    position: int = 0
-    """Orders the gates by the columns that they take."""
-
-
-class _Mismatch(Exception):
-    pass
-
-
 class Steps:
     def __init__(self, graph: Graph, weights: Weights) -> None:
         self._weights = weights
         self.uses: dict[str, list[Op]] = {}
         """The forward multiplications by each weight."""
         self._steps: dict[str, list[Step]] = {}
+        recogniser = Recogniser(self._term, _unmasked)
+        self._readings = cache(lambda output: list(recogniser.steps(output)))
         for op in graph.ops:
             for key in self._multiplied(op):
                 self.uses.setdefault(key, []).append(op)
@@ -119,152 +110,96 @@ class Steps:
                 given = [given[0], given[-1]]  # the kernel and the bias
             keys = frozenset(key for value in given for key in self._weights.roots(value) or ())
             return replace(_block_step(product), keys=keys)
-        for op in _within_step(product):
-            for match in (self._lstm, self._gru):
-                try:
-                    step = match(product, Value(op))
-                except _Mismatch:
+        outputs = [(Value(op), True) for op in _within_step(product)]
+        for output, is_gated in [*outputs, (_plain_output(product), False)]:
+            for found in self._readings(output):
+                equations = found.equations
+                is_fitting = product in found.products and is_gated == (len(equations.gates) > 1)
+                # With no known activation after it, a plain cell's sum must be the output itself.
+                is_bare = not is_gated and equations.variant.activation == "linear"
+                if is_bare and not all(map(_hands_on, output.op.consumers)):
                     continue
-                if product in step.products:
-                    return step
-        return self._plain(product)
+                if is_fitting and not equations.projection and (settings := _settings(found)):
+                    roots = (self._weights.roots(value) or () for value in equations.weights)
+                    memory = (found.previous[1], found.states[1]) if found.states[1:] else None
+                    keys = frozenset(key for names in roots for key in names)
+                    return Step(settings, product, output, found.products, keys, memory)
+        return None
 
-    def _lstm(self, product: Op, h: Value) -> Step:
-        """h = o * act(c'), c' = f * c + i * act(g)"""
-        for output_gate, squashed in _either_way(h, "Mul"):
-            activation, _, new_c = _activation(squashed)
-            unclipped, clip = _clipped(new_c)
-            for kept, added in _either_way(unclipped, *SUMS):
-                for forget_gate, c in _either_way(kept, "Mul"):
-                    for input_gate, candidate in _either_way(added, "Mul"):
-                        values = (input_gate, forget_gate, candidate, output_gate)
-                        try:
-                            equations, sums = self._gates(
-                                "lstm", dict(zip("ifgo", values, strict=True))
-                            )
-                        except _Mismatch:
-                            continue
-                        if equations.activation == activation and _in_order(equations):
-                            self._peepholes(sums, c, new_c)
-                            bias = sums["f"].constant
-                            equations = replace(equations, forget_bias=bias, cell_clip=clip)
-                            return replace(_step(equations, product, h, sums), memory=(c, new_c))
-        raise _Mismatch
-
-    def _peepholes(self, sums: dict[str, _Sum], c: Value, new_c: Value) -> None:
-        for gate, total in sums.items():
-            for pair in total.scaled:
-                state = new_c if gate == "o" else c
-                keys = self._weights.roots(pair[pair[0] == state])
-                if gate == "g" or state not in pair or not keys:
-                    raise _Mismatch
-                total.keys.update(keys)
-
-    def _gru(self, product: Op, new_h: Value) -> Step:
-        """h' = z * h + (1 - z) * act(n)"""
-        for kept, added in _either_way(new_h, *SUMS):
-            for rest, candidate in _either_way(added, "Mul"):
-                if rest.op.kind != "Sub" or scalar(rest.op.source(0)) != 1:
-                    continue
-                update = _plain(rest.op.source(1))
-                if all(factor != update for factor, _ in _either_way(kept, "Mul")):
-                    continue
-                total = self._sum(_activation(candidate)[2])
-                factors = total.scaled or [p for op in total.products for p in _reset_states(op)]
-                for reset, other in (p for pair in factors for p in (pair, pair[::-1])):
-                    try:
-                        values = {"r": reset, "z": update, "n": candidate}
-                        equations, sums = self._gates("gru", values)
-                        sums["u"] = self._sum(other) if total.scaled else _Sum()
-                    except _Mismatch:
-                        continue
-                    odd = any(sums[gate].scaled for gate in "rzu") or sums["u"].constant
-                    if not odd and len(total.scaled) <= 1:
-                        equations = replace(equations, reset_before=not total.scaled)
-                        return _step(equations, product, new_h, sums)
-        raise _Mismatch
-
-    def _plain(self, product: Op) -> Step | None:
-        """h = act(sum)"""
-        value = Value(product)
-        for _ in range(8):
-            following = [op for op in value.op.consumers if op.kind in (*SUMS, "Cast", "Identity")]
-            if len(following) != 1:
-                break
-            value = Value(following[0])
-        users = [op for op in value.op.consumers if op.kind in WITHIN_STEP]
-        output = Value(users[0]) if users else value
-        activation, _, inner = _activation(output)
-        try:
-            total = self._sum(inner)
-        except _Mismatch:
-            return None
-        # With no known activation after it, the sum must be the output itself.
-        handed_on = all(_hands_on(op) for op in value.op.consumers)
-        if total.constant or total.scaled or (activation == "linear" and not handed_on):
-            return None
-        return _step(Equations("rnn", activation), product, output, {"h": total})
-
-    def _gates(self, cell: str, values: dict[str, Value]) -> tuple[Equations, dict[str, _Sum]]:
-        opened = {gate: _activation(value) for gate, value in values.items()}
-        sums = {gate: self._sum(inner) for gate, (_, _, inner) in opened.items()}
-        candidate = opened["g" if cell == "lstm" else "n"]
-        gates = {found[:2] for gate, found in opened.items() if gate not in "gn"}
-        biased = any(total.constant for gate, total in sums.items() if gate != "f")
-        if len(gates) > 1 or biased or not all(total.products for total in sums.values()):
-            raise _Mismatch
-        ((name, slope),) = gates
-        ordered = (gate for gate in sums if gate != "n")
-        order = "".join(sorted(ordered, key=lambda g: (sums[g].position, _position(values[g]))))
-        return Equations(cell, candidate[0], name, slope or candidate[1] or 0.2, order), sums
-
-    def _sum(self, value: Value) -> _Sum:
-        total, pending = _Sum(), [value]
-        for _ in range(_MOST_OPS):
-            if not pending:
-                return total
-            value = _plain(pending.pop())
-            op = value.op
-            if op.kind in SUMS:
-                pending += op.inputs
-            elif op.kind in _PRODUCTS and (keys := self._multiplied(op)):
-                total.products.append(op)
-                total.keys.update(keys)
-                total.position = max(total.position, _position(_plain(op.source(1))))
-            elif (constant := scalar(value)) is not None:
-                # float32's 0.1 is reported as 0.1.
-                total.constant += float(str(np.float32(constant))) if _is_single(op) else constant
-            elif keys := self._weights.roots(value) or []:
-                total.keys.update(keys)
-            elif op.kind in _CUTS:
-                total.position = max(total.position, _position(value))
-                pending.append(op.source(_CUTS[op.kind]))
-            elif op.kind == "Mul":
-                total.scaled.append((_plain(op.source(0)), _plain(op.source(1))))
-            else:
-                break
-        raise _Mismatch
+    def _term(self, value: Value) -> Term:
+        op = value.op
+        inputs = tuple(map(_uncast, op.inputs))
+        if op.kind in _KINDS or op.kind == "Sub":
+            return Term(_KINDS.get(op.kind, "subtract"), inputs)
+        if op.kind in _PRODUCTS and self._multiplied(op):
+            return terms.linear(inputs[0], Part(inputs[1], transposed=True), node=op)
+        if (number := 1 if op.kind == "OnesLike" else scalar(value)) is not None:
+            is_single = op.attribute("dtype", "type") == 1
+            return terms.number(_as_written(number) if is_single else number)
+        if self._weights.roots(value):
+            return terms.vector(value)
+        if op.kind == "Relu6" and inputs:
+            return terms.clip(inputs[0], terms.number(0), terms.number(6))
+        if op.kind == "ClipByValue" and len(inputs) == 3:
+            return terms.clip(*inputs)
+        if op.kind in ("ConcatV2", "Concat") and len(inputs) == 3:
+            return Term("join", inputs[:2] if op.kind == "ConcatV2" else inputs[1:])
+        if cut := _cut(value):
+            return Term("slice", (inputs[_CUTS[op.kind]],), cut=cut)
+        return Term()
 
 
-def _is_single(op: Op) -> bool:
-    return bool(op.attribute("dtype", "type") == 1)
+def _settings(step: CellStep) -> Equations | None:
+    """None unless the weights can be read as those of TensorFlow's or Keras's cells."""
+    equations, variant = step.equations, step.equations.variant
+    gates = dict(zip(GATES[equations.cell], equations.gates, strict=True))
+    forget_gate = gates.get("f")
+    biases = (*forget_gate.bw, *forget_gate.br) if forget_gate else ()
+    numbers = [part for part in biases if part.weight is None]
+    altered = [part for part in equations.parts if part.weight is None or part.scale != 1]
+    if len(altered) > len(numbers) or any(gate.r.half == 0 for gate in equations.gates):
+        return None
+    ordered = [name for name in gates if name not in "nh"]
+    order = "".join(sorted(ordered, key=lambda name: _position(gates[name].r)))
+    if order != "".join(sorted(ordered, key=lambda name: _position(gates[name].w))):
+        return None
+    places = {(gate.r.weight, gate.r.cuts) for gate in equations.gates}
+    activation = variant.activation or ("relu" if equations.cell == "rnn_relu" else "tanh")
+    # With one activation for both, the input gate and the candidate can change places.
+    is_swapped = activation == variant.recurrent_activation and order.find("g") < order.find("i")
+    if is_swapped or len(places) < len(gates):
+        return None
+    return Equations(
+        equations.cell.partition("_")[0],
+        activation,
+        variant.recurrent_activation,
+        variant.hard_sigmoid_slope,
+        order,
+        float(sum(part.scale for part in numbers)),
+        variant.cell_clip,
+        variant.reset_before,
+    )
+
+
+def _plain_output(product: Op) -> Value:
+    """The activation of the sum that the product goes into, or else that sum."""
+    op = product
+    for _ in range(8):
+        following = [user for user in op.consumers if user.kind in (*SUMS, "Cast", "Identity")]
+        if len(following) != 1:
+            break
+        op = following[0]
+    return _uncast(Value(next((user for user in op.consumers if user.kind in WITHIN_STEP), op)))
+
+
+def _as_written(number: float) -> float:
+    """float32's 0.1 is reported as 0.1."""
+    return float(str(np.float32(number)))
 
 
 def _hands_on(op: Op) -> bool:
     kinds = ("Identity", "NextIteration", "Select", "Tensor", "Pack", "Concat", "Shape", "Stack")
     return op.kind.startswith((*kinds, "LoopVariable", "Exit", "MatMul"))
-
-
-def _in_order(equations: Equations) -> bool:
-    """With one activation for both, the input gate and the candidate can change places."""
-    alike = equations.activation == equations.gates
-    return not alike or equations.order.index("i") < equations.order.index("g")
-
-
-def _step(equations: Equations, product: Op, output: Value, sums: dict[str, _Sum]) -> Step:
-    products = dict.fromkeys(op for total in sums.values() for op in total.products)
-    keys = frozenset(key for total in sums.values() for key in total.keys)
-    return Step(equations, product, output, tuple(products), keys)
 
 
 def _block_step(op: Op) -> Step:
@@ -275,7 +210,7 @@ def _block_step(op: Op) -> Step:
     equations = Equations(
         "lstm",
         order="ifgo" if second else "igfo",
-        forget_bias=float(str(np.float32(op.attribute("forget_bias", "f", float(not second))))),
+        forget_bias=_as_written(op.attribute("forget_bias", "f", float(not second))),
         cell_clip=clip if clip > 0 else None,
     )
     return Step(equations, op, Value(op, 6), memory=(op.source(_BLOCKS[op.kind] + 1), Value(op, 1)))
@@ -285,76 +220,44 @@ def _within_step(product: Op) -> Iterator[Op]:
     seen, pending = {product}, deque([product])
     while pending and len(seen) < _MOST_OPS:
         for op in pending.popleft().consumers:
-            if op.kind in WITHIN_STEP and op not in seen:
+            if (op.kind in WITHIN_STEP or op.kind == "Sub") and op not in seen:
                 seen.add(op)
                 pending.append(op)
                 yield op
 
 
-def _plain(value: Value) -> Value:
+def _uncast(value: Value) -> Value:
     """Also looks through a cast, which mixed precision puts anywhere."""
     value = origin(value)
     return value.op.source(0) if value.op.kind == "Cast" else value
 
 
-def _either_way(value: Value, *kinds: str) -> list[tuple[Value, Value]]:
-    op = _plain(value).op
-    if op.kind not in kinds or len(op.inputs) != 2:
-        return []
-    first, second = map(_plain, op.inputs)
-    return [(first, second), (second, first)]
+def _unmasked(value: Value) -> Value:
+    """Keras gives each gate a dropout mask of its own, which is all ones in inference."""
+    for _ in range(8):
+        if value.op.kind != "Mul" or scalar(value.op.source(1)) is not None:
+            break
+        value = _uncast(value.op.source(0))
+    return value
 
 
-def _with_scalar(value: Value | None, *kinds: str) -> tuple[Value | None, float | None]:
-    for other, constant in _either_way(value, *kinds) if value else ():
-        if (number := scalar(constant)) is not None:
-            return other, number
-    return None, None
+def _cut(value: Value) -> Cut | None:
+    """Which columns of its input the value is."""
+    op, port = value
+    if op.kind == "Split" and scalar(op.source(0)) in (1, -1):
+        return Cut(port, parts=op.attribute("num_split", "i", 1))
+    if op.kind == "SplitV" and scalar(op.source(2)) in (1, -1):
+        sizes = small_constant(op.source(1))
+        if isinstance(sizes, list) and port < len(sizes) and min(sizes[:-1], default=0) >= 0:
+            return Cut(sum(sizes[:port]), sum(sizes[: port + 1]) if sizes[port] >= 0 else None)
+    if op.kind == "StridedSlice" and len(index := slice_index(op)) == 2:
+        rows, columns = index
+        takes_all_rows = rows in (..., slice(None, None, 1), slice(0, None, 1))
+        if takes_all_rows and isinstance(columns, slice) and columns.step == 1:
+            return Cut(columns.start or 0, columns.stop)
+    return None
 
 
-def _bounds(value: Value) -> tuple[Value | None, float | None, float | None]:
-    op = value.op
-    if op.kind == "ClipByValue":
-        return _plain(op.source(0)), scalar(op.source(1)), scalar(op.source(2))
-    rest, low = _with_scalar(value, "Maximum")
-    inner, high = _with_scalar(rest, "Minimum")
-    return inner, low, high
-
-
-def _clipped(value: Value) -> tuple[Value, float | None]:
-    inner, low, high = _bounds(value)
-    return (inner, high) if inner and high and low == -high else (value, None)
-
-
-def _activation(value: Value) -> tuple[str, float, Value]:
-    """Its name, a hard sigmoid's slope, and its argument."""
-    value = _plain(value)
-    op = value.op
-    if op.kind == "Split" and op.source(1).op.kind == "Sigmoid":  # GRUCell's two gates at once
-        op = op.source(1).op
-    if op.kind in _UNARY:
-        return _UNARY[op.kind], 0.0, _plain(op.source(0))
-    inner, low, high = _bounds(value)
-    scaled, offset = _with_scalar(inner, *SUMS)
-    argument, slope = _with_scalar(scaled, "Mul")
-    if argument and (low, high, offset) == (0, 1, 0.5) and abs((slope or 0) - 0.2) < 1e-3:
-        return "hard_sigmoid", 0.2, argument
-    if op.kind == "RealDiv" and scalar(op.source(1)) == 6 and op.source(0).op.kind == "Relu6":
-        argument, offset = _with_scalar(op.source(0).op.source(0), *SUMS)
-        if argument and offset == 3:
-            return "hard_sigmoid", 1 / 6, argument
-    return "linear", 0.0, value
-
-
-def _position(value: Value) -> int:
-    if value.op.kind != "StridedSlice":
-        return value.port if value.op.kind in _CUTS else 0
-    begin = small_constant(value.op.source(1))
-    return int(begin[-1]) if isinstance(begin, list) and begin else 0
-
-
-def _reset_states(product: Op) -> list[tuple[Value, Value]]:
-    """The factors of r * h, which a reset-before GRU multiplies by its weights."""
-    operand = _plain(product.source(0))
-    joined = {"ConcatV2": -2, "Concat": -1}.get(operand.op.kind)
-    return _either_way(operand.op.source(joined) if joined else operand, "Mul")
+def _position(matrix: Part) -> list[int]:
+    """Orders the gates by their columns. A graph may cut the weight, or the product, or both."""
+    return [cut.start for cut in (_cut(matrix.weight) or Cut(0), *matrix.cuts)]
