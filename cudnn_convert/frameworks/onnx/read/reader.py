@@ -31,6 +31,7 @@ from cudnn_convert.frameworks.onnx.read.other_nodes import (
     other_computation,
 )
 from cudnn_convert.frameworks.onnx.read.reversal import behind_reversals, reversed_axes
+from cudnn_convert.frameworks.onnx.read.steps import written_out_cells
 from cudnn_convert.frameworks.onnx.read.walk import Visit, Walk
 from cudnn_convert.graph.onnx_cells import is_weight
 from cudnn_convert.rnn.stack import Stack
@@ -107,6 +108,12 @@ def _read_stacks(checkpoint: Checkpoint, document: OnnxFile, walk: Walk) -> dict
         checkpoint.stacks.append(stack)
         own_slots[visit] = [*WEIGHT_SLOTS, *(s for s in STATE_SLOTS if is_zero(visit.input(s)))]
         checkpoint.export_notes += _surroundings(name, visit, own_slots[visit])
+    for cell in () if is_ours else written_out_cells(walk, checkpoint.refusals):
+        names.add(name := unique_name(cell.stack.name, names))
+        checkpoint.stacks.append(replace(cell.stack, name=name))
+        own_slots |= cell.slots
+        message = "the graph runs one step of it, with the states as inputs and outputs"
+        checkpoint.export_notes.append(Note("surroundings", name, message))
     return own_slots
 
 
@@ -118,7 +125,8 @@ def _other_recurrences(walk: Walk, other_tensors: list[str]) -> Iterator[str]:
     if unrolled := list(filter(_RECURRENT_TENSOR.search, other_tensors)):
         yield (
             f"{listed(unrolled)}: recurrent weights that no LSTM, GRU or RNN node takes. A cell "
-            "that is written out in elementary nodes is not read: convert the file it came from"
+            "in elementary nodes is read only as one standard step, from the model's inputs to its "
+            "outputs: convert the file it came from"
         )
     if loops := _recurrent_loops(walk):
         yield f"{listed(loops)}: a recurrence that runs step by step, with no LSTM, GRU or RNN node"

@@ -123,7 +123,7 @@ class Walk:
         ports: Sequence[Edge] = (),
     ) -> None:
         graph = self._document.model.graph if subgraph is None else subgraph
-        edges = itertools.chain(ports, itertools.repeat(Edge()))
+        edges = itertools.chain(ports, (Edge() for _ in graph.input))
         scope = outer.new_child(dict(zip((p.name for p in graph.input), edges, strict=False)))
         for proto, tensor in self._document.initializers(subgraph):
             name = text(proto.name)
