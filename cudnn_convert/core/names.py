@@ -1,8 +1,25 @@
-"""Names that must differ from each other: a taken NAME becomes NAME_1, then NAME_2, and so on."""
+"""Names that we make up. Where they must differ, a taken NAME becomes NAME_1, then NAME_2."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable
+
+_SHORT_KINDS = {
+    "Convolution": "conv",
+    "Pooling": "pool",
+    "BatchNorm": "batch_norm",
+    "LayerNorm": "layer_norm",
+    "Lookup": "embedding",
+    "Linear": "linear",
+    "SoftMax": "softmax",
+}
+
+
+def short_kind(kind: str) -> str:
+    """What to call a layer without a name: `conv` for a SpatialConvolution."""
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", re.split(r"[.:]", kind)[-1]).lower()
+    return next((short for part, short in _SHORT_KINDS.items() if part in kind), words)
 
 
 def unique_name(name: str, taken: Container[str]) -> str:

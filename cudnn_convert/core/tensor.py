@@ -24,6 +24,8 @@ class Tensor:
     loader: Callable[[], Array]
     transposes: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
     """Those made so far, by the order of the axes. Sharing is identity, so each exists once."""
+    reshapes: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
+    """Likewise, by shape."""
 
     @staticmethod
     def of(array: Array) -> Tensor:
@@ -68,7 +70,11 @@ class Tensor:
     def reshape(self, *shape: int) -> Tensor:
         if math.prod(shape) != self.size:
             raise UnreadableSource(f"a tensor of shape {self.shape} cannot have the shape {shape}")
-        return self.derive(lambda array: array.reshape(shape), shape)
+        if shape == self.shape:
+            return self
+        if shape not in self.reshapes:
+            self.reshapes[shape] = self.derive(lambda array: array.reshape(shape), shape)
+        return self.reshapes[shape]
 
     def transpose(self, *axes: int) -> Tensor:
         order = tuple(axis % self.ndim for axis in axes) or tuple(reversed(range(self.ndim)))

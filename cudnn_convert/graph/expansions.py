@@ -79,7 +79,12 @@ def _expand(layer: layers.Layer, x: Value) -> Value:
         case layers.Linear():
             return functional.dense(x, layer.weight, layer.bias)
         case layers.Embedding():
-            return functional.embedding(x, layer.weight)
+            rows = functional.embedding(x, layer.weight)
+            if layer.max_norm is None:
+                return rows
+            length = functional.norm(rows, layer.norm_type)
+            too_long = length.op("Greater", rows.like(layer.max_norm))
+            return too_long.op("Where", rows * layer.max_norm / (length + 1e-7), rows)
         case layers.Conv():
             return windows.convolution(
                 x,

@@ -82,6 +82,14 @@ def reduce(x: Value, kind: str, axes: Sequence[int], keep: bool = False) -> Valu
     return x.op(f"Reduce{kind}", axes=axes, keepdims=int(keep))
 
 
+def norm(x: Value, p: float, epsilon: float = 0) -> Value:
+    """The p-norm along the last axis, which stays. `epsilon` is added under the root."""
+    if p == math.inf:
+        return reduce(x.op("Abs"), "Max", [-1], keep=True) + epsilon
+    total = reduce(x.op("Abs").op("Pow", x.like(p)), "Sum", [-1], keep=True)
+    return (total + epsilon).op("Pow", x.like(1 / p))
+
+
 def clip(x: Value, low: float | None, high: float | None) -> Value:
     return x.op("Clip", *(None if bound is None else x.like(bound) for bound in (low, high)))
 
@@ -113,6 +121,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 ACTIVATIONS: Activations = {
     "linear": lambda x: x,
+    "stop_gradient": lambda x: x,
     "relu": lambda x: x.op("Relu"),
     "relu6": lambda x: clip(x, 0, 6),
     "tanh": lambda x: x.op("Tanh"),

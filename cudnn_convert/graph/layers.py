@@ -24,6 +24,8 @@ class Layer:
     sources: tuple[str, ...] = ()
     """The entries of `Checkpoint.tensors` that its weights stand for."""
     trainable: bool = True
+    frozen: frozenset[str] = frozenset()
+    """The weights that training leaves alone although the layer trains, statistics included."""
     unknown: frozenset[str] = frozenset()
     """The fields that the source does not state. They hold placeholders, so it cannot be run."""
     may_be: Layer | None = None
@@ -75,6 +77,9 @@ class Embedding(Layer):
     """(ids, features)"""
     padding_index: int | None = None
     """The row that training leaves alone."""
+    max_norm: float | None = None
+    """A longer row is scaled down to this length when it is looked up."""
+    norm_type: float = 2.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,11 @@ Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Valu
 
 
 def scan(
-    step: Step, states: Sequence[Value], sequences: Sequence[Value], backwards: bool = False
+    step: Step,
+    states: Sequence[Value],
+    sequences: Sequence[Value],
+    backwards: bool = False,
+    stateful: bool = False,
 ) -> tuple[list[Value], list[Value]]:
     """Loops along axis 0; gives the final states and the outputs, where t belongs to input t.
 
@@ -39,6 +43,7 @@ def scan(
         results,
         len(states),
         backwards,
+        stateful,
     )
     graph.nodes.append(loop)
     return finals, stacked

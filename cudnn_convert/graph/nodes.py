@@ -153,6 +153,8 @@ class Loop(Node):
     state_count: int
     backwards: bool
     """Output t belongs to input t in either direction."""
+    stateful: bool = False
+    """Whether the source starts each call from the final states of the call before."""
 
     def used_values(self) -> Iterator[Value]:
         yield from super().used_values()

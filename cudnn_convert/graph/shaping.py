@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from cudnn_convert.graph.nodes import ShapeError, Value
 from cudnn_convert.graph.tracing import Graph
 
-_END = 2**63 - 1
+END = 2**63 - 1
 
 
 class Free(NamedTuple):
@@ -133,7 +133,7 @@ def cut(
         dims[axis] = len(range(size)[start:stop:step])
     elif (start, stop, abs(step)) != (None, None, 1):
         dims[axis] = None
-    first, last = (0, _END) if step > 0 else (-1, -_END)
+    first, last = (0, END) if step > 0 else (-1, -END)
     bounds = [first if start is None else start], [last if stop is None else stop]
     return x.op("Slice", *bounds, [axis], [step], dims=dims)
 

@@ -30,7 +30,7 @@ def simplified(
 
 class _Simplifier:
     def __init__(self, graph: Graph, is_kept: Callable[[LayerCall], bool]) -> None:
-        self._literals, self._is_kept = graph.literals, is_kept
+        self._graph, self._literals, self._is_kept = graph, graph.literals, is_kept
         self._same_as: dict[Value, Value] = {}
         self._makers: dict[Value, Primitive] = {}
         self._nodes: list[Node] = []
@@ -47,6 +47,8 @@ class _Simplifier:
 
     def _add(self, node: Node) -> None:
         node = replace(node, inputs=[x and self._same_as.get(x, x) for x in node.inputs])
+        if isinstance(node, Primitive) and node.kind == "Reshape":
+            node = self._with_first_source(node)
         if isinstance(node, Loop):
             body, results = self.run(node.body, node.body_outputs)
             self._nodes.append(replace(node, body=body, body_outputs=results))
@@ -57,7 +59,11 @@ class _Simplifier:
                 self._add(inner)
         elif isinstance(node, Primitive) and node.kind == "Transpose":
             self._add_transpose(node)
-        elif not (self._add_before_transpose(node) or self._add_with_channels_first(node)):
+        elif not (
+            self._add_before_transpose(node)
+            or self._add_before_merge(node)
+            or self._add_with_channels_first(node)
+        ):
             self._append(node)
 
     def _append(self, node: Node) -> None:
@@ -84,7 +90,9 @@ class _Simplifier:
             return node.inputs[0] if is_linear or is_off else None
         assert isinstance(node, Primitive)
         x, y = node.inputs[0], node.outputs[0]
-        keeps_shape = x and None not in x.dims and x.dims == y.dims
+        # A Reshape keeps the number of elements, and so the size of one unknown axis.
+        most_unknown = 1 if node.kind == "Reshape" else 0
+        keeps_shape = x and x.dims.count(None) <= most_unknown and x.dims == y.dims
         if node.kind == "Identity" or (node.kind in ("Reshape", "Expand") and keeps_shape):
             return x
         opposite = {"Squeeze": "Unsqueeze", "Unsqueeze": "Squeeze"}.get(node.kind)
@@ -112,6 +120,43 @@ class _Simplifier:
             (position,) = stop
         return whole if position == whole.shape[axis] else None
 
+    def _with_first_source(self, reshape: Primitive) -> Primitive:
+        """Of two reshapes in a row, only the second counts."""
+        maker = self._maker(reshape, "Reshape")
+        return replace(reshape, inputs=[maker.inputs[0], reshape.inputs[1]]) if maker else reshape
+
+    def _add_before_merge(self, node: Node) -> bool:
+        """Moves a node that treats all rows alike before the Reshape that merged axes into rows.
+
+        That Reshape may then meet the one that splits the rows again.
+        """
+        maker = self._maker(node, "Reshape") if node.inputs else None
+        if maker is None or not (whole := maker.inputs[0]) or not self._is_row_by_row(node):
+            return False
+        rows, y = maker.outputs[0], node.outputs[0]
+        merged = whole.rank - rows.rank + 1
+        row_shape = [size for size in y.shape[1:] if size]
+        keeps_rows = (
+            rows.rank and None not in rows.dims[1:] and whole.dims[merged:] == rows.dims[1:]
+        )
+        if merged < 2 or not keeps_rows or len(row_shape) != y.rank - 1:
+            return False
+        if isinstance(node, Primitive) and "axis" in node.attributes:
+            node = replace(node, attributes={"axis": -1})
+        early = replace(y, dims=(*whole.dims[:merged], *row_shape))
+        self._add(replace(node, inputs=[whole, *node.inputs[1:]], outputs=[early]))
+        shape = self._graph.literal([-1, *row_shape])
+        self._add(Primitive([early, shape], [y], node.scope, "Reshape"))
+        return True
+
+    def _is_row_by_row(self, node: Node) -> bool:
+        """Whether it takes any number of leading axes, and computes nothing across them."""
+        if isinstance(node, LayerCall) and isinstance(node.layer, layers.Embedding):
+            return True
+        if isinstance(node, Primitive) and node.kind in ("Add", "Sub", "Mul", "Div", "Cast"):
+            return all(x in self._literals and x and not x.rank for x in node.inputs[1:])
+        return _is_pointwise(node) or _is_along_last_axis(node)
+
     def _add_transpose(self, node: Primitive) -> None:
         order, x = node.attributes["perm"], node.inputs[0]
         if maker := self._maker(node, "Transpose"):
@@ -133,7 +178,7 @@ class _Simplifier:
             if order != _SWAP or has_reset:
                 return False
             node = replace(node, layer=replace(layer, batch_first=not layer.batch_first))
-        elif not _is_pointwise(node):
+        elif not (_is_pointwise(node) or (_is_along_last_axis(node) and order[-1] == max(order))):
             return False
         self._add_then_transpose(replace(node, inputs=[maker.inputs[0], *node.inputs[1:]]), order)
         return True
@@ -173,3 +218,13 @@ def _is_pointwise(node: Node) -> bool:
     if isinstance(layer, layers.Activation):
         return "max" not in layer.function  # softmax and its kin look along an axis
     return isinstance(layer, layers.Dropout) and not layer.shared_axes
+
+
+def _is_along_last_axis(node: Node) -> bool:
+    """Of an input that has other axes too."""
+    rank = next(node.used_values()).rank
+    if isinstance(node, LayerCall):
+        return isinstance(node.layer, layers.Linear) and rank > 1
+    if not isinstance(node, Primitive) or node.kind not in ("Softmax", "LogSoftmax"):
+        return False
+    return rank > 1 and node.attributes.get("axis", -1) in (-1, rank - 1)

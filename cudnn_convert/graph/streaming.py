@@ -48,7 +48,7 @@ def keep_states(graph: Graph) -> TimeFlow | None:
     The flow of time is returned only if chunks then give what one call would.
     """
     nodes = live_nodes(graph.nodes, graph.outputs)
-    calls = {node: name for node in all_nodes(nodes) if (name := _stateful_stack(node))}
+    calls = {node: name for node in all_nodes(nodes) if (name := _stateful_name(node))}
     if not calls:
         return None
     counts = Counter(calls.values())
@@ -64,7 +64,9 @@ def keep_states(graph: Graph) -> TimeFlow | None:
     return flow if is_seamless and not flow.obstacles else None
 
 
-def _stateful_stack(node: Node) -> str | None:
+def _stateful_name(node: Node) -> str | None:
+    if isinstance(node, Loop):
+        return node.scope.path if node.stateful else None
     layer = node.layer if isinstance(node, LayerCall) else None
     return layer.stack.name if isinstance(layer, Recurrent) and layer.stateful else None
 

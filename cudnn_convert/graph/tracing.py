@@ -52,6 +52,8 @@ class Graph:
         """Those among the inputs and outputs that are states. They come last."""
         self.shared: dict[object, Any] = {}
         """What an expansion made once for all calls of its layer."""
+        self.readable_names: dict[str, str] = {}
+        """What generated code calls the layers whose paths are only numbers or ids."""
         self.current = Scope()
         self._value_names, self._node_names = UniqueNames(), UniqueNames()
         self._constants: dict[object, Value] = {}

@@ -101,8 +101,8 @@ def pool(
 
 def _require_channels(x: Value, dimensions: int, channels: int | None) -> None:
     if x.rank != dimensions + 2 or (channels is not None and x.shape[1] not in (None, channels)):
-        wanted = f"{dimensions + 2} axes" + f" and {channels} channels" * (channels is not None)
-        raise ShapeError(f"it takes {wanted}, not {x} (channels first)")
+        depth = "" if channels is None else f" and {channels} channels"
+        raise ShapeError(f"it takes {dimensions + 2} axes{depth}, not {x} (channels first)")
 
 
 def _per_axis(values: Sequence[int], window: Sequence[int]) -> list[int]:

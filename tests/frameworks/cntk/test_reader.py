@@ -125,13 +125,16 @@ def test_convolutions_along_time_load_into_torch(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_a_padding_is_printed_only_where_it_is_exact(tmp_path):
-    modules = cudnn_convert.convert(model("paddings"), tmp_path / "out.safetensors").modules
+    report = cudnn_convert.convert(model("paddings"), tmp_path / "out.safetensors")
+    modules = report.modules
     state, x = load_file(tmp_path / "out.safetensors"), torch.from_numpy(arrays("paddings", "x")[0])
     for name, y in zip(("even", "same", "transposed"), arrays("paddings", "y"), strict=False):
         layer = eval(modules[name], {"nn": torch.nn}).requires_grad_(False)
         layer.load_state_dict({key: state[f"{name}.{key}"] for key in ("weight", "bias")})
         assert_close(layer(x), y)
-    assert all("padding=..." in modules[name] for name in ("shifted", "uneven"))
+    assert "padding=..." in modules["shifted"]
+    (advice,) = (note.message for note in report.notes if note.where == "uneven")
+    assert "pad its input with zeros: [(0, 1), (0, 1)]" in advice
 
 
 def test_what_the_model_computes_besides_its_stacks_is_listed(tmp_path):

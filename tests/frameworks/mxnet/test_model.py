@@ -119,7 +119,7 @@ def test_a_rank_that_no_layer_settles_is_asked_for(tmp_path):
         head["inputs"][0] = [0, 0, 0]
 
     source = altered(params("ocr"), tmp_path, keep_the_head)
-    with pytest.raises(Refused, match=r"does not settle the shape of data.*--input-shape"):
+    with pytest.raises(Refused, match=r"does not determine the shape of data.*--input-shape"):
         onnx_session(source, tmp_path)
     session = onnx_session(source, tmp_path, input_shapes=[(None, None, 8)])
     assert session.get_outputs()[0].shape[2] == 5

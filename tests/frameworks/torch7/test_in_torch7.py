@@ -16,6 +16,7 @@ from tests.frameworks.torch7.assembling import (
     SOFTMAX_SHAPES,
     WINDOWS,
     batch_brnn,
+    cudnn_rnn,
     load,
     log_softmax_of_samples,
     module,
@@ -46,6 +47,15 @@ def in_torch7(source, x, folder, earlier=None, **facts):
 def test_a_rewritten_model_runs_and_trains(recorded, tmp_path):
     y = in_torch7(recorded.entry, recorded.probes["model.x"], tmp_path)
     assert_close(y, recorded.probes["model.y"], recorded.tolerance)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_state_that_the_last_call_left_is_kept(kind, tmp_path):
+    rnn, x = kind(5, 7, 2, bidirectional=True), torch.randn(6, 3, 5)
+    h, c = torch.randn(2, 4, 3, 7)
+    root = cudnn_rnn(rnn, rememberStates=True, hiddenOutput=h, cellOutput=c)
+    y = in_torch7(save(root, tmp_path / "a.t7"), x, tmp_path)
+    assert_close(y, rnn(x, (h, c) if kind is nn.LSTM else h)[0])
 
 
 @pytest.mark.parametrize("kind", WINDOWS | IN_CEIL_MODE)

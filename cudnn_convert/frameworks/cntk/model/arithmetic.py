@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from cudnn_convert.frameworks.cntk.file.ops import (
     ALL_AXES,
@@ -15,6 +16,8 @@ from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item, aligned
 from cudnn_convert.frameworks.cntk.read.graph import Node
 from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import BatchNorm, Dropout
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 _REDUCTIONS = {"LogSum": "LogSumExp"} | {n: n for n in ("Sum", "Mean", "Max", "Min", "Prod")}
@@ -23,7 +26,7 @@ _REDUCTIONS = {"LogSum": "LogSumExp"} | {n: n for n in ("Sum", "Mean", "Max", "M
 def elementwise(function: Callable[..., Value]) -> Callable[..., Item]:
     def lower(node: Node, *items: Item) -> Item:
         shaped = aligned(items)
-        # ONNX adds leading axes by itself, so a weight can stay as it is.
+        # Broadcasting adds leading axes by itself, so a weight can stay as it is.
         values = [
             (new if old.dynamic else old).value for old, new in zip(items, shaped, strict=True)
         ]
@@ -60,6 +63,11 @@ def cast(node: Node, x: Item) -> Item:
     if dtype.kind != "f":
         raise Unsupported("it casts to integers")
     return x.holding(x.value.cast(dtype).cast(own)) if dtype.itemsize < own.itemsize else x
+
+
+def dropout(node: Node, x: Item) -> Item:
+    rate = node.attributes.get("dropoutRate", 0.0)
+    return x.holding(apply(Dropout(rate, name=node.label), x.value))
 
 
 def constant_like(node: Node, x: Item) -> Item:
@@ -108,7 +116,7 @@ def _as_matrices(x: Value, dynamic: int, row_axes: int) -> Value:
     return shaping.reshape(x, [*sizes[:dynamic], *parts])
 
 
-def _classes(ids: Item) -> Value:
+def classes(ids: Item) -> Value:
     """A plain cast would take -0.5 for class 0."""
     return ids.value.op("Floor").cast(INT64)
 
@@ -116,18 +124,9 @@ def _classes(ids: Item) -> Value:
 def one_hot(node: Node, ids: Item) -> Item:
     count = node.attributes["numClass"]
     every = ids.value.graph.op("Range", 0, count, 1, dims=[count])
-    hot = shaping.unsqueeze(_classes(ids), ids.value.rank).op("Equal", every)
+    hot = shaping.unsqueeze(classes(ids), ids.value.rank).op("Equal", every)
     y = ids.holding(hot.cast(ids.value.dtype))
     return y.holding(shaping.move(y.value, -1, y.axis(node.attributes["onehotAxis"])))
-
-
-def embedding(node: Node, table: Item, ids: Item) -> Item:
-    """A product with one-hot vectors, which are zero for an id outside the table."""
-    wanted, count = _classes(ids), table.shape[0] or 0
-    inside = functional.clip(wanted, 0, count - 1)
-    rows = functional.embedding(inside, table.value)
-    found = shaping.unsqueeze(inside.op("Equal", wanted), wanted.rank)
-    return ids.holding(rows * found.cast(rows.dtype))
 
 
 def gather(node: Node, ids: Item, table: Item) -> Item:
@@ -152,7 +151,7 @@ def reduce_elements(node: Node, x: Item) -> Item:
         raise Unsupported("it reduces over the batch, as only training does")
     if ALL_STATIC_AXES in numbers:
         y = _reduced(x.flat(), name, [-1], keep=False)
-        return x.holding(y).widened(x.rank * keep)
+        return x.holding(y).widened(x.rank if keep else 0)
     x = x.widened(max(numbers) + 1)
     return x.holding(_reduced(x.value, name, [x.axis(axis) for axis in listed], keep))
 
@@ -171,7 +170,7 @@ def top_k(node: Node, x: Item) -> list[Item]:
     return [x.holding(value.cast(x.value.dtype)) for value in both]
 
 
-def batch_norm(node: Node, x: Item, *statistics: Item) -> Item:
+def batch_norm(node: Node, x: Item, *statistics: Item, layer: BatchNorm | None = None) -> Item:
     """Spatial statistics are by channel; otherwise there is one for each element of a sample."""
     vectors = [item.flat() for item in statistics[:4]]
     spatial = node.attributes["spatial"]
@@ -179,10 +178,18 @@ def batch_norm(node: Node, x: Item, *statistics: Item) -> Item:
     if any(item.dynamic for item in statistics) or {v.shape for v in vectors} != {(size,)}:
         raise ShapeError(f"its statistics do not fit its input {x.value}")
 
+    if layer and x.dynamic and x.rank == 1:
+        return x.holding(apply(replace(layer, axis=x.dynamic), x.value))
+
     def normalise(batch: Value) -> Value:
         as_it_is = batch.rank == 2 or (spatial and x.rank)
         rows = batch if as_it_is else shaping.regroup(batch, 1, batch.rank)
-        y = rows.op("BatchNormalization", *vectors, epsilon=float(node.attributes["epsilon"]))
+        epsilon = float(node.attributes["epsilon"])
+        y = (
+            apply(layer, rows)
+            if layer
+            else rows.op("BatchNormalization", *vectors, epsilon=epsilon)
+        )
         return y if as_it_is else shaping.reshape(y, shaping.sizes(batch))
 
     return x.per_sample(normalise)

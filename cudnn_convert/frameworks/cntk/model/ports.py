@@ -49,7 +49,8 @@ def model_outputs(builder: Builder, graph: Graph) -> list[tuple[str, str]]:
         named.append(output := (_output_name(graph, port), value))
         if value not in totals:
             runnable.append(output)
-            kept += [output] * (value not in summands and port != counter)
+            if value not in summands and port != counter:
+                kept.append(output)
         # After a total, a trainer lists its first operand, by which it counts samples.
         function = graph.function_of(port) if value in totals else None
         counter = function and function["inputs"][0]
@@ -111,8 +112,7 @@ def add_input(builder: Builder, graph: Graph, uid: str) -> Item:
 
 def _shape_taken(builder: Builder, graph: Graph, value: str) -> tuple[int, ...] | None:
     """That of the samples which the first layer with weights takes, in the file's order."""
-    model = builder.source.document
-    assert isinstance(model, CntkModel)
+    model = builder.source.parsed(CntkModel)
     shapes = {sites_of(stack).x: (stack.shape.input_size,) for stack in builder.source.stacks}
     for _ in graph.nodes:
         if value in shapes or not graph.users[value]:

@@ -1,4 +1,4 @@
-"""Stacks as native nodes, and any other loop as a Scan."""
+"""Stacks as recurrent layers, and any other loop step by step."""
 
 from __future__ import annotations
 
@@ -32,9 +32,10 @@ def stack_inputs(stack: Stack) -> list[str]:
 def stack_outputs(stack: Stack) -> list[str]:
     """The output, its halves, and the final states by cell: the order of `lower_stack`."""
     sites = sites_of(stack)
-    halves = [cell.states[0] for cell in sites.layers[-1]] if sites.layers else []
+    has_halves = sites.layers and stack.shape.bidirectional
+    halves = [cell.states[0] for cell in sites.layers[-1]] if has_halves else []
     states = (state for layer in sites.layers for cell in layer for state in cell.states)
-    return [sites.last.output, *halves * stack.shape.bidirectional, *map(final, states)]
+    return [sites.last.output, *halves, *map(final, states)]
 
 
 def lower_stack(
@@ -51,14 +52,17 @@ def lower_stack(
         ]
         for index in (0, 1)
     ]
+    batch_first = x.rank == 1
     result = builder.stack(
         stack,
-        rows.join(shaping.swap(x.sequence(), 0, 1), 1),
+        x.sequence() if batch_first else rows.join(shaping.swap(x.sequence(), 0, 1), 1),
+        batch_first=batch_first,
         initial_h=starts[0],
         initial_c=starts[1],
         lengths=x.lengths and shaping.squeeze(rows.of(Item(x.lengths, BATCH)), 1),
     )
-    wholes = [y := shaping.swap(rows.split(result.y, 1), 0, 1)]
+    y = result.y if batch_first else shaping.swap(rows.split(result.y, 1), 0, 1)
+    wholes = [y]
     if cells and stack.shape.bidirectional:
         wholes += [shaping.cut(y, -1, start, start + size) for start in (0, size)]
     finals = [state for at in range(len(cells)) for state in (result.h[at], *result.c[at : at + 1])]
@@ -95,7 +99,7 @@ class _Rows:
 
 
 class Loop:
-    """Inside the Scan a sequence keeps its time axis, of size 1, so that the table applies."""
+    """Inside the loop a sequence keeps its time axis, of size 1, so that the table applies."""
 
     def __init__(
         self,

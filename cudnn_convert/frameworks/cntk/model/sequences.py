@@ -14,7 +14,7 @@ from cudnn_convert.frameworks.cntk.model.dynamic_axes import (
     spread,
 )
 from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time
-from cudnn_convert.frameworks.cntk.read.weights import per_axis
+from cudnn_convert.frameworks.cntk.read.slides import per_axis
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported
 
@@ -28,17 +28,18 @@ def delay(node: Node, x: Item, initial: Item) -> Item:
     offset, backwards = node.attributes["offset"], node.op == "FutureValue"
     if initial.dynamic == SEQUENCE and offset > 1:
         raise Unsupported("it looks several steps into another sequence")
+    if not offset:
+        return x
     x, start = aligned([x, start_state(initial, backwards)])
     value = x.sequence()
-    steps = functional.positions(value, 1, 1)
-    if backwards:
-        last = shaping.squeeze(value.op("Shape", start=1, end=2), 0) - 1
-        source, inside = (steps + offset).op("Min", last), x.live(value.rank, offset)
-    else:
-        source = (steps - offset).op("Max", 0)
-        inside = functional.positions(value, 1).op("GreaterOrEqual", offset)
-    moved = value.op("Gather", source, axis=1, dims=value.dims)
-    return x.holding(inside.op("Where", moved, start.value))
+    batch, _, *sample = shaping.sizes(value)
+    filler = shaping.expand(start.value, [batch, offset, *sample])
+    longer = shaping.concat([value, filler] if backwards else [filler, value], 1)
+    bounds = ([offset], [shaping.END]) if backwards else ([0], [-offset])
+    moved = longer.op("Slice", *bounds, [1], [1], dims=value.dims)
+    if backwards and x.lengths:  # each sequence has an end of its own
+        moved = x.live(value.rank, offset).op("Where", moved, start.value)
+    return x.holding(moved)
 
 
 def reconcile(node: Node, x: Item, like: Item) -> Item:
@@ -68,6 +69,13 @@ def where(node: Node, condition: Item) -> Item:
 def gather_steps(node: Node, x: Item, index: Item) -> Item:
     steps = x.steps(index.widened(dynamic=SEQUENCE).value)
     return index.holding(steps if index.dynamic == SEQUENCE else shaping.squeeze(steps, 1))
+
+
+def slice_steps(steps: slice, node: Node, x: Item, index: Item) -> Item:
+    """A gather whose index is known to list these steps of each sequence."""
+    if index.lengths:
+        return gather_steps(node, x, index)
+    return Item(shaping.cut(x.sequence(), 1, steps.start, steps.stop), SEQUENCE)
 
 
 def scatter_steps(node: Node, x: Item, index: Item, like: Item) -> Item:

@@ -1,13 +1,13 @@
-"""From each operation to the function that lowers it. Blocks are lowered through their bodies."""
+"""From each operation to the function that adds it to the graph. A Block is its body."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
 from cudnn_convert.frameworks.cntk.model import arithmetic, reshaping, sequences, windows
 from cudnn_convert.frameworks.cntk.model.arithmetic import elementwise, is_zero, native, over_sample
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item
+from cudnn_convert.graph import functional
 
 _SAME_NAME = """
     Sigmoid Tanh Exp Floor Abs Pow Equal Less Greater
@@ -16,7 +16,9 @@ _SAME_NAME = """
 
 TABLE: dict[str, Callable[..., Item | list[Item]]] = {
     **{op: native(op) for op in _SAME_NAME.split()},
-    **dict.fromkeys(IDENTITIES, lambda node, x: x),
+    "Pass": lambda node, x: x,
+    "Dropout": arithmetic.dropout,
+    "StopGradient": elementwise(lambda x: functional.activation(x, "stop_gradient")),
     "Negate": native("Neg"),
     "StableSigmoid": native("Sigmoid"),
     "ReLU": native("Relu"),

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.ordering import strong_components
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
-from cudnn_convert.frameworks.cntk.model import arithmetic, ports
+from cudnn_convert.frameworks.cntk.model import ports, sequences, weighted
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import STATIC, Item
 from cudnn_convert.frameworks.cntk.model.recurrences import (
     Loop,
@@ -22,10 +23,12 @@ from cudnn_convert.frameworks.cntk.model.recurrences import (
     stack_outputs,
 )
 from cudnn_convert.frameworks.cntk.model.table import TABLE
+from cudnn_convert.frameworks.cntk.model.time_slices import time_slice, where_of
 from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time, output_of
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
 from cudnn_convert.frameworks.cntk.read.stacks import sites_of
 from cudnn_convert.graph.nodes import Value
+from cudnn_convert.rnn.stack import Stack
 
 _Items = MutableMapping[str, Item]
 
@@ -45,16 +48,21 @@ class Walk:
     """Lowers only what the outputs need, so a stack stands in for all the nodes of its loops."""
 
     def __init__(self, builder: Builder) -> None:
-        assert isinstance(builder.source.document, CntkModel)
-        self.builder, self.model = builder, builder.source.document
+        self.builder, self.model = builder, builder.source.parsed(CntkModel)
         self.model.require_sound()
         self.graph = self.model.graph
         self.needed: set[str] = set()
         self.makers: dict[str, _Unit] = {}
         self.directions: dict[str, bool] = {}
         """Whether each state of a stack runs backwards."""
+        self.biased = {
+            found.plus: node
+            for node, found in self.model.layers.items()
+            if found.plus and not self._looked_up(node)
+        }
+        """For each node that adds a bias, the node whose layer has added it already."""
         for stack in builder.source.stacks:
-            run = partial(lower_stack, builder, stack, is_zero=self.model.statics.is_zero)
+            run = partial(self._stack, stack)
             self._add(_Unit(stack.name, stack.cell, stack_inputs(stack), stack_outputs(stack), run))
             for cell in (cell for layer in sites_of(stack).layers for cell in layer):
                 self.directions |= dict.fromkeys(cell.states, cell.stack.go_backwards)
@@ -74,8 +82,7 @@ class Walk:
         }
         for uid in graph.variables:
             if uid in self.needed and (tensor := graph.weight(uid)):
-                weight = builder.weight(tensor, self.model.names.get(uid, uid))
-                items[uid] = Item(weight.cast(builder.dtype), STATIC)
+                items[uid] = Item(self._weight(uid, tensor).cast(builder.dtype), STATIC)
         for unit, *others in groups:
             if others or not set(unit.inputs).isdisjoint(unit.outputs):
                 raise Refused(f"{unit.name} starts from its own output; pass --stacks-only")
@@ -83,6 +90,29 @@ class Walk:
         builder.notes += [note for note in builder.source.export_notes if note.kind == "merged"]
         for name, value in outputs:
             builder.output(name, builder.layer(name, "output", self._output, name, items[value]))
+
+    def _weight(self, uid: str, tensor: Tensor) -> Value:
+        name, is_trained = self.model.names.get(uid, uid), self.graph.is_trained(uid)
+        is_unnamed = not self.graph.variables[uid].get("name")
+        if tensor.size == 1 and is_unnamed and not is_trained:  # the 2 of `x * 2`
+            return self.builder.literal(tensor.load())
+        label = self.builder.readable_names.get(name, name)
+        return self.builder.weight(tensor, label, trainable=is_trained)
+
+    def _stack(self, stack: Stack, items: _Items) -> list[Item]:
+        nodes = (node for node in sites_of(stack).nodes if node.op not in DELAYS)
+        is_trained = any(self.graph.is_trained(value) for node in nodes for value in node.inputs)
+        with self.builder.scope(stack.name, is_trained):
+            return lower_stack(self.builder, stack, items, self.model.statics.is_zero)
+
+    def _function(self, node: Node) -> tuple[Callable[..., Item | list[Item]] | None, list[str]]:
+        """What converts a node, and the values that it takes."""
+        found, inputs = self.model.layers.get(node), list(node.inputs)
+        if node in self.biased:
+            return TABLE["Pass"], [self.biased[node].output]
+        if found and found.plus not in self.biased:
+            found = replace(found, plus=None)
+        return partial(weighted.call_layer, found) if found else TABLE.get(node.op), inputs
 
     def _output(self, name: str, item: Item) -> Value:
         if item.lengths:
@@ -110,14 +140,19 @@ class Walk:
                 items[value] = item
 
     def _node(self, node: Node) -> _Unit:
-        function, inputs = TABLE.get(node.op), list(node.inputs)
+        function, inputs = self._function(node)
         if (last := self._edge_taken(node)) is not None:
             if self.directions.get(inputs[0]) == (not last):
                 function, inputs = TABLE["Pass"], [final(inputs[0])]
             else:
                 function, inputs = (lambda node, x: x.edge(last)), inputs[:1]
+        elif steps := self._steps_taken(node):
+            function = partial(sequences.slice_steps, steps)
         elif ids := self._looked_up(node):
-            function, inputs = arithmetic.embedding, [inputs[0], ids]
+            function, inputs = (
+                partial(weighted.look_up, self.model.layers.get(node)),
+                [inputs[0], ids],
+            )
         return self._unit(node, function, inputs)
 
     def _unit(
@@ -143,16 +178,13 @@ class Walk:
         return unit
 
     def _lower_inside(self, node: Node, items: _Items) -> None:
-        self._lower(self._unit(node, TABLE.get(node.op), list(node.inputs)), items)
+        self._lower(self._unit(node, *self._function(node)), items)
 
     def _edge_taken(self, node: Node) -> bool | None:
         """True for `sequence.last` and False for `sequence.first`, which are five nodes each."""
-        chain = [node]
-        for op, index in (("GatherPacked", 1), ("PackedIndex", 1), ("Where", 0)):
-            if chain[-1].op != op or not (above := self.graph.producer(chain[-1].inputs[index])):
-                return None
-            chain.append(above)
-        where, delay = chain[2:]
+        where = where_of(self.graph, node)
+        if not where or not (delay := self.graph.producer(where.inputs[0])):
+            return None
         if delay.op not in DELAYS or not drops_time(where):
             return None
         zeros, number = self.graph.producer(delay.inputs[0]), self.model.statics.number
@@ -160,6 +192,11 @@ class Walk:
         if not is_flag or (number(delay.inputs[1]), delay.attributes["offset"]) != (1, 1):
             return None
         return delay.op == "FutureValue"
+
+    def _steps_taken(self, node: Node) -> slice | None:
+        """For `sequence.slice`."""
+        where = where_of(self.graph, node)
+        return time_slice(self.graph, self.model.statics, where) if where else None
 
     def _looked_up(self, node: Node) -> str | None:
         """The ids, if a node multiplies their one-hot vectors by a matrix."""

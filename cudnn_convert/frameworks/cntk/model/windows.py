@@ -1,107 +1,79 @@
-"""Convolution and pooling, with CNTK's own rule of padding."""
+"""Convolution and pooling."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item
 from cudnn_convert.frameworks.cntk.read.graph import Node
-from cudnn_convert.frameworks.cntk.read.weights import per_axis
+from cudnn_convert.frameworks.cntk.read.slides import Slide, per_axis, slides_of
 from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Conv, ConvTranspose, Pool
 from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
 
-@dataclass(frozen=True)
-class _Slide:
-    """How a window moves along one axis."""
-
-    size: int
-    stride: int
-    dilation: int
-    automatic: bool
-    lower: int
-    upper: int
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    def pads(self, length: int | None) -> tuple[int, int] | None:
-        """CNTK centres the windows in the input, which may crop it. None: known at run time."""
-        if not self.automatic:
-            return self.lower, self.upper
-        if length is None and self.stride > 2:
-            return None
-        lower = (self.span - 1) // 2 - ((length or 1) - 1) % self.stride // 2
-        return lower, self.span - 1 - lower
-
-    def count(self, length: int) -> int:
-        return (length + sum(self.pads(length) or ()) - self.span) // self.stride + 1
-
-
-def _slides(node: Node, window: tuple[int | None, ...] | list[int]) -> list[_Slide]:
-    defaults = {"strides": 1, "dilation": 1, "autoPadding": 0, "lowerPad": 0, "upperPad": 0}
-    settings = (per_axis(node.attributes.get(k) or [v], len(window)) for k, v in defaults.items())
-    slides = [
-        _Slide(size or 0, stride, dilation, bool(automatic), lower, upper)
-        for size, stride, dilation, automatic, lower, upper in zip(window, *settings, strict=True)
-    ]
-    if any(min(slide.size, slide.stride, slide.dilation) < 1 for slide in slides):
-        raise ShapeError("its window has a size or a stride that is not stated")
-    return slides
-
-
-def _plain_pads(x: Value, slides: list[_Slide]) -> list[tuple[int, int]] | None:
+def _plain_pads(x: Value, slides: list[Slide]) -> list[tuple[int, int]] | None:
     """Those that a node can take as an attribute."""
     pads = [slide.pads(length) for slide, length in zip(slides, x.shape[2:], strict=True)]
     plain = [pair for pair in pads if pair and min(pair) >= 0]
     return plain if len(plain) == len(pads) else None
 
 
-def _padded(x: Value, slides: list[_Slide], fill: float) -> Value:
-    graph = x.graph
-    fixed = [(0, 0), (0, 0), *(slide.pads(1) or (0, 0) for slide in slides)]
-    strides = graph.literal([1, 1, *(slide.stride if slide.automatic else 1 for slide in slides)])
-    shift = (x.op("Shape") - 1).op("Mod", strides) / 2
-    lower, upper = (graph.literal(side) for side in zip(*fixed, strict=True))
-    dims = [size and size + sum(pair) for size, pair in zip(x.shape, fixed, strict=True)]
-    pads = shaping.concat([lower - shift, upper + shift], 0)
-    return x.op("Pad", pads, x.like(fill), dims=[*x.dims[:2], *dims[2:]])
+def _padded(x: Value, slides: list[Slide], fill: float) -> Value:
+    """For padding that crops, or that depends on the size of a free axis."""
+    lower: list[shaping.Size] = [0, 0]
+    upper: list[shaping.Size] = [0, 0]
+    dims = list(x.dims[:2])
+    for slide, length, size in zip(slides, x.shape[2:], shaping.sizes(x)[2:], strict=True):
+        pair = slide.pads(length)
+        before, after = pair or slide.pads(1) or (0, 0)
+        if pair is None and isinstance(size, shaping.Free):
+            shift = (size.value - 1).op("Mod", slide.stride) / 2
+            lower.append(shaping.Free(before - shift))
+            upper.append(shaping.Free(shift + after))
+        else:
+            lower.append(before)
+            upper.append(after)
+        dims.append(length and length + before + after)
+    return x.op("Pad", shaping.vector(x.graph, [*lower, *upper]), x.like(fill), dims=dims)
 
 
-def convolution(node: Node, kernel: Item, x: Item) -> Item:
+def convolution(
+    node: Node, kernel: Item, x: Item, layer: Conv | ConvTranspose | None = None
+) -> Item:
+    """`layer` is what the reader made of the node, if its kernel is stored."""
     attributes = node.attributes
     if kernel.dynamic or not all(attributes["sharing"]):
         raise Unsupported("its kernel is not one shared weight")
     if not 2 <= x.rank <= 4 or kernel.rank not in (x.rank, x.rank + 1):
         raise Unsupported(f"a kernel of shape {kernel.value} on {x.value}")
     weight = kernel.widened(x.rank + 1).value
-    channels, *slides = _slides(node, weight.shape[1:])
+    channels, *slides = slides_of(node, weight.shape[1:])
     groups, transposed = attributes.get("groups", 1), attributes.get("transpose")
     depth = channels.size if transposed or groups > 1 else x.shape[0] or channels.size
     if depth != channels.size or channels.count(depth) != 1 or (channels.pads(depth) or [1])[0]:
         raise Unsupported("its kernel also slides along the channels")
-    strides, dilations = [s.stride for s in slides], [s.dilation for s in slides]
 
     def convolve(batch: Value) -> Value:
-        pads = _plain_pads(batch, slides)
-        batch = batch if pads else _padded(batch, slides, 0)
-        return windows.convolution(
-            batch, weight, strides=strides, pads=pads or (), dilations=dilations, groups=groups
+        if transposed:
+            wanted = per_axis(attributes.get("outputShape") or [0], len(slides))
+            pads = [_crop(*axis) for axis in zip(slides, batch.shape[2:], wanted, strict=True)]
+        elif not (pads := _plain_pads(batch, slides) or []):
+            batch = _padded(batch, slides, 0)
+        if layer:  # the input's size is known by now, and with it the padding
+            return apply(replace(layer, pads=pads, unknown=frozenset()), batch)
+        function = windows.transposed_convolution if transposed else windows.convolution
+        strides, dilations = [s.stride for s in slides], [s.dilation for s in slides]
+        return function(
+            batch, weight, strides=strides, pads=pads, dilations=dilations, groups=groups
         )
 
-    def convolve_transposed(batch: Value) -> Value:
-        wanted = per_axis(attributes.get("outputShape") or [0], len(slides))
-        crops = [_crop(*axis) for axis in zip(slides, batch.shape[2:], wanted, strict=True)]
-        return windows.transposed_convolution(
-            batch, weight, strides=strides, pads=crops, dilations=dilations, groups=groups
-        )
-
-    return x.per_sample(convolve_transposed if transposed else convolve)
+    return x.per_sample(convolve)
 
 
-def _crop(slide: _Slide, length: int | None, wanted: int) -> tuple[int, int]:
+def _crop(slide: Slide, length: int | None, wanted: int) -> tuple[int, int]:
     """What a transposed convolution cuts off its full result: the forward one's padding."""
     if wanted <= 0:
         return slide.pads(1) or (0, 0)
@@ -118,7 +90,7 @@ def pooling(node: Node, x: Item) -> Item:
         count = x.rank - 1 if window == [-2] else len(window)
         axes = range(-count, 0)
         return x.holding(functional.reduce(x.value, "Max" if maximum else "Mean", axes, keep=True))
-    slides = _slides(node, window)
+    slides = slides_of(node, window)
     while len(slides) > 1 and slides[0].size == slides[0].stride == 1:
         del slides[0]
     if len(slides) > min(3, x.rank):
@@ -130,8 +102,7 @@ def pooling(node: Node, x: Item) -> Item:
         raise Unsupported("ceil_out_dim with padding, or with windows that start outside the input")
 
     def pool(batch: Value, pads: list[tuple[int, int]] | None = None) -> Value:
-        return windows.pool(
-            batch,
+        layer = Pool(
             "max" if maximum else "average",
             [slide.size for slide in slides],
             strides=[slide.stride for slide in slides],
@@ -139,6 +110,7 @@ def pooling(node: Node, x: Item) -> Item:
             ceil=ceil,
             count_pads=count_pads,
         )
+        return apply(layer, batch)
 
     def pool_channels(sample: Value) -> Value:
         outer = sample.rank - len(slides)

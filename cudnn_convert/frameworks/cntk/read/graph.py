@@ -138,6 +138,10 @@ class Graph:
         tensor: Tensor | None = variable.get("value")
         return tensor if variable.get("kind") in (PARAMETER, CONSTANT) else None
 
+    def is_trained(self, value: str) -> bool:
+        variable = self.variables.get(value, {})
+        return variable.get("kind") == PARAMETER and bool(variable.get("needs_gradient", True))
+
     def is_loop(self, group: list[Node]) -> bool:
         return len(group) > 1 or group[0].output in group[0].inputs
 

@@ -18,8 +18,9 @@ from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
 from cudnn_convert.frameworks.cntk.file.schema import DTYPE_CODES, Record
 from cudnn_convert.frameworks.cntk.read.constants import Statics
 from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.frameworks.cntk.read.layers import FoundLayer, read_layers
 from cudnn_convert.frameworks.cntk.read.stacks import StackFinder, sites_of
-from cudnn_convert.frameworks.cntk.read.weights import LayerFinder, name_weights
+from cudnn_convert.frameworks.cntk.read.weights import name_weights
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -31,6 +32,7 @@ class CntkModel(ParsedFile):
     statics: Statics
     names: dict[str, str]
     """By uid, each weight's name in `Checkpoint.tensors`."""
+    layers: dict[Node, FoundLayer]
     split: bool
     """Whether the file has the form for 2 GB and more."""
     unsound: list[str]
@@ -60,10 +62,10 @@ def read_document(path: Path, document: Record, *, split: bool = False) -> Check
     in_stacks = {node for stack in checkpoint.stacks for node in sites_of(stack).nodes}
     names = name_weights(graph, statics, in_stacks)
     checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
-    LayerFinder(checkpoint, graph, names).find(n for n in graph.nodes if n not in in_stacks)
+    layers = read_layers(checkpoint, graph, names, in_stacks)
     checkpoint.other_computation = _other_computation(checkpoint.stacks, graph, in_stacks)
     checkpoint.gpu_only += without_cpu_kernel(graph)
-    checkpoint.document = CntkModel(graph, statics, names, split, finder.unsound)
+    checkpoint.document = CntkModel(graph, statics, names, layers, split, finder.unsound)
     return checkpoint
 
 

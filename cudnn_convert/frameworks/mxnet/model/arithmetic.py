@@ -10,6 +10,8 @@ from cudnn_convert.core.arrays import FLOAT_NAMES, DType, dtype_named, is_float
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES
 from cudnn_convert.frameworks.mxnet.model.call import Call
 from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Dropout
 from cudnn_convert.graph.nodes import BOOL, INT64, ShapeError, Unsupported, Value
 
 _Binary = Callable[[Value, Value], Value]
@@ -94,9 +96,21 @@ def _operands(call: Call) -> list[Value]:
 
 
 def identity(call: Call) -> Value:
-    if call.node.text("mode") == "always":
-        raise Unsupported("it drops values at inference too")
     return call.x
+
+
+def dropout(call: Call) -> Value:
+    node = call.node
+    if node.text("mode") == "always":
+        raise Unsupported("it drops values at inference too")
+    layer = Dropout(node.number("p", 0.5), shared_axes=node.integers("axes"), name=node.name)
+    return apply(layer, call.x) if layer.shared_axes else call.along_last_axis(layer, call.x)
+
+
+def block_gradient(call: Call) -> Value:
+    """On an output it only says that the output is no loss, and the user may well train on it."""
+    is_output = any(ref.node is call.node for _, ref in call.model.outputs)
+    return call.x if is_output else functional.activation(call.x, "stop_gradient")
 
 
 def activation(call: Call) -> Value:
@@ -113,6 +127,8 @@ def leaky_relu(call: Call) -> Value:
         return call.x.op("Elu" if kind == "elu" else "LeakyRelu", alpha=slope)
     if kind != "prelu":
         return functional.activation(call.x, kind)
+    if call.layer and call.x.rank > 1:
+        return apply(call.layer, call.x)
     x, gamma = call.x, call.value(1)
     return x.op("PRelu", functional.along(x, gamma, 1) if gamma.rank == 1 < x.rank else gamma)
 
@@ -243,7 +259,8 @@ def top_k(call: Call) -> list[Value]:
         raise Unsupported("a mask, a k below 1, or no axis")
     axis, largest = shaping.axis_of(x, node.integer("axis", -1)), int(not node.flag("is_ascend"))
     values, indices = call.builder.multi("TopK", 2, x, [count], axis=axis, largest=largest)
-    return [values, indices.cast(dtype_of(call))][wanted == "indices" :]
+    indices = indices.cast(dtype_of(call))
+    return [indices] if wanted == "indices" else [values, indices]
 
 
 def at_least_vector(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""A whole MXNet symbol as ONNX, in inference mode."""
+"""A whole MXNet symbol as a graph."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, ordered, passe
 from cudnn_convert.frameworks.mxnet.model.call import Call, Model
 from cudnn_convert.frameworks.mxnet.model.inputs import Demand, demands_on
 from cudnn_convert.frameworks.mxnet.model.table import TABLE, needed_inputs
+from cudnn_convert.frameworks.mxnet.read.layers import is_frozen
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
 from cudnn_convert.frameworks.mxnet.write.building import with_rnn_nodes
 from cudnn_convert.graph.nodes import Unsupported, Value
@@ -26,7 +27,7 @@ _MOST_SEARCHED_INPUTS = 4
 
 
 def build(source: Checkpoint, options: Options) -> Builder:
-    """A symbol does not state its inputs' ranks: the layers must settle them, or --input-shape."""
+    """A symbol does not state its inputs' ranks: its layers or --input-shape must show them."""
     model = _model(source)
     for stack in source.stacks:  # the graph itself says what runs, and how
         source.facts.about(stack.name).dismiss()
@@ -60,7 +61,7 @@ def build(source: Checkpoint, options: Options) -> Builder:
     if sentences in fitting and all(_is_ids(demands, node) for node in open_):
         return fitting[sentences]
     raise Refused(
-        f"the symbol does not settle the shape of {listed([node.name for node in open_])}. Pass "
+        f"the symbol does not determine the shape of {listed([node.name for node in open_])}. Pass "
         f"--input-shape for each input in this order: {', '.join(n.name for n in model.inputs)}; "
         "as in --input-shape '?,?,40', where ? is a free axis"
     )
@@ -80,7 +81,9 @@ def _model(source: Checkpoint) -> Model:
     if all(re.fullmatch(r"data\d{1,3}", node.name) for node in inputs):  # Gluon's, by position
         inputs.sort(key=lambda node: int(node.name[4:]))
     losses = [ref.node.name for _, ref in heads if ref.node.kind == "MakeLoss"]
-    return Model(nodes, inputs, outputs, [] if outputs is heads else losses, weights, stacks)
+    frozen = {name for name, node in document.symbol.variables.items() if is_frozen(node)}
+    dropped = [] if outputs is heads else losses
+    return Model(nodes, inputs, outputs, dropped, weights, stacks, document.layers, frozen)
 
 
 def _build(
@@ -98,6 +101,7 @@ def _build(
             results[node] = [y] if isinstance(y, Value) else y
     for name, ref in model.outputs:
         builder.output(name, builder.layer(ref.node.name, ref.node.op, call.value_of, ref))
+    builder.readable_names = {node.name: node.name.removesuffix("_fwd") for node in model.nodes}
     if model.losses:
         builder.notes.append(Note("dropped", listed(model.losses), "a training loss"))
     return builder
@@ -109,7 +113,9 @@ def _lowered(call: Call) -> Value | list[Value]:
     if unknown := unknown_attributes(call.node):
         raise Unsupported(f"the attribute {unknown[0]}")
     unchanged = passed_through(call.node)
-    return call.value_of(unchanged) if unchanged else TABLE[call.node.kind](call)
+    if unchanged and call.node.kind not in ("Dropout", "BlockGrad"):  # those two change training
+        return call.value_of(unchanged)
+    return TABLE[call.node.kind](call)
 
 
 def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
@@ -117,7 +123,7 @@ def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
     stated = dtype_named(TYPE_NAMES[flag]) if 0 <= flag < len(TYPE_NAMES) else FLOAT32
     # MXNet's ids are floats, but float16 could not count a vocabulary.
     dtype = stated if not is_float(stated) else FLOAT32 if demand.ids else None
-    owner = f"{node.name}_" * (len(model.inputs) > 1)
+    owner = f"{node.name}_" if model.inputs[1:] else ""
     dims = [owner + size if isinstance(size, str) else size for size in demand.dims]
     if not demand.firm:
         message = "has the usual shape for its layers; --input-shape gives another"

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, passed_on
+from cudnn_convert.frameworks.mxnet.model.pieces import Pieces
+from cudnn_convert.frameworks.mxnet.read.layers import layer_key
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.graph.nodes import Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
@@ -21,6 +26,9 @@ class Model:
     losses: list[str]
     weights: dict[str, Tensor]
     stacks: dict[Node, Stack]
+    layers: dict[object, Layer]
+    frozen: set[str]
+    """The names of the weights that training leaves alone."""
 
     def stored(self, ref: Ref) -> Tensor | None:
         node = passed_on(ref).node
@@ -35,8 +43,7 @@ class Call:
     model: Model
     results: dict[Node, list[Value]]
     node: Node = field(default_factory=lambda: Node("null", ""))
-    reversals: dict[Value, Value] = field(default_factory=dict)
-    """Values that are each other's reverse in time, so that two reversals cancel."""
+    pieces: Pieces = field(default_factory=Pieces)
     unsized: set[Node] = field(default_factory=set)
     """Constants that leave an axis to MXNet's shape inference; here it has the size 1."""
 
@@ -50,6 +57,11 @@ class Call:
     def x(self) -> Value:
         return self.value(0)
 
+    @property
+    def layer(self) -> Layer | None:
+        """What the reader made of the node. None if the graph computes one of its weights."""
+        return self.model.layers.get(layer_key(self.node))
+
     def value(self, index: int) -> Value:
         return self.value_of(self.node.inputs[index])
 
@@ -61,21 +73,20 @@ class Call:
 
     def value_of(self, ref: Ref) -> Value:
         if ref.node not in self.results:
-            return self.builder.weight(self._required(ref), ref.node.name)
+            name = ref.node.name
+            trainable = name not in self.model.frozen
+            return self.builder.weight(self._required(ref), name, trainable=trainable)
         outputs = self.results[ref.node]
         if outputs is not MISSING and ref.output >= len(outputs):
             raise Unsupported(f"it uses output {ref.output} of {ref.node.name}, a training aid")
         return outputs[ref.output]
 
-    def weight(self, index: int) -> Tensor | Value:
-        """A layer's parameter, which the graph may compute."""
-        ref = self.node.inputs[index]
-        return self.model.stored(ref) or (
-            self.value_of(ref) if ref.node in self.results else self._required(ref)
-        )
-
-    def bias(self) -> Tensor | Value | None:
-        return self.weight(2) if len(self.node.inputs) > 2 else None
+    def along_last_axis(self, layer: Layer, x: Value) -> Value:
+        """Calls a layer that would take all steps of a sequence at once, just as well as one."""
+        y = apply(layer, x)
+        key = layer if layer.weights else repr(layer.settings)
+        self.pieces.each_step(y, [x], key, partial(apply, layer))
+        return y
 
     def _required(self, ref: Ref) -> Tensor:
         tensor = self.model.stored(ref)

@@ -67,7 +67,8 @@ def flatten(call: Call) -> Value:
     x = call.x
     if x.rank <= 2:
         return x if x.rank == 2 else shaping.unsqueeze(x, 1)
-    return shaping.regroup(x, 1, x.rank)
+    step = call.pieces.without_axis(x, 1) if x.rank == 3 else None
+    return step or shaping.regroup(x, 1, x.rank)
 
 
 def transpose(call: Call) -> Value:
@@ -80,7 +81,7 @@ def swap_axes(call: Call) -> Value:
 
 
 def expand_dims(call: Call) -> Value:
-    return shaping.unsqueeze(call.x, call.node.integer("axis", 0))
+    return call.pieces.unsqueeze(call.x, call.node.integer("axis", 0))
 
 
 def squeeze(call: Call) -> Value:
@@ -127,7 +128,13 @@ def split(call: Call) -> list[Value]:
     size, dims, squeezed = x.shape[axis], list(x.dims), node.flag("squeeze_axis")
     if not 0 < count <= _MOST_PARTS or (size and (size != count if squeezed else size % count)):
         raise ShapeError(f"axis {axis} of {x} does not split into {count}")
-    dims[axis] = 1 if squeezed else size and size // count
+    if size == count:
+        steps = call.pieces.unstack(x, axis, count)
+        return [step if squeezed else call.pieces.unsqueeze(step, axis) for step in steps]
+    if size:
+        width = size // count
+        return [shaping.cut(x, axis, start, start + width) for start in range(0, size, width)]
+    dims[axis] = 1 if squeezed else None
     parts = call.builder.multi("Split", count, x, axis=axis, dims=dims)
     return [shaping.squeeze(part, axis) for part in parts] if squeezed else parts
 
@@ -146,13 +153,13 @@ def concat(call: Call) -> Value:
     if call.node.attrs.get("axis") == "None":
         raise Unsupported("it flattens its inputs")
     axis = call.node.integer("dim", 1)
-    return shaping.concat(_sized(call, call.values(), axis), axis)
+    return call.pieces.concat(_sized(call, call.values(), axis), axis)
 
 
 def stack(call: Call) -> Value:
     axis = call.node.integer("axis", 0)
-    parts = [shaping.unsqueeze(value, axis) for value in call.values()]
-    return shaping.concat(_sized(call, parts, axis), axis)
+    parts = [call.pieces.unsqueeze(value, axis) for value in call.values()]
+    return call.pieces.concat(_sized(call, parts, axis), axis)
 
 
 def _sized(call: Call, parts: list[Value], axis: int) -> list[Value]:

@@ -6,7 +6,7 @@ from cudnn_convert.core.arrays import identical
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, passed_on
 from cudnn_convert.frameworks.mxnet.model.call import Call
-from cudnn_convert.frameworks.mxnet.read.fused import states_of
+from cudnn_convert.frameworks.mxnet.read.fused import site_of, states_of
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
@@ -15,14 +15,19 @@ def rnn(call: Call) -> list[Value]:
     stack = call.model.stacks.get(call.node)
     if stack is None:
         raise Unsupported("; ".join(call.builder.source.refusals))
-    count, lengths = stack.shape.num_layers * stack.shape.directions, _lengths(call)
+    count, lengths = stack.cell_count, _lengths(call)
     h, c = [*(_initial(call, ref, count) for ref in states_of(call.node)), []][:2]
     # The node itself runs forwards, between two reversals; the stack stands for all three.
     x = _reversed(call, call.x, lengths) if stack.go_backwards else call.x
-    result = call.builder.stack(stack, x, initial_h=h, initial_c=c, lengths=lengths)
+    is_frozen = call.model.frozen.issuperset(site_of(stack).arrays)
+    with call.builder.scope(call.node.name, trainable=not is_frozen):
+        result = call.builder.stack(
+            stack, x, initial_h=h, initial_c=c, lengths=lengths, dropout=call.node.number("p", 0.0)
+        )
     y = _reversed(call, result.y, lengths) if stack.go_backwards else result.y
     finals = (result.h, result.c)[: len(states_of(call.node))]
-    return [y, *(shaping.concat([shaping.unsqueeze(s, 0) for s in own], 0) for own in finals)]
+    pieces = call.pieces
+    return [y, *(pieces.concat([pieces.unsqueeze(state, 0) for state in own], 0) for own in finals)]
 
 
 def is_zeros(ref: Ref) -> bool:
@@ -44,7 +49,7 @@ def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
     state = call.builder.weight(stored, "state") if stored else call.value_of(ref)
     if state.rank != 3 or state.shape[0] not in (None, count):
         raise ShapeError(f"it takes {count} initial states, not {state}")
-    return [shaping.select(state, 0, index) for index in range(count)]
+    return list(call.pieces.unstack(state, 0, count))
 
 
 def _stored_states(call: Call, ref: Ref) -> Tensor | None:
@@ -89,10 +94,7 @@ def reverse(call: Call) -> Value:
 def _reversed(call: Call, x: Value, lengths: Value | None) -> Value:
     if lengths:
         return x.op("ReverseSequence", lengths, time_axis=0, batch_axis=1)
-    if x not in call.reversals:
-        y = shaping.reverse(x, 0)
-        call.reversals.update({x: y, y: x})
-    return call.reversals[x]
+    return call.pieces.reverse(x)
 
 
 def _time_axis(call: Call) -> int:

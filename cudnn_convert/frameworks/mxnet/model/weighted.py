@@ -1,38 +1,46 @@
-"""Dense, embedding, convolution, pooling and normalisation layers."""
+"""Dense, embedding, convolution, pooling and normalisation layers.
+
+A layer whose weights are stored comes from the reader. The graph may also compute them.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 
-from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.read.layers import normalisation, window_settings
 from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import Pool
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
 def fully_connected(call: Call) -> Value:
-    weight, bias, x = call.weight(1), call.bias(), call.x.cast(call.builder.dtype)
+    x = call.x.cast(call.builder.dtype)
     if call.node.flag("flatten", True) and x.rank != 2:
-        features = weight.shape[1] or -1
+        features = call.value(1).shape[1] or -1
         if x.rank > 2 and None not in x.shape[1:]:
             x = shaping.regroup(x, 1, x.rank, [features])
         elif features % math.prod(size or 1 for size in x.shape[1:]) or x.rank < 2 < features:
             raise ShapeError(f"it takes {features} features, not {x}")
         else:
             x = shaping.reshape(x, [shaping.sizes(x)[0], features])
-    if isinstance(weight, Tensor):
-        return functional.dense(x, weight, bias)
-    y = x.op("MatMul", shaping.swap(weight, 0, 1))
-    return y + bias if bias else y
+    if call.layer:
+        return call.along_last_axis(call.layer, x)
+    y = x.op("MatMul", shaping.swap(call.value(1), 0, 1))
+    return y + bias if (bias := _bias(call)) else y
+
+
+def _bias(call: Call) -> Value | None:
+    return call.value(2) if call.node.inputs[2:] else None
 
 
 def embedding(call: Call) -> Value:
-    """MXNet clips ids to the table, where ONNX would wrap a padding id of -1 around."""
-    weight = call.weight(1)
-    return functional.embedding(
-        functional.clip(call.x.cast(INT64), 0, (weight.shape[0] or 0) - 1), weight
-    )
+    """MXNet clips ids to the table, so a padding id of -1 gives the first row."""
+    table = call.value(1)
+    ids = functional.clip(call.x.cast(INT64), 0, (table.shape[0] or 0) - 1)
+    return apply(call.layer, ids) if call.layer else functional.embedding(ids, table)
 
 
 def channels_first(function: Callable[[Call, Value], Value]) -> Callable[[Call], Value]:
@@ -46,28 +54,17 @@ def channels_first(function: Callable[[Call, Value], Value]) -> Callable[[Call],
 
 @channels_first
 def convolution(call: Call, x: Value) -> Value:
-    node, weight = call.node, functional.named(x, call.weight(1), "kernel")
-    if node.text("layout").endswith("C"):
-        weight = shaping.move(weight, -1, 1)
-    count = weight.rank - 2
-    strides, pads, dilations = (node.integers(key)[:count] for key in ("stride", "pad", "dilate"))
-    groups = node.integer("num_group", 1)
-    if node.kind == "Convolution":
-        return windows.convolution(
-            x, weight, call.bias(), strides=strides, pads=pads, dilations=dilations, groups=groups
-        )
+    if call.layer:
+        return apply(call.layer, x)
+    node, weight = call.node, call.value(1)
     if any(node.integers("target_shape")):
         raise Unsupported("a target_shape")
-    return windows.transposed_convolution(
-        x,
-        weight,
-        call.bias(),
-        strides=strides,
-        pads=pads,
-        dilations=dilations,
-        groups=groups,
-        extra=node.integers("adj")[:count],
-    )
+    if node.text("layout").endswith("C"):
+        weight = shaping.move(weight, -1, 1)
+    settings = window_settings(node, weight.rank - 2)
+    if node.kind == "Convolution":
+        return windows.convolution(x, weight, _bias(call), **settings)
+    return windows.transposed_convolution(x, weight, _bias(call), **settings)
 
 
 @channels_first
@@ -89,8 +86,7 @@ def pooling(call: Call, x: Value) -> Value:
             raise Unsupported("its last window may hold nothing but padding; try --input-shape")
     if node.op == "Pooling_v1" and kind == "max" and any(pads):
         raise Unsupported("padding, which counts as zeros on a CPU and as nothing with cuDNN")
-    y = windows.pool(
-        x,
+    layer = Pool(
         "max" if kind == "max" else "average",
         window,
         strides=strides,
@@ -98,6 +94,7 @@ def pooling(call: Call, x: Value) -> Value:
         ceil=convention == "full",
         count_pads=kind == "sum" or node.flag("count_include_pad", True),
     )
+    y = apply(layer, x)
     return y * math.prod(window) if kind == "sum" else y
 
 
@@ -110,34 +107,24 @@ def adaptive_pooling(call: Call) -> Value:
 
 
 def batch_norm(call: Call) -> Value:
-    """`fix_gamma` is the symbol API's default, and ignores the stored scale."""
-    node = call.node
-    scale = None if node.flag("fix_gamma", True) else _stored(call, 1)
-    offset, mean, variance = (_stored(call, index) for index in (2, 3, 4))
-    eps, axis = node.number("eps", 1e-3), node.integer("axis", 1)
-    return functional.batch_norm(call.x, scale, offset, mean, variance, eps, axis)
+    if call.layer is None:
+        call.values()  # names an array that the file lacks
+        raise Unsupported("parameters that the graph computes")
+    return apply(call.layer, call.x)
 
 
-def layer_norm(call: Call) -> Value:
-    axis = call.node.integer("axis", -1)
-    return _scaled(
-        call, functional.standardise(call.x, [axis], call.node.number("eps", 1e-5)), axis
-    )
-
-
-def instance_norm(call: Call) -> Value:
-    y = functional.standardise(call.x, range(2, call.x.rank), call.node.number("eps", 1e-3))
-    return _scaled(call, y, 1)
-
-
-def group_norm(call: Call) -> Value:
-    """MXNet 1.x has a scale for each group, and 2.0 one for each channel."""
-    x, groups = call.x, call.node.integer("num_groups", 1)
-    grouped = shaping.regroup(x, 1, 2, [groups, -1])
-    y = functional.standardise(grouped, range(2, grouped.rank), call.node.number("eps", 1e-5))
-    if call.weight(1).shape == (groups,):
-        return shaping.regroup(_scaled(call, y, 1), 1, 3)
-    return _scaled(call, shaping.regroup(y, 1, 3), 1)
+def normalised(call: Call) -> Value:
+    """MXNet 1.x's GroupNorm has a scale for each group, and 2.0's one for each channel."""
+    if call.layer:
+        return apply(call.layer, call.x)
+    node, (x, scale, offset) = call.node, call.values()
+    count = scale.shape[0] or 0
+    y = apply(normalisation(node, None, None, count), x)
+    axis = node.integer("axis", -1) if node.kind == "LayerNorm" else 1
+    if is_by_group := node.kind == "GroupNorm" and count == node.integer("num_groups", 1):
+        y = shaping.regroup(y, 1, 2, [count, -1])
+    y = y * functional.along(y, scale, axis) + functional.along(y, offset, axis)
+    return shaping.regroup(y, 1, 3) if is_by_group else y
 
 
 def l2_normalization(call: Call) -> Value:
@@ -155,15 +142,3 @@ def local_response_norm(call: Call) -> Value:
     return call.x.op(
         "LRN", size=node.integer("nsize", 1), bias=node.number("knorm", 2.0), **settings
     )
-
-
-def _scaled(call: Call, y: Value, axis: int) -> Value:
-    scale, offset = (functional.along(y, call.weight(index), axis) for index in (1, 2))
-    return y * scale + offset
-
-
-def _stored(call: Call, index: int) -> Tensor:
-    weight = call.weight(index)
-    if not isinstance(weight, Tensor):
-        raise Unsupported("parameters that the graph computes")
-    return weight

@@ -1,11 +1,12 @@
-"""The torch.nn modules for the other layers that a symbol names."""
+"""Reads the nodes that are not recurrent as typed layers."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from cudnn_convert.checkpoint import torch_layers
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
@@ -13,38 +14,97 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
 from cudnn_convert.frameworks.mxnet.file.symbol import Node, Symbol
 from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
+from cudnn_convert.graph import layers
 from cudnn_convert.graph.layers import Layer
 
 _ROLE = re.compile(r"[_.]?(weight|bias|gamma|beta|alpha)\Z")
+_NOT_EXPORTED = ("GroupNorm", "_contrib_BatchNormWithReLU")
+"""An export carries the arrays of these as they are."""
 
 _Parts = Sequence[Tensor]
 
 
-def read_layers(checkpoint: Checkpoint, symbol: Symbol, taken: set[str]) -> None:
-    """One module for each set of weights and settings, however many nodes apply it."""
-    seen = set()
-    dimensions: dict[Node, int] = {}
+def layer_key(node: Node) -> object:
+    """Equal for all nodes that apply the same arrays with the same settings."""
+    settings = {(key, text) for key, text in node.attrs.items() if not key.startswith("__")}
+    return node.kind, _array_names(node), len(node.inputs), frozenset(settings)
+
+
+def read_layers(
+    checkpoint: Checkpoint, symbol: Symbol, arrays: Mapping[str, Tensor], taken: set[str]
+) -> dict[object, Layer]:
+    """By `layer_key`, each layer whose weights are stored. The checkpoint gets those to export."""
+    found: dict[object, Layer] = {}
+    spatial_axes: dict[Node, int] = {}
     for node in symbol.nodes:
-        dimensions[node] = _dimensions(node, dimensions)
-        names = tuple(ref.node.name for ref in node.inputs[1:] if ref.node.is_variable)
-        stored = len(names) == len(node.inputs) - 1 > 0 and checkpoint.tensors.keys() >= set(names)
-        settings = {(key, text) for key, text in node.attrs.items() if not key.startswith("__")}
-        use = node.kind, names, frozenset(settings)
-        if node.kind not in _MODULES or not stored or use in seen or unknown_attributes(node):
+        spatial_axes[node] = _spatial_axes(node, spatial_axes)
+        names = _array_names(node)
+        is_stored = len(names) == len(node.inputs) - 1 > 0 and arrays.keys() >= set(names)
+        if node.kind not in _READERS or not is_stored or unknown_attributes(node):
             continue
-        seen.add(use)
-        # Tied layers share their matrix's name, but not their bias's.
-        labels = [*(_ROLE.sub("", name) for name in names[1::-1]), node.name.removesuffix("_fwd")]
-        name = next((label for label in labels if label and label not in taken), "")
-        name = name or unique_name(node.kind, taken)
-        parts = [checkpoint.tensors[key] for key in names]
-        if layer := _MODULES[node.kind](name, names, node, parts, dimensions[node]):
-            checkpoint.layers.append(layer)
-            checkpoint.export_notes += _notes(name, node)
-            taken.add(name)
+        if (key := layer_key(node)) in found:
+            continue
+        if (layer := _READERS[node.kind](node, [arrays[name] for name in names])) is None:
+            continue
+        if isinstance(layer, layers.BatchNorm):
+            layer = replace(layer, spatial_axes=max(spatial_axes[node], 1))
+        frozen = layer.frozen | _frozen_weights(node)
+        layer = found[key] = replace(layer, name=_name(node, taken), sources=names, frozen=frozen)
+        if checkpoint.tensors.keys() >= set(names) and (exported := _exported(node, layer)):
+            checkpoint.layers.append(exported)
+            checkpoint.export_notes += _notes(layer.name, node)
+            taken.add(layer.name)
+    return found
 
 
-def _dimensions(node: Node, known: Mapping[Node, int]) -> int:
+def is_frozen(variable: Node) -> bool:
+    return variable.number("__lr_mult__", variable.number("lr_mult", 1.0)) == 0
+
+
+def window_settings(node: Node, count: int) -> dict[str, Any]:
+    """Those of a convolution over this many axes, by their names in `Conv` and `ConvTranspose`."""
+    keys = {"strides": "stride", "pads": "pad", "dilations": "dilate"}
+    if node.kind == "Deconvolution":
+        keys["extra"] = "adj"
+    settings = {name: node.integers(key)[:count] for name, key in keys.items()}
+    return {**settings, "groups": node.integer("num_group", 1)}
+
+
+def normalisation(node: Node, scale: Tensor | None, offset: Tensor | None, channels: int) -> Layer:
+    """A LayerNorm, InstanceNorm or GroupNorm node."""
+    if node.kind == "LayerNorm":
+        return layers.LayerNorm(scale, offset, node.number("eps", 1e-5), [node.integer("axis", -1)])
+    if node.kind == "InstanceNorm":
+        return layers.GroupNorm(scale, offset, node.number("eps", 1e-3), channels)
+    return layers.GroupNorm(scale, offset, node.number("eps", 1e-5), node.integer("num_groups", 1))
+
+
+def _array_names(node: Node) -> tuple[str, ...]:
+    return tuple(ref.node.name for ref in node.inputs[1:] if ref.node.is_variable)
+
+
+def _name(node: Node, taken: set[str]) -> str:
+    # Tied layers share their matrix's name, but not their bias's.
+    labels = [_ROLE.sub("", name) for name in _array_names(node)[1::-1]]
+    labels.append(node.name.removesuffix("_fwd"))
+    free = (label for label in labels if label and label not in taken)
+    return next(free, "") or unique_name(node.kind, taken)
+
+
+def _frozen_weights(node: Node) -> set[str]:
+    variables = zip(("weight", "bias"), node.inputs[1:], strict=False)
+    return {weight for weight, ref in variables if is_frozen(ref.node)}
+
+
+def _exported(node: Node, layer: Layer) -> Layer | None:
+    """nn.LayerNorm takes the last axis. An export knows only the rank of an RNN's output."""
+    if isinstance(layer, layers.LayerNorm) and layer.axes != [-1]:
+        is_last = layer.axes == [2] and route_back(node.inputs[0]).end.node.op == "RNN"
+        return replace(layer, axes=[-1]) if is_last else None
+    return None if node.kind in _NOT_EXPORTED else layer
+
+
+def _spatial_axes(node: Node, known: Mapping[Node, int]) -> int:
     """How many spatial axes the node's output has, as far as a convolution before it tells."""
     if node.kind in ("Convolution", "Deconvolution"):
         return len(node.integers("kernel"))
@@ -62,87 +122,64 @@ def _notes(name: str, node: Node) -> Iterator[Note]:
         yield Note("changed", name, "fix_gamma ignores the stored scale, so torch.nn gets ones")
 
 
-def _dense(name: str, names: Sequence[str], node: Node, parts: _Parts, _: int) -> Layer | None:
-    weight, bias = [*parts, None][:2]
-    if not weight or weight.ndim != 2 or (bias and bias.size != weight.shape[0]):
+def _dense(node: Node, parts: _Parts) -> Layer | None:
+    weight, bias = parts[0], parts[1] if parts[1:] else None
+    if weight.ndim != 2 or (bias and bias.size != weight.shape[0]):
         return None
-    return torch_layers.linear(name, names, weight, bias and bias.reshape(bias.size))
+    return layers.Linear(weight, bias and bias.reshape(bias.size))
 
 
-def _embedding(name: str, names: Sequence[str], node: Node, parts: _Parts, _: int) -> Layer | None:
-    return torch_layers.embedding(name, names, parts[0]) if parts[0].ndim == 2 else None
+def _embedding(node: Node, parts: _Parts) -> Layer | None:
+    return layers.Embedding(parts[0]) if parts[0].ndim == 2 else None
 
 
-def _convolution(
-    name: str, names: Sequence[str], node: Node, parts: _Parts, dimensions: int
-) -> Layer | None:
-    weight, bias = parts[0], parts[1] if len(parts) > 1 else None
-    if weight.ndim != dimensions + 2 or not dimensions or any(node.integers("target_shape")):
+def _convolution(node: Node, parts: _Parts) -> Layer | None:
+    weight, bias = parts[0], parts[1] if parts[1:] else None
+    count = len(node.integers("kernel"))
+    if weight.ndim != count + 2 or not count or any(node.integers("target_shape")):
         return None
     if node.text("layout").endswith("C"):
         weight = weight.transpose(0, weight.ndim - 1, *range(1, weight.ndim - 1))
-
-    def setting(key: str, default: int) -> int | tuple[int, ...] | None:
-        values = node.integers(key)[:dimensions]
-        return None if set(values) <= {default} else values[0] if dimensions == 1 else values
-
-    transposed = node.kind == "Deconvolution"
-    return torch_layers.convolution(
-        name,
-        names,
-        weight,
-        bias,
-        groups=node.integer("num_group", 1),
-        transposed=transposed,
-        stride=setting("stride", 1),
-        padding=setting("pad", 0),
-        dilation=setting("dilate", 1),
-        **({"output_padding": setting("adj", 0)} if transposed else {}),
-    )
+    kind = layers.ConvTranspose if node.kind == "Deconvolution" else layers.Conv
+    return kind(weight, bias, **window_settings(node, count))
 
 
-def _batch_norm(
-    name: str, names: Sequence[str], node: Node, parts: _Parts, dimensions: int
-) -> Layer | None:
+def _batch_norm(node: Node, parts: _Parts) -> Layer | None:
+    """`fix_gamma` is the symbol API's default, and ignores the stored scale."""
     if len(parts) != 4:
         return None
     gamma, beta, mean, variance = parts
-    scale = None if node.flag("fix_gamma", True) else gamma
-    eps = node.number("eps", 1e-3)
-    return torch_layers.batch_norm(
-        name, names, scale, beta, mean, variance, eps=eps, dimensions=max(dimensions, 1)
+    statistics = {"running_mean", "running_var"}
+    return layers.BatchNorm(
+        None if node.flag("fix_gamma", True) else gamma,
+        beta,
+        mean,
+        variance,
+        node.number("eps", 1e-3),
+        momentum=1 - node.number("momentum", 0.9),  # MXNet's is the old statistics' share
+        axis=node.integer("axis", 1),
+        frozen=frozenset(statistics if node.flag("use_global_stats") else ()),
     )
 
 
-def _normalisation(
-    name: str, names: Sequence[str], node: Node, parts: _Parts, dimensions: int
-) -> Layer | None:
+def _normalisation(node: Node, parts: _Parts) -> Layer | None:
     if len(parts) != 2:
         return None
-    state, size = {"weight": parts[0], "bias": parts[1]}, parts[0].size
-    if node.kind == "LayerNorm":
-        behind_rnn = route_back(node.inputs[0]).end.node.op == "RNN"
-        if node.integer("axis", -1) not in ((-1, 2) if behind_rnn else (-1,)):
-            return None  # nn.LayerNorm takes the last axis
-        eps = node.number("eps", 1e-5)
-        return torch_layers.torch_layer(name, names, "LayerNorm", state, size, eps=eps)
-    module, eps = f"InstanceNorm{max(dimensions, 1)}d", node.number("eps", 1e-3)
-    return torch_layers.torch_layer(name, names, module, state, size, eps=eps, affine=True)
+    scale, offset = parts
+    is_by_group = node.kind == "GroupNorm" and scale.size == node.integer("num_groups", 1)
+    return None if is_by_group else normalisation(node, scale, offset, scale.size)
 
 
-def _prelu(name: str, names: Sequence[str], node: Node, parts: _Parts, _: int) -> Layer | None:
-    if node.text("act_type") != "prelu" or parts[0].ndim != 1:
-        return None
-    return torch_layers.torch_layer(name, names, "PReLU", {"weight": parts[0]}, parts[0].size)
+def _prelu(node: Node, parts: _Parts) -> Layer | None:
+    is_prelu = node.text("act_type") == "prelu" and parts[0].ndim == 1
+    return layers.PReLU(parts[0]) if is_prelu else None
 
 
-_MODULES: dict[str, Callable[[str, Sequence[str], Node, _Parts, int], Layer | None]] = {
+_READERS: dict[str, Callable[[Node, _Parts], Layer | None]] = {
     "FullyConnected": _dense,
     "Embedding": _embedding,
-    "Convolution": _convolution,
-    "Deconvolution": _convolution,
-    "BatchNorm": _batch_norm,
-    "LayerNorm": _normalisation,
-    "InstanceNorm": _normalisation,
+    **dict.fromkeys(("Convolution", "Deconvolution"), _convolution),
+    **dict.fromkeys(("BatchNorm", "_contrib_BatchNormWithReLU"), _batch_norm),
+    **dict.fromkeys(("LayerNorm", "InstanceNorm", "GroupNorm"), _normalisation),
     "LeakyReLU": _prelu,
 }

@@ -23,6 +23,7 @@ from cudnn_convert.frameworks.mxnet.read.named import read_cells, read_vectors, 
 from cudnn_convert.frameworks.mxnet.read.surroundings import describe_surroundings, shared_arrays
 from cudnn_convert.frameworks.mxnet.read.unrolled import read_unrolled
 from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, Weights
+from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -36,6 +37,8 @@ class MxnetFile(ParsedFile):
     """What follows the arrays and their names."""
     residual_refusals: list[str] = field(default_factory=list)
     """Those of the checkpoint's refusals that concern only an export of its weights."""
+    layers: dict[object, Layer] = field(default_factory=dict)
+    """By `layer_key`."""
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -63,7 +66,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if symbol:
         shared = shared_arrays(checkpoint.stacks, symbol)
         checkpoint.tensors |= {name: t for name, t in weights.tensors.items() if name in shared}
-        read_layers(checkpoint, symbol, taken)
+        document.layers.update(read_layers(checkpoint, symbol, weights.tensors, taken))
         describe_surroundings(checkpoint, symbol)
         document.residual_refusals.extend(_residual_refusals(checkpoint.stacks, facts))
         checkpoint.refusals += document.residual_refusals

@@ -24,7 +24,9 @@ def stack_arrays(prefix: str, stack: Stack, layout: LayoutName, paths: bool) -> 
     biases: dict[str, Tensor | None] = {}
     for layer, direction, weights in stack.cells():
         way, stored = "lr"[direction], apply_layout(Layout(), stack, weights)
-        path = f"_unfused.{layer}." + f"{way}_cell." * stack.shape.bidirectional
+        path = (
+            f"_unfused.{layer}.{way}_cell." if stack.shape.bidirectional else f"_unfused.{layer}."
+        )
         cell = prefix + (path if paths else f"{way}{layer}_")
         matrices[cell + PARTS["w"]] = stored.kernel
         matrices[cell + PARTS["r"]] = stored.recurrent
@@ -59,7 +61,7 @@ def run_stack(
 ) -> tuple[Ref, Node]:
     """The output, whose step t belongs to the input's step t, and the RNN node."""
     shape, name = stack.shape, stack.name
-    sizes = (shape.state_size, shape.hidden_size)[: 2 if stack.cell == "lstm" else 1]
+    sizes = (shape.state_size, shape.hidden_size)[: stack.state_count]
     count = shape.num_layers * shape.directions
     initial = [
         states[index] or zeros(f"{name}_begin_state_{index}", count, size, stack.dtype)
@@ -95,13 +97,27 @@ def with_rnn_nodes(symbol: Symbol, stacks: Iterable[Stack]) -> tuple[Symbol, dic
         owners |= dict.fromkeys(site.nodes, stack)
         vector = operator("null", site.prefix + VECTOR, [])
         for runs in site.runs:
-            owners[_fuse(stack, runs, vector, changes)] = stack
+            owners[_fuse(symbol, stack, runs, vector, changes)] = stack
     fused, copies = symbol.substituted(changes)
     return fused, {copies[node]: stack for node, stack in owners.items() if node in copies}
 
 
+def _input_dropout(symbol: Symbol, stack: Stack, step: Step) -> float:
+    """The rate of the Dropout between a step's input and its cell."""
+    arrays = site_of(stack).arrays
+    for node in symbol.users_of(step.x):
+        weights = (ref.node.name for user in symbol.users_of(Ref(node)) for ref in user.inputs)
+        if node.op == "Dropout" and any(name in arrays for name in weights):
+            return node.number("p", 0.5)
+    return 0.0
+
+
 def _fuse(
-    stack: Stack, runs: Sequence[Sequence[Step]], vector: Ref, changes: dict[Ref, Ref]
+    symbol: Symbol,
+    stack: Stack,
+    runs: Sequence[Sequence[Step]],
+    vector: Ref,
+    changes: dict[Ref, Ref],
 ) -> Node:
     def joined(label: str, parts: Sequence[Ref]) -> Ref:
         return operator("stack", f"{stack.name}_{label}", parts, axis=0, num_args=len(parts))
@@ -122,7 +138,12 @@ def _fuse(
         None if all(ref.node.op == "_zeros" for ref in refs) else joined(f"initial_{index}", refs)
         for index, refs in enumerate(zip(*(run[0].previous for run in runs), strict=True))
     ]
-    y, rnn = run_stack(stack, joined("steps", steps), vector, initial)
+    x = joined("steps", steps)
+    if rate := _input_dropout(symbol, stack, runs[0][0]):
+        x = operator("Dropout", f"{stack.name}_dropout", [x], p=rate)
+    y, rnn = run_stack(stack, x, vector, initial)
+    if stack.shape.num_layers > 1 and (rate := _input_dropout(symbol, stack, runs[-1][0])):
+        rnn.attrs["p"] = str(rate)
     for index, refs in enumerate(zip(*(run[-1].states for run in runs), strict=True)):
         changes |= zip(refs, split(f"final_{index}", Ref(rnn, 1 + index), len(runs)), strict=True)
     halves = split("halves", y, 2, axis=2) if stack.shape.bidirectional else [y]

@@ -101,7 +101,9 @@ def _call(layer: Layer) -> tuple[str, Sequence[object], dict[str, object]]:
         case layers.Linear():
             return "Linear", size[::-1], {"bias": no_bias}
         case layers.Embedding():
-            return "Embedding", size, {"padding_idx": layer.padding_index}
+            norm_type = None if layer.norm_type == 2 else layer.norm_type
+            limit = {"max_norm": layer.max_norm, "norm_type": norm_type}
+            return "Embedding", size, {"padding_idx": layer.padding_index, **limit}
         case layers.Conv() | layers.ConvTranspose():
             module, arguments, settings = _convolution(layer)
             return module, arguments, settings | {"bias": no_bias}

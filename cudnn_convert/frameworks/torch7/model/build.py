@@ -1,4 +1,4 @@
-"""Torch7 models to ONNX. `walk` follows the modules, and `table` has a function for each class."""
+"""A whole Torch7 model. `walk` follows the modules, and `table` has a function for each class."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.ranks import Ranks
+from cudnn_convert.core.names import short_kind
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
@@ -48,7 +49,22 @@ def build(source: Checkpoint, options: Options) -> Builder:
     if ids := walk.id_inputs():
         walk = attempt(False, ranks, ids)
     walk.axes.leave_open()
+    walk.builder.readable_names = _readable_names(walk, model)
     return walk.builder
+
+
+def _readable_names(walk: Walk, model: Instance) -> dict[str, str]:
+    """Few modules have a name. An nn.Linear that is the model's third layer is `linear_3`."""
+    names, position = {}, 0
+    for module in walk.within(model):
+        stack, own = walk.stacks.get(module), module.get("name")
+        name = stack.cell.partition("_")[0] if stack else short_kind(module.name)
+        if stack or not module.children():
+            position += 1
+            name = f"{name}_{position}"
+        for path in (walk.name(module), stack.name) if stack else (walk.name(module),):
+            names[path] = own if own and isinstance(own, str) else name
+    return names
 
 
 def _run(walk: Walk, model: Instance, nest: Any, ranks: Ranks, ids: frozenset[int]) -> None:
@@ -72,7 +88,7 @@ def _is_stepwise(walk: Walk, model: Instance) -> bool:
     """Whether the caller was to loop: a cell takes one step, and no nn.Sequencer is there."""
     if not has_cells(walk, [model]) or any(m.name in LOOPS for m in walk.within(model)):
         return False
-    message = "it took one step a call; the ONNX model takes all steps, with time first"
+    message = "it took one step a call; the converted model takes all steps, with time first"
     walk.builder.notes.append(Note("changed", walk.name(model), message))
     return True
 

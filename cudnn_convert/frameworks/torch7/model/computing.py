@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.objects import Instance
 from cudnn_convert.frameworks.torch7.model.containers import sample_axes
 from cudnn_convert.frameworks.torch7.model.walk import Lowering, Walk, as_tensor
-from cudnn_convert.frameworks.torch7.read import layers as described
-from cudnn_convert.frameworks.torch7.read.layers import kind_of, paddings, per_axis
+from cudnn_convert.frameworks.torch7.read.layers import BATCH_NORMS, kind_of, paddings, per_axis
 from cudnn_convert.frameworks.torch7.read.wiring import flattened, is_inert_dropout
 from cudnn_convert.frameworks.torch7.rewrite.cudnn_pooling import is_undefined_at
-from cudnn_convert.graph import functional, shaping, windows
+from cudnn_convert.graph import functional, shaping
+from cudnn_convert.graph.expansions import apply
+from cudnn_convert.graph.layers import (
+    Dropout,
+    Pool,
+    PReLU,
+)
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
@@ -27,60 +34,49 @@ def activation(name: str) -> Lowering:
 
 
 def linear(walk: Walk, module: Instance, x: Any) -> Value:
-    weight, bias = module.tensor("weight", 2), module.optional("bias")
-    return walk.batched(x, 2, lambda x: functional.dense(x, weight, bias))
+    return walk.batched(x, 2, partial(apply, walk.document.layers.read(module)))
 
 
-def _indices(walk: Walk, ids: Value, first: int, count: int) -> Value:
-    """From 0. An id that is too small fails, as in Torch7, and does not count from the end."""
+def _indices(walk: Walk, ids: Value, first: int) -> Value:
+    """Counted from 0."""
     walk.ids.append(ids)
-    indices = ids.cast(INT64) - first
+    return ids.cast(INT64) - first if first else ids.cast(INT64)
+
+
+def _never_negative(indices: Value, count: int) -> Value:
+    """An id that is too small must fail, as in Torch7. Gather would count it from the end."""
     return indices.op("Less", 0).op("Where", count, indices)
 
 
 def lookup(walk: Walk, module: Instance, x: Any) -> Value:
-    weight = described.embeddings_of(module)
+    layer = walk.document.layers.read(module)
     if as_tensor(x).rank > 2:
         raise ShapeError(f"it takes a vector or a matrix of ids, not {x}")
-    first = int(module.name == "nn.LookupTable")
-    y = functional.embedding(_indices(walk, x, first, weight.shape[0]), weight)
-    if not module.flag("maxNorm"):
-        return y
-    limit, norm = module.number("maxNorm"), _norm(y, module.number("normType", 2), 0)
-    return norm.op("Greater", y.like(limit)).op("Where", y * limit / (norm + 1e-7), y)
+    indices = _indices(walk, x, first=1 if module.name == "nn.LookupTable" else 0)
+    count = layer.weights["weight"].shape[0]
+    # Only the expansion needs the guard: nn.Embedding rejects a negative index by itself.
+    return walk.builder.call(
+        layer, [indices], lambda: [apply(layer, _never_negative(indices, count))]
+    )[0]
 
 
 def one_hot(walk: Walk, module: Instance, x: Any) -> Value:
     count = module.integer("outputSize", least=1)
     positions = walk.builder.op("Range", 0, count, 1, dims=[count])
-    chosen = positions.op("Gather", _indices(walk, as_tensor(x), 1, count))
+    chosen = positions.op("Gather", _never_negative(_indices(walk, as_tensor(x), 1), count))
     return shaping.unsqueeze(chosen, -1).op("Equal", positions).cast(walk.builder.dtype)
 
 
-def _norm(x: Value, p: float, epsilon: float) -> Value:
-    if p == math.inf:
-        return functional.reduce(x.op("Abs"), "Max", [-1], keep=True) + epsilon
-    total = functional.reduce(x.op("Abs").op("Pow", x.like(p)), "Sum", [-1], keep=True)
-    return (total + epsilon).op("Pow", x.like(1 / p))
-
-
 def normalize(walk: Walk, module: Instance, x: Any) -> Value:
-    return walk.batched(x, 2, lambda x: x / _norm(x, module.number("p"), module.number("eps")))
+    p, epsilon = module.number("p"), module.number("eps")
+    return walk.batched(x, 2, lambda x: x / functional.norm(x, p, epsilon))
 
 
 def convolution(walk: Walk, module: Instance, x: Any) -> Value:
-    found = described.convolution_of(module)
-    settings: dict[str, Any] = {"strides": found.stride, "pads": found.padding}
-    settings |= {"dilations": found.dilation, "groups": found.groups}
-
-    def convolve(x: Value) -> Value:
-        if found.transposed:
-            weight, extra = found.weight, found.extra
-            return windows.transposed_convolution(x, weight, found.bias, extra=extra, **settings)
-        return windows.convolution(x, found.weight, found.bias, **settings)
-
-    temporal = kind_of(module) == "TemporalConvolution"
-    return walk.batched(x, found.weight.ndim, _along_time(convolve) if temporal else convolve)
+    layer = walk.document.layers.read(module)
+    convolve, rank = partial(apply, layer), layer.weights["weight"].ndim
+    is_temporal = kind_of(module) == "TemporalConvolution"
+    return walk.batched(x, rank, _along_time(convolve) if is_temporal else convolve)
 
 
 def _along_time(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -88,10 +84,8 @@ def _along_time(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def temporal_max_pooling(walk: Walk, module: Instance, x: Any) -> Value:
-    window, strides = [module.integer("kW", least=1)], [module.integer("dW", least=1)]
-    return walk.batched(
-        x, 3, _along_time(lambda x: windows.pool(x, "max", window, strides=strides))
-    )
+    layer = Pool("max", [module.integer("kW", least=1)], [module.integer("dW", least=1)])
+    return walk.batched(x, 3, _along_time(partial(apply, layer)))
 
 
 def pooling(walk: Walk, module: Instance, x: Any) -> Value:
@@ -102,19 +96,15 @@ def pooling(walk: Walk, module: Instance, x: Any) -> Value:
         raise Unsupported(f"in ceil mode, its last window can overhang the input {x}{hint}")
     if module.flag("ceil_mode") and not plain and not any(paddings(module)):
         _refuse_empty_windows(as_tensor(x), window, per_axis(module, "d", None, 1))
-    y = walk.batched(
-        x,
-        len(window) + 2,
-        lambda x: windows.pool(
-            x,
-            "max" if "Max" in module.name else "average",
-            window,
-            strides=per_axis(module, "d", None, 1),
-            pads=() if plain else paddings(module),
-            ceil=module.flag("ceil_mode") and not plain,
-            count_pads=on_gpu or module.flag("count_include_pad", True),
-        ),
+    layer = Pool(
+        "max" if "Max" in module.name else "average",
+        window,
+        per_axis(module, "d", None, 1),
+        pads=() if plain else paddings(module),
+        ceil=module.flag("ceil_mode") and not plain,
+        count_pads=on_gpu or module.flag("count_include_pad", True),
     )
+    y = walk.batched(x, len(window) + 2, partial(apply, layer))
     sums = module.name == "nn.SpatialAveragePooling" and not module.flag("divide")
     return y * math.prod(window) if sums else y
 
@@ -148,13 +138,13 @@ def adaptive_pooling(walk: Walk, module: Instance, x: Any) -> Value:
 
 def batch_norm(walk: Walk, module: Instance, x: Any) -> Value:
     """nn gives a lone sample a batch axis, and leaves it there."""
-    rank, x = described.BATCH_NORMS[kind_of(module)], walk.real(x)
+    rank, x = BATCH_NORMS[kind_of(module)], walk.real(x)
     x = shaping.unsqueeze(x, 0) if x.rank == rank - 1 and not (walk.strict or walk.loop) else x
-    mean, variance = module.tensor("running_mean", 1), described.variance_of(module)
-    if x.rank != rank or x.shape[1] not in (None, mean.size):
-        raise ShapeError(f"it takes {rank} axes and {mean.size} channels, not {x}")
-    scale, offset = module.optional("weight"), module.optional("bias")
-    return functional.batch_norm(x, scale, offset, mean, variance, module.number("eps"))
+    layer = walk.document.layers.read(module)
+    channels = layer.weights["running_mean"].size
+    if x.rank != rank or x.shape[1] not in (None, channels):
+        raise ShapeError(f"it takes {rank} axes and {channels} channels, not {x}")
+    return apply(layer, x)
 
 
 def response_norm(walk: Walk, module: Instance, x: Any) -> Value:
@@ -171,9 +161,10 @@ def softmax(walk: Walk, module: Instance, x: Any) -> Value:
     x, log, volume = walk.real(x), "Log" in module.name, "Volumetric" in module.name
     if x.rank not in ((4, 5) if volume else (1, 2, 3, 4)):
         raise ShapeError(f"it cannot take {x}")
-    channels = (x.rank + 1 + volume) % 2
+    is_batch = x.rank == 5 if volume else x.rank in (2, 4)
+    channels = 1 if is_batch else 0
     walk.axis(x, 1, x.rank - channels)
-    if walk.strict and not channels:
+    if walk.strict and not is_batch:
         raise ShapeError(f"it would normalise {x} across the batch")
     x = -x if module.name == "nn.SoftMin" else x
     if module.name not in ("cudnn.SoftMax", "cudnn.LogSoftMax") or x.rank <= 2:
@@ -213,8 +204,9 @@ def learned(key: str, operator: str) -> Lowering:
 
 
 def prelu(walk: Walk, module: Instance, x: Any) -> Value:
-    y = walk.real(x)
-    return y.op("PRelu", functional.along(y, module.tensor("weight", 1), min(1, y.rank - 1)))
+    layer = walk.document.layers.read(module)
+    assert isinstance(layer, PReLU)
+    return apply(layer if as_tensor(x).rank > 1 else replace(layer, axis=0), walk.real(x))
 
 
 def gated_linear_unit(walk: Walk, module: Instance, x: Any) -> Value:
@@ -224,7 +216,10 @@ def gated_linear_unit(walk: Walk, module: Instance, x: Any) -> Value:
 
 
 def constant(walk: Walk, module: Instance, x: Any) -> Value:
-    value, axes = walk.builder.weight(module.tensor("value")), sample_axes(module, "nInputDim")
+    value, axes = (
+        walk.builder.weight(module.tensor("value"), "value", trainable=False),
+        sample_axes(module, "nInputDim"),
+    )
     first = as_tensor(flattened(x)[0])
     if axes is not None and first.rank > axes:
         return shaping.expand(value, [shaping.sizes(first)[0], *shaping.sizes(value)])
@@ -233,8 +228,18 @@ def constant(walk: Walk, module: Instance, x: Any) -> Value:
     return value
 
 
-def dropout(module: Instance, x: Value) -> Value:
-    return x if is_inert_dropout(module) else x * (1 - module.number("p"))
+def dropout(walk: Walk, module: Instance, x: Any) -> Value:
+    """The older classes scale at inference and not in training, which is dropout and a factor."""
+    x, rate = walk.real(x), module.number("p", 0.5)
+    count = {"nn.SpatialDropout": 2, "nn.VolumetricDropout": 3}.get(module.name, 0)
+    shared_axes = range(-min(count, x.rank), 0)
+    y = apply(Dropout(rate, shared_axes=shared_axes, name=walk.name(module)), x)
+    return y if is_inert_dropout(module) else y * (1 - rate)
+
+
+def white_noise(walk: Walk, module: Instance, x: Any) -> Value:
+    y = apply(Dropout(module.number("std", 0.1), "noise", name=walk.name(module)), walk.real(x))
+    return y + mean if (mean := module.number("mean", 0)) else y
 
 
 def threshold(module: Instance, x: Value) -> Value:
@@ -246,12 +251,12 @@ def threshold(module: Instance, x: Value) -> Value:
 
 def softplus(module: Instance, x: Value) -> Value:
     beta = module.number("beta", 1)
-    return (x * beta).op("Softplus") / beta
+    return x.op("Softplus") if beta == 1 else (x * beta).op("Softplus") / beta
 
 
 def shrink(module: Instance, x: Value) -> Value:
     limit = module.number("lambda", 0.5)
-    return x.op("Shrink", lambd=limit, bias=limit * (module.name == "nn.SoftShrink"))
+    return x.op("Shrink", lambd=limit, bias=limit if module.name == "nn.SoftShrink" else 0.0)
 
 
 def add_constant(module: Instance, x: Value) -> Value:

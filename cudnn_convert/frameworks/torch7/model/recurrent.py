@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from cudnn_convert.core.notes import Note
@@ -24,8 +25,8 @@ from cudnn_convert.frameworks.torch7.read import wiring
 from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers, start_state, step_of
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import refuse_packed
 from cudnn_convert.frameworks.torch7.read.sites import site_of
-from cudnn_convert.graph import functional, loops, shaping
-from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
+from cudnn_convert.graph import loops, shaping
+from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 LOOPS = ("nn.Sequencer", "nn.Repeater")
@@ -101,7 +102,7 @@ def _in_a_row(walk: Walk, modules: list[Instance], x: Any) -> Any:
 
 def _folded(walk: Walk, modules: list[Instance], x: Any) -> Any:
     sizes = shaping.sizes(wiring.flattened(x)[0])
-    loop = walk.loop = Loop(sizes[: 2 - _are_lone(walk, modules, x)])
+    loop = walk.loop = Loop(sizes[:1] if _are_lone(walk, modules, x) else sizes[:2])
     y = _in_a_row(walk, modules, mapped(lambda v: walk.memory.view(loop.fold(v), v), x))
     walk.loop = None
     return mapped(lambda v: walk.memory.view(loop.unfold(v), v), y)
@@ -119,7 +120,7 @@ def _scan(walk: Walk, step: Callable[[Any, list[Value]], Any], x: Any, states: l
         outputs = wiring.flattened(nests[0])
         return outputs[: len(states)], outputs
 
-    outputs = loops.scan(body, states, sequences)[1]
+    outputs = loops.scan(body, states, sequences, stateful=walk.remembering and bool(states))[1]
     for inner, outer in zip(wiring.flattened(nests[0]), outputs, strict=True):
         walk.memory.view(outer, inner)
     return _refilled(nests[0], outputs)
@@ -135,9 +136,12 @@ def _scanned(walk: Walk, modules: list[Instance], x: Any) -> Any:
 
 
 def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
-    if remembers(module) and has_cells(walk, [module.child()]):
-        walk.note_memory(module)
-    return each_step(walk, module.child(), steps_of(walk, x))
+    outer, walk.remembering = walk.remembering, remembers(module)
+    if walk.remembering and has_cells(walk, [module.child()]):
+        walk.check_may_remember()
+    y = each_step(walk, module.child(), steps_of(walk, x))
+    walk.remembering = outer
+    return y
 
 
 def repeater(walk: Walk, module: Instance, x: Any) -> Any:
@@ -178,7 +182,7 @@ def _from_zeros(walk: Walk, module: Instance, x: Any, loop: Loop) -> Value:
     if not sizes or not all(isinstance(size, int | float) and size >= 1 for size in sizes):
         raise Unsupported("its state is not one tensor")
     zeros = shaping.expand(walk.builder.literal(0.0), [*loop.sizes[1:], *map(int, sizes)])
-    count = 1 + module.name.endswith("LSTM")
+    count = 2 if module.name.endswith("LSTM") else 1
 
     def step(item: Any, states: list[Value]) -> list[Value]:
         y = _in_a_row(walk, [step_of(module)], [item, *states])
@@ -193,20 +197,25 @@ def _with_first_step(walk: Walk, module: Instance, x: Any, _: Loop) -> Value:
     if not isinstance(initial, Instance):
         raise module.damaged("it has no initialModule")
     first = as_tensor(_in_a_row(walk, [initial], mapped(lambda v: shaping.select(v, 0, 0), x)))
-    is_first = functional.positions(wiring.flattened(x)[0], 0, 1).op("Equal", 0)
+    zeros, ones = (shaping.expand(first.like(fill), shaping.sizes(first)) for fill in (0, 1))
 
-    def step(item: Any, states: list[Value]) -> Value:
-        later = as_tensor(_in_a_row(walk, [step_of(module)], [item[0], *states]))
-        return as_tensor(item[1]).op("Where", first, later)
+    def step(item: Any, states: list[Value]) -> list[Value]:
+        state, has_started = states
+        later = as_tensor(_in_a_row(walk, [step_of(module)], [item, state]))
+        return [has_started.cast(BOOL).op("Where", later, first), has_started.op("Max", ones)]
 
-    return as_tensor(_scan(walk, step, [x, is_first], [first]))
+    return as_tensor(_scan(walk, step, x, [zeros, zeros])[0])
 
 
 def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
     stack = walk.stacks[module]
     site, loop = site_of(stack), walk.loop
     refuse_packed(module, walk.document.facts.about(stack.name))
+    stateful = walk.remembering if site.stepwise else site.remembers
+    takes_states = isinstance(x, list) and not site.sequencer
     x, h, c = _with_states(walk, stack, x)
+    if stateful and takes_states and stack.cell == "lstm" and not c:
+        raise Unsupported("it takes h as an input, but carries c from call to call")
     if site.stepwise and loop is None:
         raise Unsupported("it is called step by step, but not by an nn.Sequencer")
     if loop and not site.stepwise and not site.batch_first:
@@ -214,7 +223,9 @@ def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
     x = loop.unfold(x) if loop and site.stepwise else x
     lone = x.rank == 2 and bool(site.stepwise or site.sequencer) and not walk.strict
     x = shaping.unsqueeze(x, 1) if lone else x
-    spare = [None] * len(stack.layers) * stack.shape.directions
+    spare = [None] * stack.cell_count
+    if site.remembers and not site.stepwise:
+        walk.check_may_remember()
     y = walk.builder.stack(
         stack,
         x,
@@ -222,10 +233,10 @@ def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
         initial_h=[*h, *spare][: len(spare)],
         initial_c=[*c, *spare][: len(spare)],
         reset=is_blank(x, [-1]) if site.mask else None,
+        dropout=site.dropout,
+        stateful=stateful and not takes_states,
     ).y
     y = shaping.squeeze(y, 1) if lone else y
-    if site.remembers and not site.stepwise:
-        walk.note_memory(module)
     if site.has_state:
         message = "its stored initial state is built in, and fixes the size of the batch"
         walk.builder.notes.append(Note("changed", stack.name, message))
@@ -237,7 +248,8 @@ def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
 
 def _with_states(walk: Walk, stack: Stack, x: Any) -> tuple[Value, list[Value], list[Value]]:
     """The sequence, and the initial h and c: stored ones, or those of {h0, x} or {c0, h0, x}."""
-    site, weight = site_of(stack), walk.builder.weight
+    site = site_of(stack)
+    weight = partial(walk.builder.weight, label="initial_state", trainable=False)
     if not isinstance(x, list) or site.sequencer:
         h, c = (
             [weight(s.slice(i, i + 1).reshape(*s.shape[1:])) for i in range(s.shape[0])]
@@ -248,7 +260,7 @@ def _with_states(walk: Walk, stack: Stack, x: Any) -> tuple[Value, list[Value], 
         return walk.real(steps_of(walk, x)), h, c
     is_one_way = not stack.shape.bidirectional and not stack.go_backwards
     takes_states = stack.layout == "gemm" and is_one_way and not site.stepwise
-    if not takes_states or not 2 <= len(x) <= 2 + (stack.cell == "lstm"):
+    if not takes_states or not 2 <= len(x) <= 1 + stack.state_count:
         raise ShapeError("it takes a tensor, not this table")
     *states, sequence = map(walk.real, x)
     if any(state.rank != 2 for state in states):

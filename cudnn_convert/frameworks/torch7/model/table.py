@@ -1,4 +1,4 @@
-"""From each Torch7 class to the function that lowers it."""
+"""From each Torch7 class to the function that adds it to the graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cudnn_convert.frameworks.torch7.model.computing import (
     pointwise,
     reduction,
 )
-from cudnn_convert.frameworks.torch7.model.walk import OWN_STEPS, STACK, Lowering, as_tensor
+from cudnn_convert.frameworks.torch7.model.walk import OWN_STEPS, STACK, Lowering, as_tensor, mapped
 from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
 from cudnn_convert.frameworks.torch7.read.layers import (
     BATCH_NORMS,
@@ -20,7 +20,7 @@ from cudnn_convert.frameworks.torch7.read.layers import (
     root_offset,
 )
 from cudnn_convert.frameworks.torch7.read.wiring import WIRING
-from cudnn_convert.graph.functional import clip
+from cudnn_convert.graph import functional
 
 
 def _nn(function: Lowering, *kinds: str) -> dict[str, Lowering]:
@@ -95,7 +95,8 @@ LAYERS: dict[str, Lowering] = {
     "nn.Copy": rearranging.copy,
     "nn.Convert": rearranging.convert,
     **_nn(lambda _, __, x: as_tensor(x), "Contiguous", "GradientReversal", "L1Penalty"),
-    **_nn(lambda _, __, x: x, "ZeroGrad", "CopyGrad", "NormStabilizer"),
+    **_nn(lambda _, __, x: x, "CopyGrad", "NormStabilizer"),
+    "nn.ZeroGrad": lambda _, __, x: mapped(lambda y: functional.activation(y, "stop_gradient"), x),
     # Weights
     **_nn(computing.linear, "Linear", "LinearNoBias"),
     **_nn(computing.lookup, "LookupTable", "LookupTableMaskZero"),
@@ -117,7 +118,7 @@ LAYERS: dict[str, Lowering] = {
     "nn.SoftMin": computing.softmax,
     "nn.GatedLinearUnit": computing.gated_linear_unit,
     # Element by element
-    **_nn(pointwise(computing.dropout), "Dropout", "SpatialDropout", "VolumetricDropout"),
+    **_nn(computing.dropout, "Dropout", "SpatialDropout", "VolumetricDropout"),
     **_nn(pointwise(computing.threshold), "ReLU", "Threshold"),
     "cudnn.ReLU": activation("relu"),
     **_both(activation("tanh"), ["Tanh"]),
@@ -130,16 +131,16 @@ LAYERS: dict[str, Lowering] = {
     "nn.SoftPlus": pointwise(computing.softplus),
     **_nn(pointwise(computing.shrink), "HardShrink", "SoftShrink"),
     **_nn(
-        pointwise(lambda m, x: clip(x, m.number("min_val", -1), m.number("max_val", 1))),
+        pointwise(lambda m, x: functional.clip(x, m.number("min_val", -1), m.number("max_val", 1))),
         *("HardTanh", "Clamp"),
     ),
-    "cudnn.ClippedReLU": pointwise(lambda m, x: clip(x, 0, m.number("ceiling"))),
+    "cudnn.ClippedReLU": pointwise(lambda m, x: functional.clip(x, 0, m.number("ceiling"))),
     "nn.ELU": pointwise(lambda m, x: x.op("Elu", alpha=m.number("alpha", 1))),
     "nn.LeakyReLU": pointwise(lambda m, x: x.op("LeakyRelu", alpha=m.number("negval"))),
     "nn.RReLU": pointwise(
         lambda m, x: x.op("LeakyRelu", alpha=(m.number("lower") + m.number("upper")) / 2)
     ),
-    "nn.WhiteNoise": pointwise(lambda m, x: x + m.number("mean", 0)),
+    "nn.WhiteNoise": computing.white_noise,
     "nn.Abs": pointwise(lambda _, x: x.op("Abs")),
     "nn.Log": pointwise(lambda _, x: x.op("Log")),
     "nn.Sqrt": pointwise(lambda m, x: (x + root_offset(m)).op("Sqrt")),

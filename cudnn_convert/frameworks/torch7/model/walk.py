@@ -1,4 +1,4 @@
-"""Follows a model's modules as `forward` would, with ONNX values in place of tensors.
+"""Follows a model's modules as `forward` would, with the graph's values in place of tensors.
 
 A table of time steps is held as one value with time first, so its length stays free.
 """
@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import Instance
 from cudnn_convert.frameworks.torch7.model.memory import Memory
@@ -90,6 +89,8 @@ class Walk:
         self.loop: Loop | None = None
         self.repeating = 0
         """How many loops are around the current module, whether as one batch or as a Scan."""
+        self.remembering = False
+        """Whether the loop around the current module keeps its cells' states between calls."""
         self.memory = Memory()
         self.axes = UncertainAxes(self.document)
         self.resized: dict[Instance, Callable[[Value], Value]] = {}
@@ -168,11 +169,10 @@ class Walk:
     def real(self, x: Any) -> Value:
         return as_tensor(x).cast(self.builder.dtype)
 
-    def note_memory(self, module: Instance) -> None:
+    def check_may_remember(self) -> None:
+        """For a module that starts each call from the final state of the call before."""
         if self.repeating:
             raise Unsupported("it carries its state from one step of an outer loop to the next")
-        message = "it carried its state from call to call; the ONNX model starts from zeros"
-        self.builder.notes.append(Note("caution", self.name(module), message))
 
     def name(self, module: Instance) -> str:
         return self.document.survey.name(module) or "model"

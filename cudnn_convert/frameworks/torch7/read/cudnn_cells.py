@@ -77,6 +77,9 @@ def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
         initial_c=None if remembers or shape.cell != "lstm" else _state(module, "cellInput", shape),
         dropout=module.number("dropout", 0),
     )
+    if remembers and (h := module.optional("hiddenOutput")) and _fits(h, shape):
+        c = module.optional("cellOutput")
+        site = replace(site, left_h=h, left_c=c if c and c.shape == h.shape else None)
     return replace(stack, layout="cudnn", origins=about.origins, sites=site)
 
 
@@ -102,10 +105,14 @@ def _shape(module: Instance, name: str) -> Shape:
     return shape
 
 
+def _fits(state: Tensor, shape: Shape) -> bool:
+    expected = shape.num_layers * shape.directions, shape.hidden_size
+    return state.ndim == 3 and state.shape[::2] == expected
+
+
 def _state(module: Instance, key: str, shape: Shape) -> Tensor | None:
     state = module.optional(key)
-    due = shape.num_layers * shape.directions, shape.hidden_size
-    if state and (state.ndim != 3 or state.shape[::2] != due):
+    if state and not _fits(state, shape):
         raise module.damaged(f"its {key} has the shape {state.shape}")
     return state
 

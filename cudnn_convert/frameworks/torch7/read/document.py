@@ -1,4 +1,4 @@
-"""A parsed file with what was found in it: what the rewriter and the ONNX lowering start from."""
+"""A parsed file with what was found in it: what a rewrite and a whole model start from."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint, ParsedFile
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.frameworks.torch7.file.objects import Encoding, Instance
 from cudnn_convert.frameworks.torch7.read.flow import Flow
+from cudnn_convert.frameworks.torch7.read.layers import LayerReader
 from cudnn_convert.frameworks.torch7.read.paths import Survey, is_module
 from cudnn_convert.frameworks.torch7.read.recurrent import find_recurrent
 from cudnn_convert.frameworks.torch7.read.sites import Site
@@ -21,6 +22,7 @@ class Torch7File(ParsedFile):
         self.survey = Survey(root)
         self.flow = Flow(self.survey)
         self.recurrent = find_recurrent(self.flow, facts)
+        self.layers = LayerReader(self.survey)
         self.weights = sort_tensors(self.survey, self.recurrent.parts)
 
     def is_visible(self, module: Instance) -> bool:

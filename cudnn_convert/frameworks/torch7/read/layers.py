@@ -1,18 +1,27 @@
-"""What the layers that are not recurrent compute, in torch.nn's terms."""
+"""Reads the modules that are not recurrent as typed layers."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.checkpoint import torch_layers
 from cudnn_convert.core.arrays import FLOAT64, Array, cast
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.objects import Instance, View
-from cudnn_convert.graph.layers import Layer
+from cudnn_convert.frameworks.torch7.read.paths import Survey
+from cudnn_convert.graph.layers import (
+    BatchNorm,
+    Conv,
+    ConvTranspose,
+    Embedding,
+    Layer,
+    Linear,
+    PReLU,
+)
 
 CONVOLUTIONS = (
     "TemporalConvolution",
@@ -56,21 +65,7 @@ def paddings(module: Instance) -> tuple[int, ...]:
     return per_axis(module, "pad", 0, 0)
 
 
-@dataclass(frozen=True)
-class Convolution:
-    weight: Tensor
-    """(outputs, inputs / groups, *kernel); transposed, (inputs, outputs / groups, *kernel)."""
-    bias: Tensor | None
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...] = ()
-    groups: int = 1
-    transposed: bool = False
-    extra: tuple[int, ...] = ()
-    """What a transposed convolution adds to the end of each axis."""
-
-
-def convolution_of(module: Instance) -> Convolution:
+def convolution_of(module: Instance) -> Conv | ConvTranspose:
     kind, on_gpu = kind_of(module), module.name.startswith("cudnn.")
     weight, bias = module.tensor("weight"), module.optional("bias")
     if kind == "TemporalConvolution":
@@ -79,7 +74,7 @@ def convolution_of(module: Instance) -> Convolution:
         width, stride = module.integer(f"k{axis}", least=1), module.integer(f"d{axis}", least=1)
         frames = weight.reshape(weight.shape[0], width, module.integer("inputFrameSize", least=1))
         padding = module.integer("padH", 0, 0) if on_gpu else 0
-        return Convolution(frames.transpose(0, 2, 1), bias, (stride,), (padding,))
+        return Conv(frames.transpose(0, 2, 1), bias, (stride,), (padding,))
     if module.name == "nn.VolumetricFullConvolution" and "adjW" not in module.fields:
         raise module.damaged("its weights have the order of 2015; load and save it in a later nn")
     kernel, transposed = per_axis(module, "k", None, 1), "Full" in kind
@@ -87,16 +82,13 @@ def convolution_of(module: Instance) -> Convolution:
     planes = module.integer("nInputPlane" if transposed else "nOutputPlane", least=1)
     if planes % groups:
         raise module.damaged(f"{planes} planes make no {groups} groups")
-    return Convolution(
-        weight.reshape(planes, weight.size // (planes * math.prod(kernel)), *kernel),
-        bias,
-        per_axis(module, "d", None, 1),
-        paddings(module),
-        per_axis(module, "dilation", None, 1) if "Dilated" in kind else (),
-        groups,
-        transposed,
-        per_axis(module, "adj", 0, 0) if transposed else (),
-    )
+    weight = weight.reshape(planes, weight.size // (planes * math.prod(kernel)), *kernel)
+    strides, pads = per_axis(module, "d", None, 1), paddings(module)
+    if transposed:
+        extra = per_axis(module, "adj", 0, 0)
+        return ConvTranspose(weight, bias, strides, pads, groups=groups, extra=extra)
+    dilations = per_axis(module, "dilation", None, 1) if "Dilated" in kind else ()
+    return Conv(weight, bias, strides, pads, dilations, groups)
 
 
 def variance_of(module: Instance) -> Tensor:
@@ -119,78 +111,63 @@ def root_offset(module: Instance) -> float:
     return module.number("eps", 0) if isinstance(output, View) and output.element.on_gpu else 0
 
 
-def embeddings_of(module: Instance) -> Tensor:
-    """The rows as a lookup gives them: id 0 of the masking table is always zero."""
-    weight = module.tensor("weight", 2)
-    if module.name != "nn.LookupTableMaskZero":
-        return weight
-    return weight.derive(lambda rows: np.vstack([np.zeros_like(rows[0]), rows[1:]]), weight.shape)
+def _linear(module: Instance) -> Linear:
+    return Linear(module.tensor("weight", 2), module.optional("bias"))
 
 
-def _linear(name: str, sources: list[str], module: Instance) -> Layer:
-    return torch_layers.linear(name, sources, module.tensor("weight", 2), module.optional("bias"))
+def _embedding(module: Instance) -> Embedding:
+    padding_id = module.integer("paddingValue", 0)  # counted from 1; 0 is none
+    layer = Embedding(module.tensor("weight", 2))
+    if 0 < padding_id <= layer.weight.shape[0]:
+        layer = replace(layer, padding_index=padding_id - 1)
+    if not module.flag("maxNorm"):
+        return layer
+    return replace(layer, max_norm=module.number("maxNorm"), norm_type=module.number("normType", 2))
 
 
-def _embedding(name: str, sources: list[str], module: Instance) -> Layer:
-    weight, limited = embeddings_of(module), module.flag("maxNorm")
-    return torch_layers.torch_layer(
-        name,
-        sources,
-        "Embedding",
-        {"weight": weight},
-        *weight.shape,
-        padding_idx=0 if module.name == "nn.LookupTableMaskZero" else None,
-        max_norm=module.number("maxNorm") if limited else None,
-        norm_type=module.number("normType", 2) if limited else None,
-    )
-
-
-def _convolution(name: str, sources: list[str], module: Instance) -> Layer:
-    def setting(values: tuple[int, ...], default: int) -> object:
-        distinct = set(values) or {default}
-        return None if distinct == {default} else values[0] if len(distinct) == 1 else values
-
-    found = convolution_of(module)
-    return torch_layers.convolution(
-        name,
-        sources,
-        found.weight,
-        found.bias,
-        groups=found.groups,
-        transposed=found.transposed,
-        stride=setting(found.stride, 1),
-        padding=setting(found.padding, 0),
-        dilation=setting(found.dilation, 1),
-        output_padding=setting(found.extra, 0),
-    )
-
-
-def _batch_norm(name: str, sources: list[str], module: Instance) -> Layer:
-    return torch_layers.batch_norm(
-        name,
-        sources,
+def _batch_norm(module: Instance) -> BatchNorm:
+    return BatchNorm(
         module.optional("weight"),
         module.optional("bias"),
         module.tensor("running_mean", 1),
         variance_of(module),
-        eps=module.number("eps"),
-        dimensions=max(1, BATCH_NORMS[kind_of(module)] - 2),
+        module.number("eps"),
+        module.number("momentum", 0.1),
+        spatial_axes=max(1, BATCH_NORMS[kind_of(module)] - 2),
     )
 
 
-def _prelu(name: str, sources: list[str], module: Instance) -> Layer:
-    weight = module.tensor("weight", 1)
-    return torch_layers.torch_layer(name, sources, "PReLU", {"weight": weight}, weight.size)
+def _with_zero_row(table: Tensor) -> Tensor:
+    return table.derive(lambda rows: np.vstack([np.zeros_like(rows[0]), rows[1:]]), table.shape)
 
 
-PARAMETERS = ("weight", "bias", "running_mean", "running_var", "running_std")
-ADAPTERS: dict[str, Callable[[str, list[str], Instance], Layer]] = {
-    "Linear": _linear,
-    "LinearNoBias": _linear,
-    "LookupTable": _embedding,
-    "LookupTableMaskZero": _embedding,
-    "PReLU": _prelu,
-    **dict.fromkeys(CONVOLUTIONS, _convolution),
+_PARAMETERS = ("weight", "bias", "running_mean", "running_var", "running_std")
+_READERS: dict[str, Callable[[Instance], Layer]] = {
+    **dict.fromkeys(("Linear", "LinearNoBias"), _linear),
+    **dict.fromkeys(("LookupTable", "LookupTableMaskZero"), _embedding),
+    **dict.fromkeys(CONVOLUTIONS, convolution_of),
     **dict.fromkeys(BATCH_NORMS, _batch_norm),
+    "PReLU": lambda module: PReLU(module.tensor("weight", 1)),
 }
-"""By kind. Each takes the layer's name and the names of its `PARAMETERS`."""
+
+
+class LayerReader:
+    """Reads each module with weights once, for the weights export and the whole model."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._places = survey.places
+        self._layers: dict[Instance, Layer] = {}
+        self._with_zero_row = functools.cache(_with_zero_row)  # tied tables stay tied
+
+    def knows(self, module: Instance) -> bool:
+        return kind_of(module) in _READERS
+
+    def read(self, module: Instance) -> Layer:
+        if module not in self._layers:
+            layer, place = _READERS[kind_of(module)](module), self._places[module]
+            if isinstance(layer, Embedding) and module.name == "nn.LookupTableMaskZero":
+                # Id 0 gives zeros, whatever its row holds.
+                layer = replace(layer, weight=self._with_zero_row(layer.weight), padding_index=0)
+            sources = tuple(place.below(key) for key in _PARAMETERS if module.view(key))
+            self._layers[module] = replace(layer, name=place.path, sources=sources)
+        return self._layers[module]

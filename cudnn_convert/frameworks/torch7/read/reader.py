@@ -16,7 +16,7 @@ from cudnn_convert.frameworks.torch7.file.decode import decode
 from cudnn_convert.frameworks.torch7.file.objects import Instance, Storage, Table, View
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import is_cudnn_rnn
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
-from cudnn_convert.frameworks.torch7.read.layers import ADAPTERS, PARAMETERS, kind_of
+from cudnn_convert.frameworks.torch7.read.layers import kind_of
 from cudnn_convert.frameworks.torch7.read.paths import key_text
 from cudnn_convert.frameworks.torch7.read.sites import site_of
 from cudnn_convert.frameworks.torch7.read.surroundings import around, other_computation
@@ -61,20 +61,19 @@ def _is_described_buffer(view: View, facts: Facts) -> bool:
 
 def _add_layers(checkpoint: Checkpoint, document: Torch7File, modules: list[Instance]) -> None:
     for module in modules:
-        adapt, place = ADAPTERS.get(kind_of(module)), document.survey.places[module]
-        if adapt is None or module in document.recurrent.parts or has_own_code(module):
+        is_plain = module not in document.recurrent.parts and not has_own_code(module)
+        if not is_plain or not document.layers.knows(module):
             continue
-        sources = [place.below(key) for key in PARAMETERS if module.view(key)]
         try:
-            checkpoint.layers.append(adapt(place.path, sources, module))
+            checkpoint.layers.append(layer := document.layers.read(module))
         except UnreadableSource:  # an older or altered class: its tensors go as they are
             continue
         if module.name == "nn.LookupTable":
             message = "Torch7's ids start at 1 and torch.nn's at 0: subtract 1 from them"
-            checkpoint.export_notes.append(Note("surroundings", place.path, message))
+            checkpoint.export_notes.append(Note("surroundings", layer.name, message))
         if kind_of(module) == "TemporalConvolution":
             message = "Torch7 fed it (batch, time, features); Conv1d takes (batch, features, time)"
-            checkpoint.export_notes.append(Note("surroundings", place.path, message))
+            checkpoint.export_notes.append(Note("surroundings", layer.name, message))
 
 
 def _gpu_only(document: Torch7File) -> list[str]:

@@ -30,6 +30,9 @@ class Site:
     initial_h: Tensor | None = None
     """(layers * directions, batch, size)"""
     initial_c: Tensor | None = None
+    left_h: Tensor | None = None
+    """Likewise, the state that the last call of a module that remembers has left."""
+    left_c: Tensor | None = None
     dropout: float = 0.0
     """Between layers, in training only."""
 

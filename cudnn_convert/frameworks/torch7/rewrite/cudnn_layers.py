@@ -22,6 +22,7 @@ from cudnn_convert.frameworks.torch7.rewrite.replacement import (
     window_fields,
 )
 from cudnn_convert.frameworks.torch7.write.modules import longs
+from cudnn_convert.graph.layers import ConvTranspose
 
 _KEEPING_SHAPE = ("ReLU", "ClippedReLU", "Tanh", "Sigmoid", "Dropout", "Identity", "MulConstant")
 _MODES = {
@@ -43,17 +44,17 @@ def _temporal_convolution(module: Instance, __: Torch7File) -> Instance:
     found, make = layers.convolution_of(module), factory_for(module)
     spatial = dict.fromkeys(("kH", "dH", "padW", "padH", "nInputPlane", "nOutputPlane"))
     outputs, _, width = found.weight.shape
-    fields = {"kW": width, "dW": found.stride[0], "outputFrameSize": outputs, **spatial}
+    fields = {"kW": width, "dW": found.strides[0], "outputFrameSize": outputs, **spatial}
     if found.bias is None:  # nn's class always has one
         fields |= make.parameters(bias=Tensor.full((outputs,), 0.0, found.weight.dtype))
     convolution = recast(module, _nn_name(module), **fields)
-    return make.chain(*make.padding(1, found.padding[0], 2), convolution)
+    return make.chain(*make.padding(1, module.integer("padH", 0, 0), 2), convolution)
 
 
 def _convolution(module: Instance, _: Torch7File) -> Instance:
     found, make = layers.convolution_of(module), factory_for(module)
     fields = window_fields(module)
-    scratch = ("finput", "fgradInput", "ones") if found.transposed else ()
+    scratch = ("finput", "fgradInput", "ones") if isinstance(found, ConvTranspose) else ()
     if found.groups == 1:
         return recast(module, _nn_name(module), *scratch, **fields)
     inputs, outputs = (

@@ -77,7 +77,7 @@ def _temporal_convolution(module: Instance, padding: int) -> Instance:
         kW=inputs,
         kH=width,
         dW=1,
-        dH=found.stride[0],
+        dH=found.strides[0],
         padW=0,
         padH=padding,
         groups=1,

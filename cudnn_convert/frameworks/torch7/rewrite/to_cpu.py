@@ -81,9 +81,12 @@ def _replace_stacks(document: Torch7File, edits: Edits, choose: Callable[[DType]
             if site.has_state:
                 message = "its stored initial state is built in; setting hiddenInput has no effect"
                 edits.notes.append(Note("changed", stack.name, message))
-            if site.remembers and module.view("hiddenOutput"):
-                message = "the state that its last call left is not kept: it starts from zeros"
-                edits.notes.append(Note("caution", stack.name, message))
+            if site.left_h:
+                message = (
+                    f"it goes on from the state that its last call left, for a batch of "
+                    f"{site.left_h.shape[1]}; call forget() to start from zeros, with any batch"
+                )
+                edits.notes.append(Note("changed", stack.name, message))
         builder.notes.clear()
 
 

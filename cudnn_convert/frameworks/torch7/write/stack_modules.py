@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.notes import Note
@@ -76,7 +77,7 @@ class StackModules:
             inputPacked=False,
             persistent=False,
         )
-        return make.reversed(module, 1 + site.batch_first) if stack.go_backwards else module
+        return make.reversed(module, 2 if site.batch_first else 1) if stack.go_backwards else module
 
     def _cpu(self, stack: Stack, site: Site) -> Instance:
         variant = replace(stack.variant, reset_before=False)
@@ -102,9 +103,9 @@ class StackModules:
 
     def _cell(self, stack: Stack, weights: CellWeights, site: Site, index: int) -> Instance:
         make = self.factory(stack.dtype)
-        h, c = (
+        h, c, left_h, left_c = (
             state and state.slice(index, index + 1).reshape(*state.shape[1:])
-            for state in (site.initial_h, site.initial_c)
+            for state in (site.initial_h, site.initial_c, site.left_h, site.left_c)
         )
         if stack.cell != "lstm":
             start = h and make.view(h)
@@ -117,8 +118,12 @@ class StackModules:
                 userPrevOutput=start,
                 startState=start,
             )
+            if left_h:  # as after one step
+                recurrence.fields.update(step=2, outputs=Table.of([make.view(left_h)]))
             return make.sequencer(recurrence, site.remembers)
         lstm = self._seq_lstm(stack, weights, site.remembers)
+        if left_h:
+            _leave_state(make, lstm, left_h, left_c)
         if (given := h or c) is None:
             return lstm
         states = (state or Tensor.full(given.shape, 0.0, given.dtype) for state in (c, h))
@@ -171,6 +176,16 @@ class StackModules:
         return make.sequential(parts, make.merge("nn.CAddTable", make.select(1), change))
 
 
+def _leave_state(make: Factory, lstm: Instance, h: Tensor, c: Tensor | None) -> None:
+    """Fills an nn.SeqLSTM as a call of one step would have, in either rnn package."""
+    zeros = partial(Tensor.full, h.shape, 0.0, h.dtype)
+    steps = {"output": h, "_output": h, "cell": c or zeros()}
+    # Each field needs a storage of its own, which the next call overwrites.
+    for key, state in steps.items():
+        lstm.fields[key] = make.view(state.derive(lambda rows: rows[None], (1, *state.shape)))
+    lstm.fields.update(h0=make.view(zeros()), c0=make.view(zeros()))
+
+
 def _by_gate(stack: Stack, weights: CellWeights) -> _Gates:
     stored = apply_layout(Layout(), stack, weights)
     tensors = (stored.kernel, stored.bias, stored.recurrent, stored.recurrent_bias)
@@ -186,12 +201,14 @@ def usage(stack: Stack, site: Site, on_gpu: bool) -> str:
         sizes = f"{shape.input_size}, {shape.hidden_size}, {shape.num_layers}"
         mode = next(mode for mode, cell in MODES.items() if cell == shape.cell)
         fields = f" -- mode {mode}, {DIRECTIONS[1]}" if name == BASE_CLASS else ""
-        return f"{name}({sizes}{', true' * site.batch_first}){fields}"
+        return f"{name}({sizes}{', true' if site.batch_first else ''}){fields}"
     if shape.cell == "lstm":
-        projection = f", {shape.proj_size}" * bool(shape.proj_size)
+        projection = f", {shape.proj_size}" if shape.proj_size else ""
         name = "nn.SeqLSTMP" if projection else "nn.SeqLSTM"
         code = f"{name}({shape.input_size}, {shape.hidden_size}{projection})"
     else:
         code = f"nn.Sequencer(nn.Recurrence({shape.cell}_step, {shape.hidden_size}, 1))"
     count = shape.num_layers * shape.directions
-    return code + f" -- the first of {count}, one for each layer and direction" * (count > 1)
+    if count == 1:
+        return code
+    return f"{code} -- the first of {count}, one for each layer and direction"

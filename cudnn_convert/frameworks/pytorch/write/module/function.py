@@ -258,6 +258,7 @@ class Function:
 
     def _parameter(self, weight: Weight) -> Code:
         tensor, path = weight.tensor, weight.scope.path
+        path = self.graph.readable_names.get(path, path)
         path = path if weight.label in path else f"{path}_{weight.label}"
         if not is_float(tensor.dtype):
             blank = call("torch.zeros", tensor.shape, dtype=dtype_code(tensor.dtype))

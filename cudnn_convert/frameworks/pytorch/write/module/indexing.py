@@ -165,7 +165,12 @@ def _gather_steps(f: Function, node: Primitive) -> Code:
 
 def _scatter(f: Function, node: Primitive) -> Code:
     x, index, updates = map(f.tensor, node.inputs)
-    return call("torch.scatter", x, node.attributes.get("axis", 0), index, updates)
+    function = {"none": "scatter", "add": "scatter_add"}.get(
+        node.attributes.get("reduction", "none")
+    )
+    if function is None:
+        raise Unsupported(f"scattering with the reduction {node.attributes['reduction']}")
+    return call(f"torch.{function}", x, node.attributes.get("axis", 0), index, updates)
 
 
 def _pad(f: Function, node: Primitive) -> Code:

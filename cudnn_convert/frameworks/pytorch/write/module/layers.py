@@ -37,6 +37,7 @@ _FUNCTIONS = {
 ACTIVATIONS: dict[str, Callable[[Code], Code]] = {
     **{name: partial(call, function) for name, function in _FUNCTIONS.items()},
     "linear": lambda x: x,
+    "stop_gradient": lambda x: x.method("detach"),
     "leaky_relu": lambda x: call("F.leaky_relu", x, 0.2),
     "gelu_tanh": partial(call, "F.gelu", approximate="tanh"),
     "softmax": partial(call, "torch.softmax", dim=-1),
@@ -112,9 +113,15 @@ def _input(node: LayerCall) -> Value:
 def _module(layer: layers.Layer, trainable: bool) -> Module:
     state = layer.state
     filled_in = [name for name in state if name not in layer.weights]
-    keeps_statistics = isinstance(layer, layers.BatchNorm) and not trainable
-    frozen = filled_in if trainable else [""]
-    return Module(constructor(layer), state, frozen, stays_in_eval=keeps_statistics)
+    is_batch_norm = isinstance(layer, layers.BatchNorm)
+    keeps_statistics = is_batch_norm and (not trainable or "running_mean" in layer.frozen)
+    fixed = [name for name in ("weight", "bias") if name in layer.frozen and name in layer.weights]
+    frozen = [*filled_in, *fixed]
+    if not trainable or set(frozen) == set(state):
+        frozen = [""]
+    return Module(
+        constructor(layer), state, frozen, stays_in_eval=keeps_statistics, filled_in=filled_in
+    )
 
 
 def _called(f: Function, node: LayerCall, module: Module, x: Code) -> Code:
@@ -122,7 +129,7 @@ def _called(f: Function, node: LayerCall, module: Module, x: Code) -> Code:
     path = path_of(node)
     # Dropout that is an option of another layer must leave that layer its name.
     if isinstance(node.layer, layers.Dropout) and not node.layer.name:
-        path = f"{path}_dropout"
+        path = f"{f.graph.readable_names.get(path, path)}_dropout"
     return call(f.owner.attribute(path, kind, module).text, x)
 
 

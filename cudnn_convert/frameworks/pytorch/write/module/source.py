@@ -55,11 +55,13 @@ class Module:
     zeroed: Sequence[str] = ()
     """The prefixes of a recurrent module's biases that the source lacks."""
     stays_in_eval: bool = False
+    filled_in: Sequence[str] = ()
+    """The weights that the source lacks, and that stand for no change."""
 
 
 class SourceFile:
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: DType, readable_names: Mapping[str, str]) -> None:
+        self.dtype, self.readable_names = dtype, readable_names
         self.state: dict[str, Tensor] = {}
         """The state dict. A shared weight stands under each of its names."""
         self.constructors: dict[str, str] = {}
@@ -157,6 +159,7 @@ class ModelClass:
 
     def short_name(self, path: str, fallback: str, longest: int = 32) -> str:
         """A layer's name within this model, as an identifier."""
+        path = self.file.readable_names.get(path, path)
         return identifier(path.removeprefix(f"{self._source_path}/"), fallback, longest)
 
     def path_of(self, attribute: Code) -> str:
@@ -165,9 +168,7 @@ class ModelClass:
 
     def attribute(self, path: str, kind: str, module: Module) -> Code:
         """`self.NAME` for the module. The same module of the same layer is made once."""
-        own_weights = (
-            t for leaf, t in module.weights.items() if leaf not in module.frozen or not leaf
-        )
+        own_weights = (t for leaf, t in module.weights.items() if leaf not in module.filled_in)
         key = path, module.constructor, *own_weights
         if key not in self._attributes:
             name = self._claim(path, kind)

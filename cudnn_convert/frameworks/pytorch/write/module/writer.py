@@ -36,7 +36,7 @@ def graph_dtype(source: Checkpoint, options: Options) -> DType:
 
 def write_model(graph: Builder, destination: Path, options: Options) -> Written:
     _refuse_clashes(graph.source.path, options.destination)
-    file = SourceFile(graph.dtype)
+    file = SourceFile(graph.dtype, graph.readable_names)
     nodes, outputs = simplified(graph, has_torch_form)
     write_forward(graph, file.root, nodes, graph.inputs, outputs, optional=_optional_states(graph))
     destination.write_text(file.text(_SUMMARY), "ascii", newline="\n")
