@@ -11,7 +11,7 @@ import numpy as np
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.onnx.file.document import FIRST_RUNNABLE_OPSET, text
-from cudnn_convert.frameworks.onnx.read.walk import Visit
+from cudnn_convert.frameworks.onnx.read.data_flow import Visit
 from cudnn_convert.graph.onnx_cells import ACTIVATIONS, LAYOUT, PEEPHOLE_ORDER
 from cudnn_convert.rnn.layout import Stored, undo_layout
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack, Variant

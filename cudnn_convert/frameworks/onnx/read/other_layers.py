@@ -8,7 +8,7 @@ from dataclasses import replace
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import OnnxFile
-from cudnn_convert.frameworks.onnx.read.walk import Edge, Visit, Walk
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Edge, Visit
 from cudnn_convert.graph.layers import BatchNorm, Conv, Embedding, Layer, LayerNorm, Linear
 
 _ATTRIBUTES = {
@@ -22,9 +22,9 @@ _ATTRIBUTES = {
 """A node with any other attribute is no layer here, and its tensors are carried as they are."""
 
 
-def other_layers(walk: Walk, document: OnnxFile, taken: Iterable[str]) -> list[Layer]:
+def other_layers(flow: DataFlow, document: OnnxFile, taken: Iterable[str]) -> list[Layer]:
     """Only from nodes whose names are still free."""
-    visits = walk.visits
+    visits = flow.visits
     has_norm = any(visit.kind.endswith("Normalization") for visit in visits)
     shapes = document.inferred_shapes() if has_norm else {}
 
@@ -33,7 +33,7 @@ def other_layers(walk: Walk, document: OnnxFile, taken: Iterable[str]) -> list[L
         tensor = edge.tensor
         if tensor is None or len(edge.stored) != 1 or not is_float(tensor.dtype):
             return False
-        source = walk.stored[edge.stored[0]]
+        source = flow.stored[edge.stored[0]]
         return (source.dtype, source.size) == (tensor.dtype, tensor.size)
 
     biases = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Edge, Visit
 from cudnn_convert.frameworks.onnx.read.nodes import CELLS
 from cudnn_convert.frameworks.onnx.read.reversal import joined_directions
-from cudnn_convert.frameworks.onnx.read.walk import Edge, Visit, Walk
 
 STATE_SLOTS = (5, 6)
 LENGTHS_SLOT = 4
@@ -16,10 +16,10 @@ _OUR_LAYER = re.compile(r"(.*)/layer\d+(_\d+)?", re.DOTALL)
 """How our writer names the nodes of one stack."""
 
 
-def other_computation(walk: Walk) -> list[str]:
+def other_computation(flow: DataFlow) -> list[str]:
     """Empty if each output is a stack's whole sequence, computed straight from an input."""
-    found = [what for edge in walk.outputs for what in _unless_sequence(edge)]
-    for visit in (visit for visit in walk.visits if visit.kind in CELLS):
+    found = [what for edge in flow.outputs for what in _unless_sequence(edge)]
+    for visit in (visit for visit in flow.visits if visit.kind in CELLS):
         if not all(is_zero(visit.input(slot)) for slot in STATE_SLOTS):
             found.append(f"the initial state of {visit.name}")
         if visit.input(LENGTHS_SLOT):

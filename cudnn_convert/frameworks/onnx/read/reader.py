@@ -16,6 +16,7 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.onnx.file.document import PRODUCER, OnnxFile
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Visit
 from cudnn_convert.frameworks.onnx.read.nodes import (
     CELLS,
     WEIGHT_SLOTS,
@@ -32,7 +33,6 @@ from cudnn_convert.frameworks.onnx.read.other_nodes import (
 )
 from cudnn_convert.frameworks.onnx.read.reversal import behind_reversals, reversed_axes
 from cudnn_convert.frameworks.onnx.read.steps import written_out_cells
-from cudnn_convert.frameworks.onnx.read.walk import Visit, Walk
 from cudnn_convert.graph.onnx_cells import is_weight
 from cudnn_convert.rnn.stack import Stack
 
@@ -42,13 +42,13 @@ _RECURRENT_TENSOR = re.compile(r"(weight|bias)_hh|recurrent_kernel|h2h_weight")
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     document = OnnxFile(path)
-    walk = _walk(document)
+    flow = _data_flow(document)
     checkpoint = Checkpoint(path, has_graph=True, document=document)
     checkpoint.files = {binary.inside(path.parent, name) for name in document.external_files()}
-    own_slots = _read_stacks(checkpoint, document, walk)
+    own_slots = _read_stacks(checkpoint, document, flow)
     inside: set[str] = set()
     outside: set[str] = set()
-    for visit in walk.visits:
+    for visit in flow.visits:
         moves = visit.moves
         for slot, edge in enumerate(visit.inputs):
             # A node that only moves a constant hands it on to its own users.
@@ -56,40 +56,42 @@ def read(path: Path, facts: Facts) -> Checkpoint:
                 (inside if slot in own_slots.get(visit, ()) else outside).update(edge.stored)
     checkpoint.tensors = {
         name: tensor
-        for name, tensor in walk.stored.items()
+        for name, tensor in flow.stored.items()
         if (name in outside or name not in inside) and is_weight(tensor)
     }
     checkpoint.refusals += _other_recurrences(
-        walk, [n for n in checkpoint.tensors if n not in inside]
+        flow, [n for n in checkpoint.tensors if n not in inside]
     )
     checkpoint.layers = [
         layer
-        for layer in other_layers(walk, document, [stack.name for stack in checkpoint.stacks])
+        for layer in other_layers(flow, document, [stack.name for stack in checkpoint.stacks])
         if all(source in checkpoint.tensors for source in layer.sources)
     ]
     reason = "a sparse or complex tensor, or one of less than 8 bits, is not read"
-    for name in walk.unread:
+    for name in flow.unread:
         checkpoint.tensors[unique_name(name, checkpoint.tensors)] = unreadable_tensor(name, reason)
-    checkpoint.other_computation = other_computation(walk)
-    checkpoint.export_notes += [Note("dropped", name, "text, not weights") for name in walk.texts]
+    checkpoint.other_computation = other_computation(flow)
+    checkpoint.export_notes += [Note("dropped", name, "text, not weights") for name in flow.texts]
     checkpoint.export_notes += [
         Note("surroundings", visit.name, f"the graph reverses axis {axis} here")
-        for visit in walk.visits
+        for visit in flow.visits
         for axis in reversed_axes(visit)
     ]
     return checkpoint
 
 
-def _read_stacks(checkpoint: Checkpoint, document: OnnxFile, walk: Walk) -> dict[Visit, list[int]]:
+def _read_stacks(
+    checkpoint: Checkpoint, document: OnnxFile, flow: DataFlow
+) -> dict[Visit, list[int]]:
     """Returns the inputs that each node's stack stands for."""
     # Our own models have each layer's direction on its node, whatever comes before it.
     is_ours = document.model.producer_name == PRODUCER
-    turned = set() if is_ours else behind_reversals(walk.visits)
+    turned = set() if is_ours else behind_reversals(flow.visits)
     shared: SharedCells = {}
     repeats: Counter[str] = Counter()
     names: set[str] = set()
     own_slots = {}
-    for visit in (visit for visit in walk.visits if visit.kind in CELLS):
+    for visit in (visit for visit in flow.visits if visit.kind in CELLS):
         count = repeats[visit.name]
         name = unique_name(f"{visit.name}_{count}" if count else visit.name or "rnn", names)
         repeats[visit.name] += 1
@@ -108,7 +110,7 @@ def _read_stacks(checkpoint: Checkpoint, document: OnnxFile, walk: Walk) -> dict
         checkpoint.stacks.append(stack)
         own_slots[visit] = [*WEIGHT_SLOTS, *(s for s in STATE_SLOTS if is_zero(visit.input(s)))]
         checkpoint.export_notes += _surroundings(name, visit, own_slots[visit])
-    for cell in () if is_ours else written_out_cells(walk, checkpoint.refusals):
+    for cell in () if is_ours else written_out_cells(flow, checkpoint.refusals):
         names.add(name := unique_name(cell.stack.name, names))
         checkpoint.stacks.append(replace(cell.stack, name=name))
         own_slots |= cell.slots
@@ -117,9 +119,9 @@ def _read_stacks(checkpoint: Checkpoint, document: OnnxFile, walk: Walk) -> dict
     return own_slots
 
 
-def _other_recurrences(walk: Walk, other_tensors: list[str]) -> Iterator[str]:
+def _other_recurrences(flow: DataFlow, other_tensors: list[str]) -> Iterator[str]:
     """A refusal for each that is no LSTM, GRU or RNN node."""
-    for visit in walk.visits:
+    for visit in flow.visits:
         if visit.kind not in CELLS and _RECURRENT_KIND.search(visit.kind):
             yield f"{visit.name} is a {visit.kind} node, which is not supported"
     if unrolled := list(filter(_RECURRENT_TENSOR.search, other_tensors)):
@@ -128,23 +130,23 @@ def _other_recurrences(walk: Walk, other_tensors: list[str]) -> Iterator[str]:
             "in elementary nodes is read only as one standard step, from the model's inputs to its "
             "outputs: convert the file it came from"
         )
-    if loops := _recurrent_loops(walk):
+    if loops := _recurrent_loops(flow):
         yield f"{listed(loops)}: a recurrence that runs step by step, with no LSTM, GRU or RNN node"
 
 
-def _walk(document: OnnxFile) -> Walk:
+def _data_flow(document: OnnxFile) -> DataFlow:
     """MXNet's exporter cuts the weights out of one vector, by the shape of the node's input."""
-    walk = Walk(document, {})
-    weights = (v.input(slot) for v in walk.visits if v.kind in CELLS for slot in WEIGHT_SLOTS)
+    flow = DataFlow(document, {})
+    weights = (v.input(slot) for v in flow.visits if v.kind in CELLS for slot in WEIGHT_SLOTS)
     if any(edge and not edge.tensor and edge.producer for edge in weights):
-        return Walk(document, document.inferred_shapes())
-    return walk
+        return DataFlow(document, document.inferred_shapes())
+    return flow
 
 
-def _recurrent_loops(walk: Walk) -> list[str]:
+def _recurrent_loops(flow: DataFlow) -> list[str]:
     """Those that multiply their state by a matrix, unless they hand it to a native node too."""
-    products = (v.input(0) for v in walk.visits if v.kind in ("MatMul", "Gemm"))
-    states = (v.input(slot) for v in walk.visits if v.kind in CELLS for slot in STATE_SLOTS)
+    products = (v.input(0) for v in flow.visits if v.kind in ("MatMul", "Gemm"))
+    states = (v.input(slot) for v in flow.visits if v.kind in CELLS for slot in STATE_SLOTS)
     native = {"", *(edge.carried_by for edge in states if edge)}
     return list(dict.fromkeys(e.carried_by for e in products if e and e.carried_by not in native))
 

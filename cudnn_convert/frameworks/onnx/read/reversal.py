@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
+from cudnn_convert.frameworks.onnx.read.data_flow import Edge, Visit
 from cudnn_convert.frameworks.onnx.read.nodes import CELLS
-from cudnn_convert.frameworks.onnx.read.walk import Edge, Visit
 
 _STEPWISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Clip", "Cast", "Dropout", "Relu", "LeakyRelu"),

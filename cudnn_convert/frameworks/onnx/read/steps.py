@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.onnx.read.walk import Edge, Visit, Walk
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Edge, Visit
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
 from cudnn_convert.rnn.cells.terms import Cut, Part, Term
@@ -29,17 +29,17 @@ class WrittenOutCell:
     """The inputs of its nodes that are its weights."""
 
 
-def written_out_cells(walk: Walk, refusals: list[str]) -> list[WrittenOutCell]:
+def written_out_cells(flow: DataFlow, refusals: list[str]) -> list[WrittenOutCell]:
     """The cells that take their states from the model's inputs and give them to its outputs."""
     recogniser = Recogniser(_term)
-    returned = _regrouped(walk.outputs)
+    returned = _regrouped(flow.outputs)
     readings: dict[frozenset[Visit], list[tuple[CellStep, Stack]]] = defaultdict(list)
     for output in returned:
         for step in recogniser.steps(output):
             if _carries_state(step, returned) and (stack := _stack(step)):
                 readings[frozenset(step.products)].append((step, stack))
     cells = []
-    for products in sorted(readings, key=lambda nodes: min(map(walk.visits.index, nodes))):
+    for products in sorted(readings, key=lambda nodes: min(map(flow.visits.index, nodes))):
         group = readings[products]
         group = [pair for pair in group if not pair[0].equations.projection] or group
         group = [pair for pair in group if _has_name(pair[0])] or group

@@ -40,7 +40,7 @@ class Edge:
     tensor: Tensor | None = None
     """If it is constant."""
     stored: tuple[str, ...] = ()
-    """The entries of `Walk.stored` that its elements come from."""
+    """The entries of `DataFlow.stored` that its elements come from."""
     work: int = 0
     """The bytes that loading it produces on the way."""
     chain: int = 0
@@ -95,7 +95,7 @@ Scope = ChainMap[str, Edge | None]
 """None is an optional input that a function's caller left out."""
 
 
-class Walk:
+class DataFlow:
     def __init__(self, document: OnnxFile, shapes: Mapping[str, Sequence[int]]) -> None:
         """`shapes` tell what Shape nodes give for the main graph's values."""
         self.visits: list[Visit] = []
