@@ -104,6 +104,8 @@ class TimeRules:
             return None
         if node.kind == "Shape":
             return _shape(node, steps[0]) if steps else None
+        if node.kind == "Gather" and self._takes_last_step(node):
+            return Latest()
         if any(isinstance(timing, StepCount) for timing in found):
             is_shaped = isinstance(self.of(node.inputs[0]), Steps)
             if not (is_shaped and node.kind in ("Reshape", "Expand", "Pad")):
@@ -150,6 +152,20 @@ class TimeRules:
             if not self.of(x):
                 self.require_uniform(x, moved[0].axis - rank + x.rank)
         return max(moved, key=lambda each: (each.holds, each.inner))
+
+    def _takes_last_step(self, gather: Primitive) -> bool:
+        """By -1, by the last index of a fixed axis, or by the number of steps less one."""
+        table, index = gather.used_values()
+        steps = self.of(table)
+        if not isinstance(steps, Steps) or steps.holds != "data":
+            return False
+        if steps.axis != _axis(gather, table, 0):
+            return False
+        while (maker := self.makers.get(index.name)) and maker.kind in MOVING:
+            index = next(maker.used_values())
+        if maker and maker.kind == "Sub":
+            return self.of(maker.inputs[0]) == StepCount() and self.constant(maker, 1) == [1]
+        return self.constant(gather, 1) in ([-1], [(table.shape[steps.axis] or 0) - 1])
 
     def _from_count(self, node: Primitive, found: Sequence[Timing]) -> Timing | None:
         y, first = node.outputs[0], self.of(node.inputs[0])
@@ -339,12 +355,8 @@ def _gather(rules: TimeRules, node: Primitive) -> Timing:
     axis, steps, index_steps = _axis(node, table, 0), rules.of(table), rules.of(index)
     if isinstance(index_steps, Steps) and not steps:
         return replace(index_steps, axis=axis + index_steps.axis)
-    if isinstance(steps, Steps) and not index_steps:
-        if steps.axis != axis:
-            return replace(steps, axis=steps.axis + (index.rank - 1 if axis < steps.axis else 0))
-        last = [-1], [(table.shape[axis] or 0) - 1]
-        if rules.constant(node, 1) in last and steps.holds == "data":
-            return Latest()
+    if isinstance(steps, Steps) and not index_steps and steps.axis != axis:
+        return replace(steps, axis=steps.axis + (index.rank - 1 if axis < steps.axis else 0))
     raise LooksAcrossTime("it picks a step that is not always the last")
 
 

@@ -102,6 +102,14 @@ def test_a_second_sequence_that_joins_after_the_recurrent_layer(streamed):
     assert_close(np.concatenate(ys), output_of(GRU, x) * gain)
 
 
+def test_the_last_step_by_its_computed_index(streamed):
+    builder, stack, port = started()
+    last = shaping.select(port.op("Shape"), 0, 0).cast(np.dtype("int32")) - 1
+    x = sequence(4)
+    (ys,) = streamed(builder, [builder.stack(stack, port).y.op("Gather", last)], [x[:2]], [x[2:]])
+    assert_close(ys[-1], output_of(GRU, x)[-1])
+
+
 def channels_first(y):
     return shaping.transpose(y, [1, 2, 0])
 

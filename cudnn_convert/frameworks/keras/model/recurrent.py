@@ -244,7 +244,9 @@ def _output(
     else:
         repeats_state = at.release < (2, 2, 5) and not unrolled
         # Zeros stand for a stateful layer's initial state, until streaming puts its input there.
-        start = each.initial_h or (at.builder.literal([[0.0]]) if stateful else None)
+        start = each.initial_h or (
+            shaping.unsqueeze(at.builder.literal([0.0]), 0) if stateful else None
+        )
         y = padding.unpacked(each, not zeros, start if repeats_state else None)
     if not sequences:
         return shaping.select(y, 1, 0 if each.backwards else -1)
