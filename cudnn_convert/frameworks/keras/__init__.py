@@ -28,6 +28,8 @@ FACT_KEYS = {
     "keeps_mask": BOOLEAN,
     "output_rank": at_least(1),
     "keras_version": Key(_version, "a version of Keras, such as 2.3.1 or 3.10"),
+    # Whether a custom layer's compute_mask returns a mask although the layer gets none.
+    "makes_mask": BOOLEAN,
     # Whether a masked Bidirectional gives zeros at padded steps. If not, it repeats a state.
     "zero_output_for_mask": BOOLEAN,
 }

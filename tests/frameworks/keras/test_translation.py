@@ -12,7 +12,7 @@ import tf_keras
 import cudnn_convert
 from cudnn_convert.errors import Refused
 from tests.cases import assert_close
-from tests.frameworks.keras.files import edited_config, messages, outputs
+from tests.frameworks.keras.files import edited_config, messages, outputs, randomised
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -234,3 +234,69 @@ def test_causal_attention_that_may_see_only_padding_is_refused(tmp_path):
     source, _ = saved(tf_keras, build, tmp_path, masked=True)
     with pytest.raises(Refused, match="where all is masked"):
         cudnn_convert.convert(source, tmp_path / "model.keras")
+
+
+ALL_PADDING = np.array([[1, 2, 3, 4, 5], [0, 0, 0, 0, 0], [0, 0, 2, 7, 1]], "int32")
+
+
+def test_rows_that_are_entirely_masked_keep_their_equal_weights(tmp_path):
+    ids = tf_keras.Input((5,), dtype="int32")
+    values = OLD.Embedding(9, 3, mask_zero=True)(ids)
+    query, states = OLD.Embedding(9, 3)(ids), gru(OLD)(values)
+    softmax = OLD.Softmax()(tf.reduce_sum(query, -1), mask=tf.not_equal(ids, 0))
+    attended = OLD.AdditiveAttention()([query, values], return_attention_scores=True)
+    other_mask = OLD.Masking(1.0)(query)
+    results = [softmax, *attended, gru(OLD)(OLD.Attention()([other_mask, values]))]
+    model = randomised(
+        tf_keras.Model(ids, [*results, OLD.Attention(name="usual")([query, states])])
+    )
+    model.save(tmp_path / "source.h5")
+    report = cudnn_convert.convert(tmp_path / "source.h5", tmp_path / "model.keras")
+    found = outputs(keras.models.load_model(tmp_path / "model.keras"), [ALL_PADDING])
+    for y, expected in zip(found, outputs(model, [ALL_PADDING]), strict=True):
+        assert_close(y, expected)
+    assert "usual" not in messages(report, "changed")
+
+
+class Scaled(OLD.Layer):
+    def call(self, x):
+        return 2 * x
+
+
+def test_a_custom_layers_mask_is_open_only_where_it_would_get_lost(tmp_path):
+    output = tmp_path / "model.keras"
+    source, _ = saved(tf_keras, lambda x: gru(OLD)(gru(OLD)(Scaled(name="own")(x))), tmp_path)
+    with pytest.raises(Refused, match="own:makes_mask=false"):
+        cudnn_convert.convert(source, output)
+    with pytest.raises(Refused, match="the mask that own makes"):
+        cudnn_convert.convert(source, output, facts={"makes_mask": True})
+    cudnn_convert.convert(source, output, facts={"makes_mask": False})
+    source, _ = saved(tf_keras, lambda x: OLD.Dense(2)(Scaled()(gru(OLD)(gru(OLD)(x)))), tmp_path)
+    assert not cudnn_convert.convert(source, output, force=True).warnings
+
+
+def test_a_frozen_cell_inside_a_bidirectional_is_found_by_its_name(tmp_path):
+    def build(x):
+        layer = OLD.Bidirectional(OLD.RNN([OLD.GRUCell(3), OLD.GRUCell(3)]))
+        y = layer(x)
+        layer.forward_layer.cell.cells[0].trainable = False
+        return y
+
+    crosses(tf_keras, build, tmp_path)
+
+
+def test_bare_weights_do_not_show_the_direction_inside_a_bidirectional(tmp_path):
+    import onnxruntime
+
+    x = np.random.default_rng(0).normal(size=(2, 5, 3)).astype("float32")
+    wrapped = gru(OLD, go_backwards=True)
+    model = randomised(tf_keras.Sequential([OLD.Input((5, 3)), OLD.Bidirectional(wrapped)]))
+    model.save_weights(source := tmp_path / "weights.h5")
+    facts = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    output = tmp_path / "model.onnx"
+    with pytest.raises(Refused, match="go_backwards"):
+        cudnn_convert.convert(source, output, stacks_only=True, facts=facts)
+    cudnn_convert.convert(source, output, stacks_only=True, facts=facts | {"go_backwards": True})
+    session = onnxruntime.InferenceSession(output)
+    y = session.run(None, {session.get_inputs()[0].name: x})[0]
+    assert_close(y[:, ::-1], model(x))

@@ -83,6 +83,14 @@ _ARGUMENTS = {
 _ANY_LAYER = re.compile(r"trainable|dtype|.*_(regularizer|constraint)")
 
 
+def is_keras_class(layer: KerasLayer) -> bool:
+    """Whether an opaque layer is of one of Keras's own classes."""
+    name, module = layer.class_name, layer.envelope.get("module")
+    if module:
+        return str(module).startswith(("keras.", "tf_keras."))
+    return name in (*ONLY_IN_KERAS_2, *_ALIKE_IN_BOTH) or bool(_OPAQUE_IN_KERAS_3.fullmatch(name))
+
+
 def refuse_unknown(model: KerasLayer, major: int) -> None:
     """For a model that comes from the other generation."""
     for layer in model.walk():

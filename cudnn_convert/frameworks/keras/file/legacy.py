@@ -22,7 +22,7 @@ Taken = tuple[KerasLayer, str, Weight]
 """A stored weight, with the layer and the role that it was given."""
 
 
-class Mismatch(UnreadableSource):
+class ConfigMismatch(UnreadableSource):
     """The config and the weights are not those of one model."""
 
 
@@ -91,7 +91,7 @@ def assign(model: KerasLayer, stored: KerasLayer) -> None:
             for layer, group in zip(layers, groups, strict=True):
                 _distribute(layer, group.weights)
             return
-    raise Mismatch(
+    raise ConfigMismatch(
         f"the config has {counted(len(likely), 'layer')} with weights "
         f"({listed([layer.name for layer in likely])}), but the file holds {len(groups)}"
     )
@@ -125,7 +125,9 @@ def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
     taken = taken or _by_order(layer, weights)
     if taken is None or _has_swapped_halves(layer, taken):
         found = listed([f"{weight.name} {weight.tensor.shape}" for weight in weights], 6)
-        raise Mismatch(f"the config of {layer.name} does not account for its weights: {found}")
+        raise ConfigMismatch(
+            f"the config of {layer.name} does not account for its weights: {found}"
+        )
     for holder, role, weight in taken:
         holder.weights.append(Weight(role, weight.tensor, weight.name, weight.position))
 
@@ -164,11 +166,22 @@ def _by_direction(unit: KerasLayer, weights: list[Weight]) -> list[Taken] | None
     wrapper = next((inner for inner in unit.walk() if inner.kind == "Bidirectional"), None)
     if wrapper:
         named = [weight for weight in weights if _direction(weight) == "forward"]
-        forward = _by_order(wrapper.layers[0], named)
-        backward = _by_order(wrapper.layers[1], [w for w in weights if w not in named])
+        forward = _by_cell(wrapper.layers[0], named)
+        backward = _by_cell(wrapper.layers[1], [w for w in weights if w not in named])
         if forward and backward:
             return forward + backward
     return _by_order(unit, weights)
+
+
+def _by_cell(half: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
+    """The same holds for a frozen one among stacked cells."""
+    cells = _holders(half)
+    have_own_names = len({cell.name for cell in cells}) == len(cells) > 1
+    if have_own_names and (shares := _by_name(cells, weights)):
+        parts = [_by_order(cell, shares[cell.name]) for cell in cells]
+        if all(parts):
+            return [item for part in parts for item in part or ()]
+    return _by_order(half, weights)
 
 
 def _has_swapped_halves(layer: KerasLayer, taken: list[Taken]) -> bool:
@@ -218,7 +231,8 @@ def _slots(layer: KerasLayer, holders: set[KerasLayer]) -> Iterator[tuple[KerasL
     for trainable in (True, False):
         for holder in filter(holders.__contains__, layer.walk()):
             if not holder.builtin:
-                yield from [(holder, None)] * (not trainable or holder not in frozen)
+                if not trainable or holder not in frozen:
+                    yield holder, None
                 continue
             for role in roles_of(holder.kind, holder.config):
                 if trainable == (holder not in frozen and role not in STATISTICS):

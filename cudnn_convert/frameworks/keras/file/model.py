@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -89,6 +89,9 @@ class KerasLayer:
     """Of an opaque layer: the layers that the names of its weights show, holding those weights."""
     origin: Literal["config", "group", "weights"] = "config"
     """What tells its class. Without a config, nothing tells its settings."""
+    is_half: bool = False
+    """Of a layer without a config: whether it is a half of a Bidirectional. Its `go_backwards`
+    then says only which half, because the wrapped layer may itself have run backwards."""
     shown: dict[str, Any] = field(default_factory=dict)
     """Of a layer without a config: the settings that `KerasFile.evidence` shows."""
     labels: dict[str, str] = field(default_factory=dict)
@@ -190,9 +193,11 @@ def map_ports(value: Any, change: Callable[[Port], Any]) -> Any:
     return change(value) if isinstance(value, Port) else value
 
 
-def rewire(model: KerasLayer, change: Callable[[Port], Port]) -> None:
+def rewire(
+    model: KerasLayer, change: Callable[[Port], Port], except_in: Container[KerasLayer] = ()
+) -> None:
     """Replaces every tensor that a functional model mentions."""
-    for layer in model.layers:
+    for layer in (layer for layer in model.layers if layer not in except_in):
         layer.calls = [
             Call(map_ports(call.args, change), map_ports(call.kwargs, change))
             for call in layer.calls

@@ -12,7 +12,7 @@ from cudnn_convert.containers.hdf5 import Dataset, Group, WeightsFile
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import WITH_CELL, roles_of, snake_case
 from cudnn_convert.frameworks.keras.file.hdf5_write import put_tensor
-from cudnn_convert.frameworks.keras.file.legacy import Mismatch, split_name
+from cudnn_convert.frameworks.keras.file.legacy import ConfigMismatch, split_name
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
 
 _TRAINING_STATE = re.compile(r"_?(compiled?_)?(optimizer|metrics|loss_tracker)")
@@ -63,7 +63,7 @@ def assign(file: WeightsFile, model: KerasLayer, root: Group) -> None:
             # Keras 2 kept the parts of an attention layer in private attributes.
             dataset = group.dataset(place) or group.dataset(f"_{place}")
             if dataset is None:
-                raise Mismatch(f"the file lacks the {role} of {layer.path}")
+                raise ConfigMismatch(f"the file lacks the {role} of {layer.path}")
             layer.weights.append(Weight(role, file.tensor(dataset), place))
         for child, place in _child_places(layer, group):
             visit(child, group.group(place) or Group())
@@ -72,7 +72,9 @@ def assign(file: WeightsFile, model: KerasLayer, root: Group) -> None:
     taken = sum(len(layer.weights) for layer in model.walk() if not layer.same_as)
     stored = sum(len(group.datasets) for _, group in root.walk())
     if taken != stored:
-        raise Mismatch(f"the config accounts for {taken} weights, but the file holds {stored}")
+        raise ConfigMismatch(
+            f"the config accounts for {taken} weights, but the file holds {stored}"
+        )
 
 
 def _share(layer: KerasLayer, twin: KerasLayer) -> bool:

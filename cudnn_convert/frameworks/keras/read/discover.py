@@ -94,6 +94,7 @@ def _adopt(owner: KerasLayer, parts: list[_Part], alone: bool) -> None:
         if {"forward", "backward"} == set(directions) and len({p.half for p in members}) <= 2:
             for layer, direction in zip(layers, directions, strict=True):
                 layer.config["go_backwards"] = direction == "backward"
+                layer.is_half = True
         if directions == ["forward", "backward"]:
             layers = [KerasLayer("Bidirectional", layers[0].name, layers=layers, path=path)]
         owner.found += layers

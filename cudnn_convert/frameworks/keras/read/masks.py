@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,6 +42,10 @@ class Use(NamedTuple):
     layer: KerasLayer
     call: int
 
+    def model_in(self, top: KerasLayer) -> KerasLayer:
+        """The model or wrapper directly around the call."""
+        return self.scope[-1][0] if self.scope else top
+
 
 @dataclass
 class _Tensor:
@@ -59,6 +63,8 @@ class _Tensor:
 class MaskFlow:
     release: Release
     formulas: Formulas
+    suspects: Collection[KerasLayer] = ()
+    """Custom layers that are taken to make masks of their own."""
     attached: dict[Use, Masks] = field(default_factory=dict)
     """The masks on each call's inputs."""
     taken: dict[Use, Masks] = field(default_factory=dict)
@@ -72,11 +78,14 @@ class MaskFlow:
 
     @staticmethod
     def of(
-        model: KerasLayer, release: Release = KERAS_2, formulas: Formulas | None = None
+        model: KerasLayer,
+        release: Release = KERAS_2,
+        formulas: Formulas | None = None,
+        suspects: Collection[KerasLayer] = (),
     ) -> MaskFlow:
         """Flows can be compared if they share their `formulas`."""
-        flow = MaskFlow(release, formulas or Formulas())
-        if model.is_model and any(map(_may_start_mask, model.walk())):
+        flow = MaskFlow(release, formulas or Formulas(), suspects)
+        if model.is_model and (suspects or any(map(_may_start_mask, model.walk()))):
             flow._expose(flow._through_model(model, (), []))
         return flow
 
@@ -219,7 +228,7 @@ class MaskFlow:
                 return formulas.make("Unknown", use)
             differs = formulas.make("NotEqual", xs[0].place, value, rank=xs[0].rank)
             return formulas.any_feature(differs) if layer.kind == "Masking" else differs
-        if _has_own_mask_code(layer) or (is_custom(layer) and any(masks)):
+        if layer in self.suspects or _has_own_mask_code(layer) or (is_custom(layer) and any(masks)):
             return formulas.make("Unknown", use, *masks)
         if layer.kind in MERGES:
             return self._merged(use, masks)

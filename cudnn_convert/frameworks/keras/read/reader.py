@@ -111,8 +111,8 @@ def _read_hdf5(checkpoint: Checkpoint, architecture: Path | None) -> KerasFile:
     try:
         document = _assemble(file, config, version)
         if architecture and not whole and (mismatch := size_mismatch(document.model)):
-            raise legacy.Mismatch(mismatch)
-    except legacy.Mismatch as fault:
+            raise legacy.ConfigMismatch(mismatch)
+    except legacy.ConfigMismatch as fault:
         if architecture and not whole:
             raise UsageError(f"{architecture} does not describe {file.what}: {fault}") from None
         raise
@@ -166,8 +166,8 @@ def _assemble(file: Hdf5 | Shards, config: dict[str, Any] | None, version: str) 
             legacy.assign(model, stored)
         else:
             model.builtin, model.layers, model.weights = False, stored.layers, stored.weights
-    except legacy.Mismatch as fault:
-        raise legacy.Mismatch(f"{file.what} and its config disagree: {fault}") from None
+    except legacy.ConfigMismatch as fault:
+        raise legacy.ConfigMismatch(f"{file.what} and its config disagree: {fault}") from None
     compiled = "training_config" in root.attributes or model.envelope.get("compile_config")
     training = {"optimizer state": trained, "training settings": compiled}
     document = KerasFile(

@@ -155,6 +155,11 @@ def _stack(name: str, halves: tuple[Half, ...], document: KerasFile, facts: Fact
             raise Refused(f"{name}: weights of the shapes {shapes} do not fit its {holder.kind}")
     about = facts.about(name)
     settings = _known_settings(halves[0], cell, document, about)
+    holder = halves[0].holder
+    if holder.is_half and "go_backwards" not in holder.shown | document.stated.get(name, {}):
+        found_in = "the go_backwards argument of the layer inside the Bidirectional"
+        usual = settings["go_backwards"]
+        settings["go_backwards"] = about.ask("go_backwards", (usual, not usual), found_in)
     tensors = [[weight.tensor for weight in half.holder.weights] for half in halves]
     stack = dialect.read_layer(name, tensors, about, document.defaults, settings)
     variant = stack.variant

@@ -12,13 +12,13 @@ from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, po
 from cudnn_convert.frameworks.keras.read.mask_terms import Mask, Place
 
 ADDED = "added_for_keras_3"
-"""How their names start. The model's own tensors go into the first argument."""
+"""How their names start. The model's own tensors go into the first argument, after a condition."""
 
 
 def original_ports(model: KerasLayer, ports: list[Port]) -> list[Port]:
     """The model's own tensors for which these stand."""
     added = {
-        layer.name: call.args[:1]
+        layer.name: call.args[1:2] if layer.class_name == "Where" else call.args[:1]
         for layer in model.layers
         for call in layer.calls
         if layer.name.startswith(ADDED)
@@ -48,12 +48,14 @@ class Additions:
     def __init__(self, model: KerasLayer) -> None:
         self._model = model
         self._names = UniqueNames(layer.name for layer in model.layers)
+        self.layers: list[KerasLayer] = []
         self._operations: dict[str, Port] = {}
         self._masks: dict[Mask, Port | None] = {}
 
     def layer(self, class_name: str, call: Call, **config: Any) -> KerasLayer:
         layer = KerasLayer(class_name, self._names.claim(ADDED), config, calls=[call])
         self._model.layers.append(layer)
+        self.layers.append(layer)
         return layer
 
     def operation(self, class_name: str, *args: Any, **config: Any) -> Port:

@@ -23,7 +23,9 @@ from cudnn_convert.frameworks.keras.rewrite import (
     precision,
     standalone,
 )
+from cudnn_convert.frameworks.keras.rewrite.custom_masks import refuse_own_masks
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import keep_hard_sigmoid
+from cudnn_convert.frameworks.keras.rewrite.masked_rows import keep_masked_rows
 
 _VERSIONS = {2: "2.15.0", 3: "3.4.0"}
 """What a model from the other generation is signed with: a release whose rules it now follows."""
@@ -47,6 +49,7 @@ def adapt_model(
     if document.major < major:
         yield from code_layers.translate(model)
         yield from configs.pad_causal_layers(model)
+    refuse_own_masks(document, major, facts)
     masks = MaskFlow.of(model, document.release)
     repeating = standalone.repeating_layers(document, masks, facts)
     _settle_dict_calls(document)
@@ -54,6 +57,7 @@ def adapt_model(
     yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
     yield from configs.adapt_configs(model, document.major, major)
     yield from standalone.keep_padded_steps(document, masks, repeating, major)
+    yield from keep_masked_rows(model, masks, major)
     yield from mask_calls.keep_masks(model, masks, major)
     precision.state_dtype(model)
     yield from naming.rename(model)
@@ -63,7 +67,7 @@ def adapt_model(
             _name_clashing_operations(layer)
     if crossing:
         refuse_unknown(model, major)
-    # That signature leaves padded steps open, and the initializers that settled them are gone.
+    # That signature leaves padded steps open, and the initializers that determined them are gone.
     if crossing or (document.version == "2.2.4-tf" and masks.shows_padding):
         document.version = _VERSIONS[major]
     if document.backend == "theano":

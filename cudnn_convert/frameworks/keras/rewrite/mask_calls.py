@@ -25,6 +25,7 @@ from cudnn_convert.frameworks.keras.rewrite.added import (
     can_be_functional,
     make_functional,
 )
+from cudnn_convert.frameworks.keras.rewrite.masked_rows import affected_calls
 
 _ROUNDS = 4
 """A correction changes what later layers get, so the flow is followed again after each round."""
@@ -36,7 +37,7 @@ def fragile_readers(model: KerasLayer, since: Release = (3, 0)) -> list[KerasLay
     source = MaskFlow.of(model)
     flows = [MaskFlow.of(model, at, source.formulas) for at in (since, UNITES_MASKS, ENDS_MASKS)]
     uses = [use for flow in flows for use in source.disagreements(flow)]
-    uses += [use for use in source.taken if use.layer.kind == "Softmax" and source.read_by(use)]
+    uses += affected_calls(model, source)
     attention = [*_attention_on_padding(source), *_causal_attention_on_padding(source)]
     return list(dict.fromkeys([*(use.layer for use in uses), *attention]))
 
@@ -125,7 +126,7 @@ class _Editor:
     def spell_out(self, only: KerasLayer | None = None) -> None:
         """Up to 3.15, Keras 3 would add operations of its own, and so reorder the layers."""
         for use, masks in self._source.taken.items():
-            model = self._model_of(use)
+            model = use.model_in(self._top)
             takes_part = any(masks) and "mask" in call_arguments(use.layer.kind)
             if takes_part and model.kind == "Functional" and only in (None, model):
                 self._give(use, masks)
@@ -134,7 +135,7 @@ class _Editor:
         """Also corrects the nested models and wrappers around the calls that are wrong."""
         around = {Use(use.scope[:i], *node) for use in wrong for i, node in enumerate(use.scope)}
         for use, masks in self._source.taken.items():
-            model = self._model_of(use)
+            model = use.model_in(self._top)
             needed = use in around and any(flow.taken.get(use) != masks for flow in flows)
             if not (needed or use in wrong) or not can_be_functional(model):
                 continue
@@ -146,9 +147,6 @@ class _Editor:
                     self.spell_out(model)
             unread = use not in around and not self._source.read_by(use)
             self._give(use, (None,) * len(masks) if unread else masks, flows)
-
-    def _model_of(self, use: Use) -> KerasLayer:
-        return use.scope[-1][0] if use.scope else self._top
 
     def _give(self, use: Use, masks: Masks, flows: Sequence[MaskFlow] = ()) -> None:
         layer, call = use.layer, use.layer.calls[use.call]
@@ -192,7 +190,7 @@ class _Editor:
             call.kwargs[key] = map_ports(call.kwargs[key], lambda x: changes.get(x, x))
 
     def _additions_to(self, use: Use) -> Additions:
-        model = self._model_of(use)
+        model = use.model_in(self._top)
         if model not in self._additions:
             self._additions[model] = Additions(model)
         return self._additions[model]

@@ -124,7 +124,7 @@ def keep_padded_steps(
     for use in _starts_from_state(document, masks):
         if major == 2:
             raise _refusal(use.layer, "gives its initial state", ".keras or .onnx")
-        _add_initial_state(use.scope[-1][0] if use.scope else document.model, use, masks)
+        _add_initial_state(use.model_in(document.model), use, masks)
         message = "operations after it give its initial state until the first unmasked step"
         yield Note("changed", use.layer.path, message)
 
@@ -142,7 +142,7 @@ def _starts_from_state(document: KerasFile, masks: MaskFlow) -> Iterator[Use]:
         layer = use.layer
         if layer.kind in RECURRENT and layer.calls and masks.read_by(use) and use[1:] not in met:
             met.add(use[1:])
-            model = use.scope[-1][0] if use.scope else document.model
+            model = use.model_in(document.model)
             taken = [port for each in model.layers for call in each.calls for port in call.ports]
             used = Port(layer.name, use.call) in [*taken, *ports_in(model.outputs)]
             shown = layer in masks.shows_padding if returns_sequences(layer) else used
@@ -174,5 +174,4 @@ def _add_initial_state(model: KerasLayer, use: Use, masks: MaskFlow) -> None:
         parts = [add("Concatenate", parts, axis=-1) if merge == "concat" else add("Add", *parts)]
     output = Port(layer.name, use.call)
     total = add("Add", output, parts[0])
-    rewire(model, lambda port: total if port == output else port)
-    model.layers[-1].calls[0].args[0] = output
+    rewire(model, lambda port: total if port == output else port, except_in=additions.layers)

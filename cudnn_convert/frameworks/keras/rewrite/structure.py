@@ -1,4 +1,4 @@
-"""Holds a rewritten model to its source: the same layers, settings and wiring."""
+"""Checks that a rewritten model has its source's layers, settings and wiring."""
 
 from __future__ import annotations
 
@@ -125,7 +125,8 @@ def _paired_layers(
     layers = [
         layer
         for layer in old.layers
-        if names[layer] in counterparts or (layer in needed and not layer.is_operation)
+        if names[layer] in counterparts
+        or (layer in needed and not (layer.is_operation or layer.class_name in OPERATION_LAYERS))
     ]
     renamed = {layer.name: names[layer] for layer in old.layers}
     if all(layer.kind != "InputLayer" for layer in old.layers):
