@@ -7,7 +7,7 @@ import pytest
 
 import cudnn_convert
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError
-from tests.cases import DATA, assert_recorded_outputs, case, cases, convertible
+from tests.cases import assert_recorded_outputs, case, cases, convertible
 from tests.frameworks.keras.files import copy_of, edited_config, messages, more
 
 
@@ -95,12 +95,6 @@ def test_a_cell_with_further_weights_is_refused(tmp_path):
         file["first"].attrs["weight_names"] = np.array(names)
     with pytest.raises(Refused, match="first has recurrent weights"):
         cudnn_convert.convert(path, tmp_path / "out.npz")
-
-
-@pytest.mark.parametrize("name", ["keras1_model", "keras1_weights"])
-def test_keras_1_is_refused_with_advice(name):
-    with pytest.raises(Refused, match="Keras 1"):
-        cudnn_convert.load(DATA / "keras" / "old" / name / "model.h5")
 
 
 def test_another_models_architecture_is_a_usage_error():

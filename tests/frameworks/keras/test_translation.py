@@ -298,5 +298,5 @@ def test_bare_weights_do_not_show_the_direction_inside_a_bidirectional(tmp_path)
         cudnn_convert.convert(source, output, stacks_only=True, facts=facts)
     cudnn_convert.convert(source, output, stacks_only=True, facts=facts | {"go_backwards": True})
     session = onnxruntime.InferenceSession(output)
-    y = session.run(None, {session.get_inputs()[0].name: x})[0]
-    assert_close(y[:, ::-1], model(x))
+    y = session.run(None, {session.get_inputs()[0].name: x.swapaxes(0, 1)})[0]
+    assert_close(y[::-1].swapaxes(0, 1), model(x))

@@ -48,7 +48,7 @@ _ARGUMENTS = {
     r"InputLayer": "batch_shape sparse",
     r"Dense": "units activation use_bias",
     r"EinsumDense": "equation output_shape bias_axes activation",
-    r"Embedding": "input_dim output_dim mask_zero",
+    r"Embedding": "input_dim output_dim mask_zero input_length",
     r"(LSTM|GRU|SimpleRNN)(Cell)?|CuDNN.*": f"units reset_after implementation {_CELL} {_RUNNER}",
     r"ConvLSTM.D": f"filters {_WINDOW} {_CELL} {_RUNNER}",
     r"RNN": _RUNNER,
@@ -81,6 +81,20 @@ _ARGUMENTS = {
 }
 """By a pattern of the class: what both generations take, once `configs.py` has adapted it."""
 _ANY_LAYER = re.compile(r"trainable|dtype|.*_(regularizer|constraint)")
+
+
+def without_equivalent(class_name: str, origin: str, setting: str = "") -> str:
+    """What stands for the class of a layer that no later Keras computes, in every message."""
+    return f"{class_name} of {origin}" + (f" with {setting}" if setting else "")
+
+
+def refuse_without_equivalent(model: KerasLayer) -> None:
+    for layer in model.walk():
+        if re.match(r"\w+ of (Keras 1|Theano)", layer.class_name):
+            raise Refused(
+                f"{layer.path} is a {layer.class_name}, which today's Keras lacks: "
+                "write .safetensors for the weights, or pass --stacks-only"
+            )
 
 
 def is_keras_class(layer: KerasLayer) -> bool:

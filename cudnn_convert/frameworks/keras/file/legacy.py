@@ -115,7 +115,7 @@ def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
 
     So names decide where they can. They cannot once a layer was renamed or built twice.
     """
-    units = list(_units(layer))
+    units = list(units_of(layer))
     shares = _by_name(units, weights) if len(units) != 1 else {units[0].name: weights}
     taken = None
     if shares is not None:
@@ -132,11 +132,11 @@ def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
         holder.weights.append(Weight(role, weight.tensor, weight.name, weight.position))
 
 
-def _units(layer: KerasLayer) -> Iterator[KerasLayer]:
+def units_of(layer: KerasLayer) -> Iterator[KerasLayer]:
     """The layers that give their names to the scopes of weights."""
     if any(inner.is_model for inner in layer.walk()):
         for child in layer.layers:
-            yield from _units(child)
+            yield from units_of(child)
     elif _holders(layer):
         yield layer
 

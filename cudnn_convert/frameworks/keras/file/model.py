@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cudnn_convert.checkpoint.checkpoint import ParsedFile
+from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.extras import Extras
 from cudnn_convert.frameworks.keras.read.cells import Defaults
@@ -152,6 +153,10 @@ class KerasFile(ParsedFile):
     training: str = ""
     """What the file holds for going on with training, in words."""
     backend: str = "tensorflow"
+    from_keras_1: bool = False
+    """Its config and weights were translated, and its `version` is that of the first Keras 2."""
+    notes: list[Note] = field(default_factory=list)
+    """What reading it has changed."""
     stated: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What a weights-only file of ours says about its recurrent layers, by path."""
     assets: dict[str, Callable[[], memoryview]] = field(default_factory=dict)

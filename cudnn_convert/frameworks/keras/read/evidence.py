@@ -22,8 +22,13 @@ _LAYER_SETTINGS = (
     *("kernel_size", "strides", "padding", "output_padding", "dilation_rate", "groups"),
     *("axis", "epsilon", "rms_scaling"),
 )
-Shown = dict[Tensor, dict[str, Any]]
+Shown = dict[Tensor | str, dict[str, Any]]
 """By a layer's first weight, its settings."""
+
+
+def _key(layer: KerasLayer, document: KerasFile) -> Tensor | str:
+    """Keras 1's gates are joined anew at each reading, but its names are unique."""
+    return layer.weights[0].name if document.from_keras_1 else layer.weights[0].tensor
 
 
 def use_evidence(
@@ -40,7 +45,7 @@ def use_evidence(
     bare.evidence = f"{file.name} beside the weights"
     for layer in bare.model.walk():
         if layer.builtin and layer.weights:
-            layer.shown = shown.get(layer.weights[0].tensor, {})
+            layer.shown = shown.get(_key(layer, bare), {})
 
 
 def _matching_files(
@@ -88,7 +93,7 @@ def _has_weights(layer: KerasLayer) -> bool:
 def _settings(described: KerasFile) -> Shown:
     ranks = input_ranks(described.model)
     shown = {
-        layer.weights[0].tensor: {
+        _key(layer, described): {
             "class_name": layer.kind,
             "input_rank": ranks.get(layer),
             **{key: layer.config[key] for key in _LAYER_SETTINGS if key in layer.config},
@@ -100,5 +105,5 @@ def _settings(described: KerasFile) -> Shown:
         for half in site.halves:
             if half.holder.kind in CELL_OF:
                 generation = {"keras_version": str(described.major)}
-                shown[half.holder.weights[0].tensor] = half.settings | generation
+                shown[_key(half.holder, described)] = half.settings | generation
     return shown

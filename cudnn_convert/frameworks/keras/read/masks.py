@@ -222,7 +222,7 @@ class MaskFlow:
 
     def _passed_on(self, use: Use, xs: list[_Tensor], masks: Masks) -> Mask | None:
         layer, formulas = use.layer, self.formulas
-        if _makes_mask(layer):
+        if makes_mask(layer):
             value = layer.config.get("mask_value", 0)
             if not isinstance(value, int | float):
                 return formulas.make("Unknown", use)
@@ -261,7 +261,7 @@ class MaskFlow:
         if self.release >= (3,):
             return mask if self.release < ENDS_MASKS else None
         inner = use.layer.layers[0]
-        takes_masks = inner.kind in _PASSING | _SKIP_PADDING or inner.layers or _makes_mask(inner)
+        takes_masks = inner.kind in _PASSING | _SKIP_PADDING or inner.layers or makes_mask(inner)
         if mask and inner.builtin and (not takes_masks or inner.kind in _PASSING_ONLY_IN_KERAS_3):
             self.rejected.add(use)
         if of_step or not mask:
@@ -352,7 +352,7 @@ def is_custom(layer: KerasLayer) -> bool:
     return opaque and layer.class_name != "BatchNormalization"  # opaque with renorm
 
 
-def _makes_mask(layer: KerasLayer) -> bool:
+def makes_mask(layer: KerasLayer) -> bool:
     masks_zero = layer.class_name == "Embedding" and bool(layer.config.get("mask_zero"))
     return masks_zero or layer.kind == "Masking"
 
@@ -363,7 +363,7 @@ def _has_own_mask_code(layer: KerasLayer) -> bool:
 
 def _may_start_mask(layer: KerasLayer) -> bool:
     given = any(ports_in(call.kwargs.get("mask")) for call in layer.calls)
-    return given or _makes_mask(layer) or _has_own_mask_code(layer)
+    return given or makes_mask(layer) or _has_own_mask_code(layer)
 
 
 def _is_distributed(scope: Scope) -> bool:

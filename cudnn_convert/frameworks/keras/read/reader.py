@@ -8,8 +8,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.archive import Archive
@@ -20,9 +18,15 @@ from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
 from cudnn_convert.frameworks.keras.file import extras, legacy, store
-from cudnn_convert.frameworks.keras.file.classes import CONV_LSTM, CONVOLUTIONS
+from cudnn_convert.frameworks.keras.file.keras1.config import is_keras_1_config, parse_keras_1
+from cudnn_convert.frameworks.keras.file.keras1.weights import (
+    are_keras_1_weights,
+    backend_of,
+    translate_weights,
+)
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.parse import load_json, parse_model
+from cudnn_convert.frameworks.keras.file.theano import adapt_theano
 from cudnn_convert.frameworks.keras.read.cells import KERAS_3, defaults_of
 from cudnn_convert.frameworks.keras.read.discover import discover
 from cudnn_convert.frameworks.keras.read.evidence import use_evidence
@@ -47,7 +51,9 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         checkpoint.export_notes.append(Note("dropped", "", document.training))
     if facts.architecture and checkpoint.form in ("archive", "whole model"):
         raise UsageError(f"--architecture is for weights alone, and {path} has its own config")
-    _unflip_theano_kernels(checkpoint, document)
+    if document.backend == "theano" and document.model.is_model:
+        document.notes += adapt_theano(document.model)
+    checkpoint.notes += document.notes
     _report_extras(checkpoint, document)
     read_stacks(checkpoint, document, facts)
     read_others(checkpoint, document)
@@ -143,7 +149,7 @@ def _assemble(file: Hdf5 | Shards, config: dict[str, Any] | None, version: str) 
     root = file.root
     group = root if legacy.has_layer_list(root) else root.groups.get("model_weights", root)
     stored = legacy.read_groups(file, group) if legacy.has_layer_list(group) else None
-    _refuse_keras_1(file, stored, version)
+    _refuse_unnamed_weights(file, stored, version)
     if stored is None and not store.is_store(root):
         found = listed([*root.groups, *root.datasets]) or "nothing"
         raise UnreadableSource(
@@ -152,12 +158,27 @@ def _assemble(file: Hdf5 | Shards, config: dict[str, Any] | None, version: str) 
     # Of the files without a version, only those of Keras 3 name their layers.
     named = any("name" in group.attributes for path, group in root.walk() if "vars/" in path)
     states_generation = bool(version or stored or named or config)
+    old_config = bool(config and is_keras_1_config(config))
+    signature = root.text("keras_version") or group.text("keras_version")
+    old_weights = bool(stored and are_keras_1_weights(stored, signature))
+    old_version = version
+    if old_config or (old_weights and not config):
+        version = "2.0.0"
     version = version or ("2" if stored else "3")
     defaults = defaults_of(version)
     major = 3 if defaults is KERAS_3 else 2
-    model = parse_model(config, major) if config else KerasLayer("", "model", builtin=False)
+    notes: list[Note] = []
+    model = KerasLayer("", "model", builtin=False)
+    if config:
+        model = (
+            parse_keras_1(config, old_version, notes) if old_config else parse_model(config, major)
+        )
     trained = "optimizer_weights" in root.groups
     beside = _extras(file, stored, "" if group is root else "model_weights")
+    backend = group.text("backend") or "tensorflow"
+    if stored and old_weights:
+        backend = backend_of(stored)
+        translate_weights(stored, model)
     try:
         if stored is None:
             tree, trained = store.tidied(extras.without(root, beside))
@@ -180,7 +201,9 @@ def _assemble(file: Hdf5 | Shards, config: dict[str, Any] | None, version: str) 
         states_generation=states_generation,
         training=" and ".join(part for part, present in training.items() if present),
         extras=beside,
-        backend=group.text("backend") or "tensorflow",
+        backend=backend,
+        from_keras_1=old_config or old_weights,
+        notes=notes,
     )
     discover(document)
     return document
@@ -204,29 +227,11 @@ def _report_extras(checkpoint: Checkpoint, document: KerasFile) -> None:
         checkpoint.notes.append(Note("surroundings", "", message))
 
 
-def _refuse_keras_1(file: WeightsFile, stored: KerasLayer | None, version: str) -> None:
+def _refuse_unnamed_weights(file: WeightsFile, stored: KerasLayer | None, version: str) -> None:
     names = [w.name for layer in (stored.layers if stored else ()) for w in layer.weights]
-    old_names = any(re.search(r"_[WU](_[a-z])?(:0)?$|^param_[0-9]+$", name) for name in names)
-    if (
-        re.match(r"[01]\.", version)
-        or "nb_layers" in file.root.attributes
-        or (old_names and not version)
-    ):
+    unnamed = names and not version and all(re.fullmatch(r"param_[0-9]+", name) for name in names)
+    if unnamed or version.startswith("0.") or "nb_layers" in file.root.attributes:
         raise Refused(
-            f"{file.what} was written by Keras 1 or earlier, which had other layers and no cuDNN. "
-            "Keras 2.2 still loads such weights: save them there, and convert that file"
+            f"{file.what} has the unnamed weights of Keras 0.x. Keras 1 still loads them: "
+            "save them there, and convert that file"
         )
-
-
-def _unflip_theano_kernels(checkpoint: Checkpoint, document: KerasFile) -> None:
-    """Theano convolves where the other backends correlate."""
-    if document.backend != "theano" or not document.model.is_model:
-        return
-    for layer in document.model.walk():
-        if layer.kind in CONVOLUTIONS | CONV_LSTM:
-            for weight in layer.weights:
-                if weight.role != "bias":
-                    axes = tuple(range(weight.tensor.ndim - 2))
-                    flip = functools.partial(np.flip, axis=axes)
-                    weight.tensor = weight.tensor.derive(flip, weight.tensor.shape)
-            checkpoint.notes.append(Note("changed", layer.path, "Theano's kernels are flipped"))

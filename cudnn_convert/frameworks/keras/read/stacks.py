@@ -22,7 +22,7 @@ from cudnn_convert.rnn.stack import Layers, Stack
 
 IDLE = "cudnn_convert_backwards_only"
 """The name of a wrapped layer whose forward output nothing uses."""
-_LOOKS_RECURRENT = re.compile(r"recurrent_kernel|(^|/)cell/")
+_LOOKS_RECURRENT = re.compile(r"recurrent_kernel|(^|/)cell/|_U_[iz](_[0-9]+)?(:0)?$")
 EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
 _FACT_KEYS = (*EQUATION_KEYS, "go_backwards")
 

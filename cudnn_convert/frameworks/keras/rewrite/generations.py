@@ -12,7 +12,7 @@ from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.keras.file import naming
 from cudnn_convert.frameworks.keras.file.classes import snake_case
 from cudnn_convert.frameworks.keras.file.graph import bound_inputs, layers_by_depth
-from cudnn_convert.frameworks.keras.file.known import refuse_unknown
+from cudnn_convert.frameworks.keras.file.known import refuse_unknown, refuse_without_equivalent
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
 from cudnn_convert.frameworks.keras.read.cells import KERAS_3, TF_2
 from cudnn_convert.frameworks.keras.read.masks import ENDS_MASKS, UNITES_MASKS, MaskFlow
@@ -38,7 +38,8 @@ def adapt_model(
     model = document.model
     if major == 2 or not model.envelope.get("build_config"):
         yield from configs.supply_input(model)
-    crossing = document.major != major
+    refuse_without_equivalent(model)
+    crossing = document.major != major or document.from_keras_1
     _settle_release(document, facts)
     for layer in model.walk() if document.container == "legacy" else ():
         if not layer.builtin and layer.config.get("lora_rank"):
@@ -62,7 +63,7 @@ def adapt_model(
     precision.state_dtype(model)
     yield from naming.rename(model)
     for layer in model.walk():
-        if layer.kind == "Functional" and (crossing or major == 3):
+        if layer.kind == "Functional" and (crossing or major == 3 or document.backend == "theano"):
             yield from _reorder(layer)
             _name_clashing_operations(layer)
     if crossing:

@@ -40,18 +40,18 @@ __all__ = ["check_structure", "rewrite"]
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     assert isinstance(source.document, KerasFile)
     form, layout = form_for(destination, options), options.layout or "gemm"
-    _refuse_what_cannot_be_written(source, source.document, form, layout)
-    with reading(source.path):  # a config may hold anything
-        may_copy = unchanged.may_be_copied(source, source.document, form, options)
-    if may_copy and (form is Form.LISTS or not source.document.model.is_model):
-        return unchanged.copy(source, source.document, destination)
-    _refuse_lost_members(source.document, form)
     for stack in source.stacks:
         # The direction changes no weight, and a layer that keeps its layout keeps its weights.
         keys = EQUATION_KEYS if stack.layout == layout else ()
         source.facts.about(stack.name).dismiss("go_backwards", *keys)
         if not source.document.states_generation:
             source.facts.about(stack.name).dismiss("keras_version")
+    _refuse_what_cannot_be_written(source, source.document, form, layout)
+    with reading(source.path):  # a config may hold anything
+        may_copy = unchanged.may_be_copied(source, source.document, form, options)
+    if may_copy and (form is Form.LISTS or not source.document.model.is_model):
+        return unchanged.copy(source, source.document, destination)
+    _refuse_lost_members(source.document, form)
     with reading(source.path):
         document, sites = _working_copy(source.document, source.stacks)
         dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
@@ -96,6 +96,11 @@ def _refuse_what_cannot_be_written(
         raise Refused(f"the CuDNN layer in {listed(stuck)} cannot be replaced: {cause}")
     if document.model.is_model:
         return
+    if document.from_keras_1 and (kept := _untranslated(document)):
+        raise Refused(
+            f"{source.path} is of Keras 1, and only its config shows what {listed(kept)} would be "
+            "in Keras 2: pass the output of to_json() with --architecture"
+        )
     own = Form.LISTS if document.container == "legacy" else Form.TREE
     if form is not own and not (form is Form.ARCHIVE and document.has_config and own is Form.TREE):
         rest = " (not .weights.h5)" * (own is Form.LISTS)
@@ -108,6 +113,12 @@ def _refuse_what_cannot_be_written(
         raise Refused(
             f"{source.path} files its weights by class: pass --architecture to change one"
         )
+
+
+def _untranslated(document: KerasFile) -> list[str]:
+    """Keras 2 takes all but the kernels of convolutions as they are."""
+    weights = (weight for layer in document.model.layers for weight in layer.weights)
+    return [weight.name for weight in weights if weight.tensor.ndim > 3]
 
 
 def _refuse_lost_members(document: KerasFile, form: Form) -> None:

@@ -39,6 +39,8 @@ def may_be_copied(source: Checkpoint, document: KerasFile, form: Form, options: 
     if any(stack.layout != (options.layout or "gemm") for stack in source.stacks):
         return False
     model = document.model
+    if document.from_keras_1:
+        return False
     if not model.is_model:
         return True
     if replicated_model(model):
@@ -63,6 +65,8 @@ def training_state(before: KerasFile, after: KerasFile, form: Form) -> Extras | 
     """That of a Keras 2 .h5, if it still fits: it goes by the weights' order and layers' names."""
     old, new = before.model, after.model
     if (before.container, before.major, form) != ("legacy", 2, Form.LISTS) or not before.training:
+        return None
+    if before.from_keras_1:
         return None
     renamed = not {layer.name for layer in old.layers} <= {layer.name for layer in new.layers}
     if renamed or _tensors(old) != _tensors(new) or not legacy.loads_as_read(before):
