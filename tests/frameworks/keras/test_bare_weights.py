@@ -197,7 +197,9 @@ def sharded(tmp_path):
 
 def test_sharded_weights_are_read_through_their_index(sharded, tmp_path):
     index = tmp_path / "s.weights.json"
-    assert_stack_runs(index, sharded, facts=STANDARD, source_format="keras-h5")
+    assert_stack_runs(
+        index, sharded, facts=STANDARD | {"go_backwards": False}, source_format="keras-h5"
+    )
     cudnn_convert.convert(index, tmp_path / "one.weights.h5", source_format="keras-h5")
     clone = keras.models.clone_model(sharded)
     clone.load_weights(tmp_path / "one.weights.h5")

@@ -68,7 +68,7 @@ class _Translator:
                 config = config | {"dim_ordering": self._common_ordering(name)}
             class_name, config = translate_layer(class_name, config, dropped)
         except NoEquivalent as what:
-            kept = {key: config[key] for key in ("name", "batch_input_shape") if key in config}
+            kept = {k: v for k, v in config.items() if k in ("name", "batch_input_shape")}
             return without_equivalent(class_name, "Keras 1", str(what)), kept
         if dropped:
             message = f"its {listed(dropped)}, which only training in Keras 1 used"
