@@ -70,8 +70,12 @@ def write_forward(
     return owner.method("\n".join([*lines, *f.lines()]))
 
 
+def _is_state(value: Value) -> bool:
+    return any(value is state.input for state in value.graph.states)
+
+
 def _parameter_name(value: Value, nesting: int) -> str:
-    if not nesting or any(value is state.input for state in value.graph.states):
+    if not nesting or _is_state(value):
         return value.name
     return "mask" if value.dtype.kind == "b" else "inputs"
 
@@ -181,6 +185,7 @@ class _Walk:
             for x in dict.fromkeys(x for node in nodes for x in node.used_values())
             if x not in own and x not in f.graph.weights and x not in f.graph.literals
         ]
+        inputs.sort(key=_is_state)
         outputs = [
             y for y in made if f.uses[y] > inner_uses[y] or self._is_measured_outside(y, nodes)
         ]
