@@ -248,7 +248,7 @@ class _Survey:
         )
 
     def _refusal(self, path: bytes, why: str) -> UnreadableSource:
-        return UnreadableSource(f"{self._what}: {_text(path)} {why}, which Keras never writes")
+        return UnreadableSource(f"{self._what}: {_text(path)} {why}, which no checkpoint needs")
 
 
 def _attribute_names(handle: Any) -> tuple[str, ...]:
