@@ -17,7 +17,8 @@ from cudnn_convert.frameworks import FORMATS
 from cudnn_convert_cli.main import command
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("examples/**/README.md")), *ROOT.glob("docs/*.md")]
+EXAMPLES = sorted(ROOT.glob("examples/**/README.md"))
+PAGES = [ROOT / "README.md", *EXAMPLES, *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -55,6 +56,14 @@ def test_an_examples_commands_work(shell, page):
     if page.parent.name == "core-ml" and not importlib.util.find_spec("coremltools"):
         pytest.skip("coremltools is not installed")
     done = shell("".join(blocks(page, "sh")))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tasks/*.md")), ids=lambda p: p.stem)
+def test_a_tasks_commands_work(shell, page):
+    scripts = [f"python - <<'END'\n{code}END\n" for code in blocks(page, "python")]
+    done = shell("".join(blocks(page, "sh") + scripts))
     assert done.returncode == 0, done.stderr
     assert done.stdout
 

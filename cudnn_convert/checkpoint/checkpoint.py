@@ -67,7 +67,7 @@ class Checkpoint:
     """What the graph computes besides its stacks: other layers, masks, lengths, initial states.
     A model of the bare stacks would lack it."""
     model_route: str = ""
-    """How to get the whole model as ONNX, where we do not write that ourselves."""
+    """How to get the whole model, where this file alone does not give it."""
     facts: Facts = field(default_factory=Facts)
     """What the user said about the file, and what is still open. Writers ask it too."""
     document: ParsedFile | None = None

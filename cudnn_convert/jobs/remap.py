@@ -62,10 +62,11 @@ def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
     if source.tensors:
         others = f"{counted(len(source.tensors), 'other tensor')} ({listed(list(source.tensors))})"
         if not options.stacks_only:
+            fits_torch = not any(stack.known_departures() for stack in stacks)
+            keeping = ", or write .safetensors to keep every weight" if fits_torch else ""
             raise Refused(
                 f"{target.name} would hold the recurrent stacks alone and leave out {others}. "
-                "Pass --stacks-only to accept that, or write .safetensors to keep everything"
-                + route
+                f"Pass --stacks-only to accept that{keeping}{route}"
             )
         notes.append(Note("dropped", "", f"{others}, as asked"))
     return Export(source, stacks, {}, [], notes)

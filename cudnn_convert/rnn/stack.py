@@ -242,7 +242,12 @@ class Stack:
             departures.append("a projection")
         if not departures:
             return
-        message = f"{self.name} has {' and '.join(departures)}, which {target} cannot express"
+        message = (
+            f"the recurrent layer {self.name} has {' and '.join(departures)}, "
+            f"which {target} cannot express"
+        )
+        if not self.variant.opaque:
+            message += ". ONNX (.onnx) and PyTorch source (.py) can"
         for key, usual in (("recurrent_activation", "sigmoid"), ("activation", "tanh")):
             is_unusual = getattr(self.variant, key) != getattr(Variant(), key)
             if is_unusual and self.origins.get(key) in ("assumed", "inferred"):

@@ -67,6 +67,9 @@ def read_others(checkpoint: Checkpoint, document: KerasFile) -> None:
             message += ", nor their strides, padding, groups and epsilon"
         if not document.has_config:
             message += "; --architecture does"
+            checkpoint.model_route = (
+                "For the whole model, pass its to_json() file with --architecture"
+            )
         checkpoint.export_notes.append(Note("surroundings", "", message))
 
 

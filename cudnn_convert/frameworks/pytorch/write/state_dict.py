@@ -87,11 +87,7 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
 
 
 def _require_torch_form(stack: Stack) -> None:
-    try:
-        stack.require_standard("torch.nn")
-    except Refused as refusal:
-        advice = "Convert to a .py file instead: PyTorch source gets a class for such a cell"
-        raise Refused(f"{refusal}. {advice}") from None
+    stack.require_standard("torch.nn")
     if stack.shape.proj_size >= stack.shape.hidden_size:
         raise Refused(
             f"{stack.name} projects {stack.shape.hidden_size} units to {stack.shape.proj_size}, "

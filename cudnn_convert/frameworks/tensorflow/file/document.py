@@ -129,6 +129,7 @@ def variable_name(node: str) -> str:
 def training_note(keys: list[str]) -> list[Note]:
     names = [key.removesuffix(object_graph.VALUE) for key in keys]
     message = (
-        f"{counted(len(names), 'tensor')} of training state or stale copies ({listed(names, 3)})"
+        f"{counted(len(names), 'tensor')} that no prediction depends on, such as an optimizer's "
+        f"state, a counter or a second copy of converted weights ({listed(names, 3)})"
     )
     return [Note("dropped", "", message)] if names else []
