@@ -1,6 +1,7 @@
 """The recorded cases in tests/data, and torch.nn as the judge of converted weights."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -111,7 +112,7 @@ def run_in_torch(state, stack, x):
 def assert_recorded_outputs(recorded, source, scratch, facts=None, **options):
     """Exports `source` to safetensors; torch.nn must give each of the case's recorded outputs.
 
-    A recorded stack may have become a run of stacks, and a bidirectional layer two halves.
+    Stacks are matched by name. A case's only stack may have become a run of stacks, or two halves.
     """
     from safetensors.torch import load_file
 
@@ -121,24 +122,36 @@ def assert_recorded_outputs(recorded, source, scratch, facts=None, **options):
     facts = recorded.facts if facts is None else facts
     report = cudnn_convert.convert(source, path, facts=facts, force=True, **options)
     state = load_file(path)
-    for index, due in enumerate(recorded.stacks):
+    for index, stacks in enumerate(_by_recorded_name(recorded, report.stacks)):
         x, y = recorded.probe(index)
-        errors = [error(output, y) for output in _outputs(state, report.stacks, x)]
-        assert min(errors, default=np.inf) <= recorded.tolerance, due["name"]
+        errors = [error(output, y) for output in _outputs(state, stacks, x)]
+        assert min(errors, default=np.inf) <= recorded.tolerance, recorded.stacks[index]["name"]
     return report
 
 
+def _by_recorded_name(recorded, stacks):
+    """For each recorded stack, those that it has become."""
+    names = [stack["name"] for stack in recorded.stacks]
+    if len(names) == 1:
+        return [stacks]
+    # TensorFlow puts the model's name before a layer's, and may number it.
+    groups = [
+        [stack for stack in stacks if stack.name == name]
+        or [stack for stack in stacks if re.fullmatch(rf".*/{re.escape(name)}(_\d+)?", stack.name)]
+        for name in names
+    ]
+    if any(groups):
+        return groups
+    assert len(stacks) == len(names)  # the file holds none of the names, so the order decides
+    return [[stack] for stack in stacks]
+
+
 def _outputs(state, stacks, x):
-    for start in range(len(stacks)):
-        y, halves = x, []
-        for stack in stacks[start:]:
-            if stack.input_size == y.shape[2]:
-                y = run_in_torch(state, stack, y)
-                yield y
-            else:
-                break
-        for stack in stacks[start : start + 2]:
-            if stack.input_size == x.shape[2]:
-                halves.append(run_in_torch(state, stack, x))
-        if len(halves) == 2:
-            yield np.concatenate(halves, axis=2)
+    """Of all the stacks one after another, and of two as the halves of a bidirectional layer."""
+    if len(stacks) == 2 and all(stack.input_size == x.shape[2] for stack in stacks):
+        yield np.concatenate([run_in_torch(state, stack, x) for stack in stacks], axis=2)
+    for stack in stacks:
+        if stack.input_size != x.shape[2]:
+            return
+        x = run_in_torch(state, stack, x)
+    yield x
