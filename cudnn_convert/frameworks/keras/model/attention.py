@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction
 from cudnn_convert.frameworks.keras.model.elementwise import dropped_out, masked_softmax, number
 from cudnn_convert.frameworks.keras.model.masks import zeroed
 from cudnn_convert.frameworks.keras.read.layers import ATTENTION_PARTS
@@ -18,13 +18,13 @@ _STRIPS_MASKS = (3, 8)
 """From then, MultiHeadAttention takes the masks off its inputs, and ignores `query_mask`."""
 
 
-def _attention(at: KerasCall) -> list[Flow]:
-    query, value, *rest = (flow.value.cast(at.builder.dtype) for flow in at.flows)
+def _attention(at: KerasCall) -> list[KerasTensor]:
+    query, value, *rest = (tensor.value.cast(at.builder.dtype) for tensor in at.inputs)
     if query.rank != 3 or value.rank != 3:
         raise ShapeError(f"it takes two batches of sequences, not {query} and {value}")
-    query_mask, value_mask = (None if at.is_mask_off else flow.mask for flow in at.flows[:2])
+    query_mask, value_mask = (None if at.is_mask_off else tensor.mask for tensor in at.inputs[:2])
     if given := at.keyword("mask"):
-        query_mask, value_mask = (flow and flow.value.cast(BOOL) for flow in given[:2])
+        query_mask, value_mask = (tensor and tensor.value.cast(BOOL) for tensor in given[:2])
     scores = _scores(at, query, rest[0] if rest else value)
     allowed = value_mask and shaping.unsqueeze(value_mask, 1)
     if any([at.option("causal"), at.keyword("use_causal_mask")]):
@@ -35,8 +35,8 @@ def _attention(at: KerasCall) -> list[Flow]:
     weights = dropped_out(at, weights, Dropout(number(at, "dropout", 0)))
     y = weights.op("MatMul", value)
     y = zeroed(y, shaping.unsqueeze(query_mask, 2)) if query_mask else y
-    result = Flow(y, query_mask if at.onward_follows_argument else at.flows[0].mask)
-    return [result, Flow(weights)] if at.keyword("return_attention_scores") else [result]
+    result = KerasTensor(y, query_mask if at.onward_follows_argument else at.inputs[0].mask)
+    return [result, KerasTensor(weights)] if at.keyword("return_attention_scores") else [result]
 
 
 def _scores(at: KerasCall, query: Value, key: Value) -> Value:
@@ -62,10 +62,10 @@ def _causal(query: Value, value: Value) -> Value:
     return functional.positions(value, 1, 2).op("LessOrEqual", functional.positions(query, 1, 3))
 
 
-def _multi_head(at: KerasCall) -> list[Flow]:
+def _multi_head(at: KerasCall) -> list[KerasTensor]:
     at.ignore("num_heads", "value_dim", "dropout", "output_shape", "flash_attention")
     at.ignore("query_shape", "key_shape", "value_shape")
-    query, value, key = at.flows[0], at.keyword("value"), at.keyword("key")
+    query, value, key = at.inputs[0], at.keyword("value"), at.keyword("key")
     x = query.value
     if x.rank != 3 or value.value.rank != 3 or at.option("attention_axes") not in (None, 1, [1]):
         raise Unsupported("attention over other axes than time")
@@ -87,22 +87,22 @@ def _multi_head(at: KerasCall) -> list[Flow]:
     kept = dropped_out(at, weights, Dropout(number(at, "dropout", 0)))
     joined = shaping.swap(kept.op("MatMul", _heads(at, "value", value.value)), 1, 2)
     y = _projected(at, "output", shaping.regroup(joined, 2, 4), 2)
-    return [Flow(y, onward), Flow(weights)] if shown else [Flow(y, onward)]
+    return [KerasTensor(y, onward), KerasTensor(weights)] if shown else [KerasTensor(y, onward)]
 
 
-def _padding_masks(at: KerasCall, flows: list[Flow | None]) -> list[Value]:
+def _padding_masks(at: KerasCall, tensors: list[KerasTensor | None]) -> list[Value]:
     """Those of the query, the value and the key, to broadcast to (batch, query, value)."""
     masks = []
-    for role, flow in zip(("query", "value", "key"), flows, strict=True):
-        mask = flow.mask if flow and at.release >= (2, 10) else None
+    for role, tensor in zip(("query", "value", "key"), tensors, strict=True):
+        mask = tensor.mask if tensor and at.release >= (2, 10) else None
         given = at.keyword(f"{role}_mask")
         if given and not (role == "query" and at.release >= _STRIPS_MASKS):
             mask = given.value
         if mask:
             masks.append(shaping.unsqueeze(mask.cast(BOOL), 2 if role == "query" else 1))
     if at.release >= _STRIPS_MASKS:
-        for flow in filter(None, flows):
-            flow.mask = None
+        for tensor in filter(None, tensors):
+            tensor.mask = None
     return masks
 
 

@@ -15,7 +15,12 @@ from cudnn_convert.core.arrays import FLOAT32, DType
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
-from cudnn_convert.frameworks.keras.model.calls import Choices, Flow, ModelContext, flat
+from cudnn_convert.frameworks.keras.model.calls import (
+    KerasTensor,
+    ModelContext,
+    PlaceholderChoices,
+    flat,
+)
 from cudnn_convert.frameworks.keras.model.placeholder_facts import choose_masks, choose_shapes
 from cudnn_convert.frameworks.keras.model.placeholders import output_names
 from cudnn_convert.frameworks.keras.model.releases import with_release
@@ -38,7 +43,7 @@ class _Plan:
     document: KerasFile
     model: KerasLayer
     shapes: Sequence[Dims | None]
-    choices: Choices = field(default_factory=Choices)
+    choices: PlaceholderChoices = field(default_factory=PlaceholderChoices)
     ids: Container[int] = ()
     """The inputs that index an embedding."""
     on_trial: bool = False
@@ -66,7 +71,7 @@ def build(source: Checkpoint, options: Options) -> Builder:
 
 
 def _with_placeholder_facts(plan: _Plan) -> _Plan:
-    def build_with(choices: Choices) -> ModelContext:
+    def build_with(choices: PlaceholderChoices) -> ModelContext:
         return _build(replace(plan, choices=choices))
 
     first, facts = _build(plan), plan.source.facts
@@ -145,19 +150,21 @@ def _build(plan: _Plan) -> ModelContext:
     builder = Builder(replace(plan.source, document=document), plan.options)
     repeating = repeating_layers(document, MaskFlow.of(model, document.release), plan.source.facts)
     context = ModelContext(builder, document, repeating, plan.choices, plan.on_trial)
-    flows = []
+    tensors = []
     for index, (layer, dims) in enumerate(zip(input_layers(model), plan.shapes, strict=True)):
         dtype = builder.layer(layer.name, "InputLayer", _input_type, layer, index in plan.ids)
         if dims and dims[0] == "batch" and len(dims) > 1 and dims[1] is None:
             dims = ["batch", f"time{index or ''}", *dims[2:]]
-        flows.append(Flow(builder.input(layer.name, dims, None if builder.failures else dtype)))
-    results = run_model(context, model, flows)
+        tensors.append(
+            KerasTensor(builder.input(layer.name, dims, None if builder.failures else dtype))
+        )
+    results = run_model(context, model, tensors)
     if not builder.failures:
         names = [port.layer for port in ports_in(model.outputs)]
         outputs = flat(results)
         last = model.layers[-1].name if model.layers else "output"
-        for name, flow in zip(names or [last] * len(outputs), outputs, strict=True):
-            builder.output(name, flow.value)
+        for name, tensor in zip(names or [last] * len(outputs), outputs, strict=True):
+            builder.output(name, tensor.value)
     return context
 
 

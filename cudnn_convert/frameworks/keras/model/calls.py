@@ -26,7 +26,7 @@ _IDLE_OPTION = re.compile(
 _FLOAT_POLICY = re.compile(r"(mixed_)?b?float(16|32|64)|_?infer")
 
 
-class Flow:
+class KerasTensor:
     """A tensor, and the mask that Keras attaches to it.
 
     A few layers change the mask on their input, which then holds for every later use of it.
@@ -44,15 +44,15 @@ class Flow:
     def mask(self, mask: Value | None) -> None:
         self._attached["mask"] = mask
 
-    def alias(self, value: Value) -> Flow:
+    def alias(self, value: Value) -> KerasTensor:
         """For a layer that returns its input itself at inference: a change of mask hits both."""
-        other = Flow(value)
+        other = KerasTensor(value)
         other._attached = self._attached
         return other
 
 
 @dataclass(frozen=True)
-class Choices:
+class PlaceholderChoices:
     """What a pass takes the placeholders' outputs to be, by their names."""
 
     ranks: Mapping[str, int] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class ModelContext:
     document: KerasFile
     repeating: list[KerasLayer]
     """The Bidirectional layers that repeat an output at padded steps, although most give zeros."""
-    choices: Choices
+    choices: PlaceholderChoices
     on_trial: bool = False
     """Whether axes are free that the file fixes: a layer that needs their size must fail."""
     ids: list[Value] = field(default_factory=list)
@@ -191,15 +191,15 @@ class KerasCall:
         return self.weight(role) if self.option(flag, True) else None
 
     @property
-    def flows(self) -> list[Flow]:
+    def inputs(self) -> list[KerasTensor]:
         return flat(self.args)
 
     @property
     def raw(self) -> Value:
         """The one input, in its own type."""
-        if len(self.flows) != 1:
-            raise ShapeError(f"it takes one input, not {len(self.flows)}")
-        return self.flows[0].value
+        if len(self.inputs) != 1:
+            raise ShapeError(f"it takes one input, not {len(self.inputs)}")
+        return self.inputs[0].value
 
     @property
     def x(self) -> Value:
@@ -211,7 +211,7 @@ class KerasCall:
         """What the layer works with: the one that was passed, or else the first input's."""
         if given := flat(self.keyword("mask")):
             return given[0].value.cast(BOOL)
-        return None if self.is_mask_off else self.flows[0].mask
+        return None if self.is_mask_off else self.inputs[0].mask
 
     @property
     def is_mask_off(self) -> bool:
@@ -227,7 +227,7 @@ class KerasCall:
     def onward_mask(self) -> Value | None:
         """What a layer that keeps masks puts on its output."""
         mask = self.mask
-        return mask if self.onward_follows_argument else self.flows[0].mask
+        return mask if self.onward_follows_argument else self.inputs[0].mask
 
     def require_sizes(self, x: Value, *axes: int) -> None:
         if self.context.on_trial and any(x.shape[axis] is None for axis in axes):
@@ -243,36 +243,36 @@ class KerasCall:
         self.builder.notes.append(Note("hint", self.layer.path, message))
 
 
-LayerFunction = Callable[[KerasCall], Value | Flow | list[Flow]]
+LayerFunction = Callable[[KerasCall], Value | KerasTensor | list[KerasTensor]]
 """A bare value has no mask."""
 
 
 def keeping_mask(function: Callable[[KerasCall], Value], since: int = 0) -> LayerFunction:
     """For a layer that hands its input's mask on, from that major release."""
 
-    def apply(at: KerasCall) -> Flow:
+    def apply(at: KerasCall) -> KerasTensor:
         y, mask = function(at), at.onward_mask if at.release[0] >= since else None
         # Keras 2's Dropout and Identity copy their input. The others return that very tensor.
         copies = at.release < (3,) and re.fullmatch(r"(Spatial)?Dropout.*|Identity", at.layer.kind)
         is_input = y.name == at.raw.name and not copies
-        return at.flows[0].alias(y) if is_input else Flow(y, mask)
+        return at.inputs[0].alias(y) if is_input else KerasTensor(y, mask)
 
     return apply
 
 
-def flat(nested: Any) -> list[Flow]:
+def flat(nested: Any) -> list[KerasTensor]:
     """In the order in which Keras flattens lists and dicts. Anything else is no tensor."""
-    if isinstance(nested, Flow):
+    if isinstance(nested, KerasTensor):
         return [nested]
     if isinstance(nested, dict):
         nested = [nested[key] for key in sorted(nested)]
-    return [flow for item in nested for flow in flat(item)] if isinstance(nested, list) else []
+    return [tensor for item in nested for tensor in flat(item)] if isinstance(nested, list) else []
 
 
 def _only_tensors(nested: Any) -> bool:
     if isinstance(nested, dict | list):
         return all(map(_only_tensors, nested.values() if isinstance(nested, dict) else nested))
-    return isinstance(nested, Flow) or _is_unset(nested)
+    return isinstance(nested, KerasTensor) or _is_unset(nested)
 
 
 def _is_unset(value: object) -> bool:

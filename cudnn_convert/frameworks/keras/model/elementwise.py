@@ -10,8 +10,8 @@ from cudnn_convert.core.arrays import FLOAT16, FLOAT32, Array, is_float
 from cudnn_convert.frameworks.keras.file.classes import is_builtin
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.model.calls import (
-    Flow,
     KerasCall,
+    KerasTensor,
     LayerFunction,
     flat,
     keeping_mask,
@@ -46,7 +46,7 @@ def activate(at: KerasCall, x: Value, key: str = "activation") -> Value:
     given = at.option(key)
     if is_activation_layer(given):
         kind = given["class_name"]
-        inner = KerasCall(at.context, KerasLayer(kind, kind, given["config"]), [Flow(x)], {})
+        inner = KerasCall(at.context, KerasLayer(kind, kind, given["config"]), [KerasTensor(x)], {})
         y = ACTIVATION_LAYERS[kind](inner)
         inner.refuse_unread()
         return y
@@ -67,18 +67,18 @@ def _dense(at: KerasCall) -> Value:
     return activate(at, apply(record, at.x))
 
 
-def _embedding(at: KerasCall) -> Flow:
+def _embedding(at: KerasCall) -> KerasTensor:
     (record,) = at.take_records("output_dim")
     at.context.ids.append(at.raw)
     # onnxruntime compares only the usual types.
     ids = at.raw if at.raw.dtype.name in ("int32", "int64") else at.raw.cast(FLOAT32)
-    return Flow(apply(record, at.raw), differs(ids, 0) if at.option("mask_zero") else None)
+    return KerasTensor(apply(record, at.raw), differs(ids, 0) if at.option("mask_zero") else None)
 
 
-def _masking(at: KerasCall) -> Flow:
+def _masking(at: KerasCall) -> KerasTensor:
     at.keyword("mask")
     mask = any_along(differs(at.x, number(at, "mask_value", 0)), [-1])
-    return Flow(zeroed(at.x, shaping.unsqueeze(mask, -1)), mask)
+    return KerasTensor(zeroed(at.x, shaping.unsqueeze(mask, -1)), mask)
 
 
 def _unchanged(at: KerasCall) -> Value:
@@ -165,7 +165,8 @@ def stated_axes(at: KerasCall) -> list[int]:
 
 
 def _rescaling(at: KerasCall) -> Value:
-    return at.x * constant(at, at.option("scale")) + constant(at, at.option("offset", 0))
+    y, offset = at.x * constant(at, at.option("scale")), at.option("offset", 0)
+    return y if offset == 0 else y + constant(at, offset)
 
 
 def constant(at: KerasCall, numbers: Any) -> Value:

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along, zeroed
 from cudnn_convert.frameworks.keras.model.normalisation import unit_norm
 from cudnn_convert.graph import shaping
@@ -18,8 +18,8 @@ from cudnn_convert.graph.nodes import ShapeError, Value
 _UNITES_MASKS = (3, 4)
 
 
-def alike(at: KerasCall, values: Sequence[Value]) -> list[Value]:
-    """Integers stay so among their like."""
+def in_one_type(at: KerasCall, values: Sequence[Value]) -> list[Value]:
+    """Integers of one type stay integers. Any other mixture becomes floating-point."""
     if len({value.dtype for value in values}) == 1 and not is_float(values[0].dtype):
         return list(values)
     return [value.cast(at.builder.dtype) for value in values]
@@ -32,33 +32,33 @@ def _fold(kind: str, values: Sequence[Value]) -> Value:
 def _require_same_steps(
     at: KerasCall, values: Sequence[Value], except_axis: int | None = None
 ) -> None:
-    """A free axis that meets a fixed one is not free."""
+    """An axis that is merged with a fixed one cannot be freed."""
     for axis in range(1, values[0].rank):
         if axis != except_axis and any((value.shape[axis] or 0) > 1 for value in values):
             for value in values:
                 at.require_sizes(value, axis)
 
 
-def _arithmetic(kind: str, at: KerasCall) -> Flow:
-    rank = max(flow.value.rank for flow in at.flows)
+def _arithmetic(kind: str, at: KerasCall) -> KerasTensor:
+    rank = max(tensor.value.rank for tensor in at.inputs)
     values = [
         shaping.unsqueeze(x, *range(1, 1 + rank - x.rank))
-        for x in alike(at, [flow.value for flow in at.flows])
+        for x in in_one_type(at, [tensor.value for tensor in at.inputs])
     ]
     _require_same_steps(at, values)
-    masks = [flow.mask for flow in at.flows]
+    masks = [tensor.mask for tensor in at.inputs]
     present = [mask for mask in masks if mask]
     if at.release < _UNITES_MASKS:
         mask = _fold("And", present) if present and at.release < (3,) else None
     else:
         mask = _fold("Or", present) if all(masks) else None
         if present and kind in ("Mul", "Max", "Min"):
-            if any(flow.value.rank != rank for flow in at.flows if flow.mask):
+            if any(tensor.value.rank != rank for tensor in at.inputs if tensor.mask):
                 raise ShapeError("an input with a mask has fewer axes than the others")
-            return Flow(_skipping_masked(kind, values, masks, mask), mask)
+            return KerasTensor(_skipping_masked(kind, values, masks, mask), mask)
     if kind == "Mean":
-        return Flow(_fold("Add", values).cast(at.builder.dtype) / len(values), mask)
-    return Flow(_fold(kind, values), mask)
+        return KerasTensor(_fold("Add", values).cast(at.builder.dtype) / len(values), mask)
+    return KerasTensor(_fold(kind, values), mask)
 
 
 def _skipping_masked(
@@ -78,16 +78,16 @@ def _skipping_masked(
     return y
 
 
-def _concatenate(at: KerasCall) -> Flow:
-    values = alike(at, [flow.value for flow in at.flows])
+def _concatenate(at: KerasCall) -> KerasTensor:
+    values = in_one_type(at, [tensor.value for tensor in at.inputs])
     axis = shaping.axis_of(values[0], at.option("axis", -1))
     y = shaping.concat(values, axis)
     _require_same_steps(at, values, axis)
-    if not any(flow.mask for flow in at.flows) or (3,) <= at.release < _UNITES_MASKS:
-        return Flow(y)
+    if not any(tensor.mask for tensor in at.inputs) or (3,) <= at.release < _UNITES_MASKS:
+        return KerasTensor(y)
     parts = []
-    for flow in at.flows:
-        x, mask = flow.value, flow.mask
+    for tensor in at.inputs:
+        x, mask = tensor.value, tensor.mask
         full = shaping.sizes(x)
         if mask and mask.rank == x.rank:
             parts.append(mask)
@@ -96,7 +96,7 @@ def _concatenate(at: KerasCall) -> Flow:
             parts.append(shaping.expand(narrow, [*full[:-1], 1]))
     if axis != y.rank - 1:
         parts = [_along_features(at, part, keep=True) for part in parts]
-    return Flow(y, _along_features(at, shaping.concat(parts, axis)))
+    return KerasTensor(y, _along_features(at, shaping.concat(parts, axis)))
 
 
 def _along_features(at: KerasCall, mask: Value, keep: bool = False) -> Value:
@@ -104,14 +104,14 @@ def _along_features(at: KerasCall, mask: Value, keep: bool = False) -> Value:
 
 
 def _dot(at: KerasCall) -> Value:
-    left, right = (flow.value.cast(at.builder.dtype) for flow in at.flows)
+    left, right = (tensor.value.cast(at.builder.dtype) for tensor in at.inputs)
     axes = at.option("axes")
     first, second = map(
         shaping.axis_of, (left, right), axes if isinstance(axes, list) else [axes] * 2
     )
     if not first or not second or max(left.rank, right.rank) > 3:
         raise ShapeError(
-            f"it takes inputs of 2 or 3 axes and spares the batch, not {left} and {right}"
+            f"it takes inputs of 2 or 3 axes, and no axis 0 in `axes`, not {left} and {right}"
         )
     if left.shape[first] or right.shape[second]:
         at.require_sizes(left, first)

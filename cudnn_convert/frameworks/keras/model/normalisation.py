@@ -30,7 +30,8 @@ def _spread(at: KerasCall, values: Tensor | Value, axes: Sequence[int], label: s
         return shaping.reshape(weight, [1])
     if weight.rank == x.rank:
         return weight
-    return shaping.unsqueeze(weight, *(axis for axis in range(x.rank) if axis not in axes))
+    others = (axis - axes[0] for axis in range(axes[0], x.rank) if axis not in axes) if axes else ()
+    return shaping.unsqueeze(weight, *others)
 
 
 def _statistic(at: KerasCall, role: str) -> Value:
@@ -45,12 +46,11 @@ def _batch_norm(at: KerasCall) -> Value:
     if at.records and not at.context.never_trains:
         return apply(at.take_records(*_IN_THE_RECORD)[0], at.x)
     # torch.nn has no module for several axes, or for statistics that stay while the scale trains.
-    if not at.records and at.builder.current.trainable:
+    mean, variance = _statistic(at, "moving_mean"), _statistic(at, "moving_variance")
+    if at.builder.current.trainable and not at.context.never_trains:
         at.hint("it normalises several axes: training will not update its statistics")
-    mean, variance = (
-        _spread(at, _statistic(at, role), axes, role) for role in ("moving_mean", "moving_variance")
-    )
-    y = (at.x - mean) / (variance + number(at, "epsilon", 1e-3)).op("Sqrt")
+    centred = at.x - _spread(at, mean, axes, "mean")
+    y = centred / (_spread(at, variance, axes, "variance") + number(at, "epsilon", 1e-3)).op("Sqrt")
     if gamma := at.optional("gamma", "scale"):
         y *= _spread(at, gamma, axes, "gamma")
     if beta := at.optional("beta", "center"):

@@ -12,7 +12,7 @@ from typing import Any
 
 from cudnn_convert.frameworks.keras.file.classes import snake_case
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
-from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction
 from cudnn_convert.frameworks.keras.model.operations import OPERATIONS
 from cudnn_convert.graph.nodes import Unsupported, Value
 
@@ -126,21 +126,21 @@ def operation_for(layer: KerasLayer) -> LayerFunction | None:
     return _keras_operation if layer.is_operation else None
 
 
-def _keras_operation(at: KerasCall) -> list[Flow]:
+def _keras_operation(at: KerasCall) -> list[KerasTensor]:
     kind, module = at.layer.class_name, at.layer.envelope.get("module")
     name = _KERAS_NAMES.get(snake_case(kind)) if module in _KERAS_MODULES else None
     settings = {key: at.option(key) for key in at.layer.config}
     return _apply(at, kind, name, at.args, settings | {key: at.keyword(key) for key in at.kwargs})
 
 
-def _tensorflow_function(at: KerasCall) -> list[Flow]:
+def _tensorflow_function(at: KerasCall) -> list[KerasTensor]:
     function = str(at.option("function"))
     settings = {key: at.keyword(key) for key in at.kwargs if key != "name"}
     return _apply(at, f"tf.{function}", _FUNCTIONS.get(function), at.args, settings)
 
 
-def _graph_node(at: KerasCall) -> list[Flow]:
-    node, inputs = at.option("node_def"), list[Any](at.flows)
+def _graph_node(at: KerasCall) -> list[KerasTensor]:
+    node, inputs = at.option("node_def"), list[Any](at.inputs)
     for place, value in sorted((int(k), v) for k, v in (at.option("constants") or {}).items()):
         inputs.insert(place, value)
     kind = node["op"]
@@ -163,7 +163,7 @@ def _graph_node(at: KerasCall) -> list[Flow]:
 
 def _apply(
     at: KerasCall, label: str, name: str | None, args: list[Any], settings: Mapping[str, Any]
-) -> list[Flow]:
+) -> list[KerasTensor]:
     if name is None:
         raise Unsupported(f"the operation {label}")
     signature = inspect.signature(OPERATIONS[name])
@@ -179,14 +179,14 @@ def _apply(
     except TypeError as error:
         raise Unsupported(f"this form of {label} ({error})") from None
     result = OPERATIONS[name](*bound.args, **bound.kwargs)
-    if name == "cast" and at.flows and result is at.raw and given.get("dtype") != "float64":
-        return at.flows  # the very tensor, and so with its mask
-    return [Flow(y) for y in ([result] if isinstance(result, Value) else result)]
+    if name == "cast" and at.inputs and result is at.raw and given.get("dtype") != "float64":
+        return at.inputs  # the very tensor, and so with its mask
+    return [KerasTensor(y) for y in ([result] if isinstance(result, Value) else result)]
 
 
 def _plain(argument: Any) -> Any:
     """With values for tensors, and with Python's own slices."""
-    if isinstance(argument, Flow):
+    if isinstance(argument, KerasTensor):
         return argument.value
     if isinstance(argument, list):
         return [_plain(item) for item in argument]

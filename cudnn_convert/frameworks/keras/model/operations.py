@@ -18,7 +18,7 @@ from cudnn_convert.core.arrays import is_float
 from cudnn_convert.frameworks.keras.model.calls import KerasCall
 from cudnn_convert.frameworks.keras.model.elementwise import constant, softmax_over
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along
-from cudnn_convert.frameworks.keras.model.merges import alike
+from cudnn_convert.frameworks.keras.model.merges import in_one_type
 from cudnn_convert.frameworks.keras.model.normalisation import unit_norm
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import BOOL, INT64, ShapeError, Unsupported, Value
@@ -60,7 +60,7 @@ def _floats(at: KerasCall, x: Any) -> Value:
 
 def _operands(at: KerasCall, *operands: Any) -> list[Value]:
     """Python's integers take the type of the tensors beside them."""
-    tensors = alike(
+    tensors = in_one_type(
         at,
         [_tensor(at, x) for x in operands if not isinstance(x, int)] or [at.builder.literal(0.0)],
     )
@@ -315,4 +315,4 @@ OPERATIONS: dict[str, Operation] = {
     "ones_like": _filled(1),
     "broadcast_to": _broadcast,
 }
-"""By the names in `keras.ops`, but for TensorFlow's l2_normalize."""
+"""By the names in `keras.ops`, except for TensorFlow's l2_normalize."""

@@ -13,12 +13,12 @@ from dataclasses import replace
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.checkpoint.ranks import Ranks, search_ranks
-from cudnn_convert.frameworks.keras.model.calls import Choices, ModelContext
+from cudnn_convert.frameworks.keras.model.calls import ModelContext, PlaceholderChoices
 from cudnn_convert.frameworks.keras.model.releases import computation
 from cudnn_convert.graph import layers
 from cudnn_convert.graph.nodes import LayerCall, Node, Primitive, Value, live_nodes
 
-Build = Callable[[Choices], ModelContext]
+Build = Callable[[PlaceholderChoices], ModelContext]
 
 _RANKS = (2, 3, 4, 5)
 _MOST_JOINT_TRIALS = 64
@@ -33,7 +33,7 @@ _MASK_FOUND_IN = (
 )
 
 
-def choose_shapes(names: Sequence[str], facts: Facts, build: Build) -> Choices:
+def choose_shapes(names: Sequence[str], facts: Facts, build: Build) -> PlaceholderChoices:
     """For the outputs of these names, whose shapes the file does not record."""
     given = {name: rank for name in names if (rank := facts.about(name).given("output_rank"))}
     names = [name for name in names if name not in given]
@@ -41,7 +41,9 @@ def choose_shapes(names: Sequence[str], facts: Facts, build: Build) -> Choices:
 
     def attempt(ranks: Ranks) -> Builder:
         if ranks not in contexts:
-            contexts[ranks] = build(Choices(given | dict(zip(names, ranks, strict=True))))
+            contexts[ranks] = build(
+                PlaceholderChoices(given | dict(zip(names, ranks, strict=True)))
+            )
         return contexts[ranks].builder
 
     best = next(iter(search_ranks(len(names), attempt, _RANKS)))
@@ -63,15 +65,17 @@ def choose_shapes(names: Sequence[str], facts: Facts, build: Build) -> Choices:
         else:
             ask = facts.about(name).ask
             chosen[name] = ask("output_rank", possible, _RANK_FOUND_IN, has_default=False)
-    context = build(Choices(chosen))
+    context = build(PlaceholderChoices(chosen))
     widths = {
         name: _width(context.builder.nodes, context.placeholder_outputs.get(name, []))
         for name in chosen
     }
-    return Choices(chosen, any_rank, widths)
+    return PlaceholderChoices(chosen, any_rank, widths)
 
 
-def choose_masks(choices: Choices, names: Iterable[str], facts: Facts, build: Build) -> Choices:
+def choose_masks(
+    choices: PlaceholderChoices, names: Iterable[str], facts: Facts, build: Build
+) -> PlaceholderChoices:
     """Which of the placeholders of these names put a mask on their output."""
     answers = {name: facts.about(name).given("keeps_mask") for name in names}
     stated = {name for name, answer in answers.items() if answer}

@@ -8,7 +8,7 @@ from typing import Any
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
-from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, flat
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, flat
 from cudnn_convert.frameworks.keras.read.others import short_role
 from cudnn_convert.graph import expansions
 from cudnn_convert.graph.layers import Placeholder
@@ -23,7 +23,7 @@ def output_names(layer: KerasLayer, count: int) -> list[str]:
     return [layer.path] if count == 1 else [f"{layer.path}/{index}" for index in range(count)]
 
 
-def placeholder(at: KerasCall) -> list[Flow]:
+def placeholder(at: KerasCall) -> list[KerasTensor]:
     context, layer = at.context, at.layer
     if context.on_trial:
         raise ShapeError("its code may need the size of a free axis")
@@ -45,7 +45,7 @@ def placeholder(at: KerasCall) -> list[Flow]:
     if makes_mask and keeps_mask:
         shapes, dtypes = [*shapes, shapes[0][:-1]], [*dtypes, BOOL]
     record = Placeholder(
-        layer.name if layer.class_name == "Lambda" else layer.class_name,
+        layer.path.rpartition("/")[2] if layer.class_name == "Lambda" else layer.class_name,
         _config(at),
         dict(_weights(layer)),
         arguments=list(inputs),
@@ -59,7 +59,7 @@ def placeholder(at: KerasCall) -> list[Flow]:
         mask = outputs.pop()
     for name, y in zip(names, outputs, strict=True):
         context.placeholder_outputs.setdefault(name, []).append(y)
-    return [Flow(y, mask if keeps_mask else None) for y in outputs]
+    return [KerasTensor(y, mask if keeps_mask else None) for y in outputs]
 
 
 def activation_placeholder(at: KerasCall, x: Value, given: Any) -> Value:
@@ -78,15 +78,15 @@ def activation_placeholder(at: KerasCall, x: Value, given: Any) -> Value:
 def _arguments(at: KerasCall) -> Iterator[tuple[str, Value]]:
     """The tensors that the layer is called with, then the masks that Keras attached to them."""
     names = UniqueNames()
-    for flow in at.flows:
-        yield names.claim("x"), flow.value
+    for tensor in at.inputs:
+        yield names.claim("x"), tensor.value
     for key in at.kwargs:
-        for flow in flat(at.keyword(key)):
-            yield names.claim(key), flow.value
+        for tensor in flat(at.keyword(key)):
+            yield names.claim(key), tensor.value
     if not flat(at.kwargs.get("mask")) and not at.is_mask_off:
-        for index, flow in enumerate(at.flows):
-            if flow.mask:
-                yield names.claim(f"mask_{index + 1}" if at.flows[1:] else "mask"), flow.mask
+        for index, tensor in enumerate(at.inputs):
+            if tensor.mask:
+                yield names.claim(f"mask_{index + 1}" if at.inputs[1:] else "mask"), tensor.mask
 
 
 def _config(at: KerasCall) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def _holds_constant(argument: Any) -> bool:
     if isinstance(argument, dict | list):
         items = argument.values() if isinstance(argument, dict) else argument
         return any(map(_holds_constant, items))
-    return argument is not None and not isinstance(argument, Flow)
+    return argument is not None and not isinstance(argument, KerasTensor)
 
 
 def _described(layer: KerasLayer) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _without_code(config: Any) -> Any:
     if isinstance(config, list | tuple):
         return [_without_code(item) for item in config]
     if not isinstance(config, Mapping):
-        return ... if isinstance(config, Flow) else config
+        return ... if isinstance(config, KerasTensor) else config
     kept = dict(config)
     if kept.get("class_name") == "__lambda__":
         inner = kept.get("config")

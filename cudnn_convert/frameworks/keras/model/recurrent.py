@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cudnn_convert.checkpoint.builder import MISSING
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
-from cudnn_convert.frameworks.keras.model.calls import Flow, KerasCall, LayerFunction, flat
+from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction, flat
 from cudnn_convert.frameworks.keras.model.elementwise import (
     RENAMED_ACTIVATIONS,
     activate,
@@ -70,7 +70,7 @@ class _Padding:
         return unpack_steps(layer, each.own_part(each.y), self.mask, before)
 
 
-def _recurrent(at: KerasCall) -> list[Flow]:
+def _recurrent(at: KerasCall) -> list[KerasTensor]:
     wrapped = at.layer.kind == "Bidirectional"
     halves = [_part(at, layer) for layer in at.layer.layers] if wrapped else [at]
     groups = [at.layer] if at.layer.stacks or not wrapped else at.layer.layers
@@ -82,11 +82,11 @@ def _recurrent(at: KerasCall) -> list[Flow]:
     sequences, states, time_major = (
         bool(halves[0].option(key)) for key in ("return_sequences", "return_state", "time_major")
     )
-    initial = [flow.value.cast(at.builder.dtype) for flow in flat(at.keyword("initial_state"))]
-    x, mask = at.flows[0].value, _mask(at, bool(initial))
+    initial = [tensor.value.cast(at.builder.dtype) for tensor in flat(at.keyword("initial_state"))]
+    x, mask = at.inputs[0].value, _mask(at, bool(initial))
     if not any(inner.config.get(key) for inner in at.layer.walk() for key in _DROPOUTS):
         at.keyword("training")  # which then changes nothing
-    if at.flows[1:] or x.rank != 3 or (mask and mask.rank != 2):
+    if at.inputs[1:] or x.rank != 3 or (mask and mask.rank != 2):
         raise ShapeError(f"it takes one batch of sequences and a mask of its steps, not {x}")
     at.require_sizes(x, 2)
     if time_major and mask:
@@ -109,13 +109,15 @@ def _recurrent(at: KerasCall) -> list[Flow]:
         _output(half, each, padding, index if wrapped else None, repeats)
         for index, (half, each) in enumerate(zip(halves, passes, strict=True), 1 if idle else 0)
     ]
-    if idle:
+    if idle:  # nothing takes its output
         at.ignore("merge_mode")
-        return [Flow(MISSING), Flow(outputs[0])]  # nothing takes the idle half's output
+        return [KerasTensor(MISSING), KerasTensor(outputs[0])]
     outputs = _merged(at, outputs) if wrapped else outputs
     kept = handed_on(at) if sequences else None
-    flows = [Flow(shaping.swap(y, 0, 1) if time_major and sequences else y, kept) for y in outputs]
-    return flows + [Flow(state) for each in passes for state in each.states if states]
+    tensors = [
+        KerasTensor(shaping.swap(y, 0, 1) if time_major and sequences else y, kept) for y in outputs
+    ]
+    return tensors + [KerasTensor(state) for each in passes for state in each.states if states]
 
 
 def _part(at: KerasCall, layer: KerasLayer) -> KerasCall:

@@ -25,8 +25,8 @@ from cudnn_convert.frameworks.keras.model import (
     spatial,
 )
 from cudnn_convert.frameworks.keras.model.calls import (
-    Flow,
     KerasCall,
+    KerasTensor,
     LayerFunction,
     ModelContext,
     flat,
@@ -38,7 +38,7 @@ from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 
 _MOST_CALLS = 100_000
-_LOST = Flow(MISSING)
+_LOST = KerasTensor(MISSING)
 """The output of a layer that could not be converted."""
 _STEPWISE = {
     *("Dense", "Embedding", "Activation", "ReLU", "LeakyReLU", "ELU", "ThresholdedReLU", "PReLU"),
@@ -47,7 +47,7 @@ _STEPWISE = {
 
 
 def input_layers(model: KerasLayer) -> list[KerasLayer]:
-    """A Sequential that has none takes its first layer's, or one that states nothing."""
+    """A Sequential without one uses that of a model at its start, or else a blank one."""
     if model.kind == "Functional":
         by_name = {layer.name: layer for layer in model.layers}
         return [by_name[port.layer] for port in ports_in(model.inputs)]
@@ -57,17 +57,19 @@ def input_layers(model: KerasLayer) -> list[KerasLayer]:
     return stated or [KerasLayer("InputLayer", "input")]
 
 
-def run_model(context: ModelContext, model: KerasLayer, flows: list[Flow]) -> list[Flow]:
+def run_model(
+    context: ModelContext, model: KerasLayer, tensors: list[KerasTensor]
+) -> list[KerasTensor]:
     if model.kind == "Sequential":
         for layer in model.layers:
-            flows = call_layer(context, layer, [flows] if flows[1:] else list(flows), {})
-        return flows
-    results: dict[tuple[str, int], list[Flow]] = {
-        (layer.name, 0): call_layer(context, layer, [flow], {})
-        for layer, flow in zip(input_layers(model), flows, strict=True)
+            tensors = call_layer(context, layer, [tensors] if tensors[1:] else list(tensors), {})
+        return tensors
+    results: dict[tuple[str, int], list[KerasTensor]] = {
+        (layer.name, 0): call_layer(context, layer, [tensor], {})
+        for layer, tensor in zip(input_layers(model), tensors, strict=True)
     }
 
-    def resolve(port: Port) -> Flow:
+    def resolve(port: Port) -> KerasTensor:
         outputs = results[port.layer, port.call]
         return _LOST if outputs[0] is _LOST else outputs[port.output]
 
@@ -81,7 +83,7 @@ def run_model(context: ModelContext, model: KerasLayer, flows: list[Flow]) -> li
 
 def call_layer(
     context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
-) -> list[Flow]:
+) -> list[KerasTensor]:
     context.calls += 1
     check_limit(context.calls, _MOST_CALLS, "the number of calls of layers")
     known = context.known_form(layer)
@@ -93,7 +95,7 @@ def call_layer(
         function = placeholder
         context.placeholders[layer] = None
 
-    def run() -> list[Flow]:
+    def run() -> list[KerasTensor]:
         call = Call(args, dict(kwargs))
         call = (
             with_keywords(known, call) if function not in (None, operation, placeholder) else call
@@ -108,8 +110,8 @@ def call_layer(
         with context.builder.scope(path, layer not in context.frozen), _training_mode(at):
             return _results(function, at)
 
-    flows = context.builder.layer(path, layer.class_name, run)
-    return [_LOST] if flows is MISSING or not flows else flows
+    tensors = context.builder.layer(path, layer.class_name, run)
+    return [_LOST] if tensors is MISSING or not tensors else tensors
 
 
 @contextmanager
@@ -134,17 +136,17 @@ def _why_unknown(layer: KerasLayer) -> str:
     return "this kind of layer is not supported"
 
 
-def _results(function: LayerFunction, at: KerasCall) -> list[Flow]:
+def _results(function: LayerFunction, at: KerasCall) -> list[KerasTensor]:
     result = function(at)
     if function is not placeholder:  # which carries all that it is given
         at.refuse_unread()
-    return [Flow(result)] if isinstance(result, Value) else flat(result)
+    return [KerasTensor(result)] if isinstance(result, Value) else flat(result)
 
 
-def _check_options(function: LayerFunction, layer: KerasLayer, at: KerasCall) -> list[Flow]:
+def _check_options(function: LayerFunction, layer: KerasLayer, at: KerasCall) -> list[KerasTensor]:
     """After an unsupported layer shapes are unknown, but a layer's options can be checked."""
     for rank in (3, 4, 5, 2):
-        stand_in = Flow(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
+        stand_in = KerasTensor(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
         args, kwargs = _replace_lost([at.args, dict(at.kwargs)], stand_in)
         with suppress(ShapeError, ValueError):
             _results(function, KerasCall(at.context, layer, args, kwargs))
@@ -152,7 +154,7 @@ def _check_options(function: LayerFunction, layer: KerasLayer, at: KerasCall) ->
     return [_LOST]
 
 
-def _replace_lost(nested: Any, stand_in: Flow) -> Any:
+def _replace_lost(nested: Any, stand_in: KerasTensor) -> Any:
     if isinstance(nested, dict):
         return {key: _replace_lost(item, stand_in) for key, item in nested.items()}
     if isinstance(nested, list):
@@ -160,46 +162,46 @@ def _replace_lost(nested: Any, stand_in: Flow) -> Any:
     return stand_in if nested is _LOST else nested
 
 
-def _model(at: KerasCall) -> list[Flow]:
+def _model(at: KerasCall) -> list[KerasTensor]:
     with at.builder.nested_model(at.layer.path):
         return _run_nested(at)
 
 
-def _run_nested(at: KerasCall) -> list[Flow]:
+def _run_nested(at: KerasCall) -> list[KerasTensor]:
     at.ignore("build_input_shape")
     inputs, given = at.args[0], at.keyword("mask")
     if _LOST in flat([inputs, given]):
         return run_model(at.context, at.layer, [_LOST] * len(input_layers(at.layer)))
-    by_name = isinstance(inputs, dict) and len(inputs) == len(at.flows)
-    flows = bound_inputs(at.layer, inputs, at.release) if by_name else at.flows
+    by_name = isinstance(inputs, dict) and len(inputs) == len(at.inputs)
+    tensors = bound_inputs(at.layer, inputs, at.release) if by_name else at.inputs
     if given is None and by_name and at.release >= (3,):
-        given = {key: flow.mask and Flow(flow.mask) for key, flow in inputs.items()}
+        given = {key: tensor.mask and KerasTensor(tensor.mask) for key, tensor in inputs.items()}
     if given is None and not at.is_mask_off:
-        return run_model(at.context, at.layer, flows)
+        return run_model(at.context, at.layer, tensors)
     if at.release < (2, 4):
         # These compute the outputs without the masks, and yet pass the masks on.
-        bare = run_model(at.context, at.layer, [Flow(flow.value) for flow in flows])
-        pairs = zip(bare, run_model(at.context, at.layer, flows), strict=True)
-        return [y if y is _LOST else Flow(y.value, masked.mask) for y, masked in pairs]
+        bare = run_model(at.context, at.layer, [KerasTensor(tensor.value) for tensor in tensors])
+        pairs = zip(bare, run_model(at.context, at.layer, tensors), strict=True)
+        return [y if y is _LOST else KerasTensor(y.value, masked.mask) for y, masked in pairs]
     if at.release < (3,) and at.layer.kind == "Sequential" and not _states_input(at.layer):
         raise Unsupported("mask= for a Sequential that states no input")
     if isinstance(given, dict):
         # Keras 3 matches the inputs by name, but their masks in the order of the keys.
         by_key = [given[key] for key in sorted(given)]
         given = bound_inputs(at.layer, given, at.release) if at.release < (3, 4) else by_key
-    masks = given if isinstance(given, list) else [given] * len(flows)
+    masks = given if isinstance(given, list) else [given] * len(tensors)
     # The model puts these masks on the caller's own tensors. In Keras 3, None leaves one as it is.
-    for flow, mask in zip(flows, masks, strict=True):
+    for tensor, mask in zip(tensors, masks, strict=True):
         if mask or at.release < (3,):
-            flow.mask = mask and mask.value.cast(BOOL)
-    return run_model(at.context, at.layer, flows)
+            tensor.mask = mask and mask.value.cast(BOOL)
+    return run_model(at.context, at.layer, tensors)
 
 
 def _states_input(model: KerasLayer) -> bool:
     return any(layer.kind == "InputLayer" for layer in model.layers)
 
 
-def _input(at: KerasCall) -> Flow:
+def _input(at: KerasCall) -> KerasTensor:
     """A nested model converts its input to the stated type, and to the rank by an axis of 1."""
     at.ignore("sparse", "ragged", "optional", "batch_size")
     x, shape, dtype = at.raw, at.option("batch_shape"), str(at.option("dtype"))
@@ -210,21 +212,21 @@ def _input(at: KerasCall) -> Flow:
     if dtype.startswith(("int", "uint", "bool")):
         x = x.cast(np.dtype(dtype))
     if x is at.raw:
-        return at.flows[0]
-    return Flow(x, None if (2, 4) <= at.release < (3,) else at.mask)
+        return at.inputs[0]
+    return KerasTensor(x, None if (2, 4) <= at.release < (3,) else at.mask)
 
 
-def _time_distributed(at: KerasCall) -> list[Flow]:
+def _time_distributed(at: KerasCall) -> list[KerasTensor]:
     (inner,) = at.layer.layers
     if _LOST in flat([at.args, dict(at.kwargs)]):
         call_layer(at.context, inner, [_LOST], {})
         return [_LOST]
-    x, mask = at.flows[0].value, at.mask
+    x, mask = at.inputs[0].value, at.mask
     if x.rank < 2 or (mask and mask.rank < 2):
         raise ShapeError(f"its input {x} is no batch of sequences")
     if mask and at.release < (2, 4) and _has_fixed_batch(at.context.document.model):
         raise Unsupported("a mask with a fixed batch size, before Keras 2.4")
-    masks = [mask, *(flow.mask for flow in at.flows[1:])]
+    masks = [mask, *(tensor.mask for tensor in at.inputs[1:])]
     is_direct = x.rank > 2 and _takes_any_leading_axes(inner)
 
     def together(value: Value) -> Value:
@@ -234,8 +236,8 @@ def _time_distributed(at: KerasCall) -> list[Flow]:
         return y if is_direct else shaping.reshape(y, shaping.sizes(x)[:2] + shaping.sizes(y)[1:])
 
     steps = [
-        Flow(together(flow.value), own and together(own))
-        for flow, own in zip(at.flows, masks, strict=True)
+        KerasTensor(together(tensor.value), own and together(own))
+        for tensor, own in zip(at.inputs, masks, strict=True)
     ]
     results = []
     own_mask = steps[0].mask
@@ -244,15 +246,15 @@ def _time_distributed(at: KerasCall) -> list[Flow]:
         inner_input = dict(zip(sorted(inner_input), steps, strict=True))
     else:
         inner_input = steps if steps[1:] else steps[0]
-    for flow in call_layer(at.context, inner, [inner_input], {}):
+    for tensor in call_layer(at.context, inner, [inner_input], {}):
         if at.release >= (3,):
             kept = handed_on(at)
-        elif flow.mask and flow.mask is not own_mask:
-            kept = apart(flow.mask)
+        elif tensor.mask and tensor.mask is not own_mask:
+            kept = apart(tensor.mask)
         else:
             kept = at.onward_mask
-            kept = kept if flow.mask or not kept else any_along(kept, range(2, kept.rank))
-        results.append(Flow(apart(flow.value), kept))
+            kept = kept if tensor.mask or not kept else any_along(kept, range(2, kept.rank))
+        results.append(KerasTensor(apart(tensor.value), kept))
     return results
 
 

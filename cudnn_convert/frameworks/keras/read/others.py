@@ -123,7 +123,7 @@ def other_computation(model: KerasLayer) -> list[str]:
 
 
 def _likely_rank(layer: KerasLayer, previous_kernel: tuple[int, ...]) -> int:
-    """Chooses among the BatchNorm modules, which compute alike and reject another rank."""
+    """For the name of a BatchNorm module. They all compute alike, and each rejects other ranks."""
     axis = layer.config.get("axis")
     if isinstance(axis, list) and axis in ([2], [3], [4]):
         return int(axis[0]) + 1

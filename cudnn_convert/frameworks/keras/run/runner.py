@@ -37,8 +37,9 @@ class KerasModel:
         refuse_code(config, keras)
         # Keras goes by the extension, and may unpack a file beside it.
         with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder, keras.device("cpu"):
-            ending = "" if path.is_dir() else ".keras" if is_archive(path) else ".h5"
-            link = Path(folder, f"model{ending}")
+            link = Path(folder, "model")
+            if not path.is_dir():
+                link = link.with_suffix(".keras" if is_archive(path) else ".h5")
             link.symlink_to(path)
             self._model = keras.saving.load_model(link, compile=False, safe_mode=True)
         self.inputs = [

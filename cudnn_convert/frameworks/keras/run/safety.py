@@ -38,7 +38,7 @@ def stored_config(path: Path) -> Any:
 
 
 def is_archive(path: Path) -> bool:
-    """Keras's own test, so that both take a file that is zip and HDF5 at once for the same."""
+    """The test that Keras uses. A file that is both a zip and HDF5 must be read as it reads it."""
     return zipfile.is_zipfile(path)
 
 

@@ -101,10 +101,11 @@ class Function:
     def define(self, value: Value, write: Callable[[], Code], own_line: bool = False) -> None:
         """Gives a value the code that `write` makes, with as much inlined as fits a line."""
         code = self.fitted(write, LONGEST_VARIABLE + len(" = "))
+        name = "mask" if value.dtype.kind == "b" else self.path
         if self.uses[value] == 1 and len(code.text) <= _LONGEST_INLINED and not own_line:
-            self._codes[value], self._waiting[value] = code, self.path
+            self._codes[value], self._waiting[value] = code, name
         else:
-            self._codes[value] = self.assign(code)
+            self._codes[value] = self.assign(code, name)
 
     def fitted(self, write: Callable[[], Code], prefix_length: int) -> Code:
         """Gives operands their own lines, the longest first, until the code fits on one."""
@@ -203,6 +204,7 @@ class Function:
 
     def lines(self) -> list[str]:
         self._drop_unread()
+        self._return_directly()
         self._reuse_x()
         lines = []
         for each in self.statements:
@@ -221,6 +223,14 @@ class Function:
             else:
                 kept.append(each)
         self.statements = kept[::-1]
+
+    def _return_directly(self) -> None:
+        """Joins `y = ...` and `return y`."""
+        if len(self.statements) < 2:
+            return
+        before, last = self.statements[-2:]
+        if (before.prefix, before.depth) == (f"{last.expression} = ", last.depth):
+            self.statements[-2:] = [Statement(last.depth, last.prefix, before.expression)]
 
     def _reuse_x(self) -> None:
         """Calls `x` each value that only passes from one statement to a later one."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from cudnn_convert.frameworks.pytorch.write.module.function import Function
-from cudnn_convert.frameworks.pytorch.write.syntax import Code, binary, call, literal
-from cudnn_convert.graph.nodes import Primitive, Unsupported, Value
+from cudnn_convert.frameworks.pytorch.write.syntax import ATOM, Code, binary, call, literal
+from cudnn_convert.graph.nodes import Dims, Primitive, Unsupported, Value
 
 _FAR = 2**31
 """A bound this far out means the end of the axis."""
@@ -47,13 +48,27 @@ def _transpose(f: Function, node: Primitive) -> Code:
 
 def _reshape(f: Function, node: Primitive) -> Code:
     source, old, new = _first(node), _first(node).dims, node.outputs[0].dims
-    for start in range(len(new) if len(new) < len(old) else 0):
-        stop = start + len(old) - len(new)
-        kept = old[:start] + old[stop + 1 :]
-        if None not in kept and kept == new[:start] + new[start + 1 :]:
-            ends = [start] if stop == len(old) - 1 else [start, stop]
-            return f.tensor(source).method("flatten", *ends)
+    if joined := _joined_axes(old, new):
+        ends = [joined[0]] if joined[-1] == len(old) - 1 else [joined[0], joined[-1]]
+        return f.tensor(source).method("flatten", *ends)
+    if parts := _joined_axes(new, old):
+        sizes = tuple(new[axis] for axis in parts)
+        if all(isinstance(size, int) for size in sizes):
+            return f.tensor(source).method("unflatten", parts[0], sizes)
     return f.tensor(source).method("reshape", *f.integers(node.inputs[1]) or [literal(())])
+
+
+def _joined_axes(many: Dims, fewer: Dims) -> range | None:
+    """The run of axes that is one axis in the other shape, if nothing else differs."""
+    for start in range(len(fewer) if len(fewer) < len(many) else 0):
+        stop = start + len(many) - len(fewer) + 1
+        kept, sizes = [*many[:start], *many[stop:]], many[start:stop]
+        fixed = [size for size in sizes if isinstance(size, int)]
+        # If the run has the same size on both sides, so has one axis that has no name.
+        is_same_size = len(fixed) == len(sizes) and math.prod(fixed) == fewer[start]
+        if kept == [*fewer[:start], *fewer[start + 1 :]] and kept.count(None) <= int(is_same_size):
+            return range(start, stop)
+    return None
 
 
 def _expand(f: Function, node: Primitive) -> Code:
@@ -110,12 +125,19 @@ def _slice(f: Function, node: Primitive) -> Code:
         starts, stops, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
         if step < 0:  # torch has no negative steps, so the axis is flipped first
-            x, step = call("torch.flip", x, [axis]), -step
+            x, step = _flipped(x, axis), -step
             start, stop = (_mirrored(bound) for bound in (start, stop))
         bounds = [_bound(f, start, "0"), _bound(f, stop, str(source.shape[axis]))]
         bounds += [str(step)] if step > 1 else []
         x = _along(x, axis, source.rank, ":".join(bounds)) if any(bounds) else x
     return x
+
+
+def _flipped(x: Code, axis: int) -> Code:
+    """Two flips cancel."""
+    flip = f".flip({axis})"
+    is_flipped = x.precedence == ATOM and x.text.endswith(flip)
+    return Code(x.text.removesuffix(flip)) if is_flipped else x.method("flip", axis)
 
 
 def _mirrored(bound: Code) -> Code:
