@@ -55,7 +55,7 @@ class OnnxModel:
         for node in graph.node:
             if node.op_type not in _RECURRENT:
                 continue
-            inputs = [name * (slot in _WEIGHT_SLOTS) for slot, name in enumerate(node.input)]
+            inputs = [name if slot in _WEIGHT_SLOTS else "" for slot, name in enumerate(node.input)]
             needed = list(dict.fromkeys(filter(None, inputs)))
             for name in needed:
                 sources = graph.node[makers[name]].input if name in makers else ()

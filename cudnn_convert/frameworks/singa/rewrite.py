@@ -11,7 +11,7 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, Refused
 from cudnn_convert.frameworks.singa.file.pickles import json_code_points
-from cudnn_convert.frameworks.singa.file.states import Extras, State, read_extras
+from cudnn_convert.frameworks.singa.file.states import SavedTensor, ZipExtras, read_extras
 from cudnn_convert.frameworks.singa.read.layers import current_name
 from cudnn_convert.frameworks.singa.read.reader import SingaFile
 from cudnn_convert.frameworks.singa.read.stacks import keys_of
@@ -46,15 +46,15 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
-    due, found = (
+    expected, found = (
         [
             (name, state.auxiliary, state.tensor.size, json.dumps(state.attributes))
             for name, state in _other_states(side, options).items()
         ]
         for side in (source, output)
     )
-    if due != found:
-        odd = sorted({name for name, *_ in set(due) ^ set(found)})
+    if expected != found:
+        odd = sorted({name for name, *_ in set(expected) ^ set(found)})
         raise CheckFailed(f"the output's other states differ from the source's: {listed(odd)}")
     if _extras(source) != _extras(output):
         raise CheckFailed("the output's other zip members or its comment differ from the source's")
@@ -66,11 +66,11 @@ def _must_be_copied(source: Checkpoint, stack: Stack, options: Options) -> bool:
     return stack.layout == options.layout == "gemm" and bool(unsure)
 
 
-def _extras(checkpoint: Checkpoint) -> Extras:
-    return Extras() if checkpoint.parsed(SingaFile).is_old else read_extras(checkpoint.path)
+def _extras(checkpoint: Checkpoint) -> ZipExtras:
+    return ZipExtras() if checkpoint.parsed(SingaFile).is_old else read_extras(checkpoint.path)
 
 
-def _other_states(checkpoint: Checkpoint, options: Options) -> dict[str, State]:
+def _other_states(checkpoint: Checkpoint, options: Options) -> dict[str, SavedTensor]:
     """All but the stacks, under the names that they have in a zip."""
     document = checkpoint.parsed(SingaFile)
     staying = {key for s in checkpoint.stacks if s.layout == options.layout for key in keys_of(s)}
@@ -80,8 +80,10 @@ def _other_states(checkpoint: Checkpoint, options: Options) -> dict[str, State]:
         if name in checkpoint.tensors or document.slots.get(name) in staying
     ]
     texts = {name: json_code_points(name, value) for name, value in document.others.items()}
-    pairs += [(name, State(t, auxiliary=True)) for name, t in (document.settings | texts).items()]
-    states: dict[str, State] = {}
+    pairs += [
+        (name, SavedTensor(t, auxiliary=True)) for name, t in (document.settings | texts).items()
+    ]
+    states: dict[str, SavedTensor] = {}
     for name, state in pairs:
         if states.setdefault(name, state) is not state:
             raise Refused(f"two tensors would be called {name}")

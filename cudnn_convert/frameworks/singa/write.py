@@ -16,7 +16,7 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.singa.file.states import Extras, State, write_states
+from cudnn_convert.frameworks.singa.file.states import SavedTensor, ZipExtras, write_states
 from cudnn_convert.frameworks.singa.read.cpu_layers import (
     MEMBER,
     layer_paths,
@@ -34,19 +34,23 @@ _MODES: dict[str, str] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn
 def write(export: Export, destination: Path, options: Options) -> Written:
     # Another framework's tensor must not pass for a stack's because of its name.
     alike = (name for name in export.tensors if FLAT.fullmatch(name) or MEMBER.fullmatch(name))
-    roles = {name: State(export.tensors[name], described={}) for name in alike}
-    return write_zip(export, roles, Extras(), destination, options)
+    roles = {name: SavedTensor(export.tensors[name], described={}) for name in alike}
+    return write_zip(export, roles, ZipExtras(), destination, options)
 
 
 def write_zip(
-    export: Export, roles: Mapping[str, State], extras: Extras, destination: Path, options: Options
+    export: Export,
+    roles: Mapping[str, SavedTensor],
+    extras: ZipExtras,
+    destination: Path,
+    options: Options,
 ) -> Written:
     """`roles` says which tensors are auxiliary, described or have further attributes."""
     export = export.limited_to((FLOAT32, FLOAT64), "SINGA", options)
     written = Written([])
-    states: dict[str, State] = {}
+    states: dict[str, SavedTensor] = {}
 
-    def add(name: str, state: State) -> None:
+    def add(name: str, state: SavedTensor) -> None:
         member = PureWindowsPath(name)  # a name becomes the path of a zip member
         if member.anchor or ".." in member.parts or "\0" in name or "\\" in name:
             raise Refused(f"{name!r} is not safe as the name of a zip member; use --rename")
@@ -60,13 +64,13 @@ def write_zip(
         store = _flat if options.layout == "cudnn" else _cpu_layers
         tensors, usage, described = store(name, stack, written.notes)
         for index, (key, tensor) in enumerate(tensors.items()):
-            role = roles.get(key, State(tensor))
-            add(key, State(tensor, False, None if index else described, role.attributes))
+            role = roles.get(key, SavedTensor(tensor))
+            add(key, SavedTensor(tensor, False, None if index else described, role.attributes))
         written.stacks.append(Placed(name, usage, (name,)))
         written.notes += _stack_notes(stack, owners.setdefault(stack.layers, stack))
     written.tensors = {n: _loadable(n, t, written.notes) for n, t in export.tensors.items()}
     for name, tensor in written.tensors.items():
-        add(name, replace(roles.get(name, State(tensor)), tensor=tensor))
+        add(name, replace(roles.get(name, SavedTensor(tensor)), tensor=tensor))
     if any(state.tensor.dtype == FLOAT64 and not state.auxiliary for state in states.values()):
         written.notes.append(Note("caution", "", "SINGA rounds float64 to float32 as it loads"))
     write_states(destination, states, extras)

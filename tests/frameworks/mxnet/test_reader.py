@@ -70,7 +70,7 @@ def test_a_symbol_alone_says_what_is_missing(tmp_path):
         ('{"nodes": [{"op": "relu", "name": "a", "inputs": [[0, 0]]}], "heads": []}', "earlier"),
         ('{"nodes": [{"op": "null", "name": 3, "inputs": []}], "heads": [[0, 0]]}', "damaged"),
         ('{"nodes": [{"op": "null", "name": "a", "inputs": []}], "heads": [[0, 1]]}', "variable"),
-        ("[" * 100_000, "damaged"),
+        ("[" * 100_000, "past the limit"),
     ],
 )
 def test_a_bad_symbol_is_named(text, message, tmp_path):

@@ -9,8 +9,8 @@ import cudnn_convert
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.decode import decode
 from cudnn_convert.frameworks.torch7.file.encode import encode
-from cudnn_convert.frameworks.torch7.file.objects import Encoding, Instance, Table
-from cudnn_convert.frameworks.torch7.read.paths import Survey
+from cudnn_convert.frameworks.torch7.file.objects import Encoding, LuaInstance, Table
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
 from cudnn_convert.frameworks.torch7.write.modules import Factory, longs
 
 
@@ -46,7 +46,7 @@ def graph(*nodes):
     datas = [Table()]
     for data, *sources in nodes:
         datas.append(Table(data, mapindex=Table.of(datas[source] for source in sources)))
-    made = [Instance("nngraph.Node", [Table(data=data)]) for data in datas]
+    made = [LuaInstance("nngraph.Node", [Table(data=data)]) for data in datas]
     layers = (data["module"] for data in datas if "module" in data)
     return module("gModule", *layers, forwardnodes=made, innode=made[0], outnode=made[-1])
 
@@ -192,7 +192,7 @@ def load(path):
 
 
 def instances(path, name=None):
-    return [found for found in Survey(load(path)).instances if name in (None, found.name)]
+    return [found for found in ObjectMap(load(path)).instances if name in (None, found.name)]
 
 
 def onnx_session(source, folder, **options):

@@ -9,7 +9,7 @@ import cudnn_convert
 from cudnn_convert.errors import ConvertError, UnreadableSource
 from cudnn_convert.frameworks.torch7.file.decode import decode
 from cudnn_convert.frameworks.torch7.file.encode import encode
-from cudnn_convert.frameworks.torch7.file.objects import Encoding, Function, Table
+from cudnn_convert.frameworks.torch7.file.objects import Encoding, LuaFunction, Table
 from tests.cases import DATA, case
 from tests.frameworks.torch7.assembling import load, module, save
 
@@ -87,7 +87,7 @@ def test_true_and_one_are_different_keys_and_a_table_may_be_its_own():
 @pytest.mark.parametrize("head", [ints(6), ints(7, 2), ints(8, 2)])
 def test_a_function_stays_opaque(head):
     root, _ = parsed(ints(3, 1, 1, 2) + text(b"f") + head + text(b"\x1bLJ?") + ints(3, 1))
-    assert isinstance(root["f"], Function)
+    assert isinstance(root["f"], LuaFunction)
     assert (root["f"].code, root["f"].body) == (b"\x1bLJ?", [root])
 
 
@@ -128,8 +128,8 @@ def test_depth_costs_no_recursion(tmp_path):
             instance(1, b"nn.Sequential") + ints(3, 2, 1, 2) + text(b"modules") + ints(5, 1),
             "no module",
         ),
-        (b"3\n1\n1\n1\nabc\n0\n", "a number is due"),
-        (b"4\n1\n3\nV 1\n18\ntorch.FloatStorage\n99999\n1 2\n", "99,999 numbers are due"),
+        (b"3\n1\n1\n1\nabc\n0\n", "expected a number"),
+        (b"4\n1\n3\nV 1\n18\ntorch.FloatStorage\n99999\n1 2\n", "expected 99,999 numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

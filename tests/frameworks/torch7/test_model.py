@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from cudnn_convert.errors import Refused, UsageError
-from cudnn_convert.frameworks.torch7.file.objects import Function
+from cudnn_convert.frameworks.torch7.file.objects import LuaFunction
 from tests.cases import assert_close, cases
 from tests.frameworks.torch7.assembling import (
     chain,
@@ -206,7 +206,7 @@ def test_among_several_models_the_user_chooses(lowered):
 def test_every_unsupported_layer_is_named(lowered):
     root = chain(
         module("my.Warp"),
-        each(module("Bilinear"), module("Tanh", updateOutput=Function(8, b"", [None]))),
+        each(module("Bilinear"), module("Tanh", updateOutput=LuaFunction(8, b"", [None]))),
         module("SpatialDropout", p=0.5, stochastic_inference=True),
     )
     with pytest.raises(Refused, match=r"4 layers(.|\n)*--stacks-only") as caught:

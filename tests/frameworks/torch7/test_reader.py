@@ -6,7 +6,7 @@ from torch import nn
 
 import cudnn_convert
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Function
+from cudnn_convert.frameworks.torch7.file.objects import LuaFunction
 from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close, assert_recorded_outputs, case, cases, convertible
@@ -218,7 +218,7 @@ def altered_fast_lstm():
         ),
         (lambda: module("my.ConvLSTM", weight=torch.ones(2, 2)), "not known"),
         (lambda: module("GRU", input_dim=5, weight=torch.ones(12, 21)), "no known cell"),
-        (lambda: seq_lstm(nn.LSTM(5, 7), updateOutput=Function(8, b"", [None])), "Lua code"),
+        (lambda: seq_lstm(nn.LSTM(5, 7), updateOutput=LuaFunction(8, b"", [None])), "Lua code"),
         (
             lambda: seq_lstm(nn.LSTM(5, 7), gain=torch.ones(7), gradGain=torch.ones(7)),
             "parts .gain",

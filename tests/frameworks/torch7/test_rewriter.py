@@ -6,7 +6,7 @@ from torch import nn
 import cudnn_convert
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
-from cudnn_convert.frameworks.torch7.file.objects import Encoding, View
+from cudnn_convert.frameworks.torch7.file.objects import Encoding, TensorView
 from cudnn_convert.frameworks.torch7.rewrite import rewriter
 from cudnn_convert.frameworks.torch7.rewrite.rewriter import check_structure
 from tests.cases import assert_close, assert_recorded_outputs, case, cases
@@ -131,7 +131,7 @@ def test_float_index_buffers_go(tmp_path):
 def test_all_floats_get_one_type(dtype, due, tmp_path):
     path, _ = rewritten(case("torch7/convnet_half").entry, tmp_path, dtype=dtype)
     fields = [value for layer in instances(path) for value in layer.fields.values()]
-    assert {view.element.dtype.name for view in fields if isinstance(view, View)} == {due}
+    assert {view.element.dtype.name for view in fields if isinstance(view, TensorView)} == {due}
     assert {layer.get("_type") for layer in instances(path)} == {
         "torch.DoubleTensor" if dtype else "torch.FloatTensor"
     }
@@ -159,6 +159,17 @@ def test_a_stored_initial_state_is_built_in(kind, tmp_path):
     x = torch.randn(6, 3, 5)
     assert_close(forward(path, tmp_path, x), rnn(x, (h, c) if kind is nn.LSTM else h)[0])
     assert warnings(report) == []
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_state_that_the_last_call_left_survives_both_rewrites(kind, tmp_path):
+    states = dict(zip(("hiddenOutput", "cellOutput"), torch.randn(2, 4, 3, 7), strict=True))
+    root = cudnn_rnn(kind(5, 7, 2, bidirectional=True), rememberStates=True, **states)
+    path, _ = rewritten(root, tmp_path)
+    modules = instances(rewritten(path, tmp_path, "back.t7", layout="cudnn")[0])
+    (back,) = (each for each in modules if each.name.startswith("cudnn."))
+    for key in list(states)[: 2 if kind is nn.LSTM else 1]:
+        assert_close(back.tensor(key).load(), states[key])
 
 
 def test_memory_dropout_and_a_users_name_survive(tmp_path):

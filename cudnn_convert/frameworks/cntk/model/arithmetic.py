@@ -13,8 +13,8 @@ from cudnn_convert.frameworks.cntk.file.ops import (
     SUM_OVER_TIME,
 )
 from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item, aligned
-from cudnn_convert.frameworks.cntk.read.graph import Node
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, CntkValue, aligned
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import BatchNorm, Dropout
@@ -23,8 +23,8 @@ from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 _REDUCTIONS = {"LogSum": "LogSumExp"} | {n: n for n in ("Sum", "Mean", "Max", "Min", "Prod")}
 
 
-def elementwise(function: Callable[..., Value]) -> Callable[..., Item]:
-    def lower(node: Node, *items: Item) -> Item:
+def elementwise(function: Callable[..., Value]) -> Callable[..., CntkValue]:
+    def convert(node: CntkNode, *items: CntkValue) -> CntkValue:
         shaped = aligned(items)
         # Broadcasting adds leading axes by itself, so a weight can stay as it is.
         values = [
@@ -32,10 +32,10 @@ def elementwise(function: Callable[..., Value]) -> Callable[..., Item]:
         ]
         return shaped[0].holding(function(*values))
 
-    return lower
+    return convert
 
 
-def native(kind: str) -> Callable[..., Item]:
+def native(kind: str) -> Callable[..., CntkValue]:
     return elementwise(lambda x, *others: x.op(kind, *others).cast(x.dtype))
 
 
@@ -57,7 +57,7 @@ def clip(x: Value, low: Value, high: Value) -> Value:
     return x.op("Less", low).op("Where", low, x.op("Min", high))
 
 
-def cast(node: Node, x: Item) -> Item:
+def cast(node: CntkNode, x: CntkValue) -> CntkValue:
     """The whole graph has one floating-point type, so a narrower one only rounds."""
     dtype, own = DTYPES[node.attributes["newDataType"]], x.value.dtype
     if dtype.kind != "f":
@@ -65,27 +65,27 @@ def cast(node: Node, x: Item) -> Item:
     return x.holding(x.value.cast(dtype).cast(own)) if dtype.itemsize < own.itemsize else x
 
 
-def dropout(node: Node, x: Item) -> Item:
+def dropout(node: CntkNode, x: CntkValue) -> CntkValue:
     rate = node.attributes.get("dropoutRate", 0.0)
     return x.holding(apply(Dropout(rate, name=node.label), x.value))
 
 
-def constant_like(node: Node, x: Item) -> Item:
+def constant_like(node: CntkNode, x: CntkValue) -> CntkValue:
     fill = x.value.like(node.attributes["fillValue"])
     return x.holding(shaping.expand(fill, shaping.sizes(x.value)))
 
 
-def over_sample(kind: str) -> Callable[[Node, Item], Item]:
+def over_sample(kind: str) -> Callable[[CntkNode, CntkValue], CntkValue]:
     """Without an axis, softmax and its kin take all of a sample together."""
 
-    def lower(node: Node, x: Item) -> Item:
+    def convert(node: CntkNode, x: CntkValue) -> CntkValue:
         y = x.flat().op(kind, axis=-1)
         return x.holding(y if x.rank == 1 else shaping.reshape(y, shaping.sizes(x.value)))
 
-    return lower
+    return convert
 
 
-def times(node: Node, matrix: Item, x: Item) -> Item:
+def times(node: CntkNode, matrix: CntkValue, x: CntkValue) -> CntkValue:
     """In NumPy's order, x's last axes against the matrix's first."""
     if node.op == "TransposeTimes":
         matrix = matrix.widened(2)
@@ -104,9 +104,9 @@ def times(node: Node, matrix: Item, x: Item) -> Item:
             "MatMul", _as_matrices(right, dynamic, summed)
         )
         sizes = [*shaping.sizes(product)[:dynamic], *rows, *columns[dynamic + summed :]]
-        y = Item(shaping.reshape(product, sizes), dynamic, x.lengths or matrix.lengths)
+        y = CntkValue(shaping.reshape(product, sizes), dynamic, x.lengths or matrix.lengths)
     if node.attributes.get("inferInputRankToMap") == SUM_OVER_TIME and y.dynamic == SEQUENCE:
-        return Item(functional.reduce(y.padded(0), "Sum", [1]), BATCH)
+        return CntkValue(functional.reduce(y.padded(0), "Sum", [1]), BATCH)
     return y
 
 
@@ -116,12 +116,12 @@ def _as_matrices(x: Value, dynamic: int, row_axes: int) -> Value:
     return shaping.reshape(x, [*sizes[:dynamic], *parts])
 
 
-def classes(ids: Item) -> Value:
+def classes(ids: CntkValue) -> Value:
     """A plain cast would take -0.5 for class 0."""
     return ids.value.op("Floor").cast(INT64)
 
 
-def one_hot(node: Node, ids: Item) -> Item:
+def one_hot(node: CntkNode, ids: CntkValue) -> CntkValue:
     count = node.attributes["numClass"]
     every = ids.value.graph.op("Range", 0, count, 1, dims=[count])
     hot = shaping.unsqueeze(classes(ids), ids.value.rank).op("Equal", every)
@@ -129,7 +129,7 @@ def one_hot(node: Node, ids: Item) -> Item:
     return y.holding(shaping.move(y.value, -1, y.axis(node.attributes["onehotAxis"])))
 
 
-def gather(node: Node, ids: Item, table: Item) -> Item:
+def gather(node: CntkNode, ids: CntkValue, table: CntkValue) -> CntkValue:
     if table.dynamic:
         raise Unsupported("it gathers from something other than a weight")
     axis = table.axis(node.attributes["axis"]) if "axis" in node.attributes else 0
@@ -138,11 +138,11 @@ def gather(node: Node, ids: Item, table: Item) -> Item:
     return ids.holding(functional.embedding(ids.value, table.value))
 
 
-def reduced_axes(node: Node) -> list[Axis]:
+def reduced_axes(node: CntkNode) -> list[Axis]:
     return list(node.attributes.get("axisVec") or [node.attributes["axis"]])
 
 
-def reduce_elements(node: Node, x: Item) -> Item:
+def reduce_elements(node: CntkNode, x: CntkValue) -> CntkValue:
     attributes = node.attributes
     name, keep = attributes["reductionOpName"], attributes.get("reductionKeepDimensions", True)
     listed = reduced_axes(node)
@@ -164,13 +164,15 @@ def _reduced(x: Value, name: str, axes: list[int], keep: bool) -> Value:
     return x.op(f"Arg{name[3:].title()}", axis=axes[0], keepdims=int(keep)).cast(x.dtype)
 
 
-def top_k(node: Node, x: Item) -> list[Item]:
+def top_k(node: CntkNode, x: CntkValue) -> list[CntkValue]:
     axis, count = x.axis(node.attributes["axis"]), node.attributes["numItems"]
     both = x.value.graph.multi("TopK", 2, x.value, [count], axis=axis)
     return [x.holding(value.cast(x.value.dtype)) for value in both]
 
 
-def batch_norm(node: Node, x: Item, *statistics: Item, layer: BatchNorm | None = None) -> Item:
+def batch_norm(
+    node: CntkNode, x: CntkValue, *statistics: CntkValue, layer: BatchNorm | None = None
+) -> CntkValue:
     """Spatial statistics are by channel; otherwise there is one for each element of a sample."""
     vectors = [item.flat() for item in statistics[:4]]
     spatial = node.attributes["spatial"]
@@ -195,7 +197,7 @@ def batch_norm(node: Node, x: Item, *statistics: Item, layer: BatchNorm | None =
     return x.per_sample(normalise)
 
 
-def cosine(node: Node, x: Item, y: Item) -> Item:
+def cosine(node: CntkNode, x: CntkValue, y: CntkValue) -> CntkValue:
     left, right = aligned([x, y])
     a, b = left.flat(), right.flat()
     norms = functional.reduce(a, "L2", [-1]) * functional.reduce(b, "L2", [-1])

@@ -8,14 +8,14 @@ from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.names import short_kind
-from cudnn_convert.frameworks.cntk.model.walk import Walk
+from cudnn_convert.frameworks.cntk.model.walk import GraphConverter
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
 
 
 def build(source: Checkpoint, options: Options) -> Builder:
     builder = Builder(source, options)
     builder.readable_names = _readable_names(source)
-    Walk(builder).run()
+    GraphConverter(builder).run()
     return builder
 
 

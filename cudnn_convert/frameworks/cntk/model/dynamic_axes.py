@@ -1,4 +1,4 @@
-"""A CNTK variable as an ONNX value: its dynamic axes, batch and then time, come first."""
+"""A CNTK variable as a value of the graph: its dynamic axes, batch and then time, come first."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ STATIC, BATCH, SEQUENCE = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Item:
+class CntkValue:
     value: Value
     dynamic: int
     """How many dynamic axes it has."""
@@ -31,7 +31,7 @@ class Item:
     def shape(self) -> tuple[int | None, ...]:
         return self.value.shape[self.dynamic :]
 
-    def holding(self, value: Value) -> Item:
+    def holding(self, value: Value) -> CntkValue:
         return replace(self, value=value)
 
     def axis(self, axis: Axis) -> int:
@@ -41,12 +41,12 @@ class Item:
             raise ShapeError(f"its input {self.value} has no static axis {axis.name}")
         return self.dynamic + found
 
-    def widened(self, rank: int = 0, dynamic: int = STATIC) -> Item:
+    def widened(self, rank: int = 0, dynamic: int = STATIC) -> CntkValue:
         """With axes of size 1 added, as CNTK adds them to broadcast."""
         check_limit(rank, MAX_RANK, "a value's rank")
         dynamic = max(dynamic, self.dynamic)
         added = range(self.dynamic, dynamic + max(0, rank - self.rank))
-        return Item(shaping.unsqueeze(self.value, *added), dynamic, self.lengths)
+        return CntkValue(shaping.unsqueeze(self.value, *added), dynamic, self.lengths)
 
     def flat(self) -> Value:
         """With each sample as one vector."""
@@ -54,7 +54,7 @@ class Item:
             return self.value
         return shaping.regroup(self.value, self.dynamic, self.value.rank)
 
-    def per_sample(self, function: Callable[[Value], Value]) -> Item:
+    def per_sample(self, function: Callable[[Value], Value]) -> CntkValue:
         """Applies a layer that takes exactly one leading axis."""
         if self.dynamic == SEQUENCE:
             return self.holding(functional.per_step(self.value, function))
@@ -82,12 +82,12 @@ class Item:
             return self.value
         return self.live(self.value.rank).op("Where", self.value, self.value.like(fill))
 
-    def edge(self, last: bool) -> Item:
+    def edge(self, last: bool) -> CntkValue:
         """The first or the last step of each sequence."""
         if last and self.lengths:
             index = shaping.unsqueeze((self.lengths - 1).op("Max", 0), 1)
-            return Item(shaping.squeeze(self.steps(index), 1), BATCH)
-        return Item(shaping.select(self.sequence(), 1, -last), BATCH)
+            return CntkValue(shaping.squeeze(self.steps(index), 1), BATCH)
+        return CntkValue(shaping.select(self.sequence(), 1, -last), BATCH)
 
     def steps(self, index: Value) -> Value:
         """For each sequence, the steps that its row of a matrix lists."""
@@ -96,14 +96,14 @@ class Item:
         return x.op("GatherND", listed, batch_dims=1, dims=[x.dims[0], index.dims[1], *x.dims[2:]])
 
 
-def aligned(items: Sequence[Item], rank: int = 0) -> list[Item]:
-    """With equal ranks and dynamic axes, so that ONNX broadcasts them as CNTK does."""
+def aligned(items: Sequence[CntkValue], rank: int = 0) -> list[CntkValue]:
+    """With equal ranks and dynamic axes, so that they broadcast as in CNTK."""
     rank, dynamic = max(rank, *(item.rank for item in items)), max(i.dynamic for i in items)
     lengths = next((item.lengths for item in items if item.lengths), None)
     return [replace(item.widened(rank, dynamic), lengths=lengths) for item in items]
 
 
-def spread(x: Item, like: Item) -> Item:
+def spread(x: CntkValue, like: CntkValue) -> CntkValue:
     """Repeated along the dynamic axes of another item."""
     if x.dynamic < like.dynamic:
         wide = x.widened(dynamic=like.dynamic).value

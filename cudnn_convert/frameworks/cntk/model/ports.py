@@ -15,10 +15,10 @@ from cudnn_convert.frameworks.cntk.file.ops import (
     UNKNOWN_AXES,
 )
 from cudnn_convert.frameworks.cntk.model.arithmetic import reduced_axes
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node, op_of, operands
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, CntkValue
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode, op_of, operands
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
-from cudnn_convert.frameworks.cntk.read.stacks import sites_of
+from cudnn_convert.frameworks.cntk.read.stacks import site_of
 
 _TRAINER_TOTALS = ("aggregateLoss", "aggregateEvalMetric")
 """What a trainer calls the sums of its criteria."""
@@ -34,7 +34,7 @@ _SAME_SHAPE = (
 _UNKNOWN_RANK = (-2,)
 
 
-def model_outputs(builder: Builder, graph: Graph) -> list[tuple[str, str]]:
+def model_outputs(builder: Builder, graph: CntkGraph) -> list[tuple[str, str]]:
     """Names and values. A trainer's checkpoint also puts out its losses, which are left out."""
     totals: set[str] = set()
     summands: set[str] = set()
@@ -62,19 +62,19 @@ def model_outputs(builder: Builder, graph: Graph) -> list[tuple[str, str]]:
     return kept
 
 
-def _is_criterion(node: Node) -> bool:
+def _is_criterion(node: CntkNode) -> bool:
     """Whether it gives one number for a whole minibatch."""
     if node.op != "ReduceElements":
         return node.op in _CRITERIA
     return any(axis.number == ALL_AXES for axis in reduced_axes(node))
 
 
-def _output_name(graph: Graph, port: str) -> str:
+def _output_name(graph: CntkGraph, port: str) -> str:
     function = graph.function_of(port) or graph.variables[port]
     return str(function.get("name") or graph.aliases.get(graph.resolve(port)) or port)
 
 
-def arguments(graph: Graph, needed: Container[str]) -> Iterator[str]:
+def arguments(graph: CntkGraph, needed: Container[str]) -> Iterator[str]:
     """The inputs in the order of Python's `model.arguments`."""
     seen: set[str] = set()
     # An input that is also an output comes first.
@@ -90,7 +90,7 @@ def arguments(graph: Graph, needed: Container[str]) -> Iterator[str]:
             yield uid
 
 
-def add_input(builder: Builder, graph: Graph, uid: str) -> Item:
+def add_input(builder: Builder, graph: CntkGraph, uid: str) -> CntkValue:
     variable = graph.variables[uid]
     name, shape, axes = variable.get("name") or uid, variable["shape"], variable["dynamic_axis"]
     if shape in (_UNKNOWN_RANK, (-1,)) and (taken := _shape_taken(builder, graph, uid)):
@@ -107,13 +107,13 @@ def add_input(builder: Builder, graph: Graph, uid: str) -> Item:
         dynamic = SEQUENCE if given_time or (recurrent and not is_start) else BATCH
     time = "time" if times in ([], ["defaultDynamicAxis"]) else times[0]
     dims = [*["batch", time][:dynamic], *(size if size > 0 else None for size in shape[::-1])]
-    return Item(builder.input(name, None if shape == _UNKNOWN_RANK else dims), min(dynamic, 2))
+    return CntkValue(builder.input(name, None if shape == _UNKNOWN_RANK else dims), min(dynamic, 2))
 
 
-def _shape_taken(builder: Builder, graph: Graph, value: str) -> tuple[int, ...] | None:
+def _shape_taken(builder: Builder, graph: CntkGraph, value: str) -> tuple[int, ...] | None:
     """That of the samples which the first layer with weights takes, in the file's order."""
     model = builder.source.parsed(CntkModel)
-    shapes = {sites_of(stack).x: (stack.shape.input_size,) for stack in builder.source.stacks}
+    shapes = {site_of(stack).x: (stack.shape.input_size,) for stack in builder.source.stacks}
     for _ in graph.nodes:
         if value in shapes or not graph.users[value]:
             break
@@ -126,7 +126,7 @@ def _shape_taken(builder: Builder, graph: Graph, value: str) -> tuple[int, ...] 
             channels = weight.shape[1] * attributes.get("groups", 1)
             return None if attributes.get("transpose") else (*[-1] * (weight.ndim - 2), channels)
         if user.op not in _SAME_SHAPE or not all(
-            other == value or model.statics.get(other) for other in user.inputs
+            other == value or model.constants.get(other) for other in user.inputs
         ):
             break
         value = user.output

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, MutableMapping
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, Item
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, CntkValue
 from cudnn_convert.frameworks.cntk.model.sequences import start_state
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
-from cudnn_convert.frameworks.cntk.read.stacks import sites_of
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
+from cudnn_convert.frameworks.cntk.read.stacks import site_of
 from cudnn_convert.graph import loops, shaping
 from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
@@ -25,23 +25,23 @@ def final(state: str) -> str:
 
 
 def stack_inputs(stack: Stack) -> list[str]:
-    sites = sites_of(stack)
+    sites = site_of(stack)
     return [sites.x, *(v for layer in sites.layers for cell in layer for v in cell.initial)]
 
 
 def stack_outputs(stack: Stack) -> list[str]:
     """The output, its halves, and the final states by cell: the order of `lower_stack`."""
-    sites = sites_of(stack)
+    sites = site_of(stack)
     has_halves = sites.layers and stack.shape.bidirectional
     halves = [cell.states[0] for cell in sites.layers[-1]] if has_halves else []
     states = (state for layer in sites.layers for cell in layer for state in cell.states)
     return [sites.last.output, *halves, *map(final, states)]
 
 
-def lower_stack(
-    builder: Builder, stack: Stack, items: Mapping[str, Item], is_zero: Callable[[str], bool]
-) -> list[Item]:
-    sites, size = sites_of(stack), stack.shape.state_size
+def convert_stack(
+    builder: Builder, stack: Stack, items: Mapping[str, CntkValue], is_zero: Callable[[str], bool]
+) -> list[CntkValue]:
+    sites, size = site_of(stack), stack.shape.state_size
     cells = [cell for layer in sites.layers for cell in layer]
     rows = _Rows(x := items[sites.x].widened(1))
     starts = [
@@ -59,17 +59,17 @@ def lower_stack(
         batch_first=batch_first,
         initial_h=starts[0],
         initial_c=starts[1],
-        lengths=x.lengths and shaping.squeeze(rows.of(Item(x.lengths, BATCH)), 1),
+        lengths=x.lengths and shaping.squeeze(rows.of(CntkValue(x.lengths, BATCH)), 1),
     )
     y = result.y if batch_first else shaping.swap(rows.split(result.y, 1), 0, 1)
     wholes = [y]
     if cells and stack.shape.bidirectional:
         wholes += [shaping.cut(y, -1, start, start + size) for start in (0, size)]
     finals = [state for at in range(len(cells)) for state in (result.h[at], *result.c[at : at + 1])]
-    return [*map(x.holding, wholes), *(Item(rows.split(state, 0), BATCH) for state in finals)]
+    return [*map(x.holding, wholes), *(CntkValue(rows.split(state, 0), BATCH) for state in finals)]
 
 
-def _per_sequence(item: Item, rank: int) -> Value:
+def _per_sequence(item: CntkValue, rank: int) -> Value:
     """With the batch axis and this many others: leading axes of size 1 are added or removed."""
     value = item.widened(rank, BATCH).value
     return shaping.regroup(value, 1, value.rank - rank, ()) if item.rank > rank else value
@@ -78,7 +78,7 @@ def _per_sequence(item: Item, rank: int) -> Value:
 class _Rows:
     """Where a step holds a matrix, a cell takes each row by itself: they join the batch."""
 
-    def __init__(self, x: Item) -> None:
+    def __init__(self, x: CntkValue) -> None:
         batch, _, *outer, _ = shaping.sizes(x.sequence())
         self.sizes = [batch, *outer]
 
@@ -90,7 +90,7 @@ class _Rows:
         whole = [*own[:axis], *self.sizes, own[-1]]
         return shaping.reshape(value, whole) if self.sizes[1:] else value
 
-    def of(self, item: Item) -> Value:
+    def of(self, item: CntkValue) -> Value:
         """What is given for each sequence, as one vector for each row."""
         value = _per_sequence(item, len(self.sizes))
         if self.sizes[1:]:
@@ -98,20 +98,20 @@ class _Rows:
         return self.join(value, 0)
 
 
-class Loop:
+class CntkLoop:
     """Inside the loop a sequence keeps its time axis, of size 1, so that the table applies."""
 
     def __init__(
         self,
-        graph: Graph,
-        nodes: list[Node],
-        lower_node: Callable[[Node, MutableMapping[str, Item]], None],
+        graph: CntkGraph,
+        nodes: list[CntkNode],
+        convert_node: Callable[[CntkNode, MutableMapping[str, CntkValue]], None],
     ) -> None:
-        self.graph, self.nodes, self.lower_node = graph, nodes, lower_node
+        self.graph, self.nodes, self.convert_node = graph, nodes, convert_node
         self.delays = [node for node in nodes if node.op in DELAYS]
         self._members = set(nodes)
 
-    def lower(self, items: MutableMapping[str, Item], wanted: list[str]) -> list[Item]:
+    def convert(self, items: MutableMapping[str, CntkValue], wanted: list[str]) -> list[CntkValue]:
         steps = {(delay.op, delay.attributes["offset"]) for delay in self.delays}
         if steps not in [{(op, 1)} for op in DELAYS]:
             raise Unsupported("a loop that does not go one step at a time in one direction")
@@ -133,9 +133,11 @@ class Loop:
         def step(before: list[Value], now: list[Value]) -> tuple[list[Value], list[Value]]:
             keys = [*(delay.output for delay in self.delays), *scanned]
             given = zip(keys, [*before, *now], strict=False)
-            inner = ChainMap({k: Item(shaping.unsqueeze(v, 1), SEQUENCE) for k, v in given}, items)
+            inner = ChainMap(
+                {k: CntkValue(shaping.unsqueeze(v, 1), SEQUENCE) for k, v in given}, items
+            )
             for node in self._in_order():
-                self.lower_node(node, inner)
+                self.convert_node(node, inner)
             after = [shaping.squeeze(inner[delay.inputs[0]].value, 1) for delay in self.delays]
             if driver.lengths:
                 after = [
@@ -147,10 +149,10 @@ class Loop:
         _, outputs = loops.scan(step, states, sequences, backwards)
         return [driver.holding(shaping.swap(y, 0, 1)) for y in outputs]
 
-    def _in_order(self) -> list[Node]:
+    def _in_order(self) -> list[CntkNode]:
         body = self._members.difference(self.delays)
 
-        def upstream(node: Node) -> list[Node]:
+        def upstream(node: CntkNode) -> list[CntkNode]:
             return [
                 other for other in map(self.graph.producer, node.inputs) if other in body if other
             ]
@@ -161,7 +163,7 @@ class Loop:
         return [node for (node,) in groups]
 
     def _state(
-        self, delay: Node, items: Mapping[str, Item], batch: shaping.Size, backwards: bool
+        self, delay: CntkNode, items: Mapping[str, CntkValue], batch: shaping.Size, backwards: bool
     ) -> Value:
         start = start_state(items[delay.inputs[1]], backwards)
         stored = self.graph.stored_shapes

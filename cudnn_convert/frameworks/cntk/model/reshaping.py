@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from cudnn_convert.frameworks.cntk.file.ops import NEW_AXIS
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item, aligned
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import CntkValue, aligned
 from cudnn_convert.frameworks.cntk.read.constants import reshape_span
-from cudnn_convert.frameworks.cntk.read.graph import Node
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode
 from cudnn_convert.graph import shaping
 
 _PAD_MODES = ("constant", "reflect", "symmetric")
 
 
-def reshape(node: Node, x: Item) -> Item:
+def reshape(node: CntkNode, x: CntkValue) -> CntkValue:
     start, stop, sizes = reshape_span(node.attributes, x.rank)
     return x.holding(shaping.regroup(x.value, start + x.dynamic, stop + x.dynamic, sizes))
 
 
-def squeeze(node: Node, x: Item) -> Item:
+def squeeze(node: CntkNode, x: CntkValue) -> CntkValue:
     listed = node.attributes.get("axisVec")
     ones = [x.dynamic + axis for axis, size in enumerate(x.shape) if size == 1]
     return x.holding(shaping.squeeze(x.value, *(map(x.axis, listed) if listed else ones)))
 
 
-def transpose(node: Node, x: Item) -> Item:
+def transpose(node: CntkNode, x: CntkValue) -> CntkValue:
     if order := node.attributes.get("axisVec"):
         axes = [*range(x.dynamic), *map(x.axis, reversed(order))]
         return x.holding(shaping.transpose(x.value, axes))
@@ -31,7 +31,7 @@ def transpose(node: Node, x: Item) -> Item:
     return x.holding(shaping.swap(x.value, *map(x.axis, pair)))
 
 
-def slice_(node: Node, x: Item) -> Item:
+def slice_(node: CntkNode, x: CntkValue) -> CntkValue:
     attributes, y = node.attributes, x.value
     axes, begins, ends = (
         attributes.get(f"{key}Vec") or [attributes[key]]
@@ -45,7 +45,7 @@ def slice_(node: Node, x: Item) -> Item:
     return x.holding(y)
 
 
-def splice(node: Node, *items: Item) -> Item:
+def splice(node: CntkNode, *items: CntkValue) -> CntkValue:
     along = node.attributes["axis"]
     if along.number == NEW_AXIS:
         along = along._replace(number=max(item.rank for item in items))
@@ -62,7 +62,7 @@ def splice(node: Node, *items: Item) -> Item:
     return parts[0].holding(shaping.concat(values, axis))
 
 
-def pad(node: Node, x: Item) -> Item:
+def pad(node: CntkNode, x: CntkValue) -> CntkValue:
     attributes, y = node.attributes, x.value
     pads = list(zip(attributes["paddingHead"], attributes["paddingFoot"], strict=True))[::-1]
     mode = _PAD_MODES[attributes["paddingMode"]]

@@ -9,22 +9,22 @@ from cudnn_convert.frameworks.cntk.model.dynamic_axes import (
     BATCH,
     SEQUENCE,
     STATIC,
-    Item,
+    CntkValue,
     aligned,
     spread,
 )
-from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode, drops_time
 from cudnn_convert.frameworks.cntk.read.slides import per_axis
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported
 
 
-def start_state(initial: Item, backwards: bool) -> Item:
+def start_state(initial: CntkValue, backwards: bool) -> CntkValue:
     """A sequence stands for its last step, or in a backward recurrence for its first."""
     return initial.edge(last=not backwards) if initial.dynamic == SEQUENCE else initial
 
 
-def delay(node: Node, x: Item, initial: Item) -> Item:
+def delay(node: CntkNode, x: CntkValue, initial: CntkValue) -> CntkValue:
     offset, backwards = node.attributes["offset"], node.op == "FutureValue"
     if initial.dynamic == SEQUENCE and offset > 1:
         raise Unsupported("it looks several steps into another sequence")
@@ -42,11 +42,11 @@ def delay(node: Node, x: Item, initial: Item) -> Item:
     return x.holding(moved)
 
 
-def reconcile(node: Node, x: Item, like: Item) -> Item:
+def reconcile(node: CntkNode, x: CntkValue, like: CntkValue) -> CntkValue:
     return spread(x, like)
 
 
-def where(node: Node, condition: Item) -> Item:
+def where(node: CntkNode, condition: CntkValue) -> CntkValue:
     """Each step's index, as often as the condition's running sum passes a whole number there."""
     weights = condition.holding(condition.flat()).padded(0)
     if condition.dynamic != SEQUENCE or weights.shape[2] != 1:
@@ -60,25 +60,25 @@ def where(node: Node, condition: Item) -> Item:
     counts = zeros.op("ScatterElements", totals, ones, axis=1, reduction="add")
     index = shaping.cut(counts.op("CumSum", 1), 1, 0, -1).op("Min", totals.op("Shape", start=1) - 1)
     if drops_time(node):
-        return Item(shaping.select(index, 1, 0), BATCH)
+        return CntkValue(shaping.select(index, 1, 0), BATCH)
     # A slice takes the same steps of equally long sequences.
     even = "newSequenceAxisLengthScalingFactor" in node.attributes and not condition.lengths
-    return Item(index, SEQUENCE, None if even else lengths)
+    return CntkValue(index, SEQUENCE, None if even else lengths)
 
 
-def gather_steps(node: Node, x: Item, index: Item) -> Item:
+def gather_steps(node: CntkNode, x: CntkValue, index: CntkValue) -> CntkValue:
     steps = x.steps(index.widened(dynamic=SEQUENCE).value)
     return index.holding(steps if index.dynamic == SEQUENCE else shaping.squeeze(steps, 1))
 
 
-def slice_steps(steps: slice, node: Node, x: Item, index: Item) -> Item:
+def slice_steps(steps: slice, node: CntkNode, x: CntkValue, index: CntkValue) -> CntkValue:
     """A gather whose index is known to list these steps of each sequence."""
     if index.lengths:
         return gather_steps(node, x, index)
-    return Item(shaping.cut(x.sequence(), 1, steps.start, steps.stop), SEQUENCE)
+    return CntkValue(shaping.cut(x.sequence(), 1, steps.start, steps.stop), SEQUENCE)
 
 
-def scatter_steps(node: Node, x: Item, index: Item, like: Item) -> Item:
+def scatter_steps(node: CntkNode, x: CntkValue, index: CntkValue, like: CntkValue) -> CntkValue:
     """Each step of x goes to the place that the index lists; other places are zero."""
     listed = index.widened(dynamic=SEQUENCE).padded(-1)
     places = functional.positions(like.sequence(), 1, 3)
@@ -89,25 +89,25 @@ def scatter_steps(node: Node, x: Item, index: Item, like: Item) -> Item:
     return like.holding(shaping.reshape(rows, sizes))
 
 
-def unpack(node: Node, x: Item) -> list[Item]:
+def unpack(node: CntkNode, x: CntkValue) -> list[CntkValue]:
     values = x.padded(node.attributes["sequenceUnpackPaddingValue"])
     mask = shaping.expand(x.live(2).cast(values.dtype), shaping.sizes(values)[:2])
-    return [Item(values, BATCH), Item(mask, BATCH)]
+    return [CntkValue(values, BATCH), CntkValue(mask, BATCH)]
 
 
-def to_sequence(node: Node, x: Item, lengths: Item | None = None) -> Item:
+def to_sequence(node: CntkNode, x: CntkValue, lengths: CntkValue | None = None) -> CntkValue:
     if x.dynamic != BATCH or not x.rank:
         raise ShapeError(f"its input {x.value} is no batch of tensors")
     if lengths is None or lengths.dynamic == STATIC:
-        return Item(x.value, SEQUENCE)
-    return Item(x.value, SEQUENCE, shaping.select(lengths.flat(), 1, 0).cast(INT64))
+        return CntkValue(x.value, SEQUENCE)
+    return CntkValue(x.value, SEQUENCE, shaping.select(lengths.flat(), 1, 0).cast(INT64))
 
 
-def to_sequence_like(node: Node, x: Item, like: Item) -> Item:
+def to_sequence_like(node: CntkNode, x: CntkValue, like: CntkValue) -> CntkValue:
     return replace(to_sequence(node, x), lengths=like.lengths)
 
 
-def convolved_lengths(node: Node, kernel: Item, x: Item) -> Item:
+def convolved_lengths(node: CntkNode, kernel: CntkValue, x: CntkValue) -> CntkValue:
     """For `to_sequence`, which takes a value without a batch to mean whole sequences."""
     if x.lengths is None:
         return kernel
@@ -115,14 +115,14 @@ def convolved_lengths(node: Node, kernel: Item, x: Item) -> Item:
         per_axis(node.attributes[key], x.rank + 1)[1]
         for key in ("kernelShape", "strides", "dilation", "autoPadding")
     )
-    return Item((x.lengths - (1 if padded else (size - 1) * dilation + 1)) / stride + 1, BATCH)
+    return CntkValue((x.lengths - (1 if padded else (size - 1) * dilation + 1)) / stride + 1, BATCH)
 
 
-def unpack_batch(node: Node, x: Item) -> Item:
+def unpack_batch(node: CntkNode, x: CntkValue) -> CntkValue:
     if x.dynamic != BATCH:
         raise ShapeError(f"its input {x.value} is no batch of tensors")
-    return Item(x.value, STATIC)
+    return CntkValue(x.value, STATIC)
 
 
-def to_batch(node: Node, x: Item) -> Item:
-    return Item(x.value, BATCH)
+def to_batch(node: CntkNode, x: CntkValue) -> CntkValue:
+    return CntkValue(x.value, BATCH)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cudnn_convert.frameworks.cntk.model import arithmetic, reshaping, sequences, windows
 from cudnn_convert.frameworks.cntk.model.arithmetic import elementwise, is_zero, native, over_sample
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import CntkValue
 from cudnn_convert.graph import functional
 
 _SAME_NAME = """
@@ -14,7 +14,7 @@ _SAME_NAME = """
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Atanh
 """
 
-TABLE: dict[str, Callable[..., Item | list[Item]]] = {
+TABLE: dict[str, Callable[..., CntkValue | list[CntkValue]]] = {
     **{op: native(op) for op in _SAME_NAME.split()},
     "Pass": lambda node, x: x,
     "Dropout": arithmetic.dropout,

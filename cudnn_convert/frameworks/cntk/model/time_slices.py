@@ -8,8 +8,8 @@ import numpy as np
 
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
-from cudnn_convert.frameworks.cntk.read.constants import Statics
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node, drops_time
+from cudnn_convert.frameworks.cntk.read.constants import Constants
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode, drops_time
 
 _ARITHMETIC: dict[str, Callable[[Array, Array], Array]] = {
     "Plus": np.add,
@@ -22,7 +22,7 @@ _LENGTH = 2 * _DEEPEST * _LARGEST_OFFSET + 1
 """So long that the delays cannot reach its middle from either end."""
 
 
-def where_of(graph: Graph, node: Node) -> Node | None:
+def where_of(graph: CntkGraph, node: CntkNode) -> CntkNode | None:
     """The Where whose steps a GatherPacked takes."""
     for op in ("GatherPacked", "PackedIndex"):
         if node.op != op or not (above := graph.producer(node.inputs[1])):
@@ -31,12 +31,12 @@ def where_of(graph: Graph, node: Node) -> Node | None:
     return node if node.op == "Where" else None
 
 
-def time_slice(graph: Graph, statics: Statics, where: Node) -> slice | None:
+def time_slice(graph: CntkGraph, constants: Constants, where: CntkNode) -> slice | None:
     """The slice that takes the marked steps of a sequence of any length, if there is one."""
 
     def mask(value: str, length: int, depth: int = 0) -> Array:
         """NaN where it depends on more than the position."""
-        if (number := statics.number(value)) is not None:
+        if (number := constants.number(value)) is not None:
             return np.full(length, number)
         node = graph.producer(value)
         if node is None or depth == _DEEPEST:
@@ -46,7 +46,7 @@ def time_slice(graph: Graph, statics: Statics, where: Node) -> slice | None:
             return first
         if node.op in _ARITHMETIC:
             return _ARITHMETIC[node.op](first, mask(node.inputs[1], length, depth + 1))
-        start = statics.number(node.inputs[1]) if node.op in DELAYS else None
+        start = constants.number(node.inputs[1]) if node.op in DELAYS else None
         if start is None or not 0 < (offset := node.attributes["offset"]) <= _LARGEST_OFFSET:
             return np.full(length, np.nan)
         padded = np.pad(first, offset, constant_values=start)

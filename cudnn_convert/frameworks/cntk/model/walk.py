@@ -1,4 +1,4 @@
-"""Lowers the nodes of a graph in the order of the data flow."""
+"""Converts the nodes of a graph in the order of the data flow."""
 
 from __future__ import annotations
 
@@ -14,42 +14,42 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
 from cudnn_convert.frameworks.cntk.model import ports, sequences, weighted
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import STATIC, Item
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import STATIC, CntkValue
 from cudnn_convert.frameworks.cntk.model.recurrences import (
-    Loop,
+    CntkLoop,
+    convert_stack,
     final,
-    lower_stack,
     stack_inputs,
     stack_outputs,
 )
 from cudnn_convert.frameworks.cntk.model.table import TABLE
 from cudnn_convert.frameworks.cntk.model.time_slices import time_slice, where_of
-from cudnn_convert.frameworks.cntk.read.graph import Node, drops_time, output_of
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode, drops_time, output_of
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
-from cudnn_convert.frameworks.cntk.read.stacks import sites_of
+from cudnn_convert.frameworks.cntk.read.stacks import site_of
 from cudnn_convert.graph.nodes import Value
 from cudnn_convert.rnn.stack import Stack
 
-_Items = MutableMapping[str, Item]
+_Values = MutableMapping[str, CntkValue]
 
 
 @dataclass(frozen=True, eq=False)
 class _Unit:
-    """What is lowered in one piece: a node, a stack or a loop."""
+    """What is converted in one piece: a node, a stack or a loop."""
 
     name: str
     kind: str
     inputs: list[str]
     outputs: list[str]
-    lower: Callable[[_Items], Item | list[Item]] | None
+    convert: Callable[[_Values], CntkValue | list[CntkValue]] | None
 
 
-class Walk:
-    """Lowers only what the outputs need, so a stack stands in for all the nodes of its loops."""
+class GraphConverter:
+    """Converts only what the outputs need, so a stack stands in for all the nodes of its loops."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder, self.model = builder, builder.source.parsed(CntkModel)
-        self.model.require_sound()
+        self.model.require_whole_stacks()
         self.graph = self.model.graph
         self.needed: set[str] = set()
         self.makers: dict[str, _Unit] = {}
@@ -64,7 +64,7 @@ class Walk:
         for stack in builder.source.stacks:
             run = partial(self._stack, stack)
             self._add(_Unit(stack.name, stack.cell, stack_inputs(stack), stack_outputs(stack), run))
-            for cell in (cell for layer in sites_of(stack).layers for cell in layer):
+            for cell in (cell for layer in site_of(stack).layers for cell in layer):
                 self.directions |= dict.fromkeys(cell.states, cell.stack.go_backwards)
         for group in self.graph.groups:
             self._add(self._loop(group) if self.graph.is_loop(group) else self._node(group[0]))
@@ -82,11 +82,11 @@ class Walk:
         }
         for uid in graph.variables:
             if uid in self.needed and (tensor := graph.weight(uid)):
-                items[uid] = Item(self._weight(uid, tensor).cast(builder.dtype), STATIC)
+                items[uid] = CntkValue(self._weight(uid, tensor).cast(builder.dtype), STATIC)
         for unit, *others in groups:
             if others or not set(unit.inputs).isdisjoint(unit.outputs):
                 raise Refused(f"{unit.name} starts from its own output; pass --stacks-only")
-            self._lower(unit, items)
+            self._convert(unit, items)
         builder.notes += [note for note in builder.source.export_notes if note.kind == "merged"]
         for name, value in outputs:
             builder.output(name, builder.layer(name, "output", self._output, name, items[value]))
@@ -99,13 +99,15 @@ class Walk:
         label = self.builder.readable_names.get(name, name)
         return self.builder.weight(tensor, label, trainable=is_trained)
 
-    def _stack(self, stack: Stack, items: _Items) -> list[Item]:
-        nodes = (node for node in sites_of(stack).nodes if node.op not in DELAYS)
+    def _stack(self, stack: Stack, items: _Values) -> list[CntkValue]:
+        nodes = (node for node in site_of(stack).nodes if node.op not in DELAYS)
         is_trained = any(self.graph.is_trained(value) for node in nodes for value in node.inputs)
         with self.builder.scope(stack.name, is_trained):
-            return lower_stack(self.builder, stack, items, self.model.statics.is_zero)
+            return convert_stack(self.builder, stack, items, self.model.constants.is_zero)
 
-    def _function(self, node: Node) -> tuple[Callable[..., Item | list[Item]] | None, list[str]]:
+    def _function(
+        self, node: CntkNode
+    ) -> tuple[Callable[..., CntkValue | list[CntkValue]] | None, list[str]]:
         """What converts a node, and the values that it takes."""
         found, inputs = self.model.layers.get(node), list(node.inputs)
         if node in self.biased:
@@ -114,7 +116,7 @@ class Walk:
             found = replace(found, plus=None)
         return partial(weighted.call_layer, found) if found else TABLE.get(node.op), inputs
 
-    def _output(self, name: str, item: Item) -> Value:
+    def _output(self, name: str, item: CntkValue) -> Value:
         if item.lengths:
             message = "its sequences can differ in length, and are padded with zeros"
             self.builder.notes.append(Note("changed", name, message))
@@ -131,15 +133,15 @@ class Walk:
     def _upstream(self, unit: _Unit) -> list[_Unit]:
         return self._makers(unit.inputs)
 
-    def _lower(self, unit: _Unit, items: _Items) -> None:
-        made = self.builder.layer(unit.name, unit.kind, unit.lower, items)
+    def _convert(self, unit: _Unit, items: _Values) -> None:
+        made = self.builder.layer(unit.name, unit.kind, unit.convert, items)
         for index, value in enumerate(unit.outputs):
-            item = made if isinstance(made, Item) else made[index]
+            item = made if isinstance(made, CntkValue) else made[index]
             # A loop that a stack also computes gives only the values that the stack lacks.
             if self.makers[value] is unit or isinstance(items, ChainMap):
                 items[value] = item
 
-    def _node(self, node: Node) -> _Unit:
+    def _node(self, node: CntkNode) -> _Unit:
         function, inputs = self._function(node)
         if (last := self._edge_taken(node)) is not None:
             if self.directions.get(inputs[0]) == (not last):
@@ -156,20 +158,23 @@ class Walk:
         return self._unit(node, function, inputs)
 
     def _unit(
-        self, node: Node, function: Callable[..., Item | list[Item]] | None, inputs: list[str]
+        self,
+        node: CntkNode,
+        function: Callable[..., CntkValue | list[CntkValue]] | None,
+        inputs: list[str],
     ) -> _Unit:
         kind = f"{node.op} in {node.scope[-1].kind}" if node.scope else node.op
         run = function and (lambda items: function(node, *(items[value] for value in inputs)))
         return _Unit(node.label, kind, inputs, self.graph.ports_of(node.uid), run)
 
-    def _loop(self, nodes: list[Node]) -> _Unit:
+    def _loop(self, nodes: list[CntkNode]) -> _Unit:
         made = [output_of(node.uid) for node in nodes]
         inputs = dict.fromkeys(value for node in nodes for value in node.inputs)
-        loop = Loop(self.graph, nodes, self._lower_inside)
+        loop = CntkLoop(self.graph, nodes, self._convert_inside)
 
-        def run(items: _Items) -> list[Item]:
+        def run(items: _Values) -> list[CntkValue]:
             wanted = [v for v in made if v in self.needed and self.makers[v] is unit]
-            found = dict(zip(wanted, loop.lower(items, wanted), strict=True))
+            found = dict(zip(wanted, loop.convert(items, wanted), strict=True))
             return [found.get(value, MISSING) for value in made]
 
         own = set(made)
@@ -177,28 +182,28 @@ class Walk:
         unit = _Unit(nodes[0].label, "loop", outer, made, run)
         return unit
 
-    def _lower_inside(self, node: Node, items: _Items) -> None:
-        self._lower(self._unit(node, *self._function(node)), items)
+    def _convert_inside(self, node: CntkNode, items: _Values) -> None:
+        self._convert(self._unit(node, *self._function(node)), items)
 
-    def _edge_taken(self, node: Node) -> bool | None:
+    def _edge_taken(self, node: CntkNode) -> bool | None:
         """True for `sequence.last` and False for `sequence.first`, which are five nodes each."""
         where = where_of(self.graph, node)
         if not where or not (delay := self.graph.producer(where.inputs[0])):
             return None
         if delay.op not in DELAYS or not drops_time(where):
             return None
-        zeros, number = self.graph.producer(delay.inputs[0]), self.model.statics.number
+        zeros, number = self.graph.producer(delay.inputs[0]), self.model.constants.number
         is_flag = zeros and zeros.op == "ReconcileDynamicAxis" and number(zeros.inputs[0]) == 0
         if not is_flag or (number(delay.inputs[1]), delay.attributes["offset"]) != (1, 1):
             return None
         return delay.op == "FutureValue"
 
-    def _steps_taken(self, node: Node) -> slice | None:
+    def _steps_taken(self, node: CntkNode) -> slice | None:
         """For `sequence.slice`."""
         where = where_of(self.graph, node)
-        return time_slice(self.graph, self.model.statics, where) if where else None
+        return time_slice(self.graph, self.model.constants, where) if where else None
 
-    def _looked_up(self, node: Node) -> str | None:
+    def _looked_up(self, node: CntkNode) -> str | None:
         """The ids, if a node multiplies their one-hot vectors by a matrix."""
         if node.op != "Times" or node.attributes["outputRank"] != 1:
             return None

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cudnn_convert.frameworks.cntk.model import arithmetic, windows
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item
-from cudnn_convert.frameworks.cntk.read.graph import Node
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import CntkValue
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode
 from cudnn_convert.frameworks.cntk.read.layers import FoundLayer
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import BatchNorm, Conv, ConvTranspose, Embedding, Layer, Linear
 
 
-def call_layer(found: FoundLayer, node: Node, *items: Item) -> Item:
+def call_layer(found: FoundLayer, node: CntkNode, *items: CntkValue) -> CntkValue:
     """Takes the node's inputs. The result includes the bias only if `found.plus` is set."""
     layer = found.layer
     if isinstance(layer, Linear | Conv | ConvTranspose) and not found.plus:
@@ -30,7 +30,9 @@ def call_layer(found: FoundLayer, node: Node, *items: Item) -> Item:
     return _product(layer, node, *items)
 
 
-def look_up(found: FoundLayer | None, node: Node, table: Item, ids: Item) -> Item:
+def look_up(
+    found: FoundLayer | None, node: CntkNode, table: CntkValue, ids: CntkValue
+) -> CntkValue:
     """A product with one-hot vectors, which are zero for an id outside the table."""
     wanted, count = arithmetic.classes(ids), table.shape[0] or 0
     inside = functional.clip(wanted, 0, count - 1)
@@ -42,7 +44,7 @@ def look_up(found: FoundLayer | None, node: Node, table: Item, ids: Item) -> Ite
     return ids.holding(rows * is_valid.cast(rows.dtype))
 
 
-def _product(layer: Layer, node: Node, matrix: Item, x: Item) -> Item:
+def _product(layer: Layer, node: CntkNode, matrix: CntkValue, x: CntkValue) -> CntkValue:
     """The stored matrix may have several axes on either side."""
     kept = node.attributes["outputRank"]
     summed = matrix.rank - kept
@@ -54,7 +56,9 @@ def _product(layer: Layer, node: Node, matrix: Item, x: Item) -> Item:
     return x.holding(y)
 
 
-def _convolution(layer: Conv | ConvTranspose, node: Node, kernel: Item, x: Item) -> Item:
+def _convolution(
+    layer: Conv | ConvTranspose, node: CntkNode, kernel: CntkValue, x: CntkValue
+) -> CntkValue:
     if kernel.rank == x.rank + 1:
         return windows.convolution(node, kernel, x, layer)
     # The file did not show the input's rank, and the kernel turns out to have no axis of outputs.

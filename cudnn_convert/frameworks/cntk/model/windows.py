@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import Item
-from cudnn_convert.frameworks.cntk.read.graph import Node
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import CntkValue
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode
 from cudnn_convert.frameworks.cntk.read.slides import Slide, per_axis, slides_of
 from cudnn_convert.graph import functional, shaping, windows
 from cudnn_convert.graph.expansions import apply
@@ -41,8 +41,8 @@ def _padded(x: Value, slides: list[Slide], fill: float) -> Value:
 
 
 def convolution(
-    node: Node, kernel: Item, x: Item, layer: Conv | ConvTranspose | None = None
-) -> Item:
+    node: CntkNode, kernel: CntkValue, x: CntkValue, layer: Conv | ConvTranspose | None = None
+) -> CntkValue:
     """`layer` is what the reader made of the node, if its kernel is stored."""
     attributes = node.attributes
     if kernel.dynamic or not all(attributes["sharing"]):
@@ -83,7 +83,7 @@ def _crop(slide: Slide, length: int | None, wanted: int) -> tuple[int, int]:
     return lower, (length - 1) * slide.stride + slide.span - lower - wanted
 
 
-def pooling(node: Node, x: Item) -> Item:
+def pooling(node: CntkNode, x: CntkValue) -> CntkValue:
     attributes = node.attributes
     window, maximum = list(attributes["poolingWindowShape"][::-1]), attributes["poolingType"] == 0
     if min(window) < 0:  # global, over axes whose size is open

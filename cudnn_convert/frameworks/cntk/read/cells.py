@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk.file.ops import ACTIVATIONS, DELAYS, IDENTITIES, SUM_OVER_TIME
-from cudnn_convert.frameworks.cntk.read.constants import Statics, numpy_axis
-from cudnn_convert.frameworks.cntk.read.graph import Block, Graph, Node
+from cudnn_convert.frameworks.cntk.read.constants import Constants, numpy_axis
+from cudnn_convert.frameworks.cntk.read.graph import Block, CntkGraph, CntkNode
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.cells.recogniser import Recogniser
@@ -19,7 +19,7 @@ _KINDS = {"Plus": "add", "Minus": "subtract", "ElementTimes": "multiply"}
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence:
+class CellLoop:
     """One direction of one layer."""
 
     stack: Stack
@@ -29,7 +29,7 @@ class Recurrence:
     """The values h and, in an LSTM, c."""
     initial: tuple[str, ...]
     """What each state starts from."""
-    nodes: frozenset[Node]
+    nodes: frozenset[CntkNode]
     block: Block | None
     """The Block that holds the step and not the loop, as those of `cntk.layers` do."""
     folded: bool
@@ -40,12 +40,12 @@ class Recurrence:
         return self.stack.layers[0][0]
 
 
-def match_loop(graph: Graph, statics: Statics, loop: list[Node]) -> Recurrence | None:
+def match_loop(graph: CntkGraph, constants: Constants, loop: list[CntkNode]) -> CellLoop | None:
     delays = [node for node in loop if node.op in DELAYS]
     kinds = {(node.op, len(node.inputs), node.attributes.get("offset")) for node in delays}
     if len(delays) > 2 or kinds not in [{(op, 2, 1)} for op in DELAYS]:
         return None
-    translator = _Translator(graph, statics, set(loop))
+    translator = _Translator(graph, constants, set(loop))
     recogniser = Recogniser(translator.term)
     for ordered in itertools.permutations(delays):
         previous = tuple(delay.output for delay in ordered)
@@ -54,17 +54,17 @@ def match_loop(graph: Graph, statics: Statics, loop: list[Node]) -> Recurrence |
             if (step.previous, step.states) != (previous, states):
                 continue
             nodes = translator.nodes_after(step.x, ordered)
-            if translator.in_loop(step.x) or statics.get(step.x) or not nodes.issuperset(loop):
+            if translator.in_loop(step.x) or constants.get(step.x) or not nodes.issuperset(loop):
                 continue
             equations = step.equations
             try:
-                weights = statics.apply(Equations.build, equations)
+                weights = constants.apply(Equations.build, equations)
             except Refused:
                 continue
             stack = Stack.build("", equations.cell, [[weights]])
             top = graph.producer(states[0])
             blocks = [block for block in top.scope if block not in ordered[0].scope] if top else []
-            return Recurrence(
+            return CellLoop(
                 replace(
                     stack, variant=equations.variant, go_backwards=delays[0].op == "FutureValue"
                 ),
@@ -80,9 +80,9 @@ def match_loop(graph: Graph, statics: Statics, loop: list[Node]) -> Recurrence |
 
 @dataclass
 class _Translator:
-    graph: Graph
-    statics: Statics
-    loop: set[Node]
+    graph: CntkGraph
+    constants: Constants
+    loop: set[CntkNode]
 
     def in_loop(self, value: str) -> bool:
         return self.graph.producer(value) in self.loop
@@ -93,7 +93,7 @@ class _Translator:
             value = node.inputs[0]
         return value
 
-    def nodes_after(self, x: str, delays: tuple[Node, ...]) -> frozenset[Node]:
+    def nodes_after(self, x: str, delays: tuple[CntkNode, ...]) -> frozenset[CntkNode]:
         """Those that compute what the delays take, from x, the delayed states and the weights."""
         found, pending = set(delays), [delay.inputs[0] for delay in delays]
         while pending:
@@ -104,7 +104,7 @@ class _Translator:
         return frozenset(found)
 
     def term(self, value: str) -> Term:
-        if tensor := self.statics.get(value):
+        if tensor := self.constants.get(value):
             return terms.vector(tensor, self._number(value)) if tensor.ndim < 2 else Term()
         node = self.graph.producer(value)
         if node is None or not node.inputs:
@@ -126,8 +126,8 @@ class _Translator:
             return Term("slice", inputs, cut=cut)
         return Term()
 
-    def _product(self, node: Node, left: str, operand: str) -> Term:
-        matrix, scale = self.statics.get(left), 1.0
+    def _product(self, node: CntkNode, left: str, operand: str) -> Term:
+        matrix, scale = self.constants.get(left), 1.0
         sums_over_time = node.attributes.get("inferInputRankToMap") == SUM_OVER_TIME
         if not matrix or node.attributes.get("outputRank") != 1 or sums_over_time:
             return Term()
@@ -138,15 +138,15 @@ class _Translator:
             scale, operand = scale * split[0], split[1]
         return terms.linear(operand, Part(matrix, scale, transposed=node.op == "Times"))
 
-    def _passes_on(self, node: Node) -> bool:
+    def _passes_on(self, node: CntkNode) -> bool:
         marks_axes = node.op == "ReconcileDynamicAxis" and self.in_loop(node.inputs[0])
         return node in self.loop and (node.op in IDENTITIES or marks_axes)
 
     def _number(self, value: str) -> float | None:
-        tensor = self.statics.get(value)
-        return self.statics.number(value) if tensor and tensor.ndim < 2 else None
+        tensor = self.constants.get(value)
+        return self.constants.number(value) if tensor and tensor.ndim < 2 else None
 
-    def _number_and_other(self, node: Node) -> tuple[float, str] | None:
+    def _number_and_other(self, node: CntkNode) -> tuple[float, str] | None:
         for constant, other in itertools.permutations(
             node.inputs if len(node.inputs) == 2 else (), 2
         ):

@@ -13,7 +13,7 @@ from cudnn_convert.core.arrays import FLOAT64, Array, cast, common_dtype, is_flo
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
 from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis, Record
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def numpy_axis(axis: Axis, rank: int) -> int | None:
 
 def slice_bounds(begin: int, end: int, size: int) -> tuple[int, int]:
     """An end of 0 is the end of the axis."""
-    return begin + size * (begin < 0), end + size * (end <= 0)
+    return begin if begin >= 0 else size + begin, end if end > 0 else size + end
 
 
 def reshape_span(attributes: Record, rank: int) -> tuple[int, int, list[int]]:
@@ -50,16 +50,16 @@ def reshape_span(attributes: Record, rank: int) -> tuple[int, int, list[int]]:
 
     def position(key: str, default: int) -> int:
         number = attributes[key].number if key in attributes else default
-        return rank - min(rank, number + rank * (number < 0))
+        return rank - min(rank, number if number >= 0 else rank + number)
 
     sizes = [max(size, -1) for size in attributes["newShape"][::-1]]
     return position("endAxis", rank), position("beginAxis", 0), sizes
 
 
-class Statics:
+class Constants:
     """Equal expressions give the same `Tensor`, which is how shared weights are known."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CntkGraph) -> None:
         self._graph = graph
         self._values = {uid: t for uid in graph.variables if (t := graph.weight(uid))}
         self._stored_bytes = sum(tensor.nbytes for tensor in self._values.values())
@@ -94,9 +94,9 @@ class Statics:
         tensor = self.get(value)
         return tensor is not None and not tensor.load().any()
 
-    def behind(self, values: Sequence[str]) -> set[Node]:
+    def behind(self, values: Sequence[str]) -> set[CntkNode]:
         """The nodes that compute those of these values that are static."""
-        found: set[Node] = set()
+        found: set[CntkNode] = set()
         pending = [value for value in values if value in self._steps]
         while pending:
             if (node := self._graph.producer(pending.pop())) and node not in found:
@@ -117,7 +117,7 @@ def elementwise(op: str, *inputs: Tensor) -> Tensor:
     return Tensor(dtype, np.broadcast_shapes(*(t.shape for t in inputs)), compute).once()
 
 
-def _compute(node: Node, inputs: list[Tensor]) -> Tensor | None:
+def _compute(node: CntkNode, inputs: list[Tensor]) -> Tensor | None:
     first, attributes = inputs[0], node.attributes
     if not all(is_float(tensor.dtype) for tensor in inputs):
         return None

@@ -56,7 +56,7 @@ class Block:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class CntkNode:
     uid: str
     op: str
     name: str
@@ -77,7 +77,7 @@ class Node:
         return next(filter(None, names), self.scope[-1].uid if self.scope else self.uid)
 
 
-def drops_time(where: Node) -> bool:
+def drops_time(where: CntkNode) -> bool:
     """Whether a Where picks one step of each sequence, and its result has only the batch axis."""
     if "newDynamicAxes" in where.attributes:
         return len(where.attributes["newDynamicAxes"]) == 1
@@ -86,7 +86,7 @@ def drops_time(where: Node) -> bool:
     return [where.attributes.get(key) for key in factors] == [0, 1]
 
 
-class Graph:
+class CntkGraph:
     """Only what the model's outputs depend on."""
 
     def __init__(self, document: Record) -> None:
@@ -104,13 +104,13 @@ class Graph:
         self.outputs = [self.resolve(port) for port in self.ports]
         self.aliases: dict[str, str] = {}
         """The name that an alias gives a value."""
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, CntkNode] = {}
         for uid in self.scopes:
             self._add(self.functions[uid])
         self.groups = list(strong_components(self._producers(self.outputs), self._upstream))
         """In the order of the data flow: single nodes, and the nodes of each loop together."""
         self.nodes = [node for group in self.groups for node in group]
-        self.users: defaultdict[str, list[Node]] = defaultdict(list)
+        self.users: defaultdict[str, list[CntkNode]] = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
                 self.users[value].append(node)
@@ -121,7 +121,7 @@ class Graph:
         }
         """In NumPy's order. An output has one only if some placeholder stands for it."""
 
-    def producer(self, value: str) -> Node | None:
+    def producer(self, value: str) -> CntkNode | None:
         return self._nodes.get(value.rpartition("_Output_")[0])
 
     def ports_of(self, uid: str) -> list[str]:
@@ -142,7 +142,7 @@ class Graph:
         variable = self.variables.get(value, {})
         return variable.get("kind") == PARAMETER and bool(variable.get("needs_gradient", True))
 
-    def is_loop(self, group: list[Node]) -> bool:
+    def is_loop(self, group: list[CntkNode]) -> bool:
         return len(group) > 1 or group[0].output in group[0].inputs
 
     def timeless(self) -> set[str]:
@@ -233,18 +233,18 @@ class Graph:
         inputs = tuple(map(self.resolve, operands(function)))
         if op not in ("NoOp", "Combine", "Block"):
             attributes = dict(function["attributes"] if "op" in function else {})
-            self._nodes[uid] = Node(uid, op, name, inputs, attributes, self.scopes[uid])
+            self._nodes[uid] = CntkNode(uid, op, name, inputs, attributes, self.scopes[uid])
         elif name and inputs and op != "Block":
             self.aliases.setdefault(inputs[0], name)
 
-    def _producers(self, values: Iterable[str]) -> Iterator[Node]:
+    def _producers(self, values: Iterable[str]) -> Iterator[CntkNode]:
         for value in values:
             if node := self.producer(value):
                 yield node
             elif self.function_of(value):
                 raise _damaged(f"it uses {value}, which no function puts out")
 
-    def _upstream(self, node: Node) -> Iterator[Node]:
+    def _upstream(self, node: CntkNode) -> Iterator[CntkNode]:
         return self._producers(node.inputs)
 
 

@@ -11,7 +11,7 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS, SUM_OVER_TIME
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
 from cudnn_convert.frameworks.cntk.read.slides import Slide, slides_of
 from cudnn_convert.graph.layers import (
     BatchNorm,
@@ -29,13 +29,13 @@ class FoundLayer:
     layer: Layer
     weights: tuple[str, ...]
     """The uids of its weight, its bias and its statistics, as far as it has them."""
-    plus: Node | None = None
+    plus: CntkNode | None = None
     """The node that adds the bias, if the layer can stand for that node too."""
 
 
 def read_layers(
-    checkpoint: Checkpoint, graph: Graph, names: dict[str, str], in_stacks: Container[Node]
-) -> dict[Node, FoundLayer]:
+    checkpoint: Checkpoint, graph: CntkGraph, names: dict[str, str], in_stacks: Container[CntkNode]
+) -> dict[CntkNode, FoundLayer]:
     """Every use of a layer. The checkpoint gets each layer once, to export."""
     finder, layers = _LayerFinder(graph, names, in_stacks), {}
     taken = {stack.name for stack in checkpoint.stacks}
@@ -60,17 +60,19 @@ def read_layers(
     return layers
 
 
-def _free_name(node: Node, source: str, taken: set[str]) -> str:
+def _free_name(node: CntkNode, source: str, taken: set[str]) -> str:
     name = source.rpartition(".")[0] or node.name or source
     return unique_name(f"{name}_{node.uid}", taken) if name in taken else name
 
 
 class _LayerFinder:
-    def __init__(self, graph: Graph, names: Container[str], in_stacks: Container[Node]) -> None:
+    def __init__(
+        self, graph: CntkGraph, names: Container[str], in_stacks: Container[CntkNode]
+    ) -> None:
         self.graph, self.names, self.in_stacks = graph, names, in_stacks
 
-    def find(self, node: Node) -> FoundLayer | None:
-        finders: dict[str, Callable[[Node], FoundLayer | None]] = {
+    def find(self, node: CntkNode) -> FoundLayer | None:
+        finders: dict[str, Callable[[CntkNode], FoundLayer | None]] = {
             "Times": self._times,
             "Gather": self._gather,
             "Convolution": self._convolution,
@@ -81,7 +83,7 @@ class _LayerFinder:
     def _tensor(self, value: str | None) -> Tensor | None:
         return self.graph.weight(value) if value in self.names and value else None
 
-    def _bias(self, node: Node, shape: tuple[int, ...]) -> str | None:
+    def _bias(self, node: CntkNode, shape: tuple[int, ...]) -> str | None:
         """The weight that is added to a node's output."""
         users = self.graph.users[node.output]
         if len(users) != 1 or users[0].op != "Plus":
@@ -89,12 +91,12 @@ class _LayerFinder:
         found = (v for v in users[0].inputs if (t := self._tensor(v)) and t.shape == shape)
         return next(found, None)
 
-    def _plus(self, node: Node) -> Node | None:
+    def _plus(self, node: CntkNode) -> CntkNode | None:
         """The node that adds a bias, unless something needs the value before it."""
         (plus,) = self.graph.users[node.output]
         return None if node.output in self.graph.outputs or plus in self.in_stacks else plus
 
-    def _along_time(self, node: Node) -> tuple[Node, bool]:
+    def _along_time(self, node: CntkNode) -> tuple[CntkNode, bool]:
         """A convolution layer's last node before its bias, and whether delays pad its input."""
         last = node
         if node.scope and node.scope[-1].kind == "Convolution":
@@ -104,7 +106,7 @@ class _LayerFinder:
         parts = map(self.graph.producer, window.inputs if window and window.op == "Splice" else ())
         return last, last is node and any(part and part.op in DELAYS for part in parts)
 
-    def _times(self, node: Node) -> FoundLayer | None:
+    def _times(self, node: CntkNode) -> FoundLayer | None:
         (uid, x), rank = node.inputs, node.attributes["outputRank"]
         weight = self._tensor(uid)
         if weight is None or not 0 < rank < weight.ndim or not weight.size:
@@ -123,13 +125,13 @@ class _LayerFinder:
             return FoundLayer(layer, (uid, added), self._plus(node))
         return FoundLayer(Linear(matrix.transpose()), (uid,))
 
-    def _gather(self, node: Node) -> FoundLayer | None:
+    def _gather(self, node: CntkNode) -> FoundLayer | None:
         table = self._tensor(node.inputs[1])
         if table is None or table.ndim != 2 or "axis" in node.attributes:
             return None
         return FoundLayer(Embedding(table), (node.inputs[1],))
 
-    def _convolution(self, node: Node) -> FoundLayer | None:
+    def _convolution(self, node: CntkNode) -> FoundLayer | None:
         (uid, x), attributes = node.inputs, node.attributes
         weight = self._tensor(uid)
         if weight is None or not 3 <= weight.ndim <= 5 or not all(attributes["sharing"]):
@@ -163,7 +165,7 @@ class _LayerFinder:
         plus = self._plus(node) if by_channel and last is node else None
         return FoundLayer(layer, (uid, added) if added else (uid,), plus)
 
-    def _batch_norm(self, node: Node) -> FoundLayer | None:
+    def _batch_norm(self, node: CntkNode) -> FoundLayer | None:
         parts = [t.reshape(t.size) for v in node.inputs[1:5] if (t := self._tensor(v))]
         if len(parts) != 4 or len({part.size for part in parts}) > 1:
             return None
@@ -181,7 +183,7 @@ class _LayerFinder:
         return FoundLayer(layer, tuple(uid for uid in node.inputs[1:] if uid in self.names))
 
 
-def _padding(node: Node, slides: list[Slide], delayed: bool) -> list[tuple[int, int]] | None:
+def _padding(node: CntkNode, slides: list[Slide], delayed: bool) -> list[tuple[int, int]] | None:
     """(before, after) by axis; None if that depends on the size of the input."""
     if max(node.attributes.get("outputShape") or [0]) > 0:
         return None

@@ -16,11 +16,11 @@ from cudnn_convert.frameworks.cntk.file.decode import decode
 from cudnn_convert.frameworks.cntk.file.legacy import read_legacy
 from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
 from cudnn_convert.frameworks.cntk.file.schema import DTYPE_CODES, Record
-from cudnn_convert.frameworks.cntk.read.constants import Statics
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.frameworks.cntk.read.constants import Constants
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
 from cudnn_convert.frameworks.cntk.read.layers import FoundLayer, read_layers
-from cudnn_convert.frameworks.cntk.read.stacks import StackFinder, sites_of
-from cudnn_convert.frameworks.cntk.read.weights import name_weights
+from cudnn_convert.frameworks.cntk.read.stacks import StackFinder, site_of
+from cudnn_convert.frameworks.cntk.read.weight_names import name_weights
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -28,18 +28,18 @@ from cudnn_convert.rnn.stack import Stack
 class CntkModel(ParsedFile):
     """The document of a v2 checkpoint."""
 
-    graph: Graph
-    statics: Statics
+    graph: CntkGraph
+    constants: Constants
     names: dict[str, str]
     """By uid, each weight's name in `Checkpoint.tensors`."""
-    layers: dict[Node, FoundLayer]
+    layers: dict[CntkNode, FoundLayer]
     split: bool
     """Whether the file has the form for 2 GB and more."""
-    unsound: list[str]
+    broken_stacks: list[str]
 
-    def require_sound(self) -> None:
-        if self.unsound:
-            raise Refused("; ".join(self.unsound))
+    def require_whole_stacks(self) -> None:
+        if self.broken_stacks:
+            raise Refused("; ".join(self.broken_stacks))
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -49,27 +49,29 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         read_legacy(checkpoint, data)
         return checkpoint
     document = decode(data, str(path))
-    _demand_model(document, path)
+    _require_model(document, path)
     return read_document(path, document, split=data[:4] == SPLIT_MAGIC)
 
 
 def read_document(path: Path, document: Record, *, split: bool = False) -> Checkpoint:
-    graph = Graph(document)
-    statics = Statics(graph)
+    graph = CntkGraph(document)
+    constants = Constants(graph)
     checkpoint = Checkpoint(path, form="v2 model", has_graph=True)
-    finder = StackFinder(checkpoint, graph, statics)
+    finder = StackFinder(checkpoint, graph, constants)
     finder.find()
-    in_stacks = {node for stack in checkpoint.stacks for node in sites_of(stack).nodes}
-    names = name_weights(graph, statics, in_stacks)
+    in_stacks = {node for stack in checkpoint.stacks for node in site_of(stack).nodes}
+    names = name_weights(graph, constants, in_stacks)
     checkpoint.tensors = {name: graph.variables[uid]["value"] for uid, name in names.items()}
     layers = read_layers(checkpoint, graph, names, in_stacks)
     checkpoint.other_computation = _other_computation(checkpoint.stacks, graph, in_stacks)
     checkpoint.gpu_only += without_cpu_kernel(graph)
-    checkpoint.document = CntkModel(graph, statics, names, layers, split, finder.unsound)
+    checkpoint.document = CntkModel(graph, constants, names, layers, split, finder.broken_stacks)
     return checkpoint
 
 
-def _other_computation(stacks: list[Stack], graph: Graph, in_stacks: set[Node]) -> list[str]:
+def _other_computation(
+    stacks: list[Stack], graph: CntkGraph, in_stacks: set[CntkNode]
+) -> list[str]:
     """The layers and operations outside the stacks, and outputs from the inside of one."""
     found = [
         f"{node.label} ({node.scope[-1].kind if node.scope else node.op})"
@@ -77,7 +79,7 @@ def _other_computation(stacks: list[Stack], graph: Graph, in_stacks: set[Node]) 
         if node not in in_stacks and node.op not in IDENTITIES
     ]
     for stack in stacks:
-        sites = sites_of(stack)
+        sites = site_of(stack)
         inner = {node.output for node in sites.nodes} - {sites.last.output}
         passed_on = (n.inputs[0] for n in graph.nodes if n.op in IDENTITIES and n not in in_stacks)
         if not inner.isdisjoint([*graph.outputs, *passed_on]):
@@ -85,7 +87,7 @@ def _other_computation(stacks: list[Stack], graph: Graph, in_stacks: set[Node]) 
     return list(dict.fromkeys(found))
 
 
-def without_cpu_kernel(graph: Graph, dtype: DType | None = None) -> list[str]:
+def without_cpu_kernel(graph: CntkGraph, dtype: DType | None = None) -> list[str]:
     """Other nodes that CNTK runs only through cuDNN, as they are or with every float replaced."""
     has_half = any(v.get("data_type") == DTYPE_CODES[FLOAT16] for v in graph.variables.values())
     all_half = has_half and all(node.op != "Cast" for node in graph.nodes)
@@ -99,7 +101,7 @@ def without_cpu_kernel(graph: Graph, dtype: DType | None = None) -> list[str]:
     return found
 
 
-def _demand_model(document: Record, path: Path) -> None:
+def _require_model(document: Record, path: Path) -> None:
     if "Learners" in document:
         model = shlex.quote(str(path.with_suffix(""))) if path.suffix.lower() == ".ckp" else ""
         raise UnreadableSource(

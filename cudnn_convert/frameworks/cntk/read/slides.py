@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cudnn_convert.frameworks.cntk.read.graph import Node
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode
 from cudnn_convert.graph.nodes import ShapeError
 
 
@@ -36,7 +36,7 @@ class Slide:
         return (length + sum(self.pads(length) or ()) - self.span) // self.stride + 1
 
 
-def slides_of(node: Node, window: tuple[int | None, ...] | list[int]) -> list[Slide]:
+def slides_of(node: CntkNode, window: tuple[int | None, ...] | list[int]) -> list[Slide]:
     defaults = {"strides": 1, "dilation": 1, "autoPadding": 0, "lowerPad": 0, "upperPad": 0}
     settings = (per_axis(node.attributes.get(k) or [v], len(window)) for k, v in defaults.items())
     slides = [

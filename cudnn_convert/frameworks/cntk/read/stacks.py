@@ -13,9 +13,9 @@ from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS, PARAMETER, RECURRENT_OPS, STACK_OP
-from cudnn_convert.frameworks.cntk.read.cells import Recurrence, match_loop
-from cudnn_convert.frameworks.cntk.read.constants import Statics
-from cudnn_convert.frameworks.cntk.read.graph import Block, Graph, Node
+from cudnn_convert.frameworks.cntk.read.cells import CellLoop, match_loop
+from cudnn_convert.frameworks.cntk.read.constants import Constants
+from cudnn_convert.frameworks.cntk.read.graph import Block, CntkGraph, CntkNode
 from cudnn_convert.rnn.packed import input_size_for, packed_size, unpack
 from cudnn_convert.rnn.stack import Shape, Stack
 
@@ -25,19 +25,19 @@ _CELL_NAME = re.compile(r"(.*)_(?:fw)?(\d{1,6})", re.S)
 
 
 @dataclass(frozen=True)
-class Sites:
+class CntkSite:
     """Where a stack sits in the graph."""
 
     x: str
-    last: Node
+    last: CntkNode
     """The node that puts out the stack's output."""
-    nodes: frozenset[Node]
-    layers: tuple[tuple[Recurrence, ...], ...] = ()
+    nodes: frozenset[CntkNode]
+    layers: tuple[tuple[CellLoop, ...], ...] = ()
     """Empty for an OptimizedRNNStack."""
 
 
-def sites_of(stack: Stack) -> Sites:
-    assert isinstance(stack.sites, Sites)
+def site_of(stack: Stack) -> CntkSite:
+    assert isinstance(stack.sites, CntkSite)
     return stack.sites
 
 
@@ -63,9 +63,9 @@ def unpack_node(name: str, weights: Tensor, shape: Shape) -> Stack:
 
 
 class StackFinder:
-    def __init__(self, checkpoint: Checkpoint, graph: Graph, statics: Statics) -> None:
-        self.checkpoint, self.graph, self.statics = checkpoint, graph, statics
-        self.unsound: list[str] = []
+    def __init__(self, checkpoint: Checkpoint, graph: CntkGraph, constants: Constants) -> None:
+        self.checkpoint, self.graph, self.constants = checkpoint, graph, constants
+        self.broken_stacks: list[str] = []
         """Why a node makes no stack. Unlike an unknown loop, no conversion can keep it."""
         self._names: set[str] = set()
         self._repeats: defaultdict[str, int] = defaultdict(int)
@@ -73,20 +73,20 @@ class StackFinder:
         self._outputs = set(graph.outputs)
 
     def find(self) -> None:
-        cells: dict[str, Recurrence] = {}
+        cells: dict[str, CellLoop] = {}
         for loop in filter(self.graph.is_loop, self.graph.groups):
             if any(node.op == STACK_OP for node in loop):
                 raise Refused(f"an {STACK_OP} lies inside a loop, which CNTK cannot run")
-            if cell := match_loop(self.graph, self.statics, loop):
+            if cell := match_loop(self.graph, self.constants, loop):
                 cells[cell.states[0]] = cell
             else:
                 self._refuse_loop(loop)
-        found: dict[str, Sites] = {}
+        found: dict[str, CntkSite] = {}
         for node in self.graph.nodes:
             if node.op == STACK_OP:
                 x, weights = node.inputs
-                found[node.output] = Sites(
-                    x, node, frozenset({node, *self.statics.behind([weights])})
+                found[node.output] = CntkSite(
+                    x, node, frozenset({node, *self.constants.behind([weights])})
                 )
             elif halves := self._bidirectional(node, cells):
                 for half in halves:
@@ -99,24 +99,24 @@ class StackFinder:
             try:
                 stack = self._plain(chain) if chain[0].layers else self._optimized(chain[0])
                 self.checkpoint.stacks.append(stack)
-            except Refused as fault:
-                self.unsound.append(str(fault))
-        self.checkpoint.refusals += self.unsound
+            except Refused as error:
+                self.broken_stacks.append(str(error))
+        self.checkpoint.refusals += self.broken_stacks
 
-    def _refuse_loop(self, loop: list[Node]) -> None:
+    def _refuse_loop(self, loop: list[CntkNode]) -> None:
         """A loop without weights, such as a running sum, is not a recurrent layer."""
         used = [value for node in loop if node.op not in DELAYS for value in node.inputs]
         matrices = (node for node in loop if node.op in ("Times", "TransposeTimes", "Convolution"))
         weighted = any(self.graph.variables.get(v, {}).get("kind") == PARAMETER for v in used)
-        weighted |= any((tensor := self.statics.get(v)) and tensor.size > 1 for v in used)
+        weighted |= any((tensor := self.constants.get(v)) and tensor.size > 1 for v in used)
         if node := next(matrices, loop[0] if weighted else None):
             ops = listed(sorted({member.op for member in loop}), 8)
             self.checkpoint.refusals.append(
                 f"the recurrence through {node.label} is no LSTM, GRU or plain RNN (its loop holds "
-                f"{ops}); only a whole model, CNTK or ONNX, can keep it"
+                f"{ops}); only a whole model, CNTK, ONNX or PyTorch source, can keep it"
             )
 
-    def _bidirectional(self, node: Node, cells: dict[str, Recurrence]) -> tuple[Recurrence, ...]:
+    def _bidirectional(self, node: CntkNode, cells: dict[str, CellLoop]) -> tuple[CellLoop, ...]:
         if node.op != "Splice" or len(node.inputs) != 2 or node.attributes["axis"].number != 0:
             return ()
         ahead, behind = (cells.get(value) for value in node.inputs)
@@ -125,9 +125,9 @@ class StackFinder:
         same = ahead.x == behind.x and ahead.stack.shape == behind.stack.shape
         return (ahead, behind) if same and _alike(ahead.stack, behind.stack) else ()
 
-    def _chains(self, found: dict[str, Sites]) -> list[list[Sites]]:
-        chains: list[list[Sites]] = []
-        ends: dict[str, list[Sites]] = {}
+    def _chains(self, found: dict[str, CntkSite]) -> list[list[CntkSite]]:
+        chains: list[list[CntkSite]] = []
+        ends: dict[str, list[CntkSite]] = {}
         for output, layer in found.items():
             chain = ends.get(layer.x)
             if chain is None or not self._continues(chain, layer):
@@ -136,7 +136,7 @@ class StackFinder:
             ends[output] = chain
         return chains
 
-    def _continues(self, chain: list[Sites], layer: Sites) -> bool:
+    def _continues(self, chain: list[CntkSite], layer: CntkSite) -> bool:
         """Whether a layer is the next of a stack, with nothing else looking in between."""
         below = chain[-1]
         if not below.layers or not layer.layers or below.last.output != layer.x:
@@ -166,11 +166,11 @@ class StackFinder:
         self._names.add(name)
         return name
 
-    def _optimized(self, sites: Sites) -> Stack:
+    def _optimized(self, sites: CntkSite) -> Stack:
         node, attributes = sites.last, sites.last.attributes
         name = self._name(node.name, self.graph.aliases.get(node.output), node.uid)
         self.checkpoint.gpu_only.append(name)
-        weights = self.statics.get(node.inputs[1])
+        weights = self.constants.get(node.inputs[1])
         if weights is None:
             raise Refused(f"{name} takes weights that are computed at run time")
         if attributes["recurrentOp"] not in RECURRENT_OPS:
@@ -192,7 +192,7 @@ class StackFinder:
         stack = self._unpacked.setdefault((weights, stack.shape), stack)
         return replace(stack, name=name, sites=sites)
 
-    def _plain(self, chain: list[Sites]) -> Stack:
+    def _plain(self, chain: list[CntkSite]) -> Stack:
         layers = tuple(sites.layers[0] for sites in chain)
         first, last = layers[0][0], chain[-1].last
         outer = [self.graph.aliases.get(last.output), last.name]
@@ -207,7 +207,7 @@ class StackFinder:
         if any(cell.folded for cell in cells):
             message = "the scalar factors of its stabilisers are multiplied into its matrices"
             self.checkpoint.export_notes.append(Note("merged", name, message))
-        if not all(self.statics.is_zero(value) for cell in cells for value in cell.initial):
+        if not all(self.constants.is_zero(value) for cell in cells for value in cell.initial):
             message = "starts from a state that is not zero, which the weights alone do not hold"
             self.checkpoint.export_notes.append(Note("surroundings", name, message))
         weights = [[cell.weights for cell in layer] for layer in layers]
@@ -217,19 +217,19 @@ class StackFinder:
             go_backwards=first.stack.go_backwards,
             variant=first.stack.variant,
             batch_first=True,
-            sites=Sites(chain[0].x, last, nodes, layers),
+            sites=CntkSite(chain[0].x, last, nodes, layers),
         )
 
 
-def outer_scope(sites: Sites) -> tuple[Block, ...]:
+def outer_scope(sites: CntkSite) -> tuple[Block, ...]:
     """The Blocks that hold all of a plain stack."""
     scopes = [sites.last.scope, *(node.scope for node in sites.nodes if node.op in DELAYS)]
     depth = sum(len(set(blocks)) == 1 for blocks in zip(*scopes, strict=False))
     return scopes[0][:depth]
 
 
-def _layer(last: Node, cells: tuple[Recurrence, ...]) -> Sites:
-    return Sites(cells[0].x, last, frozenset({last}.union(*(c.nodes for c in cells))), (cells,))
+def _layer(last: CntkNode, cells: tuple[CellLoop, ...]) -> CntkSite:
+    return CntkSite(cells[0].x, last, frozenset({last}.union(*(c.nodes for c in cells))), (cells,))
 
 
 def _alike(first: Stack, second: Stack) -> bool:
@@ -237,7 +237,7 @@ def _alike(first: Stack, second: Stack) -> bool:
     return slopes and (first.variant, first.has_peepholes) == (second.variant, second.has_peepholes)
 
 
-def _prefix(cell: Recurrence, layer: int) -> str | None:
+def _prefix(cell: CellLoop, layer: int) -> str | None:
     """The stack's name within that of a forward cell; empty if the cell has none."""
     if cell.block is None or not cell.block.name:
         return ""

@@ -10,7 +10,7 @@ from cudnn_convert.frameworks.cntk.read.graph import (
     BLOCK_BODY,
     BLOCK_KEYS,
     BLOCK_VALUES,
-    Graph,
+    CntkGraph,
     op_of,
     operands,
 )
@@ -71,7 +71,7 @@ def _weights_in(root: str, functions: Record, variables: Record) -> dict[str, No
     return found
 
 
-def nearest_uid(graph: Graph, function: Record, value: str) -> str | None:
+def nearest_uid(graph: CntkGraph, function: Record, value: str) -> str | None:
     """The uid by which a value is known in a function's own scope, upstream of the function."""
     seen, pending = {function["uid"]}, [function]
     for current in pending:
@@ -84,7 +84,7 @@ def nearest_uid(graph: Graph, function: Record, value: str) -> str | None:
     return None
 
 
-def retyped(graph: Graph, dtype: DType | None) -> tuple[dict[str, Record], dict[str, Record]]:
+def retyped(graph: CntkGraph, dtype: DType | None) -> tuple[dict[str, Record], dict[str, Record]]:
     """The variables and the functions by uid, with every floating-point type replaced."""
     variables, functions = dict(graph.variables), dict(graph.functions)
     if dtype is None:

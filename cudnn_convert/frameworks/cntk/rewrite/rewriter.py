@@ -26,7 +26,7 @@ from cudnn_convert.frameworks.cntk.file.ops import (
 from cudnn_convert.frameworks.cntk.file.schema import Dims, Record
 from cudnn_convert.frameworks.cntk.read.graph import CUSTOM_ATTRIBUTES, custom_attributes, output_of
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel, read_document, without_cpu_kernel
-from cudnn_convert.frameworks.cntk.read.stacks import outer_scope, sites_of
+from cudnn_convert.frameworks.cntk.read.stacks import outer_scope, site_of
 from cudnn_convert.frameworks.cntk.rewrite.editing import nearest_uid, pruned, retyped
 from cudnn_convert.frameworks.cntk.write.emit import Emitter
 from cudnn_convert.frameworks.cntk.write.writer import FLOATS, bias_notes, placed
@@ -40,7 +40,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             f"a CNTK v1 model cannot be rewritten, because only its weights can be read. {TO_V2}, "
             "also without a GPU; --stacks-only writes the stacks alone"
         )
-    model.require_sound()
+    model.require_whole_stacks()
     if options.dtype is not None and options.dtype not in FLOATS:
         raise UsageError(f"--dtype {options.dtype.name}: CNTK has only float16, float32, float64")
     if options.layout == "cudnn" and source.refusals:
@@ -112,12 +112,12 @@ class _Edit:
 
     def _kind(self, stack: Stack) -> int:
         """Frozen weights stay frozen."""
-        inputs = (value for node in sites_of(stack).nodes for value in node.inputs)
+        inputs = (value for node in site_of(stack).nodes for value in node.inputs)
         kinds = {self.variables[value]["kind"] for value in inputs if value in self.variables}
         return PARAMETER if PARAMETER in kinds else CONSTANT
 
     def _to_gemm(self, stack: Stack) -> str:
-        sites = sites_of(stack)
+        sites = site_of(stack)
         node, source = sites.last, self.variables.get(sites.x)
         if sites.x in self.timeless:
             raise Refused(
@@ -133,9 +133,9 @@ class _Edit:
         return node.uid
 
     def _to_cudnn(self, stack: Stack) -> str:
-        sites, graph, emitter = sites_of(stack), self.graph, self.emitter
+        sites, graph, emitter = site_of(stack), self.graph, self.emitter
         cells = [cell for layer in sites.layers for cell in layer]
-        if not all(self.model.statics.is_zero(value) for cell in cells for value in cell.initial):
+        if not all(self.model.constants.is_zero(value) for cell in cells for value in cell.initial):
             raise _inexpressible(stack, "starts from a state that is not zero")
         if any(len(graph.stored_shapes.get(v, (1,))) != 1 for v in (sites.x, *cells[0].states)):
             raise _inexpressible(stack, "takes an input that is not a vector")
@@ -164,14 +164,14 @@ class _Edit:
         functions = document["primitive_functions"]
         used = {uid for f in functions for uid in (f["uid"], *f["inputs"])} | set(self.graph.ports)
         for stack in stacks:
-            delays = {node.uid for node in sites_of(stack).nodes if node.op in DELAYS}
+            delays = {node.uid for node in site_of(stack).nodes if node.op in DELAYS}
             if not used.isdisjoint({*delays, *self.graph.ports_of(_outermost(stack))[1:]}):
                 raise _inexpressible(stack, "has its cell state or one direction used elsewhere")
 
 
 def _outermost(stack: Stack) -> str:
     """The function that puts out a plain stack's output, in the scope that holds all of it."""
-    sites = sites_of(stack)
+    sites = site_of(stack)
     inner = sites.last.scope[len(outer_scope(sites)) :]
     return inner[0].uid if inner else sites.last.uid
 

@@ -134,7 +134,7 @@ class Emitter:
         )
 
     def recurrences(self, stack: Stack, x: str, kind: int) -> str:
-        """What `Recurrence` of `cntk.layers` makes, for each layer and direction."""
+        """What `CellLoop` of `cntk.layers` makes, for each layer and direction."""
         variant = stack.variant
         used = {variant.activation or "tanh", variant.recurrent_activation}
         unknown = [

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 
-from cudnn_convert.frameworks.mxnet.file.symbol import Node
+from cudnn_convert.frameworks.mxnet.file.symbol import SymbolNode
 
 _ANNOTATION = re.compile(
     r"__.*__|.*(ctx_group|lr_mult|wd_mult|force_mirroring|mirror_stage|profiler_scope)"
 )
 """For training or placement, on any node."""
 
-# The operators, by `Node.kind`; then the attributes that we read; then those that cannot change a
-# result at inference: they are for training or speed, or repeat what the node's inputs show.
+# The operators, by kind; then the attributes that change a result; then those that cannot at
+# inference: they are for training or speed, or repeat what the node's inputs show.
 _OPERATORS = [
     (
         "RNN",
@@ -107,7 +107,7 @@ _KNOWN = {
 }
 
 
-def unknown_attributes(node: Node) -> list[str]:
+def unknown_attributes(node: SymbolNode) -> list[str]:
     """Those that are set, and that this operator is not known to have."""
     scalar = ("scalar", "is_int") if node.kind.endswith("_scalar") else ()
     return [

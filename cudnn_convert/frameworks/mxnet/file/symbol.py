@@ -32,13 +32,13 @@ _GRAPH_FIELDS = {"nodes", "arg_nodes", "node_row_ptr", "heads", "attrs"}
 class Ref(NamedTuple):
     """One output of a node."""
 
-    node: Node
+    node: SymbolNode
     output: int = 0
     version: int = 0
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class SymbolNode:
     """The accessors give their default for an attribute that is absent or "None"."""
 
     op: str
@@ -99,12 +99,12 @@ class Symbol:
     """What an application added to the file, which a rewrite keeps."""
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[SymbolNode]:
         """Each after its inputs, in MXNet's own order."""
         return ordered(self.heads, lambda node: node.inputs)
 
     @cached_property
-    def users(self) -> Mapping[Node, list[tuple[Node, Ref]]]:
+    def users(self) -> Mapping[SymbolNode, list[tuple[SymbolNode, Ref]]]:
         """Who takes which output of each node."""
         users = defaultdict(list)
         for node in self.nodes:
@@ -113,18 +113,20 @@ class Symbol:
         return users
 
     @cached_property
-    def variables(self) -> dict[str, Node]:
+    def variables(self) -> dict[str, SymbolNode]:
         return {node.name: node for node in self.nodes if node.is_variable}
 
-    def users_of(self, value: Ref) -> list[Node]:
+    def users_of(self, value: Ref) -> list[SymbolNode]:
         return [user for user, ref in self.users[value.node] if ref.output == value.output]
 
-    def variables_used_outside(self, nodes: Container[Node]) -> set[str]:
+    def variables_used_outside(self, nodes: Container[SymbolNode]) -> set[str]:
         """The names of those that any other node takes, or that are outputs."""
         refs = [*self.heads, *(ref for n in self.nodes if n not in nodes for ref in n.inputs)]
         return {ref.node.name for ref in refs if ref.node.is_variable}
 
-    def substituted(self, changes: Mapping[Ref, Ref]) -> tuple[Symbol, dict[Node, Node]]:
+    def substituted(
+        self, changes: Mapping[Ref, Ref]
+    ) -> tuple[Symbol, dict[SymbolNode, SymbolNode]]:
         """A copy in which each use of one output takes another instead, and each node's copy."""
 
         def changed(refs: Iterable[Ref]) -> list[Ref]:
@@ -135,7 +137,7 @@ class Symbol:
                 raise Refused("the symbol's unrolled cells feed each other within their steps")
             return [ref._replace(node=copies[ref.node]) for ref in changed(refs)]
 
-        copies: dict[Node, Node] = {}
+        copies: dict[SymbolNode, SymbolNode] = {}
         for node in ordered(changed(self.heads), lambda node: changed(node.inputs)):
             copies[node] = replace(node, attrs=dict(node.attrs), inputs=copied(node.inputs))
         return replace(self, heads=copied(self.heads)), copies
@@ -165,13 +167,15 @@ class Symbol:
         return f'{{\n  "nodes": [\n    {lines}\n  ],\n  {tail}\n}}\n'.encode()
 
 
-def ordered(heads: Iterable[Ref], inputs_of: Callable[[Node], Sequence[Ref]]) -> list[Node]:
+def ordered(
+    heads: Iterable[Ref], inputs_of: Callable[[SymbolNode], Sequence[Ref]]
+) -> list[SymbolNode]:
     """All that the heads need, each after its inputs."""
     roots = (ref.node for ref in heads)
     return dependency_order(roots, lambda node: (ref.node for ref in inputs_of(node)))
 
 
-def passed_through(node: Node) -> Ref | None:
+def passed_through(node: SymbolNode) -> Ref | None:
     """The input that a node hands on unchanged at inference."""
     if node.op == "where" and len(node.inputs) == 3:  # as in ZoneoutCell
         return node.inputs[1] if _is_dropout_mask(node.inputs[0].node) else None
@@ -192,28 +196,28 @@ def passed_on(ref: Ref, also: Sequence[str] = ()) -> Ref:
 
 
 def parse_symbol(data: memoryview, what: str) -> Symbol:
-    with _blaming(what):
+    with _reporting_damage(what):
         return _parse(parse_json(bytes(data), what), what)
 
 
 def parse_graph(document: Any, what: str) -> Symbol:
     """One of a node's `subgraphs`."""
-    with _blaming(what):
+    with _reporting_damage(what):
         return _parse(document, what)
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _reporting_damage(what: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as fault:
-        cause = f"{type(fault).__name__}: {str(fault)[:200]}"
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise UnreadableSource(f"{what} is cut off, damaged or no symbol ({cause})") from None
 
 
 def _parse(document: Any, what: str) -> Symbol:
     check_limit(len(document["nodes"]), MAX_OBJECTS, f"the number of nodes in {what}")
-    nodes: list[Node] = []
+    nodes: list[SymbolNode] = []
 
     def refs(entries: Any) -> list[Ref]:
         for entry in entries:
@@ -225,7 +229,7 @@ def _parse(document: Any, what: str) -> Symbol:
 
     for fields in document["nodes"]:
         attrs = {k: v for key in _SPELLINGS for k, v in (fields.get(key) or {}).items()}
-        node = Node(fields["op"], fields["name"], attrs, refs(fields["inputs"]))
+        node = SymbolNode(fields["op"], fields["name"], attrs, refs(fields["inputs"]))
         # Joining fails on what is not text, and encoding on half a surrogate pair.
         "".join([node.op, node.name, *attrs, *attrs.values()]).encode()
         if node.is_variable and node.inputs:
@@ -236,7 +240,7 @@ def _parse(document: Any, what: str) -> Symbol:
             raise Refused(f"{node.name} in {what} has control_deps, as only a gradient's nodes do")
         if node.kind == "BatchNorm" and len(node.inputs) == 3:  # before 0.9 these went unsaid
             names = (f"{node.name}_moving_{moment}" for moment in ("mean", "var"))
-            node.inputs += [Ref(Node("null", name), 0, 1) for name in names]
+            node.inputs += [Ref(SymbolNode("null", name), 0, 1) for name in names]
         nodes.append(node)
     starts = document.get("node_row_ptr") or []
     for node, start, stop in zip(nodes, starts, starts[1:], strict=False):
@@ -249,11 +253,11 @@ def _parse(document: Any, what: str) -> Symbol:
     return Symbol(refs(document["heads"]), document.get("attrs"), spelling, extra)
 
 
-def _is_idle_dropout(node: Node) -> bool:
+def _is_idle_dropout(node: SymbolNode) -> bool:
     return node.op == "Dropout" and node.text("mode") != "always"
 
 
-def _is_dropout_mask(node: Node) -> bool:
+def _is_dropout_mask(node: SymbolNode) -> bool:
     """At inference it is all ones."""
     return _is_idle_dropout(node) and [ref.node.op for ref in node.inputs] == ["ones_like"]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from cudnn_convert.core.arrays import FLOAT_NAMES, DType, dtype_named, is_float
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES
-from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.model.call import NodeCall
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import Dropout
@@ -71,35 +71,35 @@ UNARY: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def unary(name: str) -> Callable[[Call], Value]:
+def unary(name: str) -> Callable[[NodeCall], Value]:
     return lambda call: UNARY[name](call.x)
 
 
-def binary(name: str) -> Callable[[Call], Value]:
+def binary(name: str) -> Callable[[NodeCall], Value]:
     return lambda call: functools.reduce(BINARY[name], _operands(call))
 
 
-def with_scalar(name: str, scalar_first: bool = False) -> Callable[[Call], Value]:
-    def lowered(call: Call) -> Value:
+def with_scalar(name: str, scalar_first: bool = False) -> Callable[[NodeCall], Value]:
+    def convert(call: NodeCall) -> Value:
         (x,) = _operands(call)
         scalar = x.like(call.node.number("scalar", 1.0))
         return BINARY[name](*((scalar, x) if scalar_first else (x, scalar)))
 
-    return lowered
+    return convert
 
 
-def _operands(call: Call) -> list[Value]:
+def _operands(call: NodeCall) -> list[Value]:
     values = call.values()
     if call.node.op.startswith("_np") and not is_float(values[0].dtype):
         raise Unsupported("NumPy's arithmetic on integers")
     return values
 
 
-def identity(call: Call) -> Value:
+def identity(call: NodeCall) -> Value:
     return call.x
 
 
-def dropout(call: Call) -> Value:
+def dropout(call: NodeCall) -> Value:
     node = call.node
     if node.text("mode") == "always":
         raise Unsupported("it drops values at inference too")
@@ -107,18 +107,18 @@ def dropout(call: Call) -> Value:
     return apply(layer, call.x) if layer.shared_axes else call.along_last_axis(layer, call.x)
 
 
-def block_gradient(call: Call) -> Value:
+def block_gradient(call: NodeCall) -> Value:
     """On an output it only says that the output is no loss, and the user may well train on it."""
     is_output = any(ref.node is call.node for _, ref in call.model.outputs)
     return call.x if is_output else functional.activation(call.x, "stop_gradient")
 
 
-def activation(call: Call) -> Value:
+def activation(call: NodeCall) -> Value:
     name = call.node.text("act_type")
     return functional.activation(call.x, "softplus" if name == "softrelu" else name)
 
 
-def leaky_relu(call: Call) -> Value:
+def leaky_relu(call: NodeCall) -> Value:
     node, kind = call.node, call.node.text("act_type", "leaky")
     slope = node.number("slope", 0.25)
     if kind == "rrelu":
@@ -133,19 +133,19 @@ def leaky_relu(call: Call) -> Value:
     return x.op("PRelu", functional.along(x, gamma, 1) if gamma.rank == 1 < x.rank else gamma)
 
 
-def hard_sigmoid(call: Call) -> Value:
+def hard_sigmoid(call: NodeCall) -> Value:
     node = call.node
     return call.x.op("HardSigmoid", alpha=node.number("alpha", 0.2), beta=node.number("beta", 0.5))
 
 
-def clip(call: Call) -> Value:
+def clip(call: NodeCall) -> Value:
     low, high = call.node.number("a_min", None), call.node.number("a_max", None)
     if low is not None and high is not None and low > high:
         raise Unsupported("an a_min above its a_max")
     return functional.clip(call.x, low, high)
 
 
-def softmax(call: Call) -> Value:
+def softmax(call: NodeCall) -> Value:
     node, x = call.node, call.x
     _require_float_result(call)
     axis, temperature = node.integer("axis", -1), node.number("temperature", 1.0)
@@ -161,7 +161,7 @@ def softmax(call: Call) -> Value:
     return valid.op("Where", y, x.like(0))
 
 
-def softmax_output(call: Call) -> Value:
+def softmax_output(call: NodeCall) -> Value:
     """SoftmaxOutput's default is over all that follows the first axis at once."""
     node, x = call.node, call.x
     if node.flag("multi_output") or node.text("mode") == "channel":
@@ -171,13 +171,13 @@ def softmax_output(call: Call) -> Value:
     return shaping.reshape(functional.softmax(shaping.regroup(x, 1, x.rank)), shaping.sizes(x))
 
 
-def where(call: Call) -> Value:
+def where(call: NodeCall) -> Value:
     condition, chosen, other = (call.value(index) for index in range(3))
     by_row = shaping.unsqueeze(condition, *range(condition.rank, chosen.rank))
     return by_row.cast(BOOL).op("Where", chosen, other.cast(chosen.dtype))
 
 
-def cast(call: Call) -> Value:
+def cast(call: NodeCall) -> Value:
     """A narrower float still rounds, unless --dtype chose the precision."""
     x, dtype, stated = call.x, dtype_of(call), dtype_named(call.node.text("dtype", "float32"))
     if stated.itemsize < dtype.itemsize and call.builder.options.dtype is None:
@@ -185,7 +185,7 @@ def cast(call: Call) -> Value:
     return x.cast(dtype)
 
 
-def dtype_of(call: Call) -> DType:
+def dtype_of(call: NodeCall) -> DType:
     """The node's `dtype`. The graph has only one floating-point type."""
     name = call.node.text("dtype", "float32")
     if name not in TYPE_NAMES:
@@ -193,7 +193,7 @@ def dtype_of(call: Call) -> DType:
     return call.builder.dtype if name in FLOAT_NAMES else dtype_named(name)
 
 
-def dot(call: Call) -> Value:
+def dot(call: NodeCall) -> Value:
     """Sums over the last axis of one and the first of the other, unless they are transposed."""
     a, b = call.values()
     a = shaping.move(a, 0, -1) if call.node.flag("transpose_a") else a
@@ -204,7 +204,7 @@ def dot(call: Call) -> Value:
     return at_least_vector(a.op("MatMul", b))
 
 
-def batch_dot(call: Call) -> Value:
+def batch_dot(call: NodeCall) -> Value:
     if call.node.integer("axis", -2) not in (-2, call.x.rank - 2):
         raise Unsupported("matrices whose rows are not the last axis but one")
     a, b = (
@@ -217,12 +217,12 @@ def batch_dot(call: Call) -> Value:
     return y if alpha == 1 else y * alpha
 
 
-def divide_by_sqrt_width(call: Call) -> Value:
+def divide_by_sqrt_width(call: NodeCall) -> Value:
     return call.x / call.x.op("Shape", start=-1).cast(call.x.dtype).op("Sqrt")
 
 
-def reduction(kind: str) -> Callable[[Call], Value]:
-    def lowered(call: Call) -> Value:
+def reduction(kind: str) -> Callable[[NodeCall], Value]:
+    def convert(call: NodeCall) -> Value:
         node, x = call.node, call.x
         _require_float_result(call)
         if not is_float(x.dtype) and (kind == "norm" or node.op == "_npi_mean"):
@@ -233,16 +233,16 @@ def reduction(kind: str) -> Callable[[Call], Value]:
         own = f"L{node.integer('ord', 2)}" if kind == "norm" else kind
         return at_least_vector(functional.reduce(x, own, axes, node.flag("keepdims")))
 
-    return lowered
+    return convert
 
 
-def _require_float_result(call: Call) -> None:
+def _require_float_result(call: NodeCall) -> None:
     name = call.node.text("dtype") or call.node.text("out_dtype")
     if name and (name not in FLOAT_NAMES or not is_float(call.x.dtype)):
         raise Unsupported(f"a result of the type {name}")
 
 
-def arg_extreme(call: Call) -> Value:
+def arg_extreme(call: NodeCall) -> Value:
     node = call.node
     axis = 1 if node.op == "argmax_channel" else node.integer("axis", None)
     if axis is None:
@@ -252,7 +252,7 @@ def arg_extreme(call: Call) -> Value:
     return at_least_vector(indices).cast(call.x.dtype)
 
 
-def top_k(call: Call) -> list[Value]:
+def top_k(call: NodeCall) -> list[Value]:
     node, x = call.node, call.x
     count, wanted = node.integer("k", 1), node.text("ret_typ", "indices")
     if count < 1 or wanted == "mask" or node.attrs.get("axis") == "None":

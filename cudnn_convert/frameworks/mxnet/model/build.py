@@ -14,9 +14,9 @@ from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, ordered, passed_through
-from cudnn_convert.frameworks.mxnet.model.call import Call, Model
-from cudnn_convert.frameworks.mxnet.model.inputs import Demand, demands_on
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode, ordered, passed_through
+from cudnn_convert.frameworks.mxnet.model.call import NodeCall, SymbolModel
+from cudnn_convert.frameworks.mxnet.model.inputs import ExpectedShape, expected_shapes
 from cudnn_convert.frameworks.mxnet.model.table import TABLE, needed_inputs
 from cudnn_convert.frameworks.mxnet.read.layers import is_frozen
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
@@ -31,34 +31,38 @@ def build(source: Checkpoint, options: Options) -> Builder:
     model = _model(source)
     for stack in source.stacks:  # the graph itself says what runs, and how
         source.facts.about(stack.name).dismiss()
-    demands = demands_on(model)
+    shapes = expected_shapes(model)
     given = zip(model.inputs, options.input_shapes, strict=False)
-    demands |= {node: Demand((None,) * len(shape), _is_ids(demands, node)) for node, shape in given}
+    shapes |= {
+        node: ExpectedShape((None,) * len(shape), _is_ids(shapes, node)) for node, shape in given
+    }
 
-    def builders_that_fit(inputs: Sequence[Node]) -> dict[Ranks, Builder]:
+    def builders_that_fit(inputs: Sequence[SymbolNode]) -> dict[Ranks, Builder]:
         """By the ranks of these inputs."""
 
         def attempt(ranks: Ranks) -> Builder:
             tried = zip(inputs, ranks, strict=True)
-            own = {node: Demand((None,) * rank, _is_ids(demands, node)) for node, rank in tried}
-            return _build(source, options, model, demands | own)
+            own = {
+                node: ExpectedShape((None,) * rank, _is_ids(shapes, node)) for node, rank in tried
+            }
+            return _build(source, options, model, shapes | own)
 
         if len(inputs) > _MOST_SEARCHED_INPUTS:
             return {}
         attempts = search_ranks(len(inputs), attempt)
         return {ranks: builder for ranks, builder in attempts.items() if shapes_fit(builder)}
 
-    unsure = [node for node in model.inputs if node not in demands or not demands[node].firm]
+    unsure = [node for node in model.inputs if node not in shapes or not shapes[node].firm]
     if not unsure:
-        return _build(source, options, model, demands)
-    open_ = [node for node in unsure if node not in demands]
+        return _build(source, options, model, shapes)
+    open_ = [node for node in unsure if node not in shapes]
     fitting = builders_that_fit(open_)
     if not fitting and open_ != unsure:  # the usual shapes do not hold
         open_, fitting = unsure, builders_that_fit(unsure)
     if len(fitting) == 1 or (fitting and all(b.failures for b in fitting.values())):
         return next(iter(fitting.values()))
     sentences = (2,) * len(open_)
-    if sentences in fitting and all(_is_ids(demands, node) for node in open_):
+    if sentences in fitting and all(_is_ids(shapes, node) for node in open_):
         return fitting[sentences]
     raise Refused(
         f"the symbol does not determine the shape of {listed([node.name for node in open_])}. Pass "
@@ -67,7 +71,7 @@ def build(source: Checkpoint, options: Options) -> Builder:
     )
 
 
-def _model(source: Checkpoint) -> Model:
+def _model(source: Checkpoint) -> SymbolModel:
     document = source.parsed(MxnetFile)
     assert document.symbol
     symbol, stacks = with_rnn_nodes(document.symbol, source.stacks)
@@ -83,21 +87,24 @@ def _model(source: Checkpoint) -> Model:
     losses = [ref.node.name for _, ref in heads if ref.node.kind == "MakeLoss"]
     frozen = {name for name, node in document.symbol.variables.items() if is_frozen(node)}
     dropped = [] if outputs is heads else losses
-    return Model(nodes, inputs, outputs, dropped, weights, stacks, document.layers, frozen)
+    return SymbolModel(nodes, inputs, outputs, dropped, weights, stacks, document.layers, frozen)
 
 
 def _build(
-    source: Checkpoint, options: Options, model: Model, demands: Mapping[Node, Demand]
+    source: Checkpoint,
+    options: Options,
+    model: SymbolModel,
+    shapes: Mapping[SymbolNode, ExpectedShape],
 ) -> Builder:
     builder = Builder(source, options)
-    inputs = {node.name: _input(builder, model, node, demands[node]) for node in model.inputs}
-    results: dict[Node, list[Value]] = {}
-    call = Call(builder, model, results)
+    inputs = {node.name: _input(builder, model, node, shapes[node]) for node in model.inputs}
+    results: dict[SymbolNode, list[Value]] = {}
+    call = NodeCall(builder, model, results)
     for node in model.nodes:
         if node.is_variable and node.name in inputs:
             results[node] = [inputs[node.name]]
         elif not node.is_variable:
-            y = builder.layer(node.name, node.op, _lowered, call.at(node))
+            y = builder.layer(node.name, node.op, _convert, call.at(node))
             results[node] = [y] if isinstance(y, Value) else y
     for name, ref in model.outputs:
         builder.output(name, builder.layer(ref.node.name, ref.node.op, call.value_of, ref))
@@ -107,7 +114,7 @@ def _build(
     return builder
 
 
-def _lowered(call: Call) -> Value | list[Value]:
+def _convert(call: NodeCall) -> Value | list[Value]:
     if call.node.kind not in TABLE:
         raise Unsupported
     if unknown := unknown_attributes(call.node):
@@ -118,21 +125,23 @@ def _lowered(call: Call) -> Value | list[Value]:
     return TABLE[call.node.kind](call)
 
 
-def _input(builder: Builder, model: Model, node: Node, demand: Demand) -> Value:
+def _input(
+    builder: Builder, model: SymbolModel, node: SymbolNode, expected: ExpectedShape
+) -> Value:
     flag = node.integer("__dtype__", 0)
     stated = dtype_named(TYPE_NAMES[flag]) if 0 <= flag < len(TYPE_NAMES) else FLOAT32
     # MXNet's ids are floats, but float16 could not count a vocabulary.
-    dtype = stated if not is_float(stated) else FLOAT32 if demand.ids else None
+    dtype = stated if not is_float(stated) else FLOAT32 if expected.ids else None
     owner = f"{node.name}_" if model.inputs[1:] else ""
-    dims = [owner + size if isinstance(size, str) else size for size in demand.dims]
-    if not demand.firm:
+    dims = [owner + size if isinstance(size, str) else size for size in expected.dims]
+    if not expected.firm:
         message = "has the usual shape for its layers; --input-shape gives another"
         builder.notes.append(Note("hint", node.name, message))
     return builder.input(node.name, dims, dtype)
 
 
-def _is_ids(demands: Mapping[Node, Demand], node: Node) -> bool:
-    return node in demands and demands[node].ids
+def _is_ids(shapes: Mapping[SymbolNode, ExpectedShape], node: SymbolNode) -> bool:
+    return node in shapes and shapes[node].ids
 
 
 def _output_name(ref: Ref) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, passed_on
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode, passed_on
 from cudnn_convert.frameworks.mxnet.model.pieces import Pieces
 from cudnn_convert.frameworks.mxnet.read.layers import layer_key
 from cudnn_convert.graph.expansions import apply
@@ -17,15 +17,15 @@ from cudnn_convert.rnn.stack import Stack
 
 
 @dataclass(frozen=True)
-class Model:
+class SymbolModel:
     """The part of a symbol that inference needs, with RNN nodes for its unrolled cells."""
 
-    nodes: list[Node]
-    inputs: list[Node]
+    nodes: list[SymbolNode]
+    inputs: list[SymbolNode]
     outputs: list[tuple[str, Ref]]
     losses: list[str]
     weights: dict[str, Tensor]
-    stacks: dict[Node, Stack]
+    stacks: dict[SymbolNode, Stack]
     layers: dict[object, Layer]
     frozen: set[str]
     """The names of the weights that training leaves alone."""
@@ -36,18 +36,18 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeCall:
     """One node, and the values that the nodes before it gave."""
 
     builder: Builder
-    model: Model
-    results: dict[Node, list[Value]]
-    node: Node = field(default_factory=lambda: Node("null", ""))
+    model: SymbolModel
+    results: dict[SymbolNode, list[Value]]
+    node: SymbolNode = field(default_factory=lambda: SymbolNode("null", ""))
     pieces: Pieces = field(default_factory=Pieces)
-    unsized: set[Node] = field(default_factory=set)
+    unsized: set[SymbolNode] = field(default_factory=set)
     """Constants that leave an axis to MXNet's shape inference; here it has the size 1."""
 
-    def at(self, node: Node) -> Call:
+    def at(self, node: SymbolNode) -> NodeCall:
         computed = [ref.node for ref in node.inputs if ref.node in self.results]
         if computed and self.unsized.issuperset(computed):
             self.unsized.add(node)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode
 from cudnn_convert.frameworks.mxnet.model.arithmetic import BINARY
-from cudnn_convert.frameworks.mxnet.model.call import Model
+from cudnn_convert.frameworks.mxnet.model.call import SymbolModel
 from cudnn_convert.frameworks.mxnet.model.table import SAME_SHAPE
 from cudnn_convert.frameworks.mxnet.read.fused import states_of
 
@@ -15,42 +15,46 @@ _Dims = tuple[int | str | None, ...]
 
 
 @dataclass(frozen=True)
-class Demand:
+class ExpectedShape:
     dims: _Dims
     ids: bool = False
     firm: bool = True
     """False for the usual shape, where the layers would take others too."""
 
 
-def demands_on(model: Model) -> dict[Node, Demand]:
-    """For those inputs that it can be told of."""
-    demands: dict[Node, Demand] = {}
+def expected_shapes(model: SymbolModel) -> dict[SymbolNode, ExpectedShape]:
+    """For those inputs whose shape follows from the layers."""
+    shapes: dict[SymbolNode, ExpectedShape] = {}
     for node in reversed(model.nodes):
-        for ref, demand in _demands(model, node, demands.get(node)):
-            earlier = demands.get(ref.node)
-            fits = ref.node.op != "RNN" and demand.dims
-            if fits and (earlier is None or demand.firm > earlier.firm):
-                demands[ref.node] = demand
+        for ref, expected in _shapes_taken(model, node, shapes.get(node)):
+            earlier = shapes.get(ref.node)
+            fits = ref.node.op != "RNN" and expected.dims
+            if fits and (earlier is None or expected.firm > earlier.firm):
+                shapes[ref.node] = expected
     for node in model.inputs:
-        stated, found = node.integers("__shape__"), demands.get(node)
+        stated, found = node.integers("__shape__"), shapes.get(node)
         if stated and (found is None or len(found.dims) != len(stated)):
-            demands[node] = Demand((None, *(size if size > 0 else None for size in stated[1:])))
+            shapes[node] = ExpectedShape(
+                (None, *(size if size > 0 else None for size in stated[1:]))
+            )
         elif stated:
-            demands[node] = replace(demands[node], firm=True)
-    return demands
+            shapes[node] = replace(shapes[node], firm=True)
+    return shapes
 
 
-def _demands(model: Model, node: Node, output: Demand | None) -> Iterator[tuple[Ref, Demand]]:
+def _shapes_taken(
+    model: SymbolModel, node: SymbolNode, output: ExpectedShape | None
+) -> Iterator[tuple[Ref, ExpectedShape]]:
     if not node.inputs:
         return
     weight = model.stored(node.inputs[1]) if node.inputs[1:] else None
     if node in model.stacks:
         shape = model.stacks[node].shape
-        yield node.inputs[0], Demand(("time", "batch", shape.input_size))
+        yield node.inputs[0], ExpectedShape(("time", "batch", shape.input_size))
         for ref, size in zip(states_of(node), (shape.state_size, shape.hidden_size), strict=False):
-            yield ref, Demand((shape.num_layers * shape.directions, "batch", size))
+            yield ref, ExpectedShape((shape.num_layers * shape.directions, "batch", size))
     if node.flag("use_sequence_length") and node.inputs[1:]:
-        yield node.inputs[-1], Demand(("batch",), ids=True)
+        yield node.inputs[-1], ExpectedShape(("batch",), ids=True)
     if node.kind in ("Convolution", "Deconvolution") and weight and weight.ndim > 2:
         last = node.text("layout").endswith("C")
         channels = weight.shape[-1 if last else 1] * node.integer("num_group", 1)
@@ -58,27 +62,27 @@ def _demands(model: Model, node: Node, output: Demand | None) -> Iterator[tuple[
         space = (None,) * (weight.ndim - 2)
         yield (
             node.inputs[0],
-            Demand(("batch", *((*space, channels) if last else (channels, *space)))),
+            ExpectedShape(("batch", *((*space, channels) if last else (channels, *space)))),
         )
     elif node.kind == "FullyConnected" and weight and weight.ndim == 2:
         if node.flag("flatten", True):
-            yield node.inputs[0], Demand(("batch", weight.shape[1]), firm=False)
+            yield node.inputs[0], ExpectedShape(("batch", weight.shape[1]), firm=False)
         elif output:
             yield node.inputs[0], replace(output, dims=(*output.dims[:-1], weight.shape[1]))
     elif node.kind == "Embedding" and not output:
-        yield node.inputs[0], Demand((None, None), ids=True, firm=False)
+        yield node.inputs[0], ExpectedShape((None, None), ids=True, firm=False)
     elif node.kind == "Reshape" and (rank := _rank_to_reshape(node)):
-        yield node.inputs[0], Demand((None,) * rank)
+        yield node.inputs[0], ExpectedShape((None,) * rank)
     elif output and node.kind.removeprefix("broadcast_") in BINARY:
         yield node.inputs[0], replace(output, dims=(None,) * len(output.dims), firm=False)
     elif output and (dims := _input_dims(node, output.dims)):
         ids = output.ids or node.kind in ("Embedding", "one_hot")
-        demand = Demand(dims, ids, output.firm and node.kind != "Flatten")
+        expected = ExpectedShape(dims, ids, output.firm and node.kind != "Flatten")
         every = node.kind in ("Concat", "stack", "add_n") or node.kind.startswith("elemwise")
-        yield from ((ref, demand) for ref in node.inputs[: None if every else 1])
+        yield from ((ref, expected) for ref in node.inputs[: None if every else 1])
 
 
-def _input_dims(node: Node, dims: _Dims) -> _Dims | None:
+def _input_dims(node: SymbolNode, dims: _Dims) -> _Dims | None:
     """The shape of the input, from that of the output; None where it does not follow."""
     kind, rank = node.kind, len(dims)
 
@@ -114,7 +118,7 @@ def _input_dims(node: Node, dims: _Dims) -> _Dims | None:
     return None
 
 
-def _rank_to_reshape(node: Node) -> int | None:
+def _rank_to_reshape(node: SymbolNode) -> int | None:
     """If every code takes its size from the input: 0 and -4 take one axis, and -3 takes two."""
     rank, codes = 0, iter(node.integers("shape")[:: -1 if node.flag("reverse") else 1])
     for code in codes:
@@ -122,11 +126,11 @@ def _rank_to_reshape(node: Node) -> int | None:
             return None
         if code == -4:
             next(codes, None), next(codes, None)
-        rank += 1 + (code == -3)
+        rank += 2 if code == -3 else 1
     return rank
 
 
-def _order(node: Node, rank: int) -> list[int] | None:
+def _order(node: SymbolNode, rank: int) -> list[int] | None:
     order = list(node.integers("axes")) or list(reversed(range(rank)))
     if node.kind == "SwapAxis":
         first, second = (node.integer(key, 0) % rank for key in ("dim1", "dim2"))

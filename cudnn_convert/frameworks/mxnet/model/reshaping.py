@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from cudnn_convert.frameworks.mxnet.model.arithmetic import at_least_vector, dtype_of
-from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.model.call import NodeCall
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 from cudnn_convert.graph.shaping import Free, Size
@@ -15,7 +15,7 @@ from cudnn_convert.graph.shaping import Free, Size
 _MOST_PARTS = 1 << 16
 
 
-def reshape(call: Call) -> Value:
+def reshape(call: NodeCall) -> Value:
     node, old = call.node, shaping.sizes(call.x)
     if node.text("order", "C") != "C":
         raise Unsupported(f"the order {node.text('order')}")
@@ -53,7 +53,7 @@ def _divided(size: Size, divisor: int) -> Size:
     return size // divisor
 
 
-def reshape_like(call: Call) -> Value:
+def reshape_like(call: NodeCall) -> Value:
     def span(side: str, sizes: list[Size]) -> slice:
         begin, end = (call.node.integer(f"{side}_{key}", None) for key in ("begin", "end"))
         return slice(*slice(begin, end).indices(len(sizes)))
@@ -63,7 +63,7 @@ def reshape_like(call: Call) -> Value:
     return shaping.reshape(call.x, new)
 
 
-def flatten(call: Call) -> Value:
+def flatten(call: NodeCall) -> Value:
     x = call.x
     if x.rank <= 2:
         return x if x.rank == 2 else shaping.unsqueeze(x, 1)
@@ -71,20 +71,20 @@ def flatten(call: Call) -> Value:
     return step or shaping.regroup(x, 1, x.rank)
 
 
-def transpose(call: Call) -> Value:
+def transpose(call: NodeCall) -> Value:
     axes = call.node.integers("axes") or reversed(range(call.x.rank))
     return shaping.transpose(call.x, [shaping.axis_of(call.x, axis) for axis in axes])
 
 
-def swap_axes(call: Call) -> Value:
+def swap_axes(call: NodeCall) -> Value:
     return shaping.swap(call.x, call.node.integer("dim1", 0), call.node.integer("dim2", 0))
 
 
-def expand_dims(call: Call) -> Value:
+def expand_dims(call: NodeCall) -> Value:
     return call.pieces.unsqueeze(call.x, call.node.integer("axis", 0))
 
 
-def squeeze(call: Call) -> Value:
+def squeeze(call: NodeCall) -> Value:
     x, axes = call.x, call.node.integers("axis")
     if not call.node.text("axis"):
         if None in x.shape:
@@ -96,7 +96,7 @@ def squeeze(call: Call) -> Value:
     return at_least_vector(shaping.squeeze(x, *axes))
 
 
-def slice_(call: Call) -> Value:
+def slice_(call: NodeCall) -> Value:
     node, x = call.node, call.x
     begins, ends = node.bounds("begin"), node.bounds("end")
     steps = node.bounds("step") or (None,) * len(begins)
@@ -106,12 +106,12 @@ def slice_(call: Call) -> Value:
     return x
 
 
-def slice_axis(call: Call) -> Value:
+def slice_axis(call: NodeCall) -> Value:
     axis, begin, end = (call.node.integer(key, None) for key in ("axis", "begin", "end"))
     return shaping.cut(call.x, axis or 0, begin, end)
 
 
-def slice_like(call: Call) -> Value:
+def slice_like(call: NodeCall) -> Value:
     x, other = call.x, call.value(1)
     named = call.node.integers("axes") or range(x.rank)
     axes, dims = [shaping.axis_of(x, axis) for axis in named], list(x.dims)
@@ -121,7 +121,7 @@ def slice_like(call: Call) -> Value:
     return x.op("Slice", [0] * len(axes), ends, axes, dims=dims)
 
 
-def split(call: Call) -> list[Value]:
+def split(call: NodeCall) -> list[Value]:
     node, x = call.node, call.x
     count = node.integer("num_outputs", node.integer("sections", 1))
     axis = shaping.axis_of(x, node.integer("axis", 1))
@@ -139,7 +139,7 @@ def split(call: Call) -> list[Value]:
     return [shaping.squeeze(part, axis) for part in parts] if squeezed else parts
 
 
-def split_at(call: Call) -> list[Value]:
+def split_at(call: NodeCall) -> list[Value]:
     """Into equal sections, or else at each part's first index."""
     node, axis = call.node, call.node.integer("axis", 1)
     if node.integer("sections", 0):
@@ -149,20 +149,20 @@ def split_at(call: Call) -> list[Value]:
     return [shaping.squeeze(part, axis) for part in parts] if node.flag("squeeze_axis") else parts
 
 
-def concat(call: Call) -> Value:
+def concat(call: NodeCall) -> Value:
     if call.node.attrs.get("axis") == "None":
         raise Unsupported("it flattens its inputs")
     axis = call.node.integer("dim", 1)
     return call.pieces.concat(_sized(call, call.values(), axis), axis)
 
 
-def stack(call: Call) -> Value:
+def stack(call: NodeCall) -> Value:
     axis = call.node.integer("axis", 0)
     parts = [call.pieces.unsqueeze(value, axis) for value in call.values()]
     return call.pieces.concat(_sized(call, parts, axis), axis)
 
 
-def _sized(call: Call, parts: list[Value], axis: int) -> list[Value]:
+def _sized(call: NodeCall, parts: list[Value], axis: int) -> list[Value]:
     """Gives the zeros of `begin_state` the batch size of the values that they are joined with."""
     unsized = [ref.node in call.unsized for ref in call.node.inputs]
     if all(unsized) or not any(unsized):
@@ -177,7 +177,7 @@ def _sized(call: Call, parts: list[Value], axis: int) -> list[Value]:
     return [expanded(part) if open_ else part for part, open_ in zip(parts, unsized, strict=True)]
 
 
-def pad(call: Call) -> Value:
+def pad(call: NodeCall) -> Value:
     widths, mode = call.node.integers("pad_width"), call.node.text("mode")
     if len(widths) != 2 * call.x.rank:
         raise ShapeError(f"it takes {len(widths) // 2} axes, not {call.x}")
@@ -185,19 +185,19 @@ def pad(call: Call) -> Value:
     return shaping.pad(call.x, pairs, call.node.number("constant_value", 0.0), mode)
 
 
-def tile(call: Call) -> Value:
+def tile(call: NodeCall) -> Value:
     repeats = call.node.integers("reps")
     x = shaping.unsqueeze(call.x, *range(len(repeats) - call.x.rank))
     return x.op("Tile", [1] * (x.rank - len(repeats)) + list(repeats))
 
 
-def repeat(call: Call) -> Value:
+def repeat(call: NodeCall) -> Value:
     axis = call.node.integer("axis", None)
     x = shaping.regroup(call.x, 0, call.x.rank) if axis is None else call.x
     return _repeated(x, shaping.axis_of(x, axis or 0), call.node.integer("repeats", 1))
 
 
-def upsample(call: Call) -> Value:
+def upsample(call: NodeCall) -> Value:
     if call.node.text("sample_type") != "nearest" or len(call.node.inputs) > 1:
         raise Unsupported("any but the nearest-neighbour form with one input")
     if call.x.rank != 4:
@@ -212,7 +212,7 @@ def _repeated(x: Value, axis: int, count: int) -> Value:
     return shaping.regroup(shaping.expand(shaping.unsqueeze(x, axis + 1), shape), axis, axis + 2)
 
 
-def broadcast(call: Call) -> Value:
+def broadcast(call: NodeCall) -> Value:
     node, shape = call.node, shaping.sizes(call.x)
     if node.op == "broadcast_like":
         other = shaping.sizes(call.value(1))
@@ -227,12 +227,12 @@ def broadcast(call: Call) -> Value:
     return shaping.expand(call.x, shape)
 
 
-def take(call: Call) -> Value:
+def take(call: NodeCall) -> Value:
     axis = shaping.axis_of(call.x, call.node.integer("axis", 0))
     return call.x.op("Gather", _indices(call, axis), axis=axis)
 
 
-def pick(call: Call) -> Value:
+def pick(call: NodeCall) -> Value:
     x = call.x
     axis = shaping.axis_of(x, call.node.integer("axis", -1))
     indices = _indices(call, axis)
@@ -242,7 +242,7 @@ def pick(call: Call) -> Value:
     return y if call.node.flag("keepdims") else at_least_vector(shaping.squeeze(y, axis))
 
 
-def _indices(call: Call, axis: int) -> Value:
+def _indices(call: NodeCall, axis: int) -> Value:
     """The second input, brought within an axis of the first."""
     indices = call.value(1).cast(INT64)
     size = shaping.squeeze(call.x.op("Shape", start=axis, end=axis + 1), 0)
@@ -251,7 +251,7 @@ def _indices(call: Call, axis: int) -> Value:
     return indices.op("Clip", indices.like(0), size - 1)
 
 
-def one_hot(call: Call) -> Value:
+def one_hot(call: NodeCall) -> Value:
     """An id out of range gives a row of `off_value`; ONNX's OneHot would wrap a negative one."""
     node, builder = call.node, call.builder
     depth = node.integer("depth", 1)
@@ -261,7 +261,7 @@ def one_hot(call: Call) -> Value:
     return hot.op("Where", on, off).cast(dtype_of(call))
 
 
-def constant(call: Call) -> Value:
+def constant(call: NodeCall) -> Value:
     node = call.node
     shape = node.integers("shape")
     if min(shape, default=0) < 1:
@@ -271,7 +271,7 @@ def constant(call: Call) -> Value:
     return shaping.expand(call.builder.literal(fill, dtype_of(call)), sizes)
 
 
-def arange(call: Call) -> Value:
+def arange(call: NodeCall) -> Value:
     node, dtype = call.node, dtype_of(call)
     start, step = node.number("start", 0.0), node.number("step", 1.0)
     stop, repeats = node.number("stop", None), node.integer("repeat", 1)
@@ -285,7 +285,7 @@ def arange(call: Call) -> Value:
     return values if repeats == 1 else _repeated(values, 0, repeats)
 
 
-def arange_like(call: Call) -> Value:
+def arange_like(call: NodeCall) -> Value:
     node, x, axis = call.node, call.x, call.node.integer("axis", None)
     if node.integer("repeat", 1) != 1 or axis is None:
         raise Unsupported("repeat, or no axis")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from cudnn_convert.core.arrays import identical
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, passed_on
-from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.model.call import NodeCall
 from cudnn_convert.frameworks.mxnet.read.fused import site_of, states_of
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
-def rnn(call: Call) -> list[Value]:
+def rnn(call: NodeCall) -> list[Value]:
     stack = call.model.stacks.get(call.node)
     if stack is None:
         raise Unsupported("; ".join(call.builder.source.refusals))
@@ -35,7 +35,7 @@ def is_zeros(ref: Ref) -> bool:
     return passed_on(ref).node.op in ("_zeros", "zeros_like")
 
 
-def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
+def _initial(call: NodeCall, ref: Ref, count: int) -> list[Value | None]:
     if is_zeros(ref):
         return []
     stored = _stored_states(call, ref)
@@ -52,7 +52,7 @@ def _initial(call: Call, ref: Ref, count: int) -> list[Value | None]:
     return list(call.pieces.unstack(state, 0, count))
 
 
-def _stored_states(call: Call, ref: Ref) -> Tensor | None:
+def _stored_states(call: NodeCall, ref: Ref) -> Tensor | None:
     """Unrolled cells have a variable each, which a `stack` node joins."""
     if ref.node.op != "stack" or ref.node.integer("axis", 0) != 0:
         return call.model.stored(ref)
@@ -62,7 +62,7 @@ def _stored_states(call: Call, ref: Ref) -> Tensor | None:
     return concatenate([part.reshape(1, *part.shape) for part in parts])
 
 
-def sequence_last(call: Call) -> Value:
+def sequence_last(call: NodeCall) -> Value:
     axis, lengths = _time_axis(call), _lengths(call)
     if lengths is None:
         return shaping.select(call.x, axis, -1)
@@ -70,7 +70,7 @@ def sequence_last(call: Call) -> Value:
     return rows.op("GatherND", last, batch_dims=1, dims=[rows.dims[0], *rows.dims[2:]])
 
 
-def sequence_mask(call: Call) -> Value:
+def sequence_mask(call: NodeCall) -> Value:
     x, axis, lengths = call.x, _time_axis(call), _lengths(call)
     if lengths is None:
         return x
@@ -78,32 +78,32 @@ def sequence_mask(call: Call) -> Value:
     return valid.op("Where", x, x.like(call.node.number("value", 0.0)), dims=x.dims)
 
 
-def sequence_reverse(call: Call) -> Value:
+def sequence_reverse(call: NodeCall) -> Value:
     if _time_axis(call):
         raise Unsupported("an axis other than 0")
     return _reversed(call, call.x, _lengths(call))
 
 
-def reverse(call: Call) -> Value:
+def reverse(call: NodeCall) -> Value:
     x = call.x
     for axis in call.node.integers("axis"):
         x = shaping.reverse(x, axis) if axis else _reversed(call, x, None)
     return x
 
 
-def _reversed(call: Call, x: Value, lengths: Value | None) -> Value:
+def _reversed(call: NodeCall, x: Value, lengths: Value | None) -> Value:
     if lengths:
         return x.op("ReverseSequence", lengths, time_axis=0, batch_axis=1)
     return call.pieces.reverse(x)
 
 
-def _time_axis(call: Call) -> int:
+def _time_axis(call: NodeCall) -> int:
     if call.x.rank < 2 or call.node.integer("axis", 0) not in (0, 1):
         raise ShapeError(f"its input {call.x} is no batch of sequences")
     return call.node.integer("axis", 0)
 
 
-def _lengths(call: Call) -> Value | None:
+def _lengths(call: NodeCall) -> Value | None:
     if not call.node.flag("use_sequence_length"):
         return None
     lengths = call.value(-1)

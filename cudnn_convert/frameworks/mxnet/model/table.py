@@ -1,10 +1,10 @@
-"""Each operator's function, under the name that `Node.kind` gives it."""
+"""Each operator's function, under the name that `SymbolNode.kind` gives it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, passed_through
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode, passed_through
 from cudnn_convert.frameworks.mxnet.model import arithmetic, reshaping, sequences, weighted
 from cudnn_convert.frameworks.mxnet.model.arithmetic import (
     BINARY,
@@ -13,11 +13,11 @@ from cudnn_convert.frameworks.mxnet.model.arithmetic import (
     unary,
     with_scalar,
 )
-from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.model.call import NodeCall
 from cudnn_convert.frameworks.mxnet.read.fused import states_of
 from cudnn_convert.graph.nodes import Value
 
-_Table = dict[str, Callable[[Call], Value | list[Value]]]
+_Table = dict[str, Callable[[NodeCall], Value | list[Value]]]
 
 _LOSSES: _Table = {
     "SoftmaxOutput": arithmetic.softmax_output,
@@ -93,7 +93,7 @@ TABLE: _Table = {
     "topk": arithmetic.top_k,
     "dot": arithmetic.dot,
     "where": arithmetic.where,
-    "amp_multicast": Call.values,
+    "amp_multicast": NodeCall.values,
     "Reshape": reshaping.reshape,
     "reshape_like": reshaping.reshape_like,
     "Flatten": reshaping.flatten,
@@ -117,7 +117,7 @@ TABLE: _Table = {
 }
 
 
-def needed_inputs(node: Node) -> list[Ref]:
+def needed_inputs(node: SymbolNode) -> list[Ref]:
     """Those that must be computed or fed: no labels, packed vectors or a layer's own weights."""
     if node.op == "RNN":
         states = [ref for ref in states_of(node) if not sequences.is_zeros(ref)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from cudnn_convert.frameworks.mxnet.model.call import Call
+from cudnn_convert.frameworks.mxnet.model.call import NodeCall
 from cudnn_convert.frameworks.mxnet.read.layers import normalisation, window_settings
 from cudnn_convert.graph import functional, shaping, windows
 from cudnn_convert.graph.expansions import apply
@@ -16,7 +16,7 @@ from cudnn_convert.graph.layers import Pool
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
-def fully_connected(call: Call) -> Value:
+def fully_connected(call: NodeCall) -> Value:
     x = call.x.cast(call.builder.dtype)
     if call.node.flag("flatten", True) and x.rank != 2:
         features = call.value(1).shape[1] or -1
@@ -32,28 +32,28 @@ def fully_connected(call: Call) -> Value:
     return y + bias if (bias := _bias(call)) else y
 
 
-def _bias(call: Call) -> Value | None:
+def _bias(call: NodeCall) -> Value | None:
     return call.value(2) if call.node.inputs[2:] else None
 
 
-def embedding(call: Call) -> Value:
+def embedding(call: NodeCall) -> Value:
     """MXNet clips ids to the table, so a padding id of -1 gives the first row."""
     table = call.value(1)
     ids = functional.clip(call.x.cast(INT64), 0, (table.shape[0] or 0) - 1)
     return apply(call.layer, ids) if call.layer else functional.embedding(ids, table)
 
 
-def channels_first(function: Callable[[Call, Value], Value]) -> Callable[[Call], Value]:
-    def lowered(call: Call) -> Value:
+def channels_first(function: Callable[[NodeCall, Value], Value]) -> Callable[[NodeCall], Value]:
+    def convert(call: NodeCall) -> Value:
         if not call.node.text("layout").endswith("C"):
             return function(call, call.x)
         return shaping.move(function(call, shaping.move(call.x, -1, 1)), 1, -1)
 
-    return lowered
+    return convert
 
 
 @channels_first
-def convolution(call: Call, x: Value) -> Value:
+def convolution(call: NodeCall, x: Value) -> Value:
     if call.layer:
         return apply(call.layer, x)
     node, weight = call.node, call.value(1)
@@ -68,7 +68,7 @@ def convolution(call: Call, x: Value) -> Value:
 
 
 @channels_first
-def pooling(call: Call, x: Value) -> Value:
+def pooling(call: NodeCall, x: Value) -> Value:
     node, kind = call.node, call.node.text("pool_type", "max")
     window, convention = node.integers("kernel"), node.text("pooling_convention", "valid")
     if kind not in ("max", "avg", "sum") or (kind == "sum" and convention != "valid"):
@@ -98,7 +98,7 @@ def pooling(call: Call, x: Value) -> Value:
     return y * math.prod(window) if kind == "sum" else y
 
 
-def adaptive_pooling(call: Call) -> Value:
+def adaptive_pooling(call: NodeCall) -> Value:
     if set(call.node.integers("output_size")) - {1}:
         raise Unsupported("an output_size other than 1")
     if call.x.rank != 4:
@@ -106,14 +106,14 @@ def adaptive_pooling(call: Call) -> Value:
     return functional.reduce(call.x, "Mean", (2, 3), keep=True)
 
 
-def batch_norm(call: Call) -> Value:
+def batch_norm(call: NodeCall) -> Value:
     if call.layer is None:
         call.values()  # names an array that the file lacks
         raise Unsupported("parameters that the graph computes")
     return apply(call.layer, call.x)
 
 
-def normalised(call: Call) -> Value:
+def normalised(call: NodeCall) -> Value:
     """MXNet 1.x's GroupNorm has a scale for each group, and 2.0's one for each channel."""
     if call.layer:
         return apply(call.layer, call.x)
@@ -127,14 +127,14 @@ def normalised(call: Call) -> Value:
     return shaping.regroup(y, 1, 3) if is_by_group else y
 
 
-def l2_normalization(call: Call) -> Value:
+def l2_normalization(call: NodeCall) -> Value:
     x, mode = call.x, call.node.text("mode", "instance")
     axes = {"instance": range(1, x.rank), "channel": [1], "spatial": range(2, x.rank)}[mode]
     squares = functional.reduce(x, "SumSquare", axes, keep=True)
     return x / (squares + call.node.number("eps", 1e-10)).op("Sqrt")
 
 
-def local_response_norm(call: Call) -> Value:
+def local_response_norm(call: NodeCall) -> Value:
     node = call.node
     if call.x.rank != 4:
         raise ShapeError(f"it takes 4 axes, not {call.x}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.notes import listed
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, Weights
+from cudnn_convert.frameworks.mxnet.read.weights import PARTS, NamedArrays
 from cudnn_convert.rnn.stack import GATES, Cell, Shape, Variant
 
 _SYMBOL = ", or put the model's -symbol.json beside the file"
@@ -29,7 +29,7 @@ class Named:
     """The prefix of each."""
     form: str
     """`gluon` and `numbered` are the names of MXNet's fused layers; `pair` and `cell` of cells."""
-    weights: Weights
+    weights: NamedArrays
 
     @property
     def is_fused(self) -> bool:

@@ -15,29 +15,35 @@ from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import concatenate
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
-from cudnn_convert.frameworks.mxnet.file.symbol import EVIDENCE, Node, Ref, Symbol, passed_on
+from cudnn_convert.frameworks.mxnet.file.symbol import EVIDENCE, Ref, Symbol, SymbolNode, passed_on
 from cudnn_convert.frameworks.mxnet.read.time_axis import route_back, route_on
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, Site, Weights, name_of
+from cudnn_convert.frameworks.mxnet.read.weights import (
+    PARTS,
+    VECTOR,
+    MxnetSite,
+    NamedArrays,
+    name_of,
+)
 from cudnn_convert.rnn.packed import input_size_for, unpack
 from cudnn_convert.rnn.stack import GATES, CellWeights, Origin, Shape, Stack, Variant
 
 
 def read_fused(
-    checkpoint: Checkpoint, symbol: Symbol, weights: Weights, facts: Facts, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, facts: Facts, taken: set[str]
 ) -> None:
     """Nodes of one name that run the same weights in the same way are one stack."""
     loaded: dict[object, Stack] = {}
     stacks: dict[object, Stack] = {}
     used = set()
-    restoring: set[Node] = set()
+    restoring: set[SymbolNode] = set()
     for node in (node for node in symbol.nodes if node.op == "RNN"):
         try:
             shape = _shape(node)
             names = _vector_parts(node)
             if (names, shape) not in loaded:
                 loaded[names, shape] = _stack(node, shape, names, weights)
-        except Refused as fault:
-            checkpoint.refusals.append(str(fault))
+        except Refused as error:
+            checkpoint.refusals.append(str(error))
             continue
         stack, reversals = loaded[names, shape], _reversals(node, symbol, restoring)
         restoring.update(reversals[1:])
@@ -62,12 +68,12 @@ def read_fused(
         _note_gpu_options(checkpoint, stack)
 
 
-def site_of(stack: Stack) -> Site:
-    assert isinstance(stack.sites, Site)
+def site_of(stack: Stack) -> MxnetSite:
+    assert isinstance(stack.sites, MxnetSite)
     return stack.sites
 
 
-def vector_of(rnn: Node) -> Ref:
+def vector_of(rnn: SymbolNode) -> Ref:
     """The variable that holds the node's packed vector, or the Concat that puts it together."""
     vector = passed_on(rnn.inputs[1], ("Reshape",))
     while vector.node.kind == "Cast" and vector.node.text("dtype") in FLOAT_NAMES:
@@ -75,11 +81,11 @@ def vector_of(rnn: Node) -> Ref:
     return vector
 
 
-def states_of(rnn: Node) -> list[Ref]:
+def states_of(rnn: SymbolNode) -> list[Ref]:
     return rnn.inputs[2 : 4 if rnn.text("mode") == "lstm" else 3]
 
 
-def ignored_on_cpu(rnn: Node) -> list[str]:
+def ignored_on_cpu(rnn: SymbolNode) -> list[str]:
     """The options that only cuDNN honours. MXNet's CPU kernel drops them without an error."""
     limits = (rnn.text(f"lstm_state_clip_{end}") for end in ("min", "max"))
     clips = rnn.text("mode") == "lstm" and any(limits)
@@ -87,17 +93,17 @@ def ignored_on_cpu(rnn: Node) -> list[str]:
     return [name for name, used in options.items() if used]
 
 
-def _label(node: Node) -> str:
+def _label(node: SymbolNode) -> str:
     return re.sub(r"(?<=.)_rnn[0-9]*\Z", "", node.name) or "rnn"
 
 
-def _shape(node: Node) -> Shape:
+def _shape(node: SymbolNode) -> Shape:
     """With an input size of 1: the node does not state it."""
     cell = next((cell for cell in GATES if cell == node.text("mode")), None)
     sizes = node.integer("state_size", 0), node.integer("num_layers", 0)
     projection = node.integer("projection_size", 0)
-    due = (4 if cell == "lstm" else 3) + node.flag("use_sequence_length")
-    if cell is None or min(sizes) < 1 or projection < 0 or len(node.inputs) != due:
+    expected = (4 if cell == "lstm" else 3) + node.flag("use_sequence_length")
+    if cell is None or min(sizes) < 1 or projection < 0 or len(node.inputs) != expected:
         raise UnreadableSource(
             f"the RNN node {node.name} is damaged: it has {len(node.inputs)} inputs, the mode "
             f"{node.text('mode')!r}, a state_size of {sizes[0]} and {sizes[1]} layers"
@@ -105,7 +111,7 @@ def _shape(node: Node) -> Shape:
     return Shape(cell, 1, *sizes, node.flag("bidirectional"), projection)
 
 
-def _vector_parts(node: Node) -> tuple[str, ...]:
+def _vector_parts(node: SymbolNode) -> tuple[str, ...]:
     """The variables whose values, one after the other, are the packed vector."""
     vector = vector_of(node).node
     joined = vector.kind == "Concat" and vector.inputs and vector.integer("dim", 1) == 0
@@ -118,7 +124,7 @@ def _vector_parts(node: Node) -> tuple[str, ...]:
     return tuple(part.name for part in parts)
 
 
-def _stack(node: Node, shape: Shape, names: tuple[str, ...], weights: Weights) -> Stack:
+def _stack(node: SymbolNode, shape: Shape, names: tuple[str, ...], weights: NamedArrays) -> Stack:
     endings = (end for end in (VECTOR, "rnn_param", "l0_" + PARTS["w"]) if names[0].endswith(end))
     prefix = next((names[0].removesuffix(end) for end in endings), "")
     name = name_of(prefix) if prefix else _label(node)
@@ -134,11 +140,11 @@ def _stack(node: Node, shape: Shape, names: tuple[str, ...], weights: Weights) -
         stack = _by_arrays(name, shape, names, weights) or _packed(name, shape, names, weights)
     if replace(stack.shape, input_size=1) != shape:
         raise Refused(f"the arrays of {name} do not have the sizes that its RNN node states")
-    return replace(stack, sites=Site(prefix or f"{name}_", names))
+    return replace(stack, sites=MxnetSite(prefix or f"{name}_", names))
 
 
 def _unpacked(
-    name: str, prefix: str, shape: Shape, weights: Weights
+    name: str, prefix: str, shape: Shape, weights: NamedArrays
 ) -> tuple[Stack, tuple[str, ...]]:
     """After `save_rnn_checkpoint` the symbol names a vector, and the file holds its pieces."""
     layers, prefixes = [], []
@@ -150,7 +156,7 @@ def _unpacked(
     return Stack.build(name, shape.cell, layers), weights.names_in(prefixes)
 
 
-def _by_arrays(name: str, shape: Shape, names: Sequence[str], weights: Weights) -> Stack | None:
+def _by_arrays(name: str, shape: Shape, names: Sequence[str], weights: NamedArrays) -> Stack | None:
     """Gluon joins one array for each matrix and bias, which need not be copied."""
     groups = ("w", "r", "projection")[: 3 if shape.proj_size else 2], ("bw", "br")
     count = shape.num_layers * shape.directions
@@ -167,7 +173,7 @@ def _by_arrays(name: str, shape: Shape, names: Sequence[str], weights: Weights) 
     return Stack.build(name, shape.cell, [cells[i : i + step] for i in range(0, count, step)])
 
 
-def _packed(name: str, shape: Shape, names: Sequence[str], weights: Weights) -> Stack:
+def _packed(name: str, shape: Shape, names: Sequence[str], weights: NamedArrays) -> Stack:
     parts = [(tensor := weights.tensors[key]).reshape(tensor.size) for key in names]
     vector = parts[0] if len(parts) == 1 else concatenate(parts)
     input_size = input_size_for(vector.size, shape)
@@ -181,7 +187,9 @@ def _packed(name: str, shape: Shape, names: Sequence[str], weights: Weights) -> 
     return replace(stack, layout="cudnn" if len(parts) == 1 else "gemm")
 
 
-def _reversals(rnn: Node, symbol: Symbol, restoring: Container[Node]) -> tuple[Node, ...]:
+def _reversals(
+    rnn: SymbolNode, symbol: Symbol, restoring: Container[SymbolNode]
+) -> tuple[SymbolNode, ...]:
     """The nodes that reverse its input and restore its output, if it runs backwards.
 
     A node that restores an earlier stack's output is part of that stack.
@@ -205,7 +213,7 @@ def _shown(stack: Stack, about: StackFacts) -> Mapping[str, Origin]:
     return about.origins
 
 
-def _variant(node: Node) -> Variant:
+def _variant(node: SymbolNode) -> Variant:
     opaque = [f"the attribute {key}" for key in unknown_attributes(node)]
     clip = None
     if "lstm_state_clip" in ignored_on_cpu(node):

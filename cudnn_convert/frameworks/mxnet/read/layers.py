@@ -12,7 +12,7 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Symbol
+from cudnn_convert.frameworks.mxnet.file.symbol import Symbol, SymbolNode
 from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
 from cudnn_convert.graph import layers
 from cudnn_convert.graph.layers import Layer
@@ -24,7 +24,7 @@ _NOT_EXPORTED = ("GroupNorm", "_contrib_BatchNormWithReLU")
 _Parts = Sequence[Tensor]
 
 
-def layer_key(node: Node) -> object:
+def layer_key(node: SymbolNode) -> object:
     """Equal for all nodes that apply the same arrays with the same settings."""
     settings = {(key, text) for key, text in node.attrs.items() if not key.startswith("__")}
     return node.kind, _array_names(node), len(node.inputs), frozenset(settings)
@@ -35,7 +35,7 @@ def read_layers(
 ) -> dict[object, Layer]:
     """By `layer_key`, each layer whose weights are stored. The checkpoint gets those to export."""
     found: dict[object, Layer] = {}
-    spatial_axes: dict[Node, int] = {}
+    spatial_axes: dict[SymbolNode, int] = {}
     for node in symbol.nodes:
         spatial_axes[node] = _spatial_axes(node, spatial_axes)
         names = _array_names(node)
@@ -57,11 +57,11 @@ def read_layers(
     return found
 
 
-def is_frozen(variable: Node) -> bool:
+def is_frozen(variable: SymbolNode) -> bool:
     return variable.number("__lr_mult__", variable.number("lr_mult", 1.0)) == 0
 
 
-def window_settings(node: Node, count: int) -> dict[str, Any]:
+def window_settings(node: SymbolNode, count: int) -> dict[str, Any]:
     """Those of a convolution over this many axes, by their names in `Conv` and `ConvTranspose`."""
     keys = {"strides": "stride", "pads": "pad", "dilations": "dilate"}
     if node.kind == "Deconvolution":
@@ -70,7 +70,9 @@ def window_settings(node: Node, count: int) -> dict[str, Any]:
     return {**settings, "groups": node.integer("num_group", 1)}
 
 
-def normalisation(node: Node, scale: Tensor | None, offset: Tensor | None, channels: int) -> Layer:
+def normalisation(
+    node: SymbolNode, scale: Tensor | None, offset: Tensor | None, channels: int
+) -> Layer:
     """A LayerNorm, InstanceNorm or GroupNorm node."""
     if node.kind == "LayerNorm":
         return layers.LayerNorm(scale, offset, node.number("eps", 1e-5), [node.integer("axis", -1)])
@@ -79,11 +81,11 @@ def normalisation(node: Node, scale: Tensor | None, offset: Tensor | None, chann
     return layers.GroupNorm(scale, offset, node.number("eps", 1e-5), node.integer("num_groups", 1))
 
 
-def _array_names(node: Node) -> tuple[str, ...]:
+def _array_names(node: SymbolNode) -> tuple[str, ...]:
     return tuple(ref.node.name for ref in node.inputs[1:] if ref.node.is_variable)
 
 
-def _name(node: Node, taken: set[str]) -> str:
+def _name(node: SymbolNode, taken: set[str]) -> str:
     # Tied layers share their matrix's name, but not their bias's.
     labels = [_ROLE.sub("", name) for name in _array_names(node)[1::-1]]
     labels.append(node.name.removesuffix("_fwd"))
@@ -91,12 +93,12 @@ def _name(node: Node, taken: set[str]) -> str:
     return next(free, "") or unique_name(node.kind, taken)
 
 
-def _frozen_weights(node: Node) -> set[str]:
+def _frozen_weights(node: SymbolNode) -> set[str]:
     variables = zip(("weight", "bias"), node.inputs[1:], strict=False)
     return {weight for weight, ref in variables if is_frozen(ref.node)}
 
 
-def _exported(node: Node, layer: Layer) -> Layer | None:
+def _exported(node: SymbolNode, layer: Layer) -> Layer | None:
     """nn.LayerNorm takes the last axis. An export knows only the rank of an RNN's output."""
     if isinstance(layer, layers.LayerNorm) and layer.axes != [-1]:
         is_last = layer.axes == [2] and route_back(node.inputs[0]).end.node.op == "RNN"
@@ -104,7 +106,7 @@ def _exported(node: Node, layer: Layer) -> Layer | None:
     return None if node.kind in _NOT_EXPORTED else layer
 
 
-def _spatial_axes(node: Node, known: Mapping[Node, int]) -> int:
+def _spatial_axes(node: SymbolNode, known: Mapping[SymbolNode, int]) -> int:
     """How many spatial axes the node's output has, as far as a convolution before it tells."""
     if node.kind in ("Convolution", "Deconvolution"):
         return len(node.integers("kernel"))
@@ -112,7 +114,7 @@ def _spatial_axes(node: Node, known: Mapping[Node, int]) -> int:
     return known[node.inputs[0].node] if node.inputs and keeps_rank else 0
 
 
-def _notes(name: str, node: Node) -> Iterator[Note]:
+def _notes(name: str, node: SymbolNode) -> Iterator[Note]:
     if node.kind == "BatchNorm" and node.integer("axis", 1) != 1:
         message = f"has its channels on axis {node.text('axis')}; torch.nn takes them on axis 1"
         yield Note("surroundings", name, message)
@@ -122,18 +124,18 @@ def _notes(name: str, node: Node) -> Iterator[Note]:
         yield Note("changed", name, "fix_gamma ignores the stored scale, so torch.nn gets ones")
 
 
-def _dense(node: Node, parts: _Parts) -> Layer | None:
+def _dense(node: SymbolNode, parts: _Parts) -> Layer | None:
     weight, bias = parts[0], parts[1] if parts[1:] else None
     if weight.ndim != 2 or (bias and bias.size != weight.shape[0]):
         return None
     return layers.Linear(weight, bias and bias.reshape(bias.size))
 
 
-def _embedding(node: Node, parts: _Parts) -> Layer | None:
+def _embedding(node: SymbolNode, parts: _Parts) -> Layer | None:
     return layers.Embedding(parts[0]) if parts[0].ndim == 2 else None
 
 
-def _convolution(node: Node, parts: _Parts) -> Layer | None:
+def _convolution(node: SymbolNode, parts: _Parts) -> Layer | None:
     weight, bias = parts[0], parts[1] if parts[1:] else None
     count = len(node.integers("kernel"))
     if weight.ndim != count + 2 or not count or any(node.integers("target_shape")):
@@ -144,7 +146,7 @@ def _convolution(node: Node, parts: _Parts) -> Layer | None:
     return kind(weight, bias, **window_settings(node, count))
 
 
-def _batch_norm(node: Node, parts: _Parts) -> Layer | None:
+def _batch_norm(node: SymbolNode, parts: _Parts) -> Layer | None:
     """`fix_gamma` is the symbol API's default, and ignores the stored scale."""
     if len(parts) != 4:
         return None
@@ -162,7 +164,7 @@ def _batch_norm(node: Node, parts: _Parts) -> Layer | None:
     )
 
 
-def _normalisation(node: Node, parts: _Parts) -> Layer | None:
+def _normalisation(node: SymbolNode, parts: _Parts) -> Layer | None:
     if len(parts) != 2:
         return None
     scale, offset = parts
@@ -170,12 +172,12 @@ def _normalisation(node: Node, parts: _Parts) -> Layer | None:
     return None if is_by_group else normalisation(node, scale, offset, scale.size)
 
 
-def _prelu(node: Node, parts: _Parts) -> Layer | None:
+def _prelu(node: SymbolNode, parts: _Parts) -> Layer | None:
     is_prelu = node.text("act_type") == "prelu" and parts[0].ndim == 1
     return layers.PReLU(parts[0]) if is_prelu else None
 
 
-_READERS: dict[str, Callable[[Node, _Parts], Layer | None]] = {
+_READERS: dict[str, Callable[[SymbolNode, _Parts], Layer | None]] = {
     "FullyConnected": _dense,
     "Embedding": _embedding,
     **dict.fromkeys(("Convolution", "Deconvolution"), _convolution),

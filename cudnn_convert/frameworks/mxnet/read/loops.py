@@ -9,7 +9,13 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, Symbol, parse_graph, passed_on
+from cudnn_convert.frameworks.mxnet.file.symbol import (
+    Ref,
+    Symbol,
+    SymbolNode,
+    parse_graph,
+    passed_on,
+)
 from cudnn_convert.frameworks.mxnet.read.steps import (
     find_steps,
     prefix_of,
@@ -18,16 +24,21 @@ from cudnn_convert.frameworks.mxnet.read.steps import (
     weights_of,
 )
 from cudnn_convert.frameworks.mxnet.read.unrolled import adds_its_input, ask_about_state
-from cudnn_convert.frameworks.mxnet.read.weights import Site, Step, Weights, name_of
+from cudnn_convert.frameworks.mxnet.read.weights import (
+    MxnetSite,
+    NamedArrays,
+    UnrolledStep,
+    name_of,
+)
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.stack import Stack
 
 
 def read_loops(
-    checkpoint: Checkpoint, symbol: Symbol, weights: Weights, facts: Facts, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, facts: Facts, taken: set[str]
 ) -> None:
     """One stack for each cell. A cell is taken only if its steps are all that use its arrays."""
-    uses: dict[Equations, list[tuple[Node, Symbol, Step]]] = defaultdict(list)
+    uses: dict[Equations, list[tuple[SymbolNode, Symbol, UnrolledStep]]] = defaultdict(list)
     used_otherwise: set[str] = set()
     for loop in symbol.nodes:
         for graph in loop.subgraphs or ():
@@ -47,8 +58,8 @@ def read_loops(
         name = unique_name(name_of(prefix_of(equations)), taken)
         try:
             stack = Stack.build(name, equations.cell, [[weights_of(equations, weights)]])
-        except Refused as fault:
-            checkpoint.refusals.append(str(fault))
+        except Refused as error:
+            checkpoint.refusals.append(str(error))
             continue
         taken.add(name)
         about = facts.about(name)
@@ -56,18 +67,18 @@ def read_loops(
         if not all(_feeds_back(*place) for place in places):
             ask_about_state(checkpoint, about)
         residual = any(adds_its_input(body, [step]) for _, body, step in places)
-        site = Site(prefix_of(equations), arrays, loop=places[0][0], is_residual=residual)
+        site = MxnetSite(prefix_of(equations), arrays, loop=places[0][0], is_residual=residual)
         checkpoint.stacks.append(
             replace(stack, variant=equations.variant, origins=about.origins, sites=site)
         )
 
 
-def _feeds_back(loop: Node, body: Symbol, step: Step) -> bool:
+def _feeds_back(loop: SymbolNode, body: Symbol, step: UnrolledStep) -> bool:
     """Whether each step of the loop starts from the very states that the one before it gave."""
     return tuple(map(_next_states(loop, body).get, step.previous)) == step.states
 
 
-def _next_states(loop: Node, body: Symbol) -> dict[Ref, Ref]:
+def _next_states(loop: SymbolNode, body: Symbol) -> dict[Ref, Ref]:
     if loop.op != "_foreach":
         return {}
     inputs = [Ref(node) for node in body.nodes if node.is_variable]

@@ -21,7 +21,13 @@ from cudnn_convert.frameworks.mxnet.read.cell_facts import (
     ask_one_stack,
     ask_standard_cell,
 )
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, Site, Weights, name_of
+from cudnn_convert.frameworks.mxnet.read.weights import (
+    PARTS,
+    VECTOR,
+    MxnetSite,
+    NamedArrays,
+    name_of,
+)
 from cudnn_convert.rnn.infer import shapes_that_fit
 from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
 from cudnn_convert.rnn.stack import Cell, CellWeights, Shape, Stack
@@ -67,7 +73,11 @@ def group_cells(prefixes: Collection[str]) -> dict[tuple[str, str], _Grid]:
 
 
 def read_cells(
-    checkpoint: Checkpoint, weights: Weights, names: Iterable[str], facts: Facts, taken: set[str]
+    checkpoint: Checkpoint,
+    weights: NamedArrays,
+    names: Iterable[str],
+    facts: Facts,
+    taken: set[str],
 ) -> None:
     """Appends the stacks among these arrays, and a refusal for each that is not whole."""
     for (prefix, form), grid in group_cells(dict.fromkeys(cell_prefixes(names))).items():
@@ -82,8 +92,8 @@ def read_cells(
                 name = unique_name(name_of(named.prefix), taken)
                 checkpoint.stacks.append(_stack(checkpoint, named, own, facts.about(name)))
                 taken.add(name)
-        except Refused as fault:
-            checkpoint.refusals.append(str(fault))
+        except Refused as error:
+            checkpoint.refusals.append(str(error))
 
 
 def read_vectors(
@@ -110,7 +120,7 @@ def read_vectors(
     neighbours = dict(tensors)
     for key, prefix in vectors.items():
         taken.add(name := unique_name(name_of(prefix), taken))
-        site, vector = Site(prefix, (key,)), neighbours.pop(key)
+        site, vector = MxnetSite(prefix, (key,)), neighbours.pop(key)
         read_buffer(
             checkpoint,
             name,
@@ -153,10 +163,10 @@ def _is_one_stack(checkpoint: Checkpoint, named: Named, grid: _Grid, about: Stac
         if depths != list(range(len(depths))):
             raise Refused(f"{about.name} is not complete: it has the layers {depths}")
         shape = Stack.build(about.name, _cell_by_shape(about.name, cells[0][0]), cells).shape
-    except Refused as fault:
+    except Refused as error:
         if named.form != "numbered":
             raise
-        message = f"read as one stack for each layer, because they make no single one ({fault})"
+        message = f"read as one stack for each layer, because they make no single one ({error})"
         checkpoint.notes.append(Note("changed", about.name, message))
         return False
     return named.form != "numbered" or ask_one_stack(named, shape, about)
@@ -183,7 +193,7 @@ def _stack(
         variant=variant,
         go_backwards=not shape.bidirectional and bool(about.given("go_backwards")),
         origins=about.origins,
-        sites=Site(named.prefix, named.weights.names_in(named.cells)),
+        sites=MxnetSite(named.prefix, named.weights.names_in(named.cells)),
     )
 
 

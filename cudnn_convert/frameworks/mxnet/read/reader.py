@@ -22,7 +22,7 @@ from cudnn_convert.frameworks.mxnet.read.loops import read_loops
 from cudnn_convert.frameworks.mxnet.read.named import read_cells, read_vectors, refuse_strays
 from cudnn_convert.frameworks.mxnet.read.surroundings import describe_surroundings, shared_arrays
 from cudnn_convert.frameworks.mxnet.read.unrolled import read_unrolled
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, Weights
+from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, NamedArrays
 from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
@@ -31,7 +31,7 @@ from cudnn_convert.rnn.stack import Stack
 class MxnetFile(ParsedFile):
     params_path: Path
     entries: list[Entry]
-    weights: Weights
+    weights: NamedArrays
     symbol: Symbol | None
     appended: memoryview
     """What follows the arrays and their names."""
@@ -77,13 +77,13 @@ def _open(path: Path, facts: Facts, notes: list[Note]) -> MxnetFile:
     params_path, symbol_path = _locate(path, facts)
     entries, appended = read_params(map_file(params_path), str(params_path))
     symbol = parse_symbol(map_file(symbol_path), str(symbol_path)) if symbol_path else None
-    weights = Weights(entries, _variables(symbol))
+    weights = NamedArrays(entries, _variables(symbol))
     if symbol and weights.tensors and not _belongs(symbol, weights):
         message = f"{symbol_path} names none of the arrays in {params_path.name}"
         if params_path != path:
             raise UnreadableSource(f"{message}: the two are not from one model")
         notes.append(Note("caution", "", f"{message}, so it is ignored"))
-        return MxnetFile(params_path, entries, Weights(entries, ()), None, appended)
+        return MxnetFile(params_path, entries, NamedArrays(entries, ()), None, appended)
     return MxnetFile(params_path, entries, weights, symbol, appended)
 
 
@@ -128,7 +128,7 @@ def _companion(path: Path, other: Path | None) -> Path | None:
     return other
 
 
-def _belongs(symbol: Symbol, weights: Weights) -> bool:
+def _belongs(symbol: Symbol, weights: NamedArrays) -> bool:
     """Gluon's save_parameters writes other names than its export, often into the same folder."""
     unpacked = (name.removesuffix(VECTOR) + f"l0_{PARTS['w']}" for name in symbol.variables)
     return any(name in weights.tensors for name in (*symbol.variables, *unpacked))
@@ -146,7 +146,7 @@ def _sort_by_flow(stacks: list[Stack], symbol: Symbol) -> None:
     stacks.sort(key=first_node)
 
 
-def _keep_others(checkpoint: Checkpoint, weights: Weights) -> None:
+def _keep_others(checkpoint: Checkpoint, weights: NamedArrays) -> None:
     used = {name for stack in checkpoint.stacks for name in site_of(stack).arrays}
     checkpoint.tensors = {name: t for name, t in weights.tensors.items() if name not in used}
 

@@ -13,13 +13,13 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
 from cudnn_convert.frameworks.mxnet.file.symbol import (
     EVIDENCE,
-    Node,
     Ref,
+    SymbolNode,
     ordered,
     passed_on,
     passed_through,
 )
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, Step, Weights
+from cudnn_convert.frameworks.mxnet.read.weights import PARTS, NamedArrays, UnrolledStep
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
@@ -43,15 +43,15 @@ _WITH_SCALAR = {
 
 
 def find_steps(
-    nodes: Sequence[Node], weights: Weights, fed_back: Mapping[Ref, Ref] | None = None
-) -> Iterator[tuple[Equations, Step, tuple[Node, ...]]]:
+    nodes: Sequence[SymbolNode], weights: NamedArrays, fed_back: Mapping[Ref, Ref] | None = None
+) -> Iterator[tuple[Equations, UnrolledStep, tuple[SymbolNode, ...]]]:
     """Each step, with the nodes that multiply by its matrices; last step first.
 
     `fed_back` gives the next value of each state of a loop whose body these nodes are.
     """
     recogniser = Recogniser(partial(_term, weights))
     outputs = (Ref(node) for node in reversed(nodes) if not passed_through(node))
-    readings: dict[frozenset[Node], list[CellStep]] = defaultdict(list)
+    readings: dict[frozenset[SymbolNode], list[CellStep]] = defaultdict(list)
     for output in outputs:
         for step in recogniser.steps(output):
             readings[frozenset(step.products)].append(step)
@@ -64,7 +64,7 @@ def find_steps(
         or tuple(map((fed_back or {}).get, step.previous)) == step.states
     }
     fits = cache(partial(_fits, weights))
-    seen: set[Node] = set()
+    seen: set[SymbolNode] = set()
     for products, group in readings.items():
         # Any layer with two inputs has a plain cell's arithmetic, but gates are evidence enough.
         gated = [step for step in group if len(step.equations.gates) > 1]
@@ -72,17 +72,17 @@ def find_steps(
         named = [step for step in group if _has_mxnets_names(step.equations)]
         proven = [step for step in (*named, *group) if step.equations in recurrent]
         for found in (proven or named or (fitting if len(fitting) == 1 else []))[:1]:
-            ends = Step(found.x, found.previous, found.states)
+            ends = UnrolledStep(found.x, found.previous, found.states)
             operators = (node for node in step_nodes([ends]) if not node.is_variable)
             if seen.isdisjoint(products) and not any(map(unknown_attributes, operators)):
                 seen |= products
                 yield found.equations, ends, found.products
 
 
-def step_nodes(steps: Iterable[Step]) -> set[Node]:
+def step_nodes(steps: Iterable[UnrolledStep]) -> set[SymbolNode]:
     """Those that compute these steps from their inputs, states and weights."""
 
-    def operands(step: Step, node: Node) -> list[Ref]:
+    def operands(step: UnrolledStep, node: SymbolNode) -> list[Ref]:
         refs = [ref] if (ref := passed_through(node)) else node.inputs
         given = (step.x, *step.previous)
         return [] if node.op == "ones_like" else [ref for ref in refs if ref not in given]
@@ -100,7 +100,7 @@ def prefix_of(equations: Equations) -> str:
     return max(shared, key=len, default=f"{first}_")
 
 
-def weights_of(equations: Equations, weights: Weights) -> CellWeights:
+def weights_of(equations: Equations, weights: NamedArrays) -> CellWeights:
     if missing := [name for name in equations.weights if name not in weights.tensors]:
         raise Refused(f"the symbol needs {listed(missing)}, which the .params file lacks")
     try:
@@ -126,7 +126,7 @@ def show_facts(equations: Equations, about: StackFacts) -> None:
         about.shown("gate_order", "".join(gate for _, gate in order), EVIDENCE)
 
 
-def _fits(weights: Weights, equations: Equations) -> bool:
+def _fits(weights: NamedArrays, equations: Equations) -> bool:
     try:
         return bool(weights_of(equations, weights))
     except Refused:
@@ -143,7 +143,7 @@ def _has_mxnets_names(equations: Equations) -> bool:
     return is_fused and all(p.weight.endswith(PARTS[role]) for role, p in parts.items() if p)
 
 
-def _term(weights: Weights, ref: Ref) -> Term:
+def _term(weights: NamedArrays, ref: Ref) -> Term:
     node, inputs = ref.node, tuple(map(passed_on, ref.node.inputs))
     if not inputs:
         is_stored = node.is_variable and node.name in weights.tensors

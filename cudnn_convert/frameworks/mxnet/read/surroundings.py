@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.frameworks.mxnet.file.symbol import (
-    Node,
     Ref,
     Symbol,
+    SymbolNode,
     ordered,
     passed_on,
     passed_through,
@@ -30,7 +30,7 @@ def shared_arrays(stacks: Sequence[Stack], symbol: Symbol) -> set[str]:
 
 def describe_surroundings(checkpoint: Checkpoint, symbol: Symbol) -> None:
     """Fills in `other_computation`, and notes what a user of the bare weights must add."""
-    accounted: set[Node] = set()
+    accounted: set[SymbolNode] = set()
     wiring = []
     for stack in checkpoint.stacks:
         site = site_of(stack)
@@ -53,7 +53,7 @@ def describe_surroundings(checkpoint: Checkpoint, symbol: Symbol) -> None:
         checkpoint.export_notes.append(Note("surroundings", listed(reversals), message))
 
 
-def _nodes_of(stack: Stack) -> set[Node]:
+def _nodes_of(stack: Stack) -> set[SymbolNode]:
     """Those that compute the stack from its arrays."""
     site = site_of(stack)
     vectors = ordered((node.inputs[1] for node in site.nodes), lambda node: node.inputs)
@@ -74,7 +74,7 @@ def _extra_inputs(stack: Stack) -> Iterator[tuple[str, str]]:
         yield "repeated use", f"the symbol applies it {uses} times"
 
 
-def _bare_fused(stack: Stack, symbol: Symbol) -> list[Node] | None:
+def _bare_fused(stack: Stack, symbol: Symbol) -> list[SymbolNode] | None:
     """The nodes between an input, the stack and an output, if they only move its axes."""
     site = site_of(stack)
     rnn = site.nodes[0]
@@ -89,7 +89,7 @@ def _bare_fused(stack: Stack, symbol: Symbol) -> list[Node] | None:
     return [*before.nodes, *after.nodes] if is_bare and not gives_states else None
 
 
-def _bare_unrolled(stack: Stack, symbol: Symbol) -> list[Node] | None:
+def _bare_unrolled(stack: Stack, symbol: Symbol) -> list[SymbolNode] | None:
     """The nodes that cut an input into the stack's steps and join them to the only output."""
     site = site_of(stack)
     if len(site.runs) != 1 or len(symbol.heads) != 1:
@@ -119,6 +119,6 @@ def _bare_unrolled(stack: Stack, symbol: Symbol) -> list[Node] | None:
     return nodes if halves == [[step.states[0] for step in own] for own in last_layer] else None
 
 
-def _joins(node: Node, kind: str, axis: int) -> bool:
+def _joins(node: SymbolNode, kind: str, axis: int) -> bool:
     own_axis = node.integer("dim", 1) if kind == "Concat" else node.integer("axis", 0)
     return node.kind == kind and own_axis == axis and bool(node.inputs)

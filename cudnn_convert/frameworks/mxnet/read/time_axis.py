@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, Symbol, passed_through
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol, SymbolNode, passed_through
 
 _RANK = 3
 
@@ -17,8 +17,8 @@ class Route:
     end: Ref
     axes: tuple[int, ...]
     """Where the followed axes are at the end. The first is time."""
-    nodes: tuple[Node, ...] = ()
-    reversal: Node | None = None
+    nodes: tuple[SymbolNode, ...] = ()
+    reversal: SymbolNode | None = None
     """The node that reverses time. A route ends before a second one."""
     first_move: tuple[int, ...] | None = None
     """Where the axes were after they first moved."""
@@ -55,7 +55,7 @@ def route_on(ref: Ref, symbol: Symbol) -> Route:
     return route
 
 
-def reversed_axes(node: Node) -> list[int]:
+def reversed_axes(node: SymbolNode) -> list[int]:
     """Those that the node reads from their end, in any of MXNet's spellings."""
     if node.op == "SequenceReverse":
         return [node.integer("axis", 0)]
@@ -65,7 +65,9 @@ def reversed_axes(node: Node) -> list[int]:
     return [axis for axis, step in enumerate(steps) if step and step < 0]
 
 
-def _through(route: Route, node: Node, end: Ref, order: tuple[int, ...] | None) -> Route | None:
+def _through(
+    route: Route, node: SymbolNode, end: Ref, order: tuple[int, ...] | None
+) -> Route | None:
     longer = replace(route, end=end, nodes=(*route.nodes, node))
     if passed_through(node):
         return longer
@@ -78,14 +80,14 @@ def _through(route: Route, node: Node, end: Ref, order: tuple[int, ...] | None) 
     return None
 
 
-def _keeps_every_element(node: Node) -> Iterator[bool]:
+def _keeps_every_element(node: SymbolNode) -> Iterator[bool]:
     """For each axis that a slice names."""
     if node.kind == "slice":
         for begin, end, step in zip(*map(node.bounds, ("begin", "end", "step")), strict=False):
             yield end is None and (begin, step or 1) in ((None, 1), (0, 1), (None, -1), (-1, -1))
 
 
-def _order(node: Node) -> tuple[int, ...] | None:
+def _order(node: SymbolNode) -> tuple[int, ...] | None:
     """The input's axis for each of the output's, if the node only moves three axes."""
     if node.kind == "SwapAxis":
         first, second = (node.integer(key, 0) for key in ("dim1", "dim2"))

@@ -13,9 +13,9 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.symbol import (
-    Node,
     Ref,
     Symbol,
+    SymbolNode,
     ordered,
     passed_on,
     passed_through,
@@ -23,11 +23,16 @@ from cudnn_convert.frameworks.mxnet.file.symbol import (
 from cudnn_convert.frameworks.mxnet.read.named import group_cells
 from cudnn_convert.frameworks.mxnet.read.steps import find_steps, prefix_of, show_facts, weights_of
 from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
-from cudnn_convert.frameworks.mxnet.read.weights import Site, Step, Weights, name_of
+from cudnn_convert.frameworks.mxnet.read.weights import (
+    MxnetSite,
+    NamedArrays,
+    UnrolledStep,
+    name_of,
+)
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
-_Run = tuple[Step, ...]
+_Run = tuple[UnrolledStep, ...]
 _CHANGED_STATE = (
     "{}: the symbol changes the cell's state between its steps, so it is no cuDNN cell. "
     "The whole model may still convert to .onnx"
@@ -54,12 +59,12 @@ _Layer = tuple[_Cell, ...]
 class _Flow:
     """For each value, the cells that it depends on and the time step that it belongs to."""
 
-    def __init__(self, symbol: Symbol, steps: Sequence[Sequence[Step]]) -> None:
+    def __init__(self, symbol: Symbol, steps: Sequence[Sequence[UnrolledStep]]) -> None:
         made = {s.states[0].node: (1 << n, s) for n, own in enumerate(steps) for s in own}
         made |= {s.states[-1].node: (1 << n, s) for n, own in enumerate(steps) for s in own}
-        self.cells: dict[Node, int] = {}
+        self.cells: dict[SymbolNode, int] = {}
         """One bit for each cell."""
-        self._times: dict[Node, int | None] = {}
+        self._times: dict[SymbolNode, int | None] = {}
         for node in symbol.nodes:
             bits, step = made.get(node, (0, None))
             for ref in node.inputs:
@@ -102,11 +107,11 @@ def _is_reversed(ref: Ref, axis: int) -> bool:
 
 
 def read_unrolled(
-    checkpoint: Checkpoint, symbol: Symbol, weights: Weights, facts: Facts, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, facts: Facts, taken: set[str]
 ) -> None:
     """A cell is taken only if every node that uses its recurrent matrix is part of a step."""
-    found: dict[Equations, list[Step]] = defaultdict(list)
-    products: set[Node] = set()
+    found: dict[Equations, list[UnrolledStep]] = defaultdict(list)
+    products: set[SymbolNode] = set()
     for equations, step, own in reversed(list(find_steps(symbol.nodes, weights))):
         found[equations].append(step)
         products.update(own)
@@ -118,15 +123,15 @@ def read_unrolled(
         if used_otherwise.isdisjoint(gate.r.weight for gate in equations.gates):
             try:
                 cells += _cells(equations, steps, weights, flow, 1 << index)
-            except Refused as fault:
-                checkpoint.refusals.append(str(fault))
+            except Refused as error:
+                checkpoint.refusals.append(str(error))
     for prefix, layers in _stacked(_paired(cells, flow), flow):
         taken.add(name := unique_name(name_of(prefix), taken))
         members = [cell for layer in layers for cell in layer]
         arrays = dict.fromkeys(key for cell in members for key in cell.equations.weights)
         runs = tuple(zip(*(cell.runs for cell in members), strict=True))
         residual = any(adds_its_input(symbol, run) for cell in members for run in cell.runs)
-        site = Site(prefix, tuple(arrays), runs=runs, is_residual=residual)
+        site = MxnetSite(prefix, tuple(arrays), runs=runs, is_residual=residual)
         about = facts.about(name)
         show_facts(members[0].equations, about)
         if any(_hides_its_next_state(symbol, cell) for cell in members):
@@ -147,11 +152,11 @@ def ask_about_state(checkpoint: Checkpoint, about: StackFacts) -> None:
         checkpoint.refusals.append(_CHANGED_STATE.format(about.name))
 
 
-def adds_its_input(symbol: Symbol, run: Sequence[Step]) -> bool:
+def adds_its_input(symbol: Symbol, run: Sequence[UnrolledStep]) -> bool:
     """ResidualCell does so at each step, or after the steps were joined."""
     joins = ("expand_dims", "stack", "Concat")
 
-    def joined_into(node: Node) -> list[Ref]:
+    def joined_into(node: SymbolNode) -> list[Ref]:
         users = (user for user, _ in symbol.users[node])
         return [Ref(user) for user in users if user.kind in joins or passed_through(user)]
 
@@ -176,7 +181,7 @@ def _hides_its_next_state(symbol: Symbol, cell: _Cell) -> bool:
     return not all(state.node in given_back for state in step.states)
 
 
-def _regrouped_values(node: Node) -> list[Ref]:
+def _regrouped_values(node: SymbolNode) -> list[Ref]:
     if unchanged := passed_through(node):
         return [unchanged]
     kinds = ("stack", "Concat", "expand_dims", "Reshape", "squeeze", "SliceChannel", "slice_axis")
@@ -184,11 +189,11 @@ def _regrouped_values(node: Node) -> list[Ref]:
 
 
 def _cells(
-    equations: Equations, steps: Sequence[Step], weights: Weights, flow: _Flow, bit: int
+    equations: Equations, steps: Sequence[UnrolledStep], weights: NamedArrays, flow: _Flow, bit: int
 ) -> list[_Cell]:
     """One for each direction in which the symbol runs these weights."""
     prefix, own = prefix_of(equations), weights_of(equations, weights)
-    runs: dict[tuple[Ref, ...], list[Step]] = {}
+    runs: dict[tuple[Ref, ...], list[UnrolledStep]] = {}
     altered = 0
     for step in steps:
         run = runs.pop(step.previous, [])
@@ -223,7 +228,7 @@ def _joins_halves(symbol: Symbol, layer: _Layer, flow: _Flow) -> bool:
     """Whether the two directions, if they meet at all, are concatenated as torch.nn's are."""
     ahead, back = (cell.bit for cell in layer)
 
-    def users_until_they_meet(node: Node) -> list[Ref]:
+    def users_until_they_meet(node: SymbolNode) -> list[Ref]:
         return [] if flow.cells[node] & back else [Ref(user) for user, _ in symbol.users[node]]
 
     reached = ordered(layer[0].runs[0][0].states, users_until_they_meet)
@@ -278,10 +283,10 @@ def _stacked(layers: Sequence[_Layer], flow: _Flow) -> list[tuple[str, list[_Lay
     whole: dict[_Layer, tuple[str, list[_Layer]] | None] = {}
     prefixes = dict.fromkeys(cell.prefix for layer in layers for cell in layer)
     for (prefix, _), grid in group_cells(prefixes).items():
-        due = [by_names.get(_row(grid, n)) for n in range(len({n for n, _ in grid}))]
-        found = [layer for layer in due if layer]
+        expected = [by_names.get(_row(grid, n)) for n in range(len({n for n, _ in grid}))]
+        found = [layer for layer in expected if layer]
         chained = all(itertools.starmap(_feeds, itertools.pairwise(found)))
-        if len(found) == len(due) and chained and _is_one_stack(found, flow):
+        if len(found) == len(expected) and chained and _is_one_stack(found, flow):
             whole |= {found[0]: (prefix, found)} | dict.fromkeys(found[1:])
     groups = (whole.get(layer, (layer[0].prefix, [layer])) for layer in layers)
     return [group for group in groups if group]

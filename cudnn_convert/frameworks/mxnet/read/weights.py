@@ -13,7 +13,7 @@ from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.params import Entry
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode
 from cudnn_convert.rnn.layout import Layout, join_gates
 from cudnn_convert.rnn.stack import Cell, CellWeights
 
@@ -34,7 +34,7 @@ _GATE_LETTERS: dict[Cell, dict[str, str]] = {
 
 
 @dataclass(frozen=True)
-class Step:
+class UnrolledStep:
     """One time step of an unrolled cell."""
 
     x: Ref
@@ -44,26 +44,26 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Site:
+class MxnetSite:
     """Where a stack sits in its checkpoint."""
 
     prefix: str
     """What the names of its arrays start with, in either layout."""
     arrays: tuple[str, ...]
-    """Keys of `Weights.tensors`."""
-    nodes: tuple[Node, ...] = ()
+    """Keys of `NamedArrays.tensors`."""
+    nodes: tuple[SymbolNode, ...] = ()
     """The RNN nodes that run it."""
-    runs: tuple[tuple[tuple[Step, ...], ...], ...] = ()
+    runs: tuple[tuple[tuple[UnrolledStep, ...], ...], ...] = ()
     """If it is unrolled instead: by use and then by cell, the steps in the order of processing."""
-    loop: Node | None = None
+    loop: SymbolNode | None = None
     """If it runs inside a loop operator instead."""
-    reversals: tuple[Node, ...] = ()
+    reversals: tuple[SymbolNode, ...] = ()
     """The nodes around its RNN nodes that `go_backwards` stands for."""
     is_residual: bool = False
     """Whether the symbol adds a cell's input to its output, as ResidualCell does."""
 
 
-class Weights:
+class NamedArrays:
     """Without `arg:` and `aux:`. Arrays of single gates stand joined under their cell's name."""
 
     def __init__(self, entries: Sequence[Entry], variables: Container[str]) -> None:
@@ -93,8 +93,8 @@ class Weights:
 
     def cell(self, prefix: str) -> CellWeights:
         found = {p: t for p, end in PARTS.items() if (t := self.tensors.get(prefix + end))}
-        due = ["w", "r", *(["bw", "br"] if found.keys() & {"bw", "br"} else [])]
-        if missing := [prefix + PARTS[part] for part in due if part not in found]:
+        expected = ["w", "r", *(["bw", "br"] if found.keys() & {"bw", "br"} else [])]
+        if missing := [prefix + PARTS[part] for part in expected if part not in found]:
             raise Refused(f"a recurrent cell is not complete: the file lacks {listed(missing)}")
         return CellWeights(**found)
 

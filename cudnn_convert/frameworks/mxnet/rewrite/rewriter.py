@@ -15,7 +15,7 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.frameworks.mxnet.file import files
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES, Entry, type_flag, write_params
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, Symbol
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol, SymbolNode
 from cudnn_convert.frameworks.mxnet.read.fused import ignored_on_cpu, site_of, vector_of
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
 from cudnn_convert.frameworks.mxnet.read.weights import VECTOR
@@ -243,7 +243,7 @@ def _retype(
         is_fed &= not has_ids or node.name.endswith(VECTOR)
         if node.is_variable and (node.name in dtypes or is_fed):
             node.attrs["__dtype__"] = str(type_flag(dtypes.get(node.name, dtype)))
-        if node.text("dtype", "float32" * (node.kind in _MAKERS)) in FLOAT_NAMES:
+        if node.text("dtype", "float32" if node.kind in _MAKERS else "") in FLOAT_NAMES:
             node.attrs["dtype"] = dtype.name
 
 
@@ -273,7 +273,7 @@ def _other_keys(checkpoint: Checkpoint, document: MxnetFile) -> list[str]:
     return keys + [entry.mark for entry in document.entries if not entry.tensor]
 
 
-def _identity(node: Node, options: Options) -> object:
+def _identity(node: SymbolNode, options: Options) -> object:
     free = _TYPE_KEYS if options.dtype is not None else ()
     attrs = {key: value for key, value in node.attrs.items() if key not in free}
     return node.op.removeprefix("CuDNN"), node.name, attrs, node.subgraphs, node.extra

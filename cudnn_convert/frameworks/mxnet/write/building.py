@@ -8,9 +8,9 @@ from dataclasses import replace
 from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.params import type_flag
-from cudnn_convert.frameworks.mxnet.file.symbol import Node, Ref, Symbol
+from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol, SymbolNode
 from cudnn_convert.frameworks.mxnet.read.fused import site_of
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, Step
+from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, UnrolledStep
 from cudnn_convert.rnn.layout import Layout, apply_layout
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import LayoutName, Stack, Variant
@@ -36,7 +36,7 @@ def stack_arrays(prefix: str, stack: Stack, layout: LayoutName, paths: bool) -> 
 
 
 def operator(op: str, name: str, inputs: Iterable[Ref], outputs: int = 1, **attrs: object) -> Ref:
-    return Ref(Node(op, name, {k: str(v) for k, v in attrs.items()}, list(inputs), outputs))
+    return Ref(SymbolNode(op, name, {k: str(v) for k, v in attrs.items()}, list(inputs), outputs))
 
 
 def vector_from(prefix: str, arrays: dict[str, Tensor]) -> Ref:
@@ -58,7 +58,7 @@ def zeros(name: str, count: int, size: int, dtype: DType) -> Ref:
 
 def run_stack(
     stack: Stack, x: Ref, vector: Ref, states: Sequence[Ref | None] = (None, None)
-) -> tuple[Ref, Node]:
+) -> tuple[Ref, SymbolNode]:
     """The output, whose step t belongs to the input's step t, and the RNN node."""
     shape, name = stack.shape, stack.name
     sizes = (shape.state_size, shape.hidden_size)[: stack.state_count]
@@ -85,13 +85,15 @@ def run_stack(
     return (operator("SequenceReverse", f"{name}_restored", [y]) if stack.go_backwards else y), rnn
 
 
-def with_rnn_nodes(symbol: Symbol, stacks: Iterable[Stack]) -> tuple[Symbol, dict[Node, Stack]]:
+def with_rnn_nodes(
+    symbol: Symbol, stacks: Iterable[Stack]
+) -> tuple[Symbol, dict[SymbolNode, Stack]]:
     """A copy in which RNN nodes take the place of unrolled steps, and the stack of each such node.
 
     A new node's vector is a bare variable. Steps stay where something else needs their values.
     """
     changes: dict[Ref, Ref] = {}
-    owners: dict[Node, Stack] = {}
+    owners: dict[SymbolNode, Stack] = {}
     for stack in stacks:
         site = site_of(stack)
         owners |= dict.fromkeys(site.nodes, stack)
@@ -102,7 +104,7 @@ def with_rnn_nodes(symbol: Symbol, stacks: Iterable[Stack]) -> tuple[Symbol, dic
     return fused, {copies[node]: stack for node, stack in owners.items() if node in copies}
 
 
-def _input_dropout(symbol: Symbol, stack: Stack, step: Step) -> float:
+def _input_dropout(symbol: Symbol, stack: Stack, step: UnrolledStep) -> float:
     """The rate of the Dropout between a step's input and its cell."""
     arrays = site_of(stack).arrays
     for node in symbol.users_of(step.x):
@@ -115,10 +117,10 @@ def _input_dropout(symbol: Symbol, stack: Stack, step: Step) -> float:
 def _fuse(
     symbol: Symbol,
     stack: Stack,
-    runs: Sequence[Sequence[Step]],
+    runs: Sequence[Sequence[UnrolledStep]],
     vector: Ref,
     changes: dict[Ref, Ref],
-) -> Node:
+) -> SymbolNode:
     def joined(label: str, parts: Sequence[Ref]) -> Ref:
         return operator("stack", f"{stack.name}_{label}", parts, axis=0, num_args=len(parts))
 
@@ -127,7 +129,7 @@ def _fuse(
         node = operator("SliceChannel", f"{stack.name}_{label}", [whole], count, **settings).node
         return [Ref(node, index) for index in range(count)]
 
-    def in_time(run: Sequence[Step], direction: int) -> Sequence[Step]:
+    def in_time(run: Sequence[UnrolledStep], direction: int) -> Sequence[UnrolledStep]:
         return run[::-1] if stack.runs_backwards(direction) else run
 
     steps = [

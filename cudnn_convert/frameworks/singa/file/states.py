@@ -24,7 +24,7 @@ _DTYPE_CODES = {"float32": 0, "int32": 2, "int64": 2, "float64": 4}
 
 
 @dataclass(frozen=True)
-class State:
+class SavedTensor:
     tensor: Tensor
     auxiliary: bool = False
     """No part of the model: `load_states` returns it to the caller."""
@@ -36,14 +36,14 @@ class State:
 
 
 @dataclass(frozen=True)
-class Extras:
+class ZipExtras:
     """What an application added to the zip, which a rewrite keeps."""
 
     members: Mapping[str, memoryview] = field(default_factory=dict)
     comment: bytes = b""
 
 
-def read_states(data: memoryview, what: str) -> dict[str, State]:
+def read_states(data: memoryview, what: str) -> dict[str, SavedTensor]:
     archive = Archive(data, what)
     arrays = Archive(archive.view(TENSORS_MEMBER), f"{TENSORS_MEMBER} in {what}")
     if strays := [name for name in arrays.members if not name.endswith(".npy")]:
@@ -56,19 +56,19 @@ def read_states(data: memoryview, what: str) -> dict[str, State]:
     for name, tensor in tensors.items():
         own = attributes.get(name, {})
         added = {key: value for key, value in own.items() if key not in _OWN_ATTRIBUTES}
-        states[name] = State(tensor, own.get("state_type") == 1, own.get(_OUR_KEY), added)
+        states[name] = SavedTensor(tensor, own.get("state_type") == 1, own.get(_OUR_KEY), added)
     return states
 
 
-def read_extras(path: Path) -> Extras:
+def read_extras(path: Path) -> ZipExtras:
     archive = Archive(map_file(path), str(path))
     names = [name for name in archive.members if name not in (TENSORS_MEMBER, _ATTRIBUTES_MEMBER)]
     for name in names:
         archive.check(name)
-    return Extras({name: archive.view(name) for name in names}, archive.comment)
+    return ZipExtras({name: archive.view(name) for name in names}, archive.comment)
 
 
-def write_states(path: Path, states: Mapping[str, State], extras: Extras) -> None:
+def write_states(path: Path, states: Mapping[str, SavedTensor], extras: ZipExtras) -> None:
     attributes = {
         name: {
             "state_type": int(state.auxiliary),

@@ -16,7 +16,7 @@ from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.singa import SNAPSHOT_MAGIC, is_listing, weights_of
 from cudnn_convert.frameworks.singa.file.pickles import read_pickle
 from cudnn_convert.frameworks.singa.file.snapshot import read_snapshot
-from cudnn_convert.frameworks.singa.file.states import State, read_states
+from cudnn_convert.frameworks.singa.file.states import SavedTensor, read_states
 from cudnn_convert.frameworks.singa.read.layers import read_layers
 from cudnn_convert.frameworks.singa.read.stacks import keys_of, read_cpu_layers, read_flat
 
@@ -27,7 +27,7 @@ _VERSION_KEY = "SINGA_VERSION"
 @dataclass
 class SingaFile(ParsedFile):
     form: str
-    states: dict[str, State]
+    states: dict[str, SavedTensor]
     settings: dict[str, Tensor] = field(default_factory=dict)
     """A pickle's numbers and vocabulary."""
     others: dict[str, object] = field(default_factory=dict)
@@ -83,10 +83,12 @@ def _open(path: Path) -> SingaFile:
         tensors = read_snapshot(data, what)
         _check_listing(path, len(tensors))
         tensors.pop(_VERSION_KEY, None)
-        return SingaFile("snapshot", {name: State(tensor) for name, tensor in tensors.items()})
+        return SingaFile(
+            "snapshot", {name: SavedTensor(tensor) for name, tensor in tensors.items()}
+        )
     found = read_pickle(data, what)
     found.settings.pop(_VERSION_KEY, None)
-    states = {name: State(tensor) for name, tensor in found.tensors.items()}
+    states = {name: SavedTensor(tensor) for name, tensor in found.tensors.items()}
     return SingaFile("pickle", states, found.settings, found.others, found.stated)
 
 
@@ -95,13 +97,13 @@ def _check_listing(path: Path, count: int) -> None:
     listing = path.with_suffix(".desc")
     if listing.is_file():
         text = bytes(map_file(followed(path.parent, listing))[:MAX_TEXT_BYTES])
-        if (due := text.count(b"parameter name:")) > count:
+        if (expected := text.count(b"parameter name:")) > count:
             raise UnreadableSource(
-                f"{path} is cut off: it holds {count} tensors, and {listing.name} lists {due}"
+                f"{path} is cut off: it holds {count} tensors, and {listing.name} lists {expected}"
             )
 
 
-def _optimizer_slots(checkpoint: Checkpoint, states: dict[str, State]) -> dict[str, str]:
+def _optimizer_slots(checkpoint: Checkpoint, states: dict[str, SavedTensor]) -> dict[str, str]:
     """An auxiliary state that is named after a stack's parameter, and has its shape."""
     shapes = {key: states[key].tensor.shape for s in checkpoint.stacks for key in keys_of(s)}
     slots = {}

@@ -18,7 +18,7 @@ from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.singa.file.pickles import CHAR_RNN_BUFFER
-from cudnn_convert.frameworks.singa.file.states import State
+from cudnn_convert.frameworks.singa.file.states import SavedTensor
 from cudnn_convert.frameworks.singa.read.cpu_layers import MEMBER, parameter, read_layer
 from cudnn_convert.rnn.stack import GATES, PLAIN_CELL, BufferShape, Shape, Stack
 
@@ -31,7 +31,7 @@ _ROOT_NAME = "rnn"
 
 def read_flat(
     checkpoint: Checkpoint,
-    states: Mapping[str, State],
+    states: Mapping[str, SavedTensor],
     facts: Facts,
     stated: Mapping[str, Any],
     *,
@@ -81,7 +81,9 @@ def read_flat(
             checkpoint.stacks[-1] = _with_input_mode(stack, tensor, about)
 
 
-def read_cpu_layers(checkpoint: Checkpoint, states: Mapping[str, State], facts: Facts) -> None:
+def read_cpu_layers(
+    checkpoint: Checkpoint, states: Mapping[str, SavedTensor], facts: Facts
+) -> None:
     paths: dict[str, Mapping[str, Any] | None] = {}
     for key, state in states.items():
         match = MEMBER.fullmatch(key)
@@ -92,8 +94,8 @@ def read_cpu_layers(checkpoint: Checkpoint, states: Mapping[str, State], facts: 
         taken.add(name := unique_name(name, taken))
         try:
             stack = _cpu_stack(name, layers, checkpoint.tensors, described, facts.about(name))
-        except Refused as fault:
-            checkpoint.refusals.append(str(fault))
+        except Refused as error:
+            checkpoint.refusals.append(str(error))
             continue
         checkpoint.stacks.append(stack)
         for key in keys_of(stack):
@@ -113,7 +115,7 @@ def _ask_about_extras(
     checkpoint: Checkpoint,
     paths: Sequence[str],
     own: Sequence[str],
-    states: Mapping[str, State],
+    states: Mapping[str, SavedTensor],
     about: StackFacts,
 ) -> None:
     """SINGA's own layers have no other parameter, so one shows a class of the user's."""
@@ -125,7 +127,9 @@ def _ask_about_extras(
             checkpoint.refusals.append(f"{about.name} is not one of SINGA's own layers")
 
 
-def _flat_name(key: str, state: State, tensors: Mapping[str, Tensor], old: bool) -> str | None:
+def _flat_name(
+    key: str, state: SavedTensor, tensors: Mapping[str, Tensor], old: bool
+) -> str | None:
     if old and key == CHAR_RNN_BUFFER:
         return key
     match = (_OLD_FLAT if old else FLAT).fullmatch(key)
@@ -143,8 +147,8 @@ def _described_facts(described: Mapping[str, Any], about: StackFacts) -> dict[st
     try:
         texts = (f"{field.name}={described[field.name]}" for field in fields(Shape))
         known = {setting.key: setting.value for setting in map(Setting.parse, texts)}
-    except Exception as fault:
-        raise UnreadableSource(f"the description of {about.name} is damaged") from fault
+    except Exception as error:
+        raise UnreadableSource(f"the description of {about.name} is damaged") from error
     found_in = "the nonlinearity or rnn_mode of the layer that this file was converted from"
     if known["cell"] == PLAIN_CELL:
         known["cell"] = about.plain_cell("rnn_tanh", found_in, has_default=False)

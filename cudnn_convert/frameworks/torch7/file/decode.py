@@ -13,16 +13,16 @@ from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
 from cudnn_convert.core.arrays import Array, DType, is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.torch7.file import objects as lua
+from cudnn_convert.frameworks.torch7.file import objects
 from cudnn_convert.frameworks.torch7.file.objects import (
     Encoding,
-    Function,
-    Instance,
-    Node,
+    LuaFunction,
+    LuaInstance,
+    LuaNode,
     Spelled,
     Storage,
     Table,
-    View,
+    TensorView,
 )
 
 _INT, _DOUBLE = struct.Struct("<i"), struct.Struct("<d")
@@ -39,8 +39,8 @@ def decode(data: memoryview, what: str) -> tuple[Any, Encoding]:
         source = _Binary(data, what, width)
         try:
             return _Parser(source).parse(), Encoding(long_bytes=width)
-        except UnreadableSource as fault:
-            failures.append((source.position, fault))
+        except UnreadableSource as error:
+            failures.append((source.position, error))
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
@@ -90,7 +90,7 @@ class _Text(_Binary):
         try:
             value = Spelled(text)
         except ValueError:
-            raise self.damaged("a number is due") from None
+            raise self.damaged("expected a number") from None
         value.text = text
         return value
 
@@ -100,7 +100,7 @@ class _Text(_Binary):
         except ValueError:
             values = ()
         if len(values) != count:
-            raise self.damaged("an integer is due")
+            raise self.damaged("expected an integer")
         return values
 
     def raw(self, count: int) -> memoryview:
@@ -114,7 +114,7 @@ class _Text(_Binary):
             return Tensor.of(np.frombuffer(self.raw(count), dtype)), None
         text = self.line()
         if not 0 < count <= (len(text) + 1) // 2:
-            raise self.damaged(f"{count:,} numbers are due")
+            raise self.damaged(f"expected {count:,} numbers")
 
         def parse() -> Array:
             wide = np.fromstring(bytes(text), "f8" if is_float(dtype) else "i8", sep=" ")
@@ -127,7 +127,7 @@ class _Text(_Binary):
 class _Parser:
     def __init__(self, source: _Binary) -> None:
         self.source = source
-        self.seen: dict[int, Node] = {}
+        self.seen: dict[int, LuaNode] = {}
         self.stranger = ""
         """The latest class that may have a format of its own."""
 
@@ -136,59 +136,59 @@ class _Parser:
             root = self._root()
             if self.source.remaining:
                 raise self.source.damaged("its object ends, though the file goes on,")
-        except UnreadableSource as fault:
+        except UnreadableSource as error:
             if not self.stranger:
                 raise
             hint = f"or else its class {self.stranger[:80]} saves itself in a way of its own"
-            raise UnreadableSource(f"{fault}; {hint}") from fault
+            raise UnreadableSource(f"{error}; {hint}") from error
         return root
 
     def _root(self) -> Any:
-        # Each open node, with the values that it has so far and the number that it is due.
-        node: Node | None = None
+        # Each open node, with the values that it has so far and how many it needs.
+        node: LuaNode | None = None
         values: list[Any] = []
-        due = 1
+        expected = 1
         outer = []
         while True:
-            if len(values) < due:
+            if len(values) < expected:
                 value, count = self._next()
                 values.append(value)
                 if count:
-                    outer.append((node, values, due))
-                    node, values, due = value, [], count
+                    outer.append((node, values, expected))
+                    node, values, expected = value, [], count
             elif node is None:
                 return values[0]
             else:
                 self._close(node, values)
-                node, values, due = outer.pop()
+                node, values, expected = outer.pop()
 
     def _next(self) -> tuple[Any, int]:
         """A value, and how many of the values after it belong to it."""
         source = self.source
         tag = source.small()
-        if tag == lua.STRING:
+        if tag == objects.STRING:
             return self._string(), 0
-        if tag == lua.NUMBER:
+        if tag == objects.NUMBER:
             return source.number(), 0
-        if tag == lua.BOOLEAN:
+        if tag == objects.BOOLEAN:
             return source.small() == 1, 0
-        if tag == lua.NIL:
+        if tag == objects.NIL:
             return None, 0
-        if tag == lua.PLAIN_FUNCTION:
-            return Function(tag, bytes(source.raw(source.small()))), 1
-        if tag not in (lua.TABLE, lua.INSTANCE, *lua.FUNCTIONS):
+        if tag == objects.PLAIN_FUNCTION:
+            return LuaFunction(tag, bytes(source.raw(source.small()))), 1
+        if tag not in (objects.TABLE, objects.INSTANCE, *objects.FUNCTIONS):
             raise source.damaged(f"there is the unknown tag {tag}")
         index = source.small()
         if index in self.seen:
             return self.seen[index], 0
         check_limit(len(self.seen), MAX_OBJECTS, "the number of objects")
-        node: Node
-        if tag == lua.TABLE:
+        node: LuaNode
+        if tag == objects.TABLE:
             node, count = Table(), 2 * source.small()
-        elif tag == lua.INSTANCE:
+        elif tag == objects.INSTANCE:
             node, count = self._instance()
         else:
-            node, count = Function(tag, bytes(source.raw(source.small()))), 1
+            node, count = LuaFunction(tag, bytes(source.raw(source.small()))), 1
         if not 0 <= count <= source.remaining // 2:
             raise source.damaged(f"{count:,} objects are announced")
         self.seen[index] = node
@@ -197,25 +197,25 @@ class _Parser:
     def _string(self) -> str:
         return str(self.source.raw(self.source.small()), "utf-8", "surrogateescape")
 
-    def _instance(self) -> tuple[Node, int]:
+    def _instance(self) -> tuple[LuaNode, int]:
         source = self.source
         name, version = self._string(), None
         if name.startswith("V "):
             name, version = self._string(), name
-        if element := lua.TENSOR_CLASSES.get(name):
+        if element := objects.TENSOR_CLASSES.get(name):
             rank = source.small()
             if not 0 <= rank <= MAX_RANK:
                 raise source.damaged(f"a tensor has {rank:,} axes")
             size, stride, (offset,) = source.longs(rank), source.longs(rank), source.longs(1)
-            return View(element, size, stride, offset, None, version), 1
-        if element := lua.STORAGE_CLASSES.get(name):
+            return TensorView(element, size, stride, offset, None, version), 1
+        if element := objects.STORAGE_CLASSES.get(name):
             data, text = source.elements(element.dtype, source.longs(1)[0])
             return Storage(element, data, version, text), 0
         if not name.startswith(_FAMILIAR):
             self.stranger = name
-        instance = Instance(name, [], version)
-        if name in lua.COUNTED_CLASSES:
-            return instance, source.longs(1)[0] * lua.COUNTED_CLASSES[name]
+        instance = LuaInstance(name, [], version)
+        if name in objects.COUNTED_CLASSES:
+            return instance, source.longs(1)[0] * objects.COUNTED_CLASSES[name]
         if name == "torch.Timer":  # nn lets it be saved, as nothing
             return instance, 0
         has_header = name == "nn.GPU" or (
@@ -223,11 +223,11 @@ class _Parser:
         )
         return instance, 1 + has_header
 
-    def _close(self, node: Node, values: list[Any]) -> None:
+    def _close(self, node: LuaNode, values: list[Any]) -> None:
         if isinstance(node, Table):
             keys = ((key,) if type(key) is bool else key for key in values[::2])
             node.update(zip(keys, values[1::2], strict=True))
-        elif isinstance(node, View):
+        elif isinstance(node, TensorView):
             storage = values[0]
             fits = isinstance(storage, Storage) and storage.element == node.element
             if storage is not None and not fits:

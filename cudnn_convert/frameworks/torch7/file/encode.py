@@ -9,16 +9,16 @@ from typing import IO, Any
 import numpy as np
 
 from cudnn_convert.core.arrays import Array, as_bytes, chunks
-from cudnn_convert.frameworks.torch7.file import objects as lua
+from cudnn_convert.frameworks.torch7.file import objects
 from cudnn_convert.frameworks.torch7.file.objects import (
     Encoding,
-    Function,
-    Instance,
-    Node,
+    LuaFunction,
+    LuaInstance,
+    LuaNode,
     Spelled,
     Storage,
     Table,
-    View,
+    TensorView,
 )
 
 _END = object()
@@ -26,54 +26,54 @@ _END = object()
 
 def encode(root: Any, file: IO[bytes], encoding: Encoding) -> None:
     sink = _Text(file, 8) if encoding.ascii else _Binary(file, encoding.long_bytes)
-    indices: dict[Node, int] = {}
+    indices: dict[LuaNode, int] = {}
     pending: list[Iterator[Any]] = [iter([root])]
     while pending:
         value: Any = next(pending[-1], _END)
         if value is _END:
             pending.pop()
         elif isinstance(value, str):
-            sink.small(lua.STRING)
+            sink.small(objects.STRING)
             sink.string(value)
         elif isinstance(value, bool):
-            sink.small(lua.BOOLEAN)
+            sink.small(objects.BOOLEAN)
             sink.small(int(value))
         elif isinstance(value, int | float):
-            sink.small(lua.NUMBER)
+            sink.small(objects.NUMBER)
             sink.number(value)
         elif value is None:
-            sink.small(lua.NIL)
+            sink.small(objects.NIL)
         elif _announce(value, sink, indices):
             _write_head(value, sink)
-            pending.append(lua.references(value))
+            pending.append(objects.references(value))
 
 
-def _announce(node: Node, sink: _Binary, indices: dict[Node, int]) -> bool:
+def _announce(node: LuaNode, sink: _Binary, indices: dict[LuaNode, int]) -> bool:
     """Writes the tag and the index. Says whether the node itself has to follow."""
-    tag = lua.TABLE if isinstance(node, Table) else lua.INSTANCE
-    tag = node.tag if isinstance(node, Function) else tag
+    tag = objects.TABLE if isinstance(node, Table) else objects.INSTANCE
+    tag = node.tag if isinstance(node, LuaFunction) else tag
     sink.small(tag)
-    if tag == lua.PLAIN_FUNCTION:
+    if tag == objects.PLAIN_FUNCTION:
         return True
     is_new = node not in indices
     sink.small(indices.setdefault(node, len(indices) + 1))
     return is_new
 
 
-def _write_head(node: Node, sink: _Binary) -> None:
+def _write_head(node: LuaNode, sink: _Binary) -> None:
     if isinstance(node, Table):
         sink.small(len(node))
         return
-    if isinstance(node, Function):
+    if isinstance(node, LuaFunction):
         sink.string(node.code)
         return
     if node.version is not None:
         sink.string(node.version)
-    if isinstance(node, Instance):
+    if isinstance(node, LuaInstance):
         sink.string(node.name)
-        if node.name in lua.COUNTED_CLASSES:
-            sink.longs([len(node.body) // lua.COUNTED_CLASSES[node.name]])
-    elif isinstance(node, View):
+        if node.name in objects.COUNTED_CLASSES:
+            sink.longs([len(node.body) // objects.COUNTED_CLASSES[node.name]])
+    elif isinstance(node, TensorView):
         sink.string(node.element.class_name("Tensor"))
         sink.small(len(node.size))
         for values in (node.size, node.stride, [node.offset]):
@@ -134,7 +134,7 @@ class _Text(_Binary):
             super().elements(storage)
         else:
             for index, chunk in enumerate(chunks(storage.data.load())):
-                self.write(b" " * bool(index) + _spelled(chunk))
+                self.write(b" " + _spelled(chunk) if index else _spelled(chunk))
             self.write(b"\n")
 
 

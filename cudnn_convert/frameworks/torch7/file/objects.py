@@ -72,7 +72,7 @@ class Table(dict[Any, Any]):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Function:
+class LuaFunction:
     """Lua bytecode, which is never looked into."""
 
     tag: int
@@ -93,7 +93,7 @@ class Storage:
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class View:
+class TensorView:
     """A Torch7 tensor: a strided window on a storage that others may share."""
 
     element: Element
@@ -135,7 +135,7 @@ class View:
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Instance:
+class LuaInstance:
     """An object of any other class. Its getters blame the file for a field that makes no sense."""
 
     name: str
@@ -175,10 +175,10 @@ class Instance:
             raise self.damaged(f"its {key} is {value:g}")
         return int(value)
 
-    def view(self, key: str) -> View | None:
+    def view(self, key: str) -> TensorView | None:
         """None for an empty tensor too."""
         value = self.get(key)
-        return value if isinstance(value, View) and value.count else None
+        return value if isinstance(value, TensorView) and value.count else None
 
     def optional(self, key: str) -> Tensor | None:
         view = self.view(key)
@@ -201,17 +201,17 @@ class Instance:
             return []
         return value.data.load().tolist() if value.data.dtype.kind == "i" else []
 
-    def children(self) -> list[Instance]:
+    def children(self) -> list[LuaInstance]:
         modules = self.entries("modules")
         is_list = isinstance(self.get("modules"), Table | None)
-        if not is_list or not all(isinstance(module, Instance) for module in modules):
+        if not is_list or not all(isinstance(module, LuaInstance) for module in modules):
             raise self.damaged("it contains something that is no module")
         return modules
 
-    def child(self) -> Instance:
+    def child(self) -> LuaInstance:
         """What a decorator wraps."""
         inner = next(iter(self.children()), self.get("module"))
-        if not isinstance(inner, Instance):
+        if not isinstance(inner, LuaInstance):
             raise self.damaged("it contains no module")
         return inner
 
@@ -222,17 +222,17 @@ class Instance:
 COUNTED_CLASSES = {"tds.Vec": 1, "tds.Hash": 2, "tds_hash": 2}
 """These write a count, and then so many objects for each entry."""
 
-Node: TypeAlias = Table | Instance | Function | View | Storage
-NODES = (Table, Instance, Function, View, Storage)
+LuaNode: TypeAlias = Table | LuaInstance | LuaFunction | TensorView | Storage
+NODES = (Table, LuaInstance, LuaFunction, TensorView, Storage)
 
 
-def references(node: Node) -> Iterator[Any]:
+def references(node: LuaNode) -> Iterator[Any]:
     """The values that follow a node in the file."""
     if isinstance(node, Table):
         for key, value in node.items():
             yield key[0] if type(key) is tuple else key
             yield value
-    elif isinstance(node, View):
+    elif isinstance(node, TensorView):
         yield node.storage
     elif not isinstance(node, Storage):
         yield from node.body
@@ -245,7 +245,9 @@ class Encoding:
     """4 in the binary files of Windows and 32-bit builds."""
 
     def __str__(self) -> str:
-        return "ASCII" if self.ascii else "binary" + ", 4-byte longs" * (self.long_bytes == 4)
+        if self.ascii:
+            return "ASCII"
+        return "binary, 4-byte longs" if self.long_bytes == 4 else "binary"
 
 
 NIL, NUMBER, STRING, TABLE, INSTANCE, BOOLEAN, PLAIN_FUNCTION = range(7)

@@ -12,11 +12,11 @@ from cudnn_convert.checkpoint.ranks import Ranks
 from cudnn_convert.core.names import short_kind
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UsageError
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
 from cudnn_convert.frameworks.torch7.model.inputs import input_nest, solve_ranks
 from cudnn_convert.frameworks.torch7.model.recurrent import LOOPS, each_step, has_cells
 from cudnn_convert.frameworks.torch7.model.table import LAYERS
-from cudnn_convert.frameworks.torch7.model.walk import Walk, mapped
+from cudnn_convert.frameworks.torch7.model.walk import ModuleWalk, mapped
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.paths import is_module, key_text
 from cudnn_convert.frameworks.torch7.read.wiring import flattened
@@ -25,7 +25,7 @@ from cudnn_convert.graph.nodes import INT64, Value
 
 def build(source: Checkpoint, options: Options) -> Builder:
     model = _chosen_model(source.parsed(Torch7File), options.model_key)
-    first_look = Walk(source, options, LAYERS)
+    first_look = ModuleWalk(source, options, LAYERS)
     first_look.list_unsupported(model)
     called = set(first_look.within(model))
     for module, stack in first_look.stacks.items():
@@ -36,8 +36,8 @@ def build(source: Checkpoint, options: Options) -> Builder:
     given = tuple(len(shape) for shape in options.input_shapes)
     nest = input_nest(model, len(given))
 
-    def attempt(needs_batch: bool, ranks: Ranks, ids: frozenset[int] = frozenset()) -> Walk:
-        walk = Walk(source, options, LAYERS, needs_batch)
+    def attempt(needs_batch: bool, ranks: Ranks, ids: frozenset[int] = frozenset()) -> ModuleWalk:
+        walk = ModuleWalk(source, options, LAYERS, needs_batch)
         _run(walk, model, nest, (*given, *ranks), ids)
         return walk
 
@@ -53,7 +53,7 @@ def build(source: Checkpoint, options: Options) -> Builder:
     return walk.builder
 
 
-def _readable_names(walk: Walk, model: Instance) -> dict[str, str]:
+def _readable_names(walk: ModuleWalk, model: LuaInstance) -> dict[str, str]:
     """Few modules have a name. An nn.Linear that is the model's third layer is `linear_3`."""
     names, position = {}, 0
     for module in walk.within(model):
@@ -67,7 +67,9 @@ def _readable_names(walk: Walk, model: Instance) -> dict[str, str]:
     return names
 
 
-def _run(walk: Walk, model: Instance, nest: Any, ranks: Ranks, ids: frozenset[int]) -> None:
+def _run(
+    walk: ModuleWalk, model: LuaInstance, nest: Any, ranks: Ranks, ids: frozenset[int]
+) -> None:
     builder = walk.builder
 
     def new_input(_: object) -> Value:
@@ -84,7 +86,7 @@ def _run(walk: Walk, model: Instance, nest: Any, ranks: Ranks, ids: frozenset[in
     builder.layer(walk.name(model), model.name, whole, mapped(new_input, nest))
 
 
-def _is_stepwise(walk: Walk, model: Instance) -> bool:
+def _is_stepwise(walk: ModuleWalk, model: LuaInstance) -> bool:
     """Whether the caller was to loop: a cell takes one step, and no nn.Sequencer is there."""
     if not has_cells(walk, [model]) or any(m.name in LOOPS for m in walk.within(model)):
         return False
@@ -93,8 +95,8 @@ def _is_stepwise(walk: Walk, model: Instance) -> bool:
     return True
 
 
-def _chosen_model(document: Torch7File, key: str | None) -> Instance:
-    places = document.survey.places
+def _chosen_model(document: Torch7File, key: str | None) -> LuaInstance:
+    places = document.object_map.places
     outermost = [
         module
         for module in document.modules()
@@ -116,14 +118,14 @@ def _chosen_model(document: Torch7File, key: str | None) -> Instance:
     return models[0]
 
 
-def _at(root: object, path: str) -> Instance | None:
+def _at(root: object, path: str) -> LuaInstance | None:
     """The module under a dotted path. A key may itself hold dots."""
     value, rest = root, f"{path}."
     while rest:
-        table = value.fields if isinstance(value, Instance) else value
+        table = value.fields if isinstance(value, LuaInstance) else value
         keys = {f"{key_text(key)}.": key for key in table} if isinstance(table, Table) else {}
         step = max((text for text in keys if rest.startswith(text)), key=len, default=None)
         if step is None or not isinstance(table, Table):
             return None
         value, rest = table[keys[step]], rest.removeprefix(step)
-    return value if isinstance(value, Instance) and is_module(value) else None
+    return value if isinstance(value, LuaInstance) and is_module(value) else None

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.recurrent import each_step, has_cells
 from cudnn_convert.frameworks.torch7.model.walk import (
-    Lowering,
-    Walk,
+    Converter,
+    ModuleWalk,
     Zipped,
     as_tensor,
     is_blank,
@@ -25,56 +25,55 @@ _LONGEST_TABLE = 16
 """A longer one is held as one value, like a table of steps."""
 
 
-def sample_axes(module: Instance, key: str = "nInputDims") -> int | None:
+def sample_axes(module: LuaInstance, key: str = "nInputDims") -> int | None:
     return module.integer(key, least=0) if module.flag(key) else None
 
 
-def wired(walk: Walk, module: Instance, x: Any) -> Any:
+def wired(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if isinstance(x, Zipped) and not module.children() and module.name != "nn.Identity":
         raise Unsupported("it takes a table of steps that are tables")
     return wiring.WIRING[module.name](walk.apply, module, x)
 
 
-def sequential(walk: Walk, module: Instance, x: Any) -> Any:
+def sequential(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     return wiring.sequential(walk.apply, module, x)
 
 
-def parallel_table(walk: Walk, module: Instance, x: Any) -> Any:
+def parallel_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     return wired(walk, module, _listed(walk, x, len(module.children())))
 
 
-def graph(walk: Walk, module: Instance, x: Any) -> Any:
+def graph(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     def table(value: Any, count: int) -> list[Any]:
         return wiring.as_list(_listed(walk, value, count), count)
 
     return wiring.run_graph(walk.apply, module, x, table)
 
 
-def _listed(walk: Walk, x: Any, count: int) -> Any:
+def _listed(walk: ModuleWalk, x: Any, count: int) -> Any:
     """A table of steps one by one, now that their number is known."""
     return [_step(walk, x, index) for index in range(count)] if _steps(walk, x) else x
 
 
-def _step(walk: Walk, steps: Any, index: int) -> Any:
+def _step(walk: ModuleWalk, steps: Any, index: int) -> Any:
     step = mapped(lambda x: walk.memory.part(shaping.select(x, 0, index), x), steps)
     return list(step) if isinstance(step, list) else step
 
 
-def _steps(walk: Walk, x: Any) -> bool:
+def _steps(walk: ModuleWalk, x: Any) -> bool:
     """Whether a table module has been given a table of steps."""
     if isinstance(x, Value) and walk.loop:
         raise ShapeError("it takes a table, not a tensor")
     return isinstance(x, Value | Zipped)
 
 
-def select_table(walk: Walk, module: Instance, x: Any) -> Any:
+def select_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if not _steps(walk, x):
         return wired(walk, module, x)
-    index = module.integer("index")
-    return _step(walk, x, index - (index > 0))
+    return _step(walk, x, wiring.python_index(module.integer("index")))
 
 
-def narrow_table(walk: Walk, module: Instance, x: Any) -> Any:
+def narrow_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if not _steps(walk, x):
         return wired(walk, module, x)
     start = module.integer("offset", least=1) - 1
@@ -82,19 +81,19 @@ def narrow_table(walk: Walk, module: Instance, x: Any) -> Any:
     return mapped(lambda value: walk.memory.view(shaping.cut(value, 0, start, stop), value), x)
 
 
-def reverse_table(walk: Walk, module: Instance, x: Any) -> Any:
+def reverse_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if _steps(walk, x):
         return mapped(lambda value: walk.memory.view(shaping.reverse(value, 0), value), x)
     return wiring.as_list(x)[::-1]
 
 
-def zip_table(walk: Walk, module: Instance, x: Any) -> Any:
+def zip_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if all(isinstance(column, Value | Zipped) for column in wiring.as_list(x)):
         return Zipped(list(column) if isinstance(column, list) else column for column in x)
     return wired(walk, module, x)
 
 
-def split_table(walk: Walk, module: Instance, x: Any) -> Any:
+def split_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     axis = walk.axis(as_tensor(x), module.integer("dimension"), sample_axes(module))
     if x.rank < 2:
         raise ShapeError(f"its input {x} has only one axis")
@@ -106,7 +105,7 @@ def split_table(walk: Walk, module: Instance, x: Any) -> Any:
     return walk.memory.view(shaping.move(x, axis, 0), x)
 
 
-def join_table(walk: Walk, module: Instance, x: Any) -> Value:
+def join_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     dimension, axes = module.integer("dimension"), sample_axes(module)
     if _steps(walk, x):
         axis = walk.axis(shaping.select(as_tensor(x), 0, 0), dimension, axes)
@@ -114,12 +113,12 @@ def join_table(walk: Walk, module: Instance, x: Any) -> Value:
     return _joined(walk, wiring.as_list(x), dimension, axes)
 
 
-def _joined(walk: Walk, parts: list[Any], dimension: int, axes: int | None = None) -> Value:
+def _joined(walk: ModuleWalk, parts: list[Any], dimension: int, axes: int | None = None) -> Value:
     values = [walk.real(part) for part in wiring.as_list(parts)]
     return shaping.concat(values, walk.axis(values[0], dimension, axes))
 
 
-def concat(walk: Walk, module: Instance, x: Any) -> Value:
+def concat(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     outputs = walk.current([walk.apply(branch, x) for branch in module.children()])
     dimension = module.integer("dimension")
     if module.name == "nn.DepthConcat":
@@ -157,7 +156,7 @@ def _largest(sizes: list[int | None]) -> int | None:
     return None if None in sizes else max(size or 0 for size in sizes)
 
 
-def parallel(walk: Walk, module: Instance, x: Any) -> Value:
+def parallel(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axis, branches = walk.axis(as_tensor(x), module.integer("inputDimension")), module.children()
     count = min(x.shape[axis] or len(branches), len(branches))
     parts = (walk.memory.part(shaping.select(x, axis, index), x) for index in range(count))
@@ -165,18 +164,18 @@ def parallel(walk: Walk, module: Instance, x: Any) -> Value:
     return _joined(walk, walk.current(outputs), module.integer("outputDimension"))
 
 
-def merge(operator: str, reduction: str | None) -> Lowering:
+def merge(operator: str, reduction: str | None) -> Converter:
     """Torch7 pairs elements by their order, and never broadcasts."""
 
-    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         if _steps(walk, x):
             if reduction:
                 return functional.reduce(walk.real(x), reduction, [0])
             x = [_step(walk, x, 0), _step(walk, x, 1)]
         first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
-        # That settles the rank of one input by that of another.
+        # That determines the rank of one input by that of another.
         has_several = len(walk.builder.inputs) > 1
-        if walk.strict and has_several and any(other.rank != first.rank for other in others):
+        if walk.needs_batch and has_several and any(other.rank != first.rank for other in others):
             raise ShapeError("its inputs differ in their number of axes")
         alike = (
             other
@@ -186,10 +185,10 @@ def merge(operator: str, reduction: str | None) -> Lowering:
         )
         return functools.reduce(lambda total, other: total.op(operator, other), alike, first)
 
-    return lower
+    return convert
 
 
-def map_table(walk: Walk, module: Instance, x: Any) -> Any:
+def map_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     """Torch7 calls a copy for each entry, which shares no more than weights and biases."""
     layer = module.child()
     inner = list(walk.within(layer))
@@ -205,7 +204,7 @@ def map_table(walk: Walk, module: Instance, x: Any) -> Any:
     return outputs
 
 
-def bottle(walk: Walk, module: Instance, x: Any) -> Any:
+def bottle(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     leading = as_tensor(x).rank - module.integer("nInputDim", least=1) + 1
     if leading <= 1:
         return walk.apply(module.child(), x)
@@ -216,14 +215,14 @@ def bottle(walk: Walk, module: Instance, x: Any) -> Any:
     return walk.memory.view(shaping.reshape(y, sizes), y)
 
 
-def mask_zero(walk: Walk, module: Instance, x: Any) -> Any:
+def mask_zero(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if module.flag("v2"):
         raise Unsupported("it takes a mask through setZeroMask, which is no input")
     if module.name == "nn.TrimZero" and has_cells(walk, [module]):
         raise Unsupported("it changes the batch of a recurrent layer from step to step")
     first = as_tensor(wiring.flattened(x)[0])
     batch_axes = first.rank - module.integer("nInputDim", least=0)
-    if batch_axes not in (int(walk.strict or bool(walk.loop)), 1):
+    if batch_axes not in (int(walk.needs_batch or bool(walk.loop)), 1):
         raise ShapeError(f"its input {first} is no batch of what it states")
     blank = is_blank(first, range(batch_axes, first.rank))
 
@@ -233,11 +232,11 @@ def mask_zero(walk: Walk, module: Instance, x: Any) -> Any:
     return mapped(cleared, walk.apply(module.child(), x))
 
 
-def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> Lowering:
+def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> Converter:
     """For the classes that fold time into the batch with views which they resize at each call."""
 
-    def lower(walk: Walk, module: Instance, x: Any) -> Any:
-        if as_tensor(x).rank != 3 - (module.name == "nn.LanguageModel"):
+    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
+        if as_tensor(x).rank != (2 if module.name == "nn.LanguageModel" else 3):
             raise ShapeError(f"its input {x} is no batch of sequences")
         sizes = shaping.sizes(x)[:2]
 
@@ -250,12 +249,14 @@ def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> 
             unfolding, lambda y: shaping.reshape(y, [*sizes, shaping.product(shaping.sizes(y)[1:])])
         )
         inner = module.get("net")
-        return walk.apply(inner, x) if isinstance(inner, Instance) else sequential(walk, module, x)
+        return (
+            walk.apply(inner, x) if isinstance(inner, LuaInstance) else sequential(walk, module, x)
+        )
 
-    return lower
+    return convert
 
 
-def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
+def matrix_product(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     a, b = map(walk.real, wiring.as_list(x, 2))
     vector = module.name == "nn.MV"
     if a.rank not in (2, 3) or b.rank != a.rank - vector or (walk.loop and a.rank == 2):
@@ -266,22 +267,22 @@ def matrix_product(walk: Walk, module: Instance, x: Any) -> Value:
     return a.op("MatMul", shaping.swap(b, -1, -2) if module.flag("transB") else b)
 
 
-def _summed(walk: Walk, x: Value) -> Value:
-    if x.rank > 2 or (x.rank == 1 and walk.strict):
+def _summed(walk: ModuleWalk, x: Value) -> Value:
+    if x.rank > 2 or (x.rank == 1 and walk.needs_batch):
         raise ShapeError(f"it takes batches of vectors, not {x}")
     return functional.reduce(x, "Sum", [-1], keep=x.rank == 1)
 
 
-def dot_product(walk: Walk, module: Instance, x: Any) -> Value:
+def dot_product(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     return _summed(walk, merge("Mul", None)(walk, module, x))
 
 
-def cosine_distance(walk: Walk, module: Instance, x: Any) -> Value:
+def cosine_distance(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     first, second = (dot_product(walk, module, [v, v]) + 1e-12 for v in wiring.as_list(x, 2))
     return dot_product(walk, module, x) / first.op("Sqrt") / second.op("Sqrt")
 
 
-def pairwise_distance(walk: Walk, module: Instance, x: Any) -> Value:
+def pairwise_distance(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     distance, p = merge("Sub", None)(walk, module, x).op("Abs"), module.number("norm")
     if not 0 < p < math.inf:
         raise Unsupported(f"its norm is {p:g}")

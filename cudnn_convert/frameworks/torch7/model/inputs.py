@@ -9,7 +9,7 @@ from typing import Any
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.ranks import Ranks, search_ranks, shapes_fit
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
 from cudnn_convert.frameworks.torch7.model.table import MERGES
 from cudnn_convert.frameworks.torch7.model.walk import Zipped
 from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
@@ -28,19 +28,19 @@ _PASSING_ON = ("nn.Sequential", "nn.Repeater", *MASKING, *TRANSPARENT, *DEVICE_W
 _DISTANCES = ("nn.CosineDistance", "nn.PairwiseDistance")
 
 
-def input_nest(model: Instance, given: int) -> Any:
+def input_nest(model: LuaInstance, given: int) -> Any:
     """None for one tensor, and a list for a table of inputs. `given` counts --input-shape."""
     nest = _nest(model, given, [], set())
     return [None] * given if nest is None and given > 1 else nest
 
 
-def _nest(module: Instance, given: int, outer: list[Instance], seen: set[Instance]) -> Any:
+def _nest(module: LuaInstance, given: int, outer: list[LuaInstance], seen: set[LuaInstance]) -> Any:
     if module in seen or len(outer) > MAX_NESTING:
         return None
     seen.add(module)
     name, children = module.name, module.children()
 
-    def of(layers: list[Instance]) -> list[Any]:
+    def of(layers: list[LuaInstance]) -> list[Any]:
         return [_nest(layer, given, [*outer, module], seen) for layer in layers]
 
     if name == "nn.gModule":
@@ -64,7 +64,7 @@ def _nest(module: Instance, given: int, outer: list[Instance], seen: set[Instanc
     return None
 
 
-def _graph_nest(graph: Instance, of: Callable[[list[Instance]], list[Any]]) -> Any:
+def _graph_nest(graph: LuaInstance, of: Callable[[list[LuaInstance]], list[Any]]) -> Any:
     """Follows the input through the nodes that split it or pass it on, to the first layers."""
     entry, nodes = graph_entry(graph), graph_nodes(graph)
     readers: dict[Table, list[Table]] = {entry: []}
@@ -73,7 +73,7 @@ def _graph_nest(graph: Instance, of: Callable[[list[Instance]], list[Any]]) -> A
         sources, layer = graph_sources(data), data.get("module")
         if len(sources) == 1 and sources[0] in readers and data not in readers:
             readers[sources[0]].append(data)
-            if isinstance(layer, Instance) and layer.name != "nn.Identity":
+            if isinstance(layer, LuaInstance) and layer.name != "nn.Identity":
                 nests[data] = of([layer])[0]
             else:
                 readers[data] = []

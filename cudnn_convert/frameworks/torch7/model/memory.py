@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.graph.nodes import Unsupported, Value
 
 
@@ -19,7 +19,7 @@ class Memory:
         """What has taken a value's place; None where that is no value of ours."""
         self._wholes: dict[Value, list[Value]] = defaultdict(list)
         self._parts: dict[Value, list[Value]] = defaultdict(list)
-        self._outputs: dict[Instance, list[Value]] = {}
+        self._outputs: dict[LuaInstance, list[Value]] = {}
 
     def part(self, part: Value, whole: Value) -> Value:
         """Parts of one whole do not overlap."""
@@ -43,13 +43,13 @@ class Memory:
                 pending += [(part, True) for part in self._parts[value] if entirely]
         self._later[old] = new
 
-    def called(self, module: Instance, outputs: list[Value]) -> None:
+    def called(self, module: LuaInstance, outputs: list[Value]) -> None:
         """A module has one output, which each call fills anew."""
         for old in self._outputs.get(module, ()):
             self.overwrite(old, None)
         self._outputs[module] = outputs
 
-    def cloned(self, modules: Iterable[Instance]) -> None:
+    def cloned(self, modules: Iterable[LuaInstance]) -> None:
         """The next call goes to copies of these, with outputs of their own."""
         for module in modules:
             self._outputs.pop(module, None)

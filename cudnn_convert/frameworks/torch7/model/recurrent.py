@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 from cudnn_convert.core.notes import Note
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.walk import (
     OWN_STEPS,
-    Loop,
-    Walk,
+    ModuleWalk,
+    StepBatch,
     Zipped,
     as_tensor,
     is_blank,
@@ -30,16 +30,16 @@ from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 LOOPS = ("nn.Sequencer", "nn.Repeater")
-_MINDING_AXES = (
+_DEPENDING_ON_AXES = (
     *("nn.View", "nn.Reshape", "nn.Squeeze", "nn.Unsqueeze", "nn.Replicate", "nn.Collapse"),
     *("nn.Convert", "nn.Transpose", "nn.Select", "nn.Narrow", "nn.SplitTable", "nn.Bottle"),
     *("nn.Sum", "nn.Mean", "nn.Max", "nn.Min", *LOOPS),
 )
-"""These may give something else when all steps come as one batch, so they run in a Scan."""
+"""These may give something else when all steps come as one batch, so they run step by step."""
 _TAKING_IDS = ("nn.LookupTable", "nn.LookupTableMaskZero", "nn.OneHot", "OneHot")
 
 
-def steps_of(walk: Walk, x: Any) -> Any:
+def steps_of(walk: ModuleWalk, x: Any) -> Any:
     """A table of steps in the form in which we hold one."""
     if isinstance(x, Value | Zipped):
         return x
@@ -50,65 +50,67 @@ def steps_of(walk: Walk, x: Any) -> Any:
     return whole
 
 
-def _in_one_step(walk: Walk, modules: list[Instance]) -> list[Instance]:
+def _in_one_step(walk: ModuleWalk, modules: list[LuaInstance]) -> list[LuaInstance]:
     """All that these call, short of the insides of cells and of other loops."""
     return [inner for m in modules for inner in walk.within(m, (*LOOPS, *OWN_STEPS))]
 
 
-def has_cells(walk: Walk, modules: list[Instance]) -> bool:
+def has_cells(walk: ModuleWalk, modules: list[LuaInstance]) -> bool:
     """Whether they carry a state from one call to the next."""
     return any(walk.is_cell(module) for module in _in_one_step(walk, modules))
 
 
-def _minds_axes(walk: Walk, modules: list[Instance]) -> bool:
+def _depends_on_axes(walk: ModuleWalk, modules: list[LuaInstance]) -> bool:
     return any(
-        not walk.is_cell(module) and (module in walk.stacks or module.name in _MINDING_AXES)
+        not walk.is_cell(module) and (module in walk.stacks or module.name in _DEPENDING_ON_AXES)
         for module in _in_one_step(walk, modules)
     )
 
 
-def _are_lone(walk: Walk, modules: list[Instance], x: Any) -> bool:
+def _are_lone(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> bool:
     """Whether the steps are samples without a batch axis."""
     first = as_tensor(wiring.flattened(x)[0])
     names = {inner.name for module in modules for inner in walk.within(module)}
     return first.rank == 2 and names.isdisjoint(_TAKING_IDS)
 
 
-def each_step(walk: Walk, module: Instance, x: Any) -> Any:
+def each_step(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     """What nn.Sequencer does."""
     if walk.loop:
         raise Unsupported("a loop over steps beside a cell of another")
     first = as_tensor(wiring.flattened(x)[0])
-    if first.rank < 2 or (walk.strict and _are_lone(walk, [module], x)):
+    if first.rank < 2 or (walk.needs_batch and _are_lone(walk, [module], x)):
         raise ShapeError(f"its input {first} is no batch of sequences")
     runs = [wiring.unchained(module, walk.stacks)]
-    if _minds_axes(walk, runs[0]):
+    if _depends_on_axes(walk, runs[0]):
         runs = [[*run] for _, run in itertools.groupby(runs[0], lambda m: has_cells(walk, [m]))]
     y, outer_states = [*x] if isinstance(x, list) else x, {*walk.memory.states}
     walk.repeating += 1
     for run in runs:
-        scans = _minds_axes(walk, run) and not has_cells(walk, run)
+        scans = _depends_on_axes(walk, run) and not has_cells(walk, run)
         y = _scanned(walk, run, y) if scans else _folded(walk, run, y)
     walk.repeating -= 1
     walk.memory.states = outer_states
     return Zipped(y) if isinstance(y, list) else y
 
 
-def _in_a_row(walk: Walk, modules: list[Instance], x: Any) -> Any:
+def _in_a_row(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
     for module in modules:
         x = walk.apply(module, x)
     return walk.current(x)
 
 
-def _folded(walk: Walk, modules: list[Instance], x: Any) -> Any:
+def _folded(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
     sizes = shaping.sizes(wiring.flattened(x)[0])
-    loop = walk.loop = Loop(sizes[:1] if _are_lone(walk, modules, x) else sizes[:2])
+    loop = walk.loop = StepBatch(sizes[:1] if _are_lone(walk, modules, x) else sizes[:2])
     y = _in_a_row(walk, modules, mapped(lambda v: walk.memory.view(loop.fold(v), v), x))
     walk.loop = None
     return mapped(lambda v: walk.memory.view(loop.unfold(v), v), y)
 
 
-def _scan(walk: Walk, step: Callable[[Any, list[Value]], Any], x: Any, states: list[Value]) -> Any:
+def _scan(
+    walk: ModuleWalk, step: Callable[[Any, list[Value]], Any], x: Any, states: list[Value]
+) -> Any:
     """`step` maps one step of `x` and the states to outputs, of which the first are new states."""
     sequences, nests = wiring.flattened(x), []
 
@@ -131,11 +133,11 @@ def _refilled(nest: Any, values: list[Value]) -> Any:
     return mapped(lambda _: next(remaining), nest)
 
 
-def _scanned(walk: Walk, modules: list[Instance], x: Any) -> Any:
+def _scanned(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
     return _scan(walk, lambda step, _: _in_a_row(walk, modules, step), x, [])
 
 
-def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
+def sequencer(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     outer, walk.remembering = walk.remembering, remembers(module)
     if walk.remembering and has_cells(walk, [module.child()]):
         walk.check_may_remember()
@@ -144,13 +146,13 @@ def sequencer(walk: Walk, module: Instance, x: Any) -> Any:
     return y
 
 
-def repeater(walk: Walk, module: Instance, x: Any) -> Any:
+def repeater(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     count = module.integer("rho", least=1)
     steps = mapped(lambda v: shaping.expand(shaping.unsqueeze(v, 0), [count, *shaping.sizes(v)]), x)
     return each_step(walk, module.child(), steps)
 
 
-def bi_sequencer_lm(walk: Walk, module: Instance, x: Any) -> Any:
+def bi_sequencer_lm(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     """Step t is made from the steps before it and those after it, without its own."""
     if len(parts := module.children()) != 3:
         raise module.damaged("it has not two directions and a merge")
@@ -162,8 +164,8 @@ def bi_sequencer_lm(walk: Walk, module: Instance, x: Any) -> Any:
     return walk.apply(parts[2], halves)
 
 
-def own_step(walk: Walk, module: Instance, x: Any) -> Value:
-    """A cell that makes no stack, as a Scan over the modules of its step."""
+def own_step(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
+    """A cell that makes no stack, as a loop over the modules of its step."""
     loop = walk.loop
     if loop is None:
         raise Unsupported("it is called step by step, but not by an nn.Sequencer")
@@ -175,7 +177,7 @@ def own_step(walk: Walk, module: Instance, x: Any) -> Value:
     return loop.fold(y)
 
 
-def _from_zeros(walk: Walk, module: Instance, x: Any, loop: Loop) -> Value:
+def _from_zeros(walk: ModuleWalk, module: LuaInstance, x: Any, loop: StepBatch) -> Value:
     is_number = isinstance(module.get("outputSize"), int | float)
     sizes = module.sizes("outputSize") or module.entries("outputSize")
     sizes = [module.number("outputSize")] if is_number else sizes
@@ -191,10 +193,10 @@ def _from_zeros(walk: Walk, module: Instance, x: Any, loop: Loop) -> Value:
     return as_tensor(_scan(walk, step, x, [zeros] * count)[0])
 
 
-def _with_first_step(walk: Walk, module: Instance, x: Any, _: Loop) -> Value:
+def _with_first_step(walk: ModuleWalk, module: LuaInstance, x: Any, _: StepBatch) -> Value:
     """nn.Recurrent has another module for its first step."""
     initial = module.get("initialModule")
-    if not isinstance(initial, Instance):
+    if not isinstance(initial, LuaInstance):
         raise module.damaged("it has no initialModule")
     first = as_tensor(_in_a_row(walk, [initial], mapped(lambda v: shaping.select(v, 0, 0), x)))
     zeros, ones = (shaping.expand(first.like(fill), shaping.sizes(first)) for fill in (0, 1))
@@ -207,7 +209,7 @@ def _with_first_step(walk: Walk, module: Instance, x: Any, _: Loop) -> Value:
     return as_tensor(_scan(walk, step, x, [zeros, zeros])[0])
 
 
-def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
+def known_stack(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     stack = walk.stacks[module]
     site, loop = site_of(stack), walk.loop
     refuse_packed(module, walk.document.facts.about(stack.name))
@@ -221,7 +223,7 @@ def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
     if loop and not site.stepwise and not site.batch_first:
         raise Unsupported("inside nn.Sequencer, it takes the batch for a sequence")
     x = loop.unfold(x) if loop and site.stepwise else x
-    lone = x.rank == 2 and bool(site.stepwise or site.sequencer) and not walk.strict
+    lone = x.rank == 2 and bool(site.stepwise or site.sequencer) and not walk.needs_batch
     x = shaping.unsqueeze(x, 1) if lone else x
     spare = [None] * stack.cell_count
     if site.remembers and not site.stepwise:
@@ -246,7 +248,7 @@ def known_stack(walk: Walk, module: Instance, x: Any) -> Any:
     return loop.fold(y) if loop and site.stepwise else y
 
 
-def _with_states(walk: Walk, stack: Stack, x: Any) -> tuple[Value, list[Value], list[Value]]:
+def _with_states(walk: ModuleWalk, stack: Stack, x: Any) -> tuple[Value, list[Value], list[Value]]:
     """The sequence, and the initial h and c: stored ones, or those of {h0, x} or {c0, h0, x}."""
     site = site_of(stack)
     weight = partial(walk.builder.weight, label="initial_state", trainable=False)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from cudnn_convert.frameworks.torch7.model import computing, containers, rearranging, recurrent
-from cudnn_convert.frameworks.torch7.model.computing import (
+from cudnn_convert.frameworks.torch7.model import arithmetic, containers, recurrent, reshaping
+from cudnn_convert.frameworks.torch7.model.arithmetic import (
     activation,
     learned,
     pointwise,
     reduction,
 )
-from cudnn_convert.frameworks.torch7.model.walk import OWN_STEPS, STACK, Lowering, as_tensor, mapped
+from cudnn_convert.frameworks.torch7.model.walk import (
+    OWN_STEPS,
+    STACK,
+    Converter,
+    as_tensor,
+    mapped,
+)
 from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
 from cudnn_convert.frameworks.torch7.read.layers import (
     BATCH_NORMS,
@@ -23,15 +29,15 @@ from cudnn_convert.frameworks.torch7.read.wiring import WIRING
 from cudnn_convert.graph import functional
 
 
-def _nn(function: Lowering, *kinds: str) -> dict[str, Lowering]:
+def _nn(function: Converter, *kinds: str) -> dict[str, Converter]:
     return {f"nn.{kind}": function for kind in kinds}
 
 
-def _both(function: Lowering, kinds: Iterable[str]) -> dict[str, Lowering]:
+def _both(function: Converter, kinds: Iterable[str]) -> dict[str, Converter]:
     return {f"{package}.{kind}": function for package in ("nn", "cudnn") for kind in kinds}
 
 
-MERGES: dict[str, Lowering] = {
+MERGES: dict[str, Converter] = {
     "nn.CAddTable": containers.merge("Add", "Sum"),
     "nn.CMulTable": containers.merge("Mul", "Prod"),
     "nn.CMaxTable": containers.merge("Max", "Max"),
@@ -44,7 +50,7 @@ _SOFTMAXES = [
     f"{space}{log}SoftMax" for space in ("", "Spatial", "Volumetric") for log in ("", "Log")
 ]
 
-LAYERS: dict[str, Lowering] = {
+LAYERS: dict[str, Converter] = {
     # Recurrence
     STACK: recurrent.known_stack,
     **dict.fromkeys(OWN_STEPS, recurrent.own_step),
@@ -77,49 +83,51 @@ LAYERS: dict[str, Lowering] = {
     "nn.CosineDistance": containers.cosine_distance,
     "nn.PairwiseDistance": containers.pairwise_distance,
     # Shapes
-    "nn.View": rearranging.view,
-    "nn.Reshape": rearranging.reshape,
-    "nn.Collapse": rearranging.collapse,
-    "nn.Transpose": rearranging.transpose,
-    "nn.Select": rearranging.select,
-    "nn.Narrow": rearranging.narrow,
-    "nn.Squeeze": rearranging.squeeze,
-    "nn.Unsqueeze": rearranging.unsqueeze,
-    "nn.Replicate": rearranging.replicate,
-    "nn.SeqReverseSequence": rearranging.reverse_sequence,
-    "nn.Padding": rearranging.padding,
-    "nn.SpatialZeroPadding": rearranging.spatial_padding("constant"),
-    "nn.SpatialReflectionPadding": rearranging.spatial_padding("reflect"),
-    "nn.SpatialReplicationPadding": rearranging.spatial_padding("edge"),
-    "nn.SpatialUpSamplingNearest": rearranging.upsample,
-    "nn.Copy": rearranging.copy,
-    "nn.Convert": rearranging.convert,
+    "nn.View": reshaping.view,
+    "nn.Reshape": reshaping.reshape,
+    "nn.Collapse": reshaping.collapse,
+    "nn.Transpose": reshaping.transpose,
+    "nn.Select": reshaping.select,
+    "nn.Narrow": reshaping.narrow,
+    "nn.Squeeze": reshaping.squeeze,
+    "nn.Unsqueeze": reshaping.unsqueeze,
+    "nn.Replicate": reshaping.replicate,
+    "nn.SeqReverseSequence": reshaping.reverse_sequence,
+    "nn.Padding": reshaping.padding,
+    "nn.SpatialZeroPadding": reshaping.spatial_padding("constant"),
+    "nn.SpatialReflectionPadding": reshaping.spatial_padding("reflect"),
+    "nn.SpatialReplicationPadding": reshaping.spatial_padding("edge"),
+    "nn.SpatialUpSamplingNearest": reshaping.upsample,
+    "nn.Copy": reshaping.copy,
+    "nn.Convert": reshaping.convert,
     **_nn(lambda _, __, x: as_tensor(x), "Contiguous", "GradientReversal", "L1Penalty"),
     **_nn(lambda _, __, x: x, "CopyGrad", "NormStabilizer"),
     "nn.ZeroGrad": lambda _, __, x: mapped(lambda y: functional.activation(y, "stop_gradient"), x),
     # Weights
-    **_nn(computing.linear, "Linear", "LinearNoBias"),
-    **_nn(computing.lookup, "LookupTable", "LookupTableMaskZero"),
-    **dict.fromkeys(("nn.OneHot", "OneHot"), computing.one_hot),  # the second is char-rnn's
-    **_both(computing.convolution, CONVOLUTIONS),
-    **_both(computing.batch_norm, BATCH_NORMS),
+    **_nn(arithmetic.linear, "Linear", "LinearNoBias"),
+    **_nn(arithmetic.lookup, "LookupTable", "LookupTableMaskZero"),
+    **dict.fromkeys(("nn.OneHot", "OneHot"), arithmetic.one_hot),  # the second is char-rnn's
+    **_both(arithmetic.convolution, CONVOLUTIONS),
+    **_both(arithmetic.batch_norm, BATCH_NORMS),
     **_nn(learned("bias", "Add"), "Add", "CAdd"),
     **_nn(learned("weight", "Mul"), "Mul", "CMul"),
-    "nn.PReLU": computing.prelu,
-    "nn.Constant": computing.constant,
+    "nn.PReLU": arithmetic.prelu,
+    "nn.Constant": arithmetic.constant,
     # Pooling, reductions and normalisation
-    **_both(computing.pooling, POOLINGS),
-    "nn.TemporalMaxPooling": computing.temporal_max_pooling,
-    **_nn(computing.adaptive_pooling, "SpatialAdaptiveMaxPooling", "SpatialAdaptiveAveragePooling"),
+    **_both(arithmetic.pooling, POOLINGS),
+    "nn.TemporalMaxPooling": arithmetic.temporal_max_pooling,
+    **_nn(
+        arithmetic.adaptive_pooling, "SpatialAdaptiveMaxPooling", "SpatialAdaptiveAveragePooling"
+    ),
     **{f"nn.{kind}": reduction(kind) for kind in ("Sum", "Mean", "Max", "Min")},
-    "nn.Normalize": computing.normalize,
-    **_both(computing.response_norm, ["SpatialCrossMapLRN"]),
-    **_both(computing.softmax, _SOFTMAXES),
-    "nn.SoftMin": computing.softmax,
-    "nn.GatedLinearUnit": computing.gated_linear_unit,
+    "nn.Normalize": arithmetic.normalize,
+    **_both(arithmetic.response_norm, ["SpatialCrossMapLRN"]),
+    **_both(arithmetic.softmax, _SOFTMAXES),
+    "nn.SoftMin": arithmetic.softmax,
+    "nn.GatedLinearUnit": arithmetic.gated_linear_unit,
     # Element by element
-    **_nn(computing.dropout, "Dropout", "SpatialDropout", "VolumetricDropout"),
-    **_nn(pointwise(computing.threshold), "ReLU", "Threshold"),
+    **_nn(arithmetic.dropout, "Dropout", "SpatialDropout", "VolumetricDropout"),
+    **_nn(pointwise(arithmetic.threshold), "ReLU", "Threshold"),
     "cudnn.ReLU": activation("relu"),
     **_both(activation("tanh"), ["Tanh"]),
     **_both(activation("sigmoid"), ["Sigmoid"]),
@@ -128,8 +136,8 @@ LAYERS: dict[str, Lowering] = {
     "nn.SoftSign": activation("softsign"),
     "nn.TanhShrink": activation("tanh_shrink"),
     "nn.Exp": activation("exponential"),
-    "nn.SoftPlus": pointwise(computing.softplus),
-    **_nn(pointwise(computing.shrink), "HardShrink", "SoftShrink"),
+    "nn.SoftPlus": pointwise(arithmetic.softplus),
+    **_nn(pointwise(arithmetic.shrink), "HardShrink", "SoftShrink"),
     **_nn(
         pointwise(lambda m, x: functional.clip(x, m.number("min_val", -1), m.number("max_val", 1))),
         *("HardTanh", "Clamp"),
@@ -140,13 +148,13 @@ LAYERS: dict[str, Lowering] = {
     "nn.RReLU": pointwise(
         lambda m, x: x.op("LeakyRelu", alpha=(m.number("lower") + m.number("upper")) / 2)
     ),
-    "nn.WhiteNoise": computing.white_noise,
+    "nn.WhiteNoise": arithmetic.white_noise,
     "nn.Abs": pointwise(lambda _, x: x.op("Abs")),
     "nn.Log": pointwise(lambda _, x: x.op("Log")),
     "nn.Sqrt": pointwise(lambda m, x: (x + root_offset(m)).op("Sqrt")),
     "nn.Square": pointwise(lambda _, x: x * x),
     "nn.Power": pointwise(lambda m, x: x.op("Pow", x.like(m.number("pow")))),
     "nn.MulConstant": pointwise(lambda m, x: x * m.number("constant_scalar")),
-    "nn.AddConstant": pointwise(computing.add_constant),
-    "nn.SAdd": pointwise(computing.shifted),
+    "nn.AddConstant": pointwise(arithmetic.add_constant),
+    "nn.SAdd": pointwise(arithmetic.shifted),
 }

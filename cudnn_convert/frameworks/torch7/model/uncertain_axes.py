@@ -1,4 +1,4 @@
-"""Axes that Torch7 keeps or drops by their size, where that size is free in the ONNX model.
+"""Axes that Torch7 keeps or drops by their size, where that size is free in the converted model.
 
 nn.View and nn.Squeeze drop a batch axis of size 1. Most layers take a lone sample too and give
 the same numbers. One that counts its axes from the front then works along another axis.
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.wiring import WIRING, flattened
 from cudnn_convert.graph.nodes import Value
@@ -23,7 +23,7 @@ _SETTING_THE_RANK = ("View", "Reshape", "BatchNormalization")
 
 @dataclass(frozen=True)
 class Question:
-    module: Instance
+    module: LuaInstance
     key: str
     placeholder: bool
     found_in: str
@@ -59,7 +59,7 @@ class UncertainAxes:
             self.ask(self._current)
 
     @contextmanager
-    def inside(self, module: Instance, x: Any) -> Iterator[list[Any]]:
+    def inside(self, module: LuaInstance, x: Any) -> Iterator[list[Any]]:
         """Passes the uncertainty of a module's input on to the outputs put into the list."""
         outer, outputs = (self._current, self._tells_batches), list[Any]()
         known = (self._uncertain.get(value.name) for value in flattened(x))

@@ -13,7 +13,7 @@ from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.memory import Memory
 from cudnn_convert.frameworks.torch7.model.uncertain_axes import UncertainAxes
 from cudnn_convert.frameworks.torch7.read import wiring
@@ -23,7 +23,7 @@ from cudnn_convert.frameworks.torch7.rewrite.cudnn_layers import check_settings
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import Primitive, ShapeError, Unsupported, Value
 
-Lowering: TypeAlias = Callable[["Walk", Instance, Any], Any]
+Converter: TypeAlias = Callable[["ModuleWalk", LuaInstance, Any], Any]
 
 _REARRANGING = ("Reshape", "Transpose", "Gather", "Slice", "Squeeze", "Unsqueeze", "Pad")
 _INNER_FIELDS = {"nn.LanguageModel": "net", "nn.TemporalAdapter": "net"}
@@ -31,7 +31,7 @@ OWN_STEPS = (
     *("nn.Recurrence", "nn.LinearRNN", "nn.LookupRNN", "nn.Recurrent"),
     *("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.MuFuRu"),
 )
-"""Cells whose step is made of ordinary modules, so that it can be lowered whatever it computes."""
+"""Cells whose step is made of ordinary modules, so that it can be converted in any case."""
 STACK = "a stack"
 """The key of the table's function for all modules that make one."""
 
@@ -41,7 +41,7 @@ class Zipped(list[Any]):
 
 
 @dataclass(frozen=True)
-class Loop:
+class StepBatch:
     """Inside nn.Sequencer all steps run at once, as one large batch."""
 
     sizes: list[shaping.Size]
@@ -74,50 +74,50 @@ def is_blank(x: Value, axes: Sequence[int]) -> Value:
     return (functional.reduce(largest, "Max", axes) if axes else largest).op("Equal", 0.0)
 
 
-class Walk:
+class ModuleWalk:
     def __init__(
         self,
         source: Checkpoint,
         options: Options,
-        table: Mapping[str, Lowering],
-        strict: bool = False,
+        table: Mapping[str, Converter],
+        needs_batch: bool = False,
     ) -> None:
         self.builder, self.table = Builder(source, options), table
-        self.strict = strict
+        self.needs_batch = needs_batch
         """Whether layers insist on a batch."""
         self.document, self.stacks = source.parsed(Torch7File), stacks_by_module(source)
-        self.loop: Loop | None = None
+        self.loop: StepBatch | None = None
         self.repeating = 0
-        """How many loops are around the current module, whether as one batch or as a Scan."""
+        """How many loops are around the current module, whether as one batch or step by step."""
         self.remembering = False
         """Whether the loop around the current module keeps its cells' states between calls."""
         self.memory = Memory()
         self.axes = UncertainAxes(self.document)
-        self.resized: dict[Instance, Callable[[Value], Value]] = {}
+        self.resized: dict[LuaInstance, Callable[[Value], Value]] = {}
         """What the nn.View modules do whose container resizes them at each call."""
         self.ids: list[Value] = []
         self.scanned: dict[str, str] = {}
-        """The sequence from which each step inside a Scan comes, by name."""
+        """The sequence from which each step inside a loop comes, by name."""
         self._depth = 0
 
-    def within(self, module: Instance, closed: Container[str] = ()) -> Iterator[Instance]:
+    def within(self, module: LuaInstance, closed: Container[str] = ()) -> Iterator[LuaInstance]:
         """The module and all that it calls, short of the insides of stacks and `closed` classes."""
         pending, seen = [module], {module}
         while pending:
             yield (module := pending.pop())
-            if module in self.stacks or module.name in closed or self._fault(module):
+            if module in self.stacks or module.name in closed or self._refusal(module):
                 continue
             inner = [*module.children(), module.get(_INNER_FIELDS.get(module.name, "module"))]
             if module.name == "nn.gModule":
                 inner = [data.get("module") for data in wiring.graph_nodes(module)]
             for child in reversed(inner):
                 # Copies for other GPUs or steps are not called.
-                is_new = isinstance(child, Instance) and child not in seen
+                is_new = isinstance(child, LuaInstance) and child not in seen
                 if is_new and self.document.is_visible(child):
                     seen.add(child)
                     pending.append(child)
 
-    def list_unsupported(self, model: Instance) -> None:
+    def list_unsupported(self, model: LuaInstance) -> None:
         """Names them all at once, whatever the input is."""
         for module in self.within(model):
             self.builder.layer(self.name(module), module.name, self._function, module)
@@ -136,9 +136,9 @@ class Walk:
             names.add(name)
         return frozenset(i for i, value in enumerate(self.builder.inputs) if value.name in names)
 
-    def apply(self, module: Instance, x: Any) -> Any:
+    def apply(self, module: LuaInstance, x: Any) -> Any:
         self._depth += 1
-        y = self.builder.layer(self.name(module), module.name, self._lower, module, x)
+        y = self.builder.layer(self.name(module), module.name, self._convert, module, x)
         self._depth -= 1
         if y is MISSING:
             raise _Stopped
@@ -160,7 +160,7 @@ class Walk:
     def batched(self, x: Any, rank: int, function: Callable[[Value], Value]) -> Value:
         """For a layer that takes a batch of this rank, or one sample of it."""
         x = self.real(x)
-        if x.rank == rank - 1 and not self.strict and not self.loop:
+        if x.rank == rank - 1 and not self.needs_batch and not self.loop:
             return shaping.squeeze(function(shaping.unsqueeze(x, 0)), 0)
         if x.rank != rank:
             raise ShapeError(f"it takes a batch of {rank} axes, not {x}")
@@ -174,17 +174,17 @@ class Walk:
         if self.repeating:
             raise Unsupported("it carries its state from one step of an outer loop to the next")
 
-    def name(self, module: Instance) -> str:
-        return self.document.survey.name(module) or "model"
+    def name(self, module: LuaInstance) -> str:
+        return self.document.object_map.name(module) or "model"
 
-    def _fault(self, module: Instance) -> str | None:
-        """Why it makes no stack, unless the modules of its step can be lowered instead."""
+    def _refusal(self, module: LuaInstance) -> str | None:
+        """Why it makes no stack, unless the modules of its step can be converted instead."""
         has_step = module.name in self.table and module.children()
-        return None if has_step else self.document.recurrent.faults.get(module)
+        return None if has_step else self.document.recurrent.refusals.get(module)
 
-    def _function(self, module: Instance) -> Lowering:
-        if fault := self._fault(module):
-            raise Unsupported(fault.replace(self.document.survey.label(module), "it", 1))
+    def _function(self, module: LuaInstance) -> Converter:
+        if cause := self._refusal(module):
+            raise Unsupported(cause.replace(self.document.object_map.label(module), "it", 1))
         if module in self.stacks:
             if site_of(self.stacks[module]).mask == "given":
                 raise Unsupported("it takes a mask through setZeroMask, which is no input")
@@ -198,12 +198,14 @@ class Walk:
         if module.name.startswith("cudnn."):
             try:
                 check_settings(module)
-            except Refused as cause:
-                raise Unsupported(f"it {cause}") from None
+            except Refused as error:
+                raise Unsupported(f"it {error}") from None
         return self.table[module.name]
 
-    def _lower(self, module: Instance, x: Any) -> Any:
-        too_many = self.builder.converted_layers > 1000 + 100 * len(self.document.survey.instances)
+    def _convert(self, module: LuaInstance, x: Any) -> Any:
+        too_many = self.builder.converted_layers > 1000 + 100 * len(
+            self.document.object_map.instances
+        )
         if self._depth > wiring.MAX_NESTING or too_many:
             raise Unsupported("its containers are nested too deeply, or contain themselves")
         x = self.current(x)
@@ -211,13 +213,13 @@ class Walk:
             with self.axes.inside(module, x) as outputs:
                 y = self._function(module)(self, module, x)
                 outputs.append(y)
-        except wiring.Misfit as cause:
+        except wiring.WrongInput as cause:
             raise ShapeError(str(cause)) from None
         if module.name in wiring.WIRING and module not in self.stacks:
             return y
         return self._in_memory(module, x, y)
 
-    def _in_memory(self, module: Instance, x: Any, y: Any) -> Any:
+    def _in_memory(self, module: LuaInstance, x: Any, y: Any) -> Any:
         """Gives the output an identity of its own, and records whose memory it lies in."""
         if module.name == "nn.SplitTable":
             return y
@@ -238,7 +240,7 @@ class Walk:
             memory.states.update(values)
         return output
 
-    def is_cell(self, module: Instance) -> bool:
+    def is_cell(self, module: LuaInstance) -> bool:
         """Whether it takes one step a call."""
         stack = self.stacks.get(module)
         return site_of(stack).stepwise if stack else module.name in OWN_STEPS

@@ -10,8 +10,8 @@ from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.checkpoint.settings import set_flags
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance
-from cudnn_convert.frameworks.torch7.read.sites import Site
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
+from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
 from cudnn_convert.rnn.packed import packed_size, unpack
 from cudnn_convert.rnn.stack import BufferShape, Cell, Shape, Stack
 
@@ -35,19 +35,19 @@ CLASSES: dict[tuple[Cell, bool], str] = {
 BASE_CLASS = "cudnn.RNN"
 
 
-def has_stock_class(module: Instance) -> bool:
+def has_stock_class(module: LuaInstance) -> bool:
     return module.name == BASE_CLASS or module.name in CLASSES.values()
 
 
-def is_cudnn_rnn(module: Instance) -> bool:
+def is_cudnn_rnn(module: LuaInstance) -> bool:
     return has_stock_class(module) or module.get("bidirectional") in DIRECTIONS
 
 
-def skips_input(module: Instance) -> bool:
+def skips_input(module: LuaInstance) -> bool:
     return _choice(module, "inputMode", _INPUT_MODES) == _INPUT_MODES[1]
 
 
-def refuse_packed(module: Instance, about: StackFacts) -> None:
+def refuse_packed(module: LuaInstance, about: StackFacts) -> None:
     """For a form of the model that takes no lengths."""
     if module.flag("inputPacked") and about.given("packed_input") is not False:
         raise Refused(
@@ -57,7 +57,7 @@ def refuse_packed(module: Instance, about: StackFacts) -> None:
         )
 
 
-def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
+def read_cudnn_rnn(module: LuaInstance, about: StackFacts) -> Stack:
     shape, buffer = _shape(module, about.name), module.tensor("weight")
     if not has_stock_class(module):
         found_in = "an updateOutput in the Lua code of its class, which is not in the file"
@@ -69,7 +69,7 @@ def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
         stack = unpack(about.name, buffer, shape)
     # With rememberStates, every call overwrites the stored initial state.
     remembers = module.flag("rememberStates")
-    site = Site(
+    site = Torch7Site(
         module,
         batch_first=module.flag("batchFirst"),
         remembers=remembers,
@@ -83,7 +83,7 @@ def read_cudnn_rnn(module: Instance, about: StackFacts) -> Stack:
     return replace(stack, layout="cudnn", origins=about.origins, sites=site)
 
 
-def _choice(module: Instance, key: str, names: Sequence[str]) -> str:
+def _choice(module: LuaInstance, key: str, names: Sequence[str]) -> str:
     """A field that holds one of cuDNN's constants, by name or, in early releases, by number."""
     value = module.get(key)
     for number, name in enumerate(names):
@@ -92,7 +92,7 @@ def _choice(module: Instance, key: str, names: Sequence[str]) -> str:
     raise Refused(f"the {key} of a {module.name} is none of {', '.join(names)}")
 
 
-def _shape(module: Instance, name: str) -> Shape:
+def _shape(module: LuaInstance, name: str) -> Shape:
     shape = Shape(
         MODES[_choice(module, "mode", list(MODES))],
         module.integer("inputSize", least=1),
@@ -110,7 +110,7 @@ def _fits(state: Tensor, shape: Shape) -> bool:
     return state.ndim == 3 and state.shape[::2] == expected
 
 
-def _state(module: Instance, key: str, shape: Shape) -> Tensor | None:
+def _state(module: LuaInstance, key: str, shape: Shape) -> Tensor | None:
     state = module.optional(key)
     if state and not _fits(state, shape):
         raise module.damaged(f"its {key} has the shape {state.shape}")

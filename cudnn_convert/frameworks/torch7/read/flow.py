@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cudnn_convert.containers.limits import MAX_DEPTH
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell
-from cudnn_convert.frameworks.torch7.read.paths import Survey
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
 from cudnn_convert.frameworks.torch7.read.wiring import (
     DEVICE_WRAPPERS,
     TRANSPARENT,
@@ -23,16 +23,16 @@ _CHAINS = ("nn.Sequential", *TRANSPARENT, *DEVICE_WRAPPERS)
 _GIVING_TABLES = ("nn.ConcatTable", "nn.ParallelTable")
 
 
-class Flow:
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
-        self._before: dict[Instance, Instance | None] = {}
+class ModuleFlow:
+    def __init__(self, object_map: ObjectMap) -> None:
+        self.object_map = object_map
+        self._before: dict[LuaInstance, LuaInstance | None] = {}
         """The neighbour that gives each module its input, or the first entry of that."""
-        self._joining: set[Instance] = set()
+        self._joining: set[LuaInstance] = set()
         """Graph nodes with several inputs."""
-        self._forked: set[Instance] = set()
+        self._forked: set[LuaInstance] = set()
         """Modules whose input goes to others too."""
-        for module in survey.instances:
+        for module in object_map.instances:
             if module.name == "nn.Sequential":
                 layers = module.children()
                 self._before.update(zip(layers[1:], layers, strict=False))
@@ -41,32 +41,32 @@ class Flow:
             elif module.name == "nn.gModule":
                 self._add_graph(module)
 
-    def _add_graph(self, graph: Instance) -> None:
+    def _add_graph(self, graph: LuaInstance) -> None:
         nodes = graph_nodes(graph)
         readers = Counter(source for data in nodes for source in graph_sources(data))
         for data in nodes:
             layer, sources = data.get("module"), graph_sources(data)
-            if not isinstance(layer, Instance) or not sources:
+            if not isinstance(layer, LuaInstance) or not sources:
                 continue
             first = sources[0].get("module")
-            self._before[layer] = first if isinstance(first, Instance) else None
+            self._before[layer] = first if isinstance(first, LuaInstance) else None
             if len(sources) > 1:
                 self._joining.add(layer)
             if readers[sources[0]] > 1:
                 self._forked.add(layer)
 
-    def feeder(self, module: Instance) -> Instance | None:
+    def feeder(self, module: LuaInstance) -> LuaInstance | None:
         """The layer whose output is this module's input."""
         outer = self._with_same_input(module)[-1]
         return None if outer in self._joining else _last(self._before.get(outer))
 
-    def gets_table(self, module: Instance) -> bool:
+    def gets_table(self, module: LuaInstance) -> bool:
         """Whether its input is put together from several values."""
         outer = self._with_same_input(module)[-1]
         feeder = self.feeder(module)
         return outer in self._joining or bool(feeder and feeder.name in _GIVING_TABLES)
 
-    def is_input_reused(self, module: Instance) -> bool | None:
+    def is_input_reused(self, module: LuaInstance) -> bool | None:
         """Whether another layer reads the memory of this one's input; None if nothing shows it."""
         passers = (module, *filter(shares_its_input, self._upstream(module)))
         if any(m in self._forked for passer in passers for m in self._with_same_input(passer)):
@@ -76,14 +76,14 @@ class Flow:
                 return True
             return False if gives_tensor(maker) else None
         outermost = self._with_same_input(passers[-1])[-1]
-        is_models_input = outermost not in self._before and not self.survey.owner(outermost)
+        is_models_input = outermost not in self._before and not self.object_map.owner(outermost)
         return False if is_models_input else None
 
-    def maker(self, module: Instance) -> Instance | None:
+    def maker(self, module: LuaInstance) -> LuaInstance | None:
         """The layer that owns the memory of this module's first input."""
         return next((m for m in self._upstream(module) if not shares_its_input(m)), None)
 
-    def _upstream(self, module: Instance) -> Iterator[Instance]:
+    def _upstream(self, module: LuaInstance) -> Iterator[LuaInstance]:
         """Back along first inputs, as far as they are the same memory."""
         for _ in range(MAX_DEPTH):
             outer = self._with_same_input(module)[-1]
@@ -96,18 +96,18 @@ class Flow:
             if not shares_its_input(module):
                 return
 
-    def _with_same_input(self, module: Instance) -> list[Instance]:
+    def _with_same_input(self, module: LuaInstance) -> list[LuaInstance]:
         """The module, and the containers that hand it their own input."""
         found = [module]
         while found[-1] not in self._before and len(found) < MAX_DEPTH:
-            outer = self.survey.owner(found[-1])
+            outer = self.object_map.owner(found[-1])
             if outer is None or outer.name not in (*_CHAINS, *_BRANCHING):
                 break
             found.append(outer)
         return found
 
 
-def _last(module: Instance | None) -> Instance | None:
+def _last(module: LuaInstance | None) -> LuaInstance | None:
     for _ in range(MAX_DEPTH):
         if module is None or module.name not in _CHAINS or not module.children():
             break

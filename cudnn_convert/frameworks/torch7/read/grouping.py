@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.core.tensor import Tensor, concatenate
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
 from cudnn_convert.frameworks.torch7.read.cpu_cells import one_cell_state, remembers
-from cudnn_convert.frameworks.torch7.read.sites import resited, site_of
+from cudnn_convert.frameworks.torch7.read.sites import site_of, with_site
 from cudnn_convert.frameworks.torch7.read.wiring import TRANSPARENT, has_own_code, is_inert_dropout
 from cudnn_convert.rnn.stack import Stack
 
-Lookup = Callable[[Instance], Stack | None]
+Lookup = Callable[[LuaInstance], Stack | None]
 """The stack that a child computes, if it has no other use."""
 
 
-def grouped(container: Instance, stack_of: Lookup) -> Stack | None:
+def grouped(container: LuaInstance, stack_of: Lookup) -> Stack | None:
     """The one stack that the container computes, or None. Its site is still a child's."""
     name = container.name
     if name not in (*TRANSPARENT, "nn.Sequencer", "nn.ConcatTable", "nn.Concat", "nn.Sequential"):
@@ -34,12 +35,12 @@ def grouped(container: Instance, stack_of: Lookup) -> Stack | None:
         return inner
     if not site_of(inner).stepwise:
         return None
-    return resited(inner, stepwise=False, sequencer=container, remembers=remembers(container))
+    return with_site(inner, stepwise=False, sequencer=container, remembers=remembers(container))
 
 
-def _sequence(modules: list[Instance], stacks: list[Stack | None]) -> Stack | None:
+def _sequence(modules: list[LuaInstance], stacks: list[Stack | None]) -> Stack | None:
     if len(modules) == 2 and stacks[0] and site_of(stacks[0]).halves:
-        return resited(stacks[0], halves=False) if _joins_features(modules[1]) else None
+        return with_site(stacks[0], halves=False) if _joins_features(modules[1]) else None
     if len(modules) == 2 and stacks[1] and modules[0].name == "nn.ConcatTable" and not stacks[0]:
         return _started(stacks[1], modules[0].children())
     if len(modules) < 3 or stacks[0] or stacks[-1]:
@@ -50,13 +51,13 @@ def _sequence(modules: list[Instance], stacks: list[Stack | None]) -> Stack | No
     site = site_of(inner)
     if all(_reverses(end, site.batch_first) for end in ends) and not site.halves:
         turned = replace(inner, go_backwards=not inner.go_backwards)
-        return resited(turned, tabular=ends[0].name == "nn.ReverseTable")
+        return with_site(turned, tabular=ends[0].name == "nn.ReverseTable")
     if all(map(_swaps_time_and_batch, ends)) and not site.halves and inner.layout == "gemm":
-        return resited(inner, batch_first=not site.batch_first, sequencer=None)
+        return with_site(inner, batch_first=not site.batch_first, sequencer=None)
     return None
 
 
-def _layers(modules: list[Instance], stacks: list[Stack | None]) -> Stack | None:
+def _layers(modules: list[LuaInstance], stacks: list[Stack | None]) -> Stack | None:
     """Like stacks in a row, with nothing but dropout between them."""
     first = stacks[0] if stacks else None
     if first is None or stacks[-1] is None:
@@ -74,7 +75,8 @@ def _layers(modules: list[Instance], stacks: list[Stack | None]) -> Stack | None
             return None
     cells = tuple(layer for stack in layers for layer in stack.layers)
     merged = replace(first, layers=cells, shape=replace(first.shape, num_layers=len(cells)))
-    return resited(merged, dropout=max([site.dropout, *(m.number("p") for m in between)]))
+    dropout = max([site.dropout, *(module.number("p") for module in between)])
+    return with_site(merged, dropout=dropout, **_left_states(layers))
 
 
 def _directions(stacks: list[Stack | None], halves: bool) -> Stack | None:
@@ -85,7 +87,26 @@ def _directions(stacks: list[Stack | None], halves: bool) -> Stack | None:
         return None
     layers = ((*ahead.layers[0], *behind.layers[0]),)
     both = replace(ahead, layers=layers, shape=replace(ahead.shape, bidirectional=True))
-    return resited(both, halves=halves, tabular=site_of(ahead).tabular or site_of(behind).tabular)
+    tabular = site_of(ahead).tabular or site_of(behind).tabular
+    return with_site(both, halves=halves, tabular=tabular, **_left_states([ahead, behind]))
+
+
+def _left_states(stacks: list[Stack]) -> dict[str, Tensor | None]:
+    """Those of the stacks' last call, for the one stack that they make. Zeros fill any gap."""
+
+    def joined(states: list[Tensor | None]) -> Tensor | None:
+        known = [state for state in states if state]
+        if len({(state.dtype, state.shape[1:]) for state in known}) != 1:
+            return None
+        dtype, shape = known[0].dtype, known[0].shape[1:]
+        zeros = (Tensor.full((stack.cell_count, *shape), 0.0, dtype) for stack in stacks)
+        return concatenate([state or zero for state, zero in zip(states, zeros, strict=True)])
+
+    sites = list(map(site_of, stacks))
+    return {
+        "left_h": joined([site.left_h for site in sites]),
+        "left_c": joined([site.left_c for site in sites]),
+    }
 
 
 def _alike(first: Stack, second: Stack) -> bool:
@@ -102,7 +123,7 @@ def _alike(first: Stack, second: Stack) -> bool:
     return plain and traits(first) == traits(second)
 
 
-def _started(stack: Stack, parts: list[Instance]) -> Stack | None:
+def _started(stack: Stack, parts: list[LuaInstance]) -> Stack | None:
     """nn.SeqLSTM behind the table {c0, h0, x} of two constants and the input."""
     names = [part.name for part in parts]
     if names != ["nn.Constant", "nn.Constant", "nn.Identity"] or any(map(has_own_code, parts)):
@@ -110,21 +131,21 @@ def _started(stack: Stack, parts: list[Instance]) -> Stack | None:
     if site_of(stack).module.name != "nn.SeqLSTM" or any(p.get("nInputDim") for p in parts):
         return None
     c, h = (one_cell_state(part.tensor("value", 2)) for part in parts[:2])
-    return resited(stack, initial_h=h, initial_c=c, remembers=False)
+    return with_site(stack, initial_h=h, initial_c=c, remembers=False)
 
 
-def _joins_features(module: Instance) -> bool:
+def _joins_features(module: LuaInstance) -> bool:
     axis = module.get("dimension"), module.get("nInputDims")
     return module.name == "nn.JoinTable" and axis in ((3, None), (3, 3), (2, 2), (-1, None))
 
 
-def _reverses(module: Instance, batch_first: bool) -> bool:
+def _reverses(module: LuaInstance, batch_first: bool) -> bool:
     if module.name == "nn.SeqReverseSequence":
-        return bool(module.get("dim") == 1 + batch_first)
+        return bool(module.get("dim") == (2 if batch_first else 1))
     return module.name in ("nn.ReverseTable", "nn.ReverseSequence") and not batch_first
 
 
-def _swaps_time_and_batch(module: Instance) -> bool:
+def _swaps_time_and_batch(module: LuaInstance) -> bool:
     swaps = [swap.sequence() for swap in module.entries("permutations") if isinstance(swap, Table)]
     is_plain = module.name == "nn.Transpose" and not module.get("numInputDims")
     return is_plain and swaps in ([[1, 2]], [[2, 1]])

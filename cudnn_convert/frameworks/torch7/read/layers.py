@@ -11,8 +11,8 @@ import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT64, Array, cast
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.torch7.file.objects import Instance, View
-from cudnn_convert.frameworks.torch7.read.paths import Survey
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, TensorView
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
 from cudnn_convert.graph.layers import (
     BatchNorm,
     Conv,
@@ -44,28 +44,28 @@ POOLINGS = tuple(
 )
 
 
-def kind_of(module: Instance) -> str:
+def kind_of(module: LuaInstance) -> str:
     """The class without its package, for the two packages whose names mean the same."""
     package, _, kind = module.name.partition(".")
     return kind if package in ("nn", "cudnn") else ""
 
 
-def axes_of(module: Instance) -> str:
+def axes_of(module: LuaInstance) -> str:
     """The letters by which its fields name the axes, in the order of the input's axes."""
     return "THW" if "Volumetric" in module.name else "HW"
 
 
-def per_axis(module: Instance, prefix: str, default: int | None, least: int) -> tuple[int, ...]:
+def per_axis(module: LuaInstance, prefix: str, default: int | None, least: int) -> tuple[int, ...]:
     return tuple(module.integer(prefix + axis, default, least) for axis in axes_of(module))
 
 
-def paddings(module: Instance) -> tuple[int, ...]:
+def paddings(module: LuaInstance) -> tuple[int, ...]:
     if module.flag("padding"):  # early releases had one for all sides
         return (module.integer("padding", least=0),) * len(axes_of(module))
     return per_axis(module, "pad", 0, 0)
 
 
-def convolution_of(module: Instance) -> Conv | ConvTranspose:
+def convolution_of(module: LuaInstance) -> Conv | ConvTranspose:
     kind, on_gpu = kind_of(module), module.name.startswith("cudnn.")
     weight, bias = module.tensor("weight"), module.optional("bias")
     if kind == "TemporalConvolution":
@@ -91,7 +91,7 @@ def convolution_of(module: Instance) -> Conv | ConvTranspose:
     return Conv(weight, bias, strides, pads, dilations, groups)
 
 
-def variance_of(module: Instance) -> Tensor:
+def variance_of(module: LuaInstance) -> Tensor:
     """The first version of batch normalisation kept 1 / sqrt(variance + eps)."""
     inverse = module.optional("running_std")
     if inverse is None or (module.version_number >= 2 and module.view("running_var")):
@@ -105,17 +105,19 @@ def variance_of(module: Instance) -> Tensor:
     return inverse.derive(variance, inverse.shape)
 
 
-def root_offset(module: Instance) -> float:
+def root_offset(module: LuaInstance) -> float:
     """What nn.Sqrt adds first: its eps on a GPU, and nothing on a CPU."""
     output = module.get("output")
-    return module.number("eps", 0) if isinstance(output, View) and output.element.on_gpu else 0
+    return (
+        module.number("eps", 0) if isinstance(output, TensorView) and output.element.on_gpu else 0
+    )
 
 
-def _linear(module: Instance) -> Linear:
+def _linear(module: LuaInstance) -> Linear:
     return Linear(module.tensor("weight", 2), module.optional("bias"))
 
 
-def _embedding(module: Instance) -> Embedding:
+def _embedding(module: LuaInstance) -> Embedding:
     padding_id = module.integer("paddingValue", 0)  # counted from 1; 0 is none
     layer = Embedding(module.tensor("weight", 2))
     if 0 < padding_id <= layer.weight.shape[0]:
@@ -125,7 +127,7 @@ def _embedding(module: Instance) -> Embedding:
     return replace(layer, max_norm=module.number("maxNorm"), norm_type=module.number("normType", 2))
 
 
-def _batch_norm(module: Instance) -> BatchNorm:
+def _batch_norm(module: LuaInstance) -> BatchNorm:
     return BatchNorm(
         module.optional("weight"),
         module.optional("bias"),
@@ -142,7 +144,7 @@ def _with_zero_row(table: Tensor) -> Tensor:
 
 
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var", "running_std")
-_READERS: dict[str, Callable[[Instance], Layer]] = {
+_READERS: dict[str, Callable[[LuaInstance], Layer]] = {
     **dict.fromkeys(("Linear", "LinearNoBias"), _linear),
     **dict.fromkeys(("LookupTable", "LookupTableMaskZero"), _embedding),
     **dict.fromkeys(CONVOLUTIONS, convolution_of),
@@ -154,15 +156,15 @@ _READERS: dict[str, Callable[[Instance], Layer]] = {
 class LayerReader:
     """Reads each module with weights once, for the weights export and the whole model."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._places = survey.places
-        self._layers: dict[Instance, Layer] = {}
+    def __init__(self, object_map: ObjectMap) -> None:
+        self._places = object_map.places
+        self._layers: dict[LuaInstance, Layer] = {}
         self._with_zero_row = functools.cache(_with_zero_row)  # tied tables stay tied
 
-    def knows(self, module: Instance) -> bool:
+    def knows(self, module: LuaInstance) -> bool:
         return kind_of(module) in _READERS
 
-    def read(self, module: Instance) -> Layer:
+    def read(self, module: LuaInstance) -> Layer:
         if module not in self._layers:
             layer, place = _READERS[kind_of(module)](module), self._places[module]
             if isinstance(layer, Embedding) and module.name == "nn.LookupTableMaskZero":

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
-from cudnn_convert.frameworks.torch7.file.objects import NODES, Instance, Node, Table, references
+from cudnn_convert.frameworks.torch7.file.objects import (
+    NODES,
+    LuaInstance,
+    LuaNode,
+    Table,
+    references,
+)
 
 _FIRST_KEYS = {"modules": 0, "forwardnodes": 1, "model": 1, "net": 2}
 _ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwdSeq", "bwdSeq"}
@@ -40,14 +46,14 @@ _SCRATCH_OF_CLASSES = {
 
 
 def is_module(node: object) -> bool:
-    if not isinstance(node, Instance) or node.name.startswith(GRAPH_CLASSES):
+    if not isinstance(node, LuaInstance) or node.name.startswith(GRAPH_CLASSES):
         return False
     return node.name.startswith(_STOCK_PACKAGES) or "output" in node.fields
 
 
-def is_scratch(holder: Node, key: object) -> bool:
+def is_scratch(holder: LuaNode, key: object) -> bool:
     """Whether a module's field of this name only holds what the last call left behind."""
-    name = holder.name if isinstance(holder, Instance) else ""
+    name = holder.name if isinstance(holder, LuaInstance) else ""
     if name and not name.startswith(_STOCK_PACKAGES):  # its `noise` or `_scale` may be a weight
         return isinstance(key, str) and bool(_SCRATCH_OF_ANY_MODULE.fullmatch(key))
     own = any(key in keys for end, keys in _SCRATCH_OF_CLASSES.items() if name.endswith(end))
@@ -55,11 +61,11 @@ def is_scratch(holder: Node, key: object) -> bool:
 
 
 @dataclass(eq=False, slots=True)
-class Place:
+class ObjectPlace:
     """Where a node was met first."""
 
-    node: Node
-    parent: Place | None
+    node: LuaNode
+    parent: ObjectPlace | None
     key: object
     hidden: bool
     """In a per-step or per-GPU copy of a module, or inside a function."""
@@ -71,7 +77,7 @@ class Place:
         keys = [key_text(place.key) for place in (self, *self.ancestors()) if place.parent]
         return ".".join(reversed(keys))
 
-    def ancestors(self) -> Iterator[Place]:
+    def ancestors(self) -> Iterator[ObjectPlace]:
         place = self.parent
         while place:
             yield place
@@ -101,37 +107,37 @@ def entries_in_order(table: Table) -> list[tuple[Any, Any]]:
     return sorted((entry for entry in table.items() if isinstance(entry[1], NODES)), key=rank)
 
 
-class Survey:
+class ObjectMap:
     def __init__(self, root: Any) -> None:
-        self.places: dict[Node, Place] = {}
+        self.places: dict[LuaNode, ObjectPlace] = {}
         """Containers before what they contain, and layers in the order of the data flow."""
-        self.uses: Counter[Instance] = Counter()
+        self.uses: Counter[LuaInstance] = Counter()
         """In how many places each module is used."""
         # Graph nodes and copies wait, so that a module is named by its place under `modules`.
-        self._graph: deque[Place] = deque()
-        self._copies: deque[Place] = deque()
+        self._graph: deque[ObjectPlace] = deque()
+        self._copies: deque[ObjectPlace] = deque()
         if isinstance(root, NODES):
-            self._graph.append(Place(root, None, None, False))
+            self._graph.append(ObjectPlace(root, None, None, False))
         while self._graph or self._copies:
             self._descend((self._graph or self._copies).popleft())
-        self.instances = [node for node in self.places if isinstance(node, Instance)]
+        self.instances = [node for node in self.places if isinstance(node, LuaInstance)]
 
-    def name(self, node: Node) -> str:
+    def name(self, node: LuaNode) -> str:
         return self.places[node].path
 
-    def label(self, module: Instance) -> str:
+    def label(self, module: LuaInstance) -> str:
         """The path and the class, for messages."""
         path = self.name(module) if module in self.places else ""
         return f"{path} ({key_text(module.name)})" if path else key_text(module.name)
 
-    def owner(self, node: Node) -> Instance | None:
+    def owner(self, node: LuaNode) -> LuaInstance | None:
         """The module that holds a node in a field, or in a list in a field."""
         place = self.places[node].parent
         if place and isinstance(place.node, Table):
             place = place.parent
-        return place.node if place and isinstance(place.node, Instance) else None
+        return place.node if place and isinstance(place.node, LuaInstance) else None
 
-    def _descend(self, start: Place) -> None:
+    def _descend(self, start: ObjectPlace) -> None:
         pending = [start]
         while pending:
             place = pending.pop()
@@ -140,25 +146,25 @@ class Survey:
             self.places[place.node] = place
             near = []
             for key, value, hidden in self._neighbours(place):
-                found = Place(value, place, key, hidden or place.hidden, place.depth + 1)
-                if isinstance(value, Instance):
+                found = ObjectPlace(value, place, key, hidden or place.hidden, place.depth + 1)
+                if isinstance(value, LuaInstance):
                     is_alias = key in _ALIASES or place.key == "sharedClones"
                     self.uses[value] += not is_alias
                 if hidden:
                     self._copies.append(found)
-                elif isinstance(value, Instance) and value.name.startswith(GRAPH_CLASSES):
+                elif isinstance(value, LuaInstance) and value.name.startswith(GRAPH_CLASSES):
                     (self._copies if place.hidden else self._graph).append(found)
                 else:
                     near.append(found)
             pending += reversed(near)
 
-    def _neighbours(self, place: Place) -> Iterator[tuple[object, Node, bool]]:
+    def _neighbours(self, place: ObjectPlace) -> Iterator[tuple[object, LuaNode, bool]]:
         node = place.node
-        table = node.fields if isinstance(node, Instance) else node
+        table = node.fields if isinstance(node, LuaInstance) else node
         if isinstance(table, Table):
             holder = place.parent and place.parent.node
             replicas = place.key == "modules" and (
-                isinstance(holder, Instance) and holder.name in _REPLICATING
+                isinstance(holder, LuaInstance) and holder.name in _REPLICATING
             )
             for key, value in entries_in_order(table):
                 yield key, value, key == "sharedClones" or (replicas and key != 1)

@@ -13,7 +13,7 @@ from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.torch7.file.decode import decode
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Storage, Table, View
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Storage, Table, TensorView
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import is_cudnn_rnn
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.layers import kind_of
@@ -26,13 +26,19 @@ from cudnn_convert.frameworks.torch7.read.wiring import has_own_code
 def read(path: Path, facts: Facts) -> Checkpoint:
     document = Torch7File(*decode(map_file(path), str(path)), facts)
     root, modules = document.root, document.modules()
-    noun = "table" if isinstance(root, Table) else "tensor" if isinstance(root, View) else "module"
+    noun = (
+        "table"
+        if isinstance(root, Table)
+        else "tensor"
+        if isinstance(root, TensorView)
+        else "module"
+    )
     checkpoint = Checkpoint(
         path,
         form=f"{noun}, {document.encoding}",
         stacks=document.stacks(),
         tensors={name: view.tensor() for name, view in document.weights.kept.items()},
-        refusals=[why for m, why in document.recurrent.faults.items() if document.is_visible(m)],
+        refusals=[why for m, why in document.recurrent.refusals.items() if document.is_visible(m)],
         gpu_only=_gpu_only(document),
         has_graph=bool(modules),
         other_computation=other_computation(document),
@@ -48,18 +54,18 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if stale := [slot.name for slot in (*document.weights.flat, *document.weights.optimizer)]:
         message = f"optimizer state and flat copies of the parameters: {listed(stale)}"
         checkpoint.export_notes.append(Note("dropped", "", message))
-    if isinstance(root, View) and _is_described_buffer(root, facts):
+    if isinstance(root, TensorView) and _is_described_buffer(root, facts):
         read_buffer(checkpoint, "tensor", checkpoint.tensors.pop("tensor"), facts)
     return checkpoint
 
 
-def _is_described_buffer(view: View, facts: Facts) -> bool:
+def _is_described_buffer(view: TensorView, facts: Facts) -> bool:
     """A module's `weight` that was saved by itself is any vector, unless the user says more."""
     described = any(facts.find("tensor", key) for key in ("cell", "input_size", "hidden_size"))
     return described and bool(view.count) and is_float(view.element.dtype)
 
 
-def _add_layers(checkpoint: Checkpoint, document: Torch7File, modules: list[Instance]) -> None:
+def _add_layers(checkpoint: Checkpoint, document: Torch7File, modules: list[LuaInstance]) -> None:
     for module in modules:
         is_plain = module not in document.recurrent.parts and not has_own_code(module)
         if not is_plain or not document.layers.knows(module):
@@ -77,24 +83,24 @@ def _add_layers(checkpoint: Checkpoint, document: Torch7File, modules: list[Inst
 
 
 def _gpu_only(document: Torch7File) -> list[str]:
-    survey = document.survey
+    object_map = document.object_map
     needy = [
         module
-        for module in survey.instances
+        for module in object_map.instances
         if module.name.startswith("cudnn.")
         or module.name == "nn.DataParallelTable"
         or is_cudnn_rnn(module)
     ]
     visible = [module for module in needy if document.is_visible(module)]
     stacks = document.recurrent.stacks
-    names = [stacks[m].name if m in stacks else survey.label(m) for m in visible]
+    names = [stacks[m].name if m in stacks else object_map.label(m) for m in visible]
     hidden = {module.name for module in needy} - {module.name for module in visible}
     on_gpu = Counter(
-        node.element.class_name("Tensor" if isinstance(node, View) else "Storage")
-        for node, place in survey.places.items()
-        if isinstance(node, View | Storage)
+        node.element.class_name("Tensor" if isinstance(node, TensorView) else "Storage")
+        for node, place in object_map.places.items()
+        if isinstance(node, TensorView | Storage)
         and node.element.on_gpu
-        and not (place.parent and isinstance(place.parent.node, View))
+        and not (place.parent and isinstance(place.parent.node, TensorView))
     )
     tensors = [f"{name} ({counted(count, 'object')})" for name, count in sorted(on_gpu.items())]
     return [*names, *sorted(map(key_text, hidden)), *tensors]

@@ -9,20 +9,20 @@ from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Node
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, LuaNode
 from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell, read_cpu_cell
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import (
     is_cudnn_rnn,
     read_cudnn_rnn,
     skips_input,
 )
-from cudnn_convert.frameworks.torch7.read.flow import Flow
+from cudnn_convert.frameworks.torch7.read.flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.grouping import grouped
-from cudnn_convert.frameworks.torch7.read.paths import Survey
-from cudnn_convert.frameworks.torch7.read.sites import resited, site_of
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
+from cudnn_convert.frameworks.torch7.read.sites import site_of, with_site
 from cudnn_convert.frameworks.torch7.read.wiring import (
     BIDIRECTIONAL_WRAPPERS,
-    Misfit,
+    WrongInput,
     has_own_code,
     overwrites_its_input,
 )
@@ -34,75 +34,77 @@ _RECURRENT_NAME = re.compile(r"LSTM|GRU|RNN|MuFuRu|\.Recurrent$")
 
 
 @dataclass
-class Recurrent:
-    stacks: dict[Instance, Stack] = field(default_factory=dict)
+class RecurrentModules:
+    stacks: dict[LuaInstance, Stack] = field(default_factory=dict)
     """By their sites, in the order of the data flow. Those in hidden copies come last."""
-    faults: dict[Instance, str] = field(default_factory=dict)
+    refusals: dict[LuaInstance, str] = field(default_factory=dict)
     """Why a module that looks recurrent makes no stack."""
-    parts: set[Node] = field(default_factory=set)
+    parts: set[LuaNode] = field(default_factory=set)
     """The sites, and all that lies within them."""
 
 
-def find_recurrent(flow: Flow, facts: Facts) -> Recurrent:
-    found, survey = Recurrent(), flow.survey
-    computed = _cells(flow, facts, found.faults)
+def find_recurrent(flow: ModuleFlow, facts: Facts) -> RecurrentModules:
+    found, object_map = RecurrentModules(), flow.object_map
+    computed = _cells(flow, facts, found.refusals)
     # Children come after their containers, so going backwards groups from the inside out.
-    for module in reversed(survey.instances):
+    for module in reversed(object_map.instances):
         if module not in computed and not has_own_code(module):
-            stack = grouped(module, lambda m: computed.get(m) if survey.uses[m] <= 1 else None)
+            stack = grouped(module, lambda m: computed.get(m) if object_map.uses[m] <= 1 else None)
             if stack:
-                computed[module] = resited(stack, module=module)
+                computed[module] = with_site(stack, module=module)
     names: set[str] = set()
-    for node, place in survey.places.items():
+    for node, place in object_map.places.items():
         holder = place.parent and place.parent.node
         if holder in found.parts and place.key not in added_fields(holder):
             found.parts.add(node)
-        elif isinstance(node, Instance) and node in computed and not _only_wraps(node):
+        elif isinstance(node, LuaInstance) and node in computed and not _only_wraps(node):
             found.parts.add(node)
-            stack = _named(computed[node], survey)
+            stack = _named(computed[node], object_map)
             if not place.hidden:
                 stack = replace(stack, name=unique_name(stack.name, names))
                 names.add(stack.name)
             found.stacks[node] = stack
-    _blame_strangers(survey, found)
+    _blame_strangers(object_map, found)
     return found
 
 
-def _only_wraps(module: Instance) -> bool:
+def _only_wraps(module: LuaInstance) -> bool:
     return module.name == "nn.Sequential" and len(module.children()) == 1
 
 
-def _cells(flow: Flow, facts: Facts, faults: dict[Instance, str]) -> dict[Instance, Stack]:
-    cells: dict[Instance, Stack] = {}
+def _cells(
+    flow: ModuleFlow, facts: Facts, refusals: dict[LuaInstance, str]
+) -> dict[LuaInstance, Stack]:
+    cells: dict[LuaInstance, Stack] = {}
     shared: dict[object, Layers] = {}
     originals: dict[object, StackFacts] = {}
-    survey = flow.survey
-    overwritten = set(map(flow.maker, filter(overwrites_its_input, survey.instances)))
-    for module in survey.instances:
+    object_map = flow.object_map
+    overwritten = set(map(flow.maker, filter(overwrites_its_input, object_map.instances)))
+    for module in object_map.instances:
         on_gpu = is_cudnn_rnn(module)
-        if not on_gpu and (not is_cpu_cell(module) or survey.places[module].hidden):
+        if not on_gpu and (not is_cpu_cell(module) or object_map.places[module].hidden):
             continue
-        name = survey.name(module) or _ROOT_NAME
+        name = object_map.name(module) or _ROOT_NAME
         try:
             if has_own_code(module):
-                raise Misfit("it carries Lua code of its own")
+                raise WrongInput("it carries Lua code of its own")
             if parts := extra_parts(module):
-                raise Misfit(f"it has further parts ({listed(parts)})")
+                raise WrongInput(f"it has further parts ({listed(parts)})")
             about = facts.about(name)
             if on_gpu:  # the copies for other steps and GPUs share the facts of their original
                 kind = module.name, module.get("inputMode"), module.tensor("weight").size
                 original = originals.setdefault(kind, about)
-                about = original if survey.places[module].hidden else about
+                about = original if object_map.places[module].hidden else about
             stack = read_cudnn_rnn(module, about) if on_gpu else read_cpu_cell(module, name)
             if site_of(stack).stepwise and module in overwritten:  # its output is its state
-                raise Misfit("the layer after it changes its state in place")
-        except (Misfit, UnreadableSource) as cause:
+                raise WrongInput("the layer after it changes its state in place")
+        except (WrongInput, UnreadableSource) as cause:
             if on_gpu and isinstance(cause, UnreadableSource):
                 raise
             # Other packages define classes of the same names, which a rewrite can still carry.
-            faults[module] = f"{survey.label(module)} is no known cell: {cause}"
+            refusals[module] = f"{object_map.label(module)} is no known cell: {cause}"
         except Refused as cause:
-            faults[module] = str(cause)
+            refusals[module] = str(cause)
         else:
             skipping = on_gpu and skips_input(module), about.values.get("skip_input_bias")
             key = stack.layout, stack.shape, skipping, _windows(module)
@@ -110,7 +112,7 @@ def _cells(flow: Flow, facts: Facts, faults: dict[Instance, str]) -> dict[Instan
     return cells
 
 
-def _windows(cell: Instance) -> tuple[object, ...]:
+def _windows(cell: LuaInstance) -> tuple[object, ...]:
     """Equal for cells that share all their weights."""
     windows: list[object] = []
     modules, seen = [cell], {cell}
@@ -119,35 +121,37 @@ def _windows(cell: Instance) -> tuple[object, ...]:
         windows += [module.name, *(view and view.window for view in views)]
         inner = [module.get("recurrentModule"), *module.entries("modules")]
         for child in inner:
-            if isinstance(child, Instance) and child not in seen:
+            if isinstance(child, LuaInstance) and child not in seen:
                 seen.add(child)
                 modules.append(child)
     return tuple(windows[1:])
 
 
-def _named(stack: Stack, survey: Survey) -> Stack:
+def _named(stack: Stack, object_map: ObjectMap) -> Stack:
     """Directions that nn.SeqBRNN or its like merge in another way still go by its name."""
     site = site_of(stack)
     module, batch_first = site.module, site.batch_first
-    chain = survey.owner(module) if site.halves else None
-    wrapper = chain and survey.owner(chain)
+    chain = object_map.owner(module) if site.halves else None
+    wrapper = chain and object_map.owner(chain)
     if chain and wrapper and wrapper.name in BIDIRECTIONAL_WRAPPERS:
         module, batch_first = wrapper, any(m.name == "nn.Transpose" for m in chain.children())
-    return replace(stack, name=survey.name(module) or _ROOT_NAME, batch_first=batch_first)
+    return replace(stack, name=object_map.name(module) or _ROOT_NAME, batch_first=batch_first)
 
 
-def _sounds_recurrent(module: Instance) -> bool:
+def _sounds_recurrent(module: LuaInstance) -> bool:
     return bool(_RECURRENT_NAME.search(module.name)) and "output" in module.fields
 
 
-def _blame_strangers(survey: Survey, found: Recurrent) -> None:
+def _blame_strangers(object_map: ObjectMap, found: RecurrentModules) -> None:
     """A class that calls itself recurrent must at least contain a stack that we know."""
-    explained: set[Node] = {*found.stacks, *found.faults}
-    for node, place in reversed(survey.places.items()):
+    explained: set[LuaNode] = {*found.stacks, *found.refusals}
+    for node, place in reversed(object_map.places.items()):
         if place.hidden or (node in found.parts and node not in found.stacks):
             continue
-        if isinstance(node, Instance) and node not in explained and _sounds_recurrent(node):
-            found.faults[node] = f"{survey.label(node)} is a recurrent class that is not known"
+        if isinstance(node, LuaInstance) and node not in explained and _sounds_recurrent(node):
+            found.refusals[node] = (
+                f"{object_map.label(node)} is a recurrent class that is not known"
+            )
             explained.add(node)
         if node in explained and place.parent:
             explained.add(place.parent.node)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.rnn.stack import Stack
 
 
 @dataclass(frozen=True)
-class Site:
-    module: Instance
+class Torch7Site:
+    module: LuaInstance
     """The outermost module that computes just this stack."""
     batch_first: bool = False
     stepwise: bool = False
     """Takes one step a call, so that something around it has to loop."""
-    sequencer: Instance | None = None
+    sequencer: LuaInstance | None = None
     """The loop, where it is one that also takes a table of steps."""
     tabular: bool = False
     """Takes only a table of steps."""
@@ -31,7 +31,7 @@ class Site:
     """(layers * directions, batch, size)"""
     initial_c: Tensor | None = None
     left_h: Tensor | None = None
-    """Likewise, the state that the last call of a module that remembers has left."""
+    """Likewise, the state that its last call left. It counts only if the module remembers."""
     left_c: Tensor | None = None
     dropout: float = 0.0
     """Between layers, in training only."""
@@ -41,10 +41,10 @@ class Site:
         return bool(self.initial_h or self.initial_c)
 
 
-def site_of(stack: Stack) -> Site:
-    assert isinstance(stack.sites, Site)
+def site_of(stack: Stack) -> Torch7Site:
+    assert isinstance(stack.sites, Torch7Site)
     return stack.sites
 
 
-def resited(stack: Stack, **changes: Any) -> Stack:
+def with_site(stack: Stack, **changes: Any) -> Stack:
     return replace(stack, sites=replace(site_of(stack), **changes))

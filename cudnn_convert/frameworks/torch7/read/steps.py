@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read.wiring import (
     MAX_NESTING,
     WIRING,
-    Misfit,
+    WrongInput,
     as_list,
     has_own_code,
     is_inert_dropout,
@@ -32,9 +32,9 @@ _WITH_NUMBER = {"nn.AddConstant": "add", "nn.MulConstant": "multiply"}
 
 
 def recognise_step(
-    module: Instance, hidden: int, two_states: bool
+    module: LuaInstance, hidden: int, two_states: bool
 ) -> tuple[Cell, Variant, CellWeights]:
-    """`module` maps {x, h} to h, or {x, h, c} to {h, c}. Raises `Misfit` for any other cell."""
+    """`module` maps {x, h} to h, or {x, h, c} to {h, c}. Raises `WrongInput` for any other cell."""
     x, previous = Term(), (Term(), Term()) if two_states else (Term(),)
     result = _Tracer(hidden).apply(module, [x, *previous])
     states = tuple(map(_term, as_list(result, 2) if two_states else [result]))
@@ -43,15 +43,15 @@ def recognise_step(
             try:
                 weights = step.equations.build()
             except Refused as cause:
-                raise Misfit(str(cause)) from None
+                raise WrongInput(str(cause)) from None
             if weights.r.shape[1] == hidden:
                 return step.equations.cell, step.equations.variant, weights
-    raise Misfit("its equations are not those of a known cell")
+    raise WrongInput("its equations are not those of a known cell")
 
 
 def _term(value: Any) -> Term:
     if not isinstance(value, Term):
-        raise Misfit("it passes a table where a tensor is expected")
+        raise WrongInput("it passes a table where a tensor is expected")
     return value
 
 
@@ -59,18 +59,18 @@ class _Tracer:
     def __init__(self, hidden: int) -> None:
         self.hidden, self.modules, self.depth = hidden, 0, 0
 
-    def apply(self, module: Instance, x: Any) -> Any:
+    def apply(self, module: LuaInstance, x: Any) -> Any:
         self.modules, self.depth = self.modules + 1, self.depth + 1
         if self.modules > _MAX_MODULES or self.depth > MAX_NESTING:
-            raise Misfit("it is far larger than a cell")
+            raise WrongInput("it is far larger than a cell")
         if has_own_code(module):
-            raise Misfit(f"its {module.name} carries Lua code of its own")
+            raise WrongInput(f"its {module.name} carries Lua code of its own")
         wire = WIRING.get(module.name)
         y = wire(self.apply, module, x) if wire else self._compute(module, x)
         self.depth -= 1
         return y
 
-    def _compute(self, module: Instance, x: Any) -> Any:
+    def _compute(self, module: LuaInstance, x: Any) -> Any:
         name = module.name
         if is_inert_dropout(module):
             return x
@@ -104,7 +104,7 @@ class _Tracer:
                 return Term("blocks", tuple(_block(x, Cut(at, parts=count)) for at in range(count)))
         if name == "nn.SplitTable" and x.kind == "blocks" and _on_blocks(module):
             return list(x.operands)
-        raise Misfit(f"it holds a {name}")
+        raise WrongInput(f"it holds a {name}")
 
 
 def _block(x: Term, cut: Cut, may_be_sum: bool = True) -> Term:
@@ -116,9 +116,9 @@ def _block(x: Term, cut: Cut, may_be_sum: bool = True) -> Term:
     return Term("slice", (x,), cut=cut)
 
 
-def _on_features(join: Instance) -> bool:
+def _on_features(join: LuaInstance) -> bool:
     return (join.get("dimension"), join.get("nInputDims")) in ((2, None), (1, 1), (-1, None))
 
 
-def _on_blocks(split: Instance) -> bool:
+def _on_blocks(split: LuaInstance) -> bool:
     return (split.get("dimension"), split.get("nInputDims")) in ((2, None), (1, 2))

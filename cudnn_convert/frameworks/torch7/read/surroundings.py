@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.sites import site_of
 from cudnn_convert.frameworks.torch7.read.wiring import (
@@ -37,7 +37,7 @@ def around(stack: Stack, document: Torch7File) -> Iterator[str]:
 
 
 def other_computation(document: Torch7File) -> list[str]:
-    parts, label = document.recurrent.parts, document.survey.label
+    parts, label = document.recurrent.parts, document.object_map.label
     outside = [m for m in document.modules() if m not in parts and "Criterion" not in m.name]
     # Layers say more to a reader than the containers around them, so they come first.
     active = sorted(filter(_computes, outside), key=lambda module: "modules" in module.fields)
@@ -45,12 +45,12 @@ def other_computation(document: Torch7File) -> list[str]:
     return [*extras, *map(label, active)]
 
 
-def _computes(module: Instance) -> bool:
+def _computes(module: LuaInstance) -> bool:
     if module.name in _CHAINS and not has_own_code(module):  # it feeds one layer to the next
         return sum(not _is_inert(layer) for layer in module.children()) > 1
     return not _is_inert(module) and (module.name not in _CHANGING_NOTHING or has_own_code(module))
 
 
-def _is_inert(module: Instance) -> bool:
+def _is_inert(module: LuaInstance) -> bool:
     passes_on = module.name in ("nn.Identity", "nn.Contiguous") or is_inert_dropout(module)
     return passes_on and not has_own_code(module)

@@ -7,11 +7,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from cudnn_convert.core.names import unique_name
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Node, Table, View
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, LuaNode, Table, TensorView
 from cudnn_convert.frameworks.torch7.read.paths import (
     GRAPH_CLASSES,
-    Place,
-    Survey,
+    ObjectMap,
+    ObjectPlace,
     entries_in_order,
     is_module,
     is_scratch,
@@ -24,42 +24,42 @@ _TRAINED = ("weight", "bias", "weightO")
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorField:
     """A field that holds a tensor."""
 
     name: str
     table: Table
     key: object
-    view: View
+    view: TensorView
 
 
 @dataclass
-class Weights:
-    kept: dict[str, View] = field(default_factory=dict)
-    optimizer: list[Slot] = field(default_factory=list)
-    flat: list[Slot] = field(default_factory=list)
+class SortedTensors:
+    kept: dict[str, TensorView] = field(default_factory=dict)
+    optimizer: list[TensorField] = field(default_factory=list)
+    flat: list[TensorField] = field(default_factory=list)
     """Vectors beside the model that follow the order of `getParameters()`."""
 
 
-def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
-    found, roles = Weights(), dict[Node, str]()
-    flat_sizes = _flat_sizes(survey)
-    has_model = any(map(is_module, survey.instances))
-    for node, place in survey.places.items():
+def sort_tensors(object_map: ObjectMap, in_stacks: Container[LuaNode]) -> SortedTensors:
+    found, roles = SortedTensors(), dict[LuaNode, str]()
+    flat_sizes = _flat_sizes(object_map)
+    has_model = any(map(is_module, object_map.instances))
+    for node, place in object_map.places.items():
         role = roles[node] = _role(place, roles[place.parent.node] if place.parent else "data")
-        table = node.fields if isinstance(node, Instance) else node
-        if isinstance(node, View) and node.count and not place.parent:
+        table = node.fields if isinstance(node, LuaInstance) else node
+        if isinstance(node, TensorView) and node.count and not place.parent:
             found.kept["tensor"] = node
         if place.hidden or role == "scratch" or not isinstance(table, Table):
             continue
         for key, view in entries_in_order(table):
-            if not isinstance(view, View) or not view.count:
+            if not isinstance(view, TensorView) or not view.count:
                 continue
             if node in in_stacks and key not in added_fields(node):
                 continue
             if role == "module" and is_scratch(node, key):
                 continue
-            slot = Slot(place.below(key), table, key, view)
+            slot = TensorField(place.below(key), table, key, view)
             if role != "module" and len(view.size) == 1 and view.count in flat_sizes:
                 found.flat.append(slot)
             elif role == "optimizer" and has_model:
@@ -69,9 +69,9 @@ def sort_tensors(survey: Survey, in_stacks: Container[Node]) -> Weights:
     return found
 
 
-def _role(place: Place, outer: str) -> str:
+def _role(place: ObjectPlace, outer: str) -> str:
     node = place.node
-    if isinstance(node, Instance) and node.name.startswith(GRAPH_CLASSES):
+    if isinstance(node, LuaInstance) and node.name.startswith(GRAPH_CLASSES):
         return "scratch"
     if is_module(node):
         return "module"
@@ -82,15 +82,15 @@ def _role(place: Place, outer: str) -> str:
     return "optimizer" if outer == "data" and (named_so or looks_so) else outer
 
 
-def _flat_sizes(survey: Survey) -> set[int]:
+def _flat_sizes(object_map: ObjectMap) -> set[int]:
     """The lengths that a vector of all parameters can have, for each model and for all."""
     sizes: set[int] = set()
-    models: dict[Node, Node | None] = {}
-    windows: dict[Node | None, dict[object, int]] = {}
-    for node, place in survey.places.items():
+    models: dict[LuaNode, LuaNode | None] = {}
+    windows: dict[LuaNode | None, dict[object, int]] = {}
+    for node, place in object_map.places.items():
         model = models[place.parent.node] if place.parent else None
         model = models[node] = node if model is None and is_module(node) else model
-        if isinstance(node, Instance) and not place.hidden:
+        if isinstance(node, LuaInstance) and not place.hidden:
             for view in filter(None, map(node.view, _TRAINED)):
                 for scope in (model, None):
                     windows.setdefault(scope, {})[view.window] = view.count

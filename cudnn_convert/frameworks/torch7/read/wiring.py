@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import Any, TypeAlias
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Table, View
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table, TensorView
 
-Apply: TypeAlias = Callable[[Instance, Any], Any]
+Apply: TypeAlias = Callable[[LuaInstance, Any], Any]
 
 MAX_NESTING = 100
 """Of containers, where they are followed by recursion."""
@@ -31,46 +31,46 @@ _FORWARD_METHODS = (
 )
 
 
-class Misfit(Exception):
+class WrongInput(Exception):
     """A module cannot take the value that it was given."""
 
 
 def as_list(value: Any, count: int | None = None) -> list[Any]:
     if not isinstance(value, list) or not value or count not in (None, len(value)):
-        raise Misfit(f"it takes a table of {count or 'several'} inputs")
+        raise WrongInput(f"it takes a table of {count or 'several'} inputs")
     return value
 
 
-def has_own_code(module: Instance) -> bool:
+def has_own_code(module: LuaInstance) -> bool:
     """Whether a function stored in the module stands in for its class's."""
     keeps_training = "evaluate" in module.fields and module.flag("train")
     return keeps_training or any(key in module.fields for key in _FORWARD_METHODS)
 
 
-def is_inert_dropout(module: Instance) -> bool:
+def is_inert_dropout(module: LuaInstance) -> bool:
     """The first version of dropout scales at inference, not in training."""
     if module.name != "nn.Dropout" or module.flag("stochastic_inference"):
         return False
     return module.flag("v2") or module.get("p") == 0
 
 
-def _works_in_place(module: Instance) -> bool:
+def _works_in_place(module: LuaInstance) -> bool:
     """cudnn.convert leaves the field in two classes that ignore it."""
     return module.flag("inplace") and module.name not in ("nn.Tanh", "nn.Sigmoid")
 
 
-def overwrites_its_input(module: Instance) -> bool:
+def overwrites_its_input(module: LuaInstance) -> bool:
     return _works_in_place(module) and not is_inert_dropout(module)
 
 
-def shares_its_input(module: Instance) -> bool:
+def shares_its_input(module: LuaInstance) -> bool:
     """Whether its output lies in the memory of its input."""
     # nn.Copy replaces its own code where there is no type to change.
     skips_copying = module.name == "nn.Copy" and has_own_code(module)
     return module.name in _SHARING or _works_in_place(module) or skips_copying
 
 
-def gives_tensor(module: Instance) -> bool:
+def gives_tensor(module: LuaInstance) -> bool:
     """Whether its output is known to be one tensor, and not a table."""
     name = module.name
     if not name.startswith(("nn.", "cudnn.")) or has_own_code(module) or name in _PASSING_TABLES:
@@ -78,10 +78,10 @@ def gives_tensor(module: Instance) -> bool:
     if name in _TENSOR_FROM_PARTS:
         return True
     is_leaf = "modules" not in module.fields and "module" not in module.fields
-    return is_leaf and isinstance(module.get("output"), View) and not name.endswith("Table")
+    return is_leaf and isinstance(module.get("output"), TensorView) and not name.endswith("Table")
 
 
-def graph_nodes(graph: Instance) -> list[Table]:
+def graph_nodes(graph: LuaInstance) -> list[Table]:
     """The data of an nn.gModule's nodes, each after those that feed it."""
     return [_data(graph, node) for node in graph.entries("forwardnodes")]
 
@@ -92,19 +92,19 @@ def graph_sources(data: Table) -> list[Table]:
     return [source for source in found if isinstance(source, Table)]
 
 
-def graph_entry(graph: Instance) -> Table:
+def graph_entry(graph: LuaInstance) -> Table:
     return _data(graph, graph.get("innode"))
 
 
-def _data(graph: Instance, node: object) -> Table:
-    data = node.get("data") if isinstance(node, Instance) else None
+def _data(graph: LuaInstance, node: object) -> Table:
+    data = node.get("data") if isinstance(node, LuaInstance) else None
     if not isinstance(data, Table):
         raise graph.damaged("a node has no data")
     return data
 
 
 def run_graph(
-    apply: Apply, graph: Instance, x: Any, table: Callable[[Any, int], Any] = as_list
+    apply: Apply, graph: LuaInstance, x: Any, table: Callable[[Any, int], Any] = as_list
 ) -> Any:
     """`table` turns what a node splits into a list of so many values."""
     entry, values = graph_entry(graph), dict[Table, Any]()
@@ -118,7 +118,7 @@ def run_graph(
             value = x
         if data.get("selectindex"):
             value = _entry(value, data["selectindex"])
-        elif isinstance(data.get("module"), Instance):
+        elif isinstance(data.get("module"), LuaInstance):
             value = apply(data["module"], value)
         if isinstance(parts := data.get("nSplitOutputs"), float) and 0 < parts <= len(nodes):
             value = table(value, int(parts))
@@ -129,20 +129,25 @@ def run_graph(
     return values[last]
 
 
+def python_index(index: int) -> int:
+    """Lua counts from 1, and like Python from -1 at the end."""
+    return index - 1 if index > 0 else index
+
+
 def _entry(x: Any, index: object) -> Any:
     values = as_list(x)
     if not isinstance(index, int | float) or index % 1 or not 1 <= abs(index) <= len(values):
-        raise Misfit(f"a table of {len(values)} has no entry {index!r}")
-    return values[int(index) - (index > 0)]
+        raise WrongInput(f"a table of {len(values)} has no entry {index!r}")
+    return values[python_index(int(index))]
 
 
-def sequential(apply: Apply, module: Instance, x: Any) -> Any:
+def sequential(apply: Apply, module: LuaInstance, x: Any) -> Any:
     for layer in module.children():
         x = apply(layer, x)
     return x
 
 
-def unchained(module: Instance, whole: Container[Instance]) -> list[Instance]:
+def unchained(module: LuaInstance, whole: Container[LuaInstance]) -> list[LuaInstance]:
     """The modules that it calls in a row. Those in `whole` are not taken apart."""
     layers, pending, opened = [], [module], set()
     while pending:
@@ -156,12 +161,12 @@ def unchained(module: Instance, whole: Container[Instance]) -> list[Instance]:
     return layers
 
 
-def _parallel(apply: Apply, module: Instance, x: Any) -> Any:
+def _parallel(apply: Apply, module: LuaInstance, x: Any) -> Any:
     layers = module.children()
     return [apply(layer, _entry(x, index)) for index, layer in enumerate(layers, 1)]
 
 
-def _narrow(_: Apply, module: Instance, x: Any) -> Any:
+def _narrow(_: Apply, module: LuaInstance, x: Any) -> Any:
     start = module.integer("offset", least=1) - 1
     return as_list(x)[start : start + module.integer("length", 1, least=1)]
 
@@ -172,7 +177,7 @@ def flattened(x: Any) -> list[Any]:
     while pending:
         value, visits = pending.pop(), visits + 1
         if visits > 100_000:
-            raise Misfit("its tables hold too many values")
+            raise WrongInput("its tables hold too many values")
         if isinstance(value, list):
             pending += reversed(value)
         else:
@@ -180,12 +185,12 @@ def flattened(x: Any) -> list[Any]:
     return values
 
 
-def _zip(_: Apply, __: Instance, x: Any) -> Any:
+def _zip(_: Apply, __: LuaInstance, x: Any) -> Any:
     count = len(as_list(as_list(x)[0]))
     return [list(row) for row in zip(*(as_list(column, count) for column in x), strict=True)]
 
 
-def _decorator(apply: Apply, module: Instance, x: Any) -> Any:
+def _decorator(apply: Apply, module: LuaInstance, x: Any) -> Any:
     return apply(module.child(), x)
 
 
@@ -197,7 +202,7 @@ TRANSPARENT = (
 )
 """These compute what their one child does."""
 
-WIRING: dict[str, Callable[[Apply, Instance, Any], Any]] = {
+WIRING: dict[str, Callable[[Apply, LuaInstance, Any], Any]] = {
     "nn.Sequential": sequential,
     "nn.gModule": run_graph,
     "nn.ConcatTable": lambda apply, module, x: [apply(layer, x) for layer in module.children()],

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from cudnn_convert.frameworks.torch7.file.objects import NODES, Instance
+from cudnn_convert.frameworks.torch7.file.objects import NODES, LuaInstance
 from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import has_stock_class, is_cudnn_rnn
-from cudnn_convert.frameworks.torch7.read.paths import Survey, is_module, is_scratch, key_text
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap, is_module, is_scratch, key_text
 from cudnn_convert.frameworks.torch7.read.wiring import DEVICE_WRAPPERS, TRANSPARENT
 from cudnn_convert.frameworks.torch7.rewrite.edits import Edits
 from cudnn_convert.frameworks.torch7.rewrite.replacement import factory_for
@@ -45,7 +45,7 @@ _STOCK_FIELDS = frozenset(f"{_OF_MODULES} {_OF_CUDNN} {_OF_CELLS} {_OF_DEVICE_WR
 
 def added_fields(module: object) -> dict[Any, Any]:
     """The fields of a recurrent module or a plain container that its class does not make."""
-    if not isinstance(module, Instance):
+    if not isinstance(module, LuaInstance):
         return {}
     if not (module.name in _CONTAINERS or is_cudnn_rnn(module) or is_cpu_cell(module)):
         return {}
@@ -56,7 +56,7 @@ def added_fields(module: object) -> dict[Any, Any]:
     }
 
 
-def extra_parts(cell: Instance) -> list[str]:
+def extra_parts(cell: LuaInstance) -> list[str]:
     """Trained tensors and layers that the class whose fields it has would not use."""
     added = added_fields(cell)
     gradients = {str(key).lower().replace("_", "") for key in cell.fields}
@@ -71,7 +71,9 @@ def extra_parts(cell: Instance) -> list[str]:
     return sorted(map(key_text, parts))
 
 
-def fields_to_keep(module: Instance, survey: Survey, stack_parts: set[Any]) -> dict[Any, Any]:
+def fields_to_keep(
+    module: LuaInstance, object_map: ObjectMap, stack_parts: set[Any]
+) -> dict[Any, Any]:
     """The added fields, without further names for the modules inside a stack."""
     return {
         key: value
@@ -80,15 +82,15 @@ def fields_to_keep(module: Instance, survey: Survey, stack_parts: set[Any]) -> d
             is_module(value)
             and value in stack_parts
             and module in stack_parts
-            and any(place.node is module for place in survey.places[value].ancestors())
+            and any(place.node is module for place in object_map.places[value].ancestors())
         )
     }
 
 
-def keep_added_fields(edits: Edits, survey: Survey, stack_parts: set[Any]) -> None:
+def keep_added_fields(edits: Edits, object_map: ObjectMap, stack_parts: set[Any]) -> None:
     """Puts them on each replacement, where Lua code will look for them."""
     for old, new in edits.replaced.items():
-        if added := fields_to_keep(old, survey, stack_parts):
-            if new in survey.places:  # a module that was unwrapped has fields of its own
+        if added := fields_to_keep(old, object_map, stack_parts):
+            if new in object_map.places:  # a module that was unwrapped has fields of its own
                 new = edits.replaced[old] = factory_for(old).sequential(new)
             new.fields.update(added)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from cudnn_convert.containers.limits import MAX_DEPTH
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance, View
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, TensorView
 from cudnn_convert.frameworks.torch7.read import layers
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
-from cudnn_convert.frameworks.torch7.read.flow import Flow
+from cudnn_convert.frameworks.torch7.read.flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.layers import kind_of
 from cudnn_convert.frameworks.torch7.read.wiring import has_own_code
 from cudnn_convert.frameworks.torch7.rewrite import cudnn_pooling
@@ -36,11 +36,11 @@ _MODES = {
 _GIVING_ROWS = ("Linear", "LinearNoBias", "BatchNormalization")
 
 
-def _nn_name(module: Instance) -> str:
+def _nn_name(module: LuaInstance) -> str:
     return f"nn.{kind_of(module)}"
 
 
-def _temporal_convolution(module: Instance, __: Torch7File) -> Instance:
+def _temporal_convolution(module: LuaInstance, __: Torch7File) -> LuaInstance:
     found, make = layers.convolution_of(module), factory_for(module)
     spatial = dict.fromkeys(("kH", "dH", "padW", "padH", "nInputPlane", "nOutputPlane"))
     outputs, _, width = found.weight.shape
@@ -51,7 +51,7 @@ def _temporal_convolution(module: Instance, __: Torch7File) -> Instance:
     return make.chain(*make.padding(1, module.integer("padH", 0, 0), 2), convolution)
 
 
-def _convolution(module: Instance, _: Torch7File) -> Instance:
+def _convolution(module: LuaInstance, _: Torch7File) -> LuaInstance:
     found, make = layers.convolution_of(module), factory_for(module)
     fields = window_fields(module)
     scratch = ("finput", "fgradInput", "ones") if isinstance(found, ConvTranspose) else ()
@@ -73,7 +73,7 @@ def _convolution(module: Instance, _: Torch7File) -> Instance:
     return make.sequential(make.each(*branches), make.join(1, 3))
 
 
-def _part(module: Instance, view: View, group: int, groups: int) -> View:
+def _part(module: LuaInstance, view: TensorView, group: int, groups: int) -> TensorView:
     """One group's rows, on the same storage."""
     rows, rest = divmod(view.size[0], groups)
     if rest:
@@ -82,11 +82,11 @@ def _part(module: Instance, view: View, group: int, groups: int) -> View:
     return replace(view, size=(rows, *view.size[1:]), offset=offset)
 
 
-def _batch_norm(module: Instance, _: Torch7File) -> Instance:
+def _batch_norm(module: LuaInstance, _: Torch7File) -> LuaInstance:
     return recast_batch_norm(module, _nn_name(module))
 
 
-def check_settings(module: Instance) -> None:
+def check_settings(module: LuaInstance) -> None:
     """Refuses a cudnn layer that does not compute what its class's name says."""
     kind = kind_of(module)
     if kind in _MODES and module.get("mode") not in (None, _MODES[kind]):
@@ -96,19 +96,19 @@ def check_settings(module: Instance) -> None:
         raise Refused("has the algorithm of another class")
 
 
-def _relu(module: Instance, _: Torch7File) -> Instance:
+def _relu(module: LuaInstance, _: Torch7File) -> LuaInstance:
     return recast(module, "nn.ReLU", threshold=0, val=0, inplace=module.flag("inplace"))
 
 
-def _clipped_relu(module: Instance, _: Torch7File) -> Instance:
+def _clipped_relu(module: LuaInstance, _: Torch7File) -> LuaInstance:
     return recast(module, "nn.HardTanh", min_val=0, max_val=module.number("ceiling"))
 
 
-def _same(module: Instance, _: Torch7File) -> Instance:
+def _same(module: LuaInstance, _: Torch7File) -> LuaInstance:
     return recast(module, _nn_name(module), inplace=None)
 
 
-def _squashing(module: Instance, document: Torch7File) -> Instance:
+def _squashing(module: LuaInstance, document: Torch7File) -> LuaInstance:
     """nn.Tanh and nn.Sigmoid cannot work in place, which matters if the input is read again."""
     if module.flag("inplace") and document.is_visible(module):
         reused = document.flow.is_input_reused(module)
@@ -121,7 +121,7 @@ def _squashing(module: Instance, document: Torch7File) -> Instance:
     return _same(module, document)
 
 
-def _softmax(module: Instance, document: Torch7File) -> Instance:
+def _softmax(module: LuaInstance, document: Torch7File) -> LuaInstance:
     """cudnn normalises a whole sample and nn only its channels, so the sample becomes one row."""
     plain, make = _same(module, document), factory_for(module)
     if _gets_rows(module, document.flow):
@@ -143,11 +143,11 @@ def _softmax(module: Instance, document: Torch7File) -> Instance:
     return make.merge("nn.CAddTable", make.zeros(), make.sequential(*batching, rows, plain))
 
 
-def _gets_rows(module: Instance, flow: Flow) -> bool:
+def _gets_rows(module: LuaInstance, flow: ModuleFlow) -> bool:
     """Whether the layers before it can give nothing but a vector or a matrix."""
     for _ in range(MAX_DEPTH):
         feeder = flow.feeder(module)
-        if feeder is None or has_own_code(feeder) or flow.survey.uses[module] > 1:
+        if feeder is None or has_own_code(feeder) or flow.object_map.uses[module] > 1:
             return False
         kind = kind_of(feeder)
         if kind not in _KEEPING_SHAPE:
@@ -157,13 +157,13 @@ def _gets_rows(module: Instance, flow: Flow) -> bool:
     return False
 
 
-def _response_norm(module: Instance, _: Torch7File) -> Instance:
+def _response_norm(module: LuaInstance, _: Torch7File) -> LuaInstance:
     if module.integer("size") % 2 == 0:
         raise Refused("has a window of even size, which nn cannot centre")
     return recast(module, _nn_name(module), k=module.number("K", module.get("k")), K=None)
 
 
-def _batch_brnn(module: Instance, _: Torch7File) -> Instance:
+def _batch_brnn(module: LuaInstance, _: Torch7File) -> LuaInstance:
     """Its class resizes two views at each call to fold time into the batch, as nn.Bottle does."""
     modules, make = module.children(), factory_for(module)
     if modules[:1] != [module.get("view_in")] or module.get("view_out") not in modules[1:]:
@@ -173,7 +173,7 @@ def _batch_brnn(module: Instance, _: Torch7File) -> Instance:
 
 
 BATCH_BRNNS = ("BatchBRNN", "BatchBRNNReLU")
-REPLACEMENTS: dict[str, Callable[[Instance, Torch7File], Instance]] = {
+REPLACEMENTS: dict[str, Callable[[LuaInstance, Torch7File], LuaInstance]] = {
     **dict.fromkeys(set(layers.CONVOLUTIONS) - {"SpatialConvolutionMM"}, _convolution),
     "TemporalConvolution": _temporal_convolution,
     **dict.fromkeys(layers.BATCH_NORMS, _batch_norm),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read.layers import kind_of, paddings, per_axis
 from cudnn_convert.frameworks.torch7.rewrite.replacement import (
     factory_for,
@@ -17,12 +17,12 @@ from cudnn_convert.frameworks.torch7.rewrite.replacement import (
 )
 
 
-def depends_on_size(module: Instance) -> bool:
+def depends_on_size(module: LuaInstance) -> bool:
     """Whether some size of input gives a last window for which cuDNN documents no result."""
     return may_overhang(module) if "Average" in module.name else may_start_in_padding(module)
 
 
-def is_undefined_at(module: Instance, sizes: Sequence[int | None]) -> bool:
+def is_undefined_at(module: LuaInstance, sizes: Sequence[int | None]) -> bool:
     """For an input whose last axes have these sizes. None is a free axis, so any size."""
     if not depends_on_size(module):
         return False
@@ -35,7 +35,7 @@ def is_undefined_at(module: Instance, sizes: Sequence[int | None]) -> bool:
     return False
 
 
-def on_cpu(module: Instance) -> Instance:
+def on_cpu(module: LuaInstance) -> LuaInstance:
     if is_undefined_at(module, sizes := last_input_size(module)[2:]):
         raise Refused(f"has a last window that overhangs its input of size {list(sizes)}")
     plain = _plain(module)
@@ -48,7 +48,7 @@ def on_cpu(module: Instance) -> Instance:
     return make.merge("nn.CAddTable", plain, make.sequential(*_padded(module), sizer, make.zeros()))
 
 
-def _plain(module: Instance) -> Instance:
+def _plain(module: LuaInstance) -> LuaInstance:
     name, fields = f"nn.{kind_of(module)}", window_fields(module)
     if "Max" in name:
         return recast(module, name, **fields)
@@ -60,7 +60,7 @@ def _plain(module: Instance) -> Instance:
     return recast(module, name, **fields)
 
 
-def _padded(module: Instance) -> list[Instance]:
+def _padded(module: LuaInstance) -> list[LuaInstance]:
     make, pads = factory_for(module), paddings(module)
     return [
         end for axis, pad in enumerate(pads, 2) for end in make.padding(axis, pad, len(pads) + 1)

@@ -15,11 +15,11 @@ from cudnn_convert.frameworks.torch7.file.objects import (
     NODES,
     TENSOR_CLASSES,
     Element,
-    Instance,
-    Node,
+    LuaInstance,
+    LuaNode,
     Storage,
     Table,
-    View,
+    TensorView,
 )
 
 _TYPE_FIELDS = ("_type", "typeStr", "tensortype")
@@ -29,9 +29,9 @@ _TYPE_FIELDS = ("_type", "typeStr", "tensortype")
 class Edits:
     """An overlay on the source's objects, which stay as they are."""
 
-    retype: Callable[[Element, Node], Element]
+    retype: Callable[[Element, LuaNode], Element]
     """The new type of a tensor or storage, or of the module whose fields are this table."""
-    replaced: dict[Instance, Instance] = field(default_factory=dict)
+    replaced: dict[LuaInstance, LuaInstance] = field(default_factory=dict)
     """By identity, so along every path. A replacement may contain objects of the source."""
     fields: dict[Table, dict[Any, Any]] = field(default_factory=lambda: defaultdict(dict))
     """New values; None removes the field."""
@@ -39,7 +39,7 @@ class Edits:
 
     def resolve(self, value: Any) -> Any:
         for _ in range(len(self.replaced) + 1):
-            if not isinstance(value, Instance) or value not in self.replaced:
+            if not isinstance(value, LuaInstance) or value not in self.replaced:
                 return value
             value = self.replaced[value]
         raise value.damaged("it contains itself")
@@ -58,8 +58,8 @@ class Copy:
 
     def __init__(self, root: Any, edits: Edits) -> None:
         self._edits = edits
-        self.copies: dict[Node, Any] = {}
-        self._unfilled: list[Node] = []
+        self.copies: dict[LuaNode, Any] = {}
+        self._unfilled: list[LuaNode] = []
         self.root = self._copy(root)
         while self._unfilled:
             self._fill(self._unfilled.pop())
@@ -73,11 +73,11 @@ class Copy:
             self._unfilled.append(node)
         return self.copies[node]
 
-    def _fill(self, node: Node) -> None:
+    def _fill(self, node: LuaNode) -> None:
         copy = self.copies[node]
         if isinstance(node, Table):
             copy.update((self._copy(k), self._copy(v)) for k, v in self._edits.entries(node))
-        elif isinstance(node, View):
+        elif isinstance(node, TensorView):
             copy.element = self._edits.retype(node.element, node.storage or node)
             copy.storage = self._copy(node.storage)
         elif isinstance(node, Storage):
@@ -89,11 +89,11 @@ class Copy:
 
     def trim(self, abandoned: Iterable[Storage]) -> None:
         """Cuts from these storages what no tensor covers any more: the remapped weights."""
-        views: dict[Storage, list[View]] = {
+        views: dict[Storage, list[TensorView]] = {
             self.copies[storage]: [] for storage in abandoned if storage in self.copies
         }
         for copy in self.copies.values():
-            if isinstance(copy, View) and copy.storage in views:
+            if isinstance(copy, TensorView) and copy.storage in views:
                 views[copy.storage].append(copy)
             elif isinstance(copy, Table):
                 for value in copy.values():
@@ -103,7 +103,7 @@ class Copy:
             _trim(storage, users)
 
 
-def _trim(storage: Storage, views: list[View]) -> None:
+def _trim(storage: Storage, views: list[TensorView]) -> None:
     spans = [span for view in views if (span := view.span())]
     if not spans or len(spans) < len(views):
         return

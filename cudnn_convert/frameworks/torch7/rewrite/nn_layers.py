@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read import layers
-from cudnn_convert.frameworks.torch7.read.flow import Flow
+from cudnn_convert.frameworks.torch7.read.flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.layers import axes_of, kind_of, paddings
-from cudnn_convert.frameworks.torch7.read.paths import Survey
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
 from cudnn_convert.frameworks.torch7.read.wiring import has_own_code, overwrites_its_input
 from cudnn_convert.frameworks.torch7.rewrite.replacement import (
     may_overhang,
@@ -25,13 +25,13 @@ _POINTWISE = ("ReLU", "Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax")
 _GIVING_CONTIGUOUS = ("Linear", *layers.CONVOLUTIONS, *layers.BATCH_NORMS, *layers.POOLINGS)
 
 
-def on_cudnn(module: Instance, flow: Flow) -> Instance | None:
+def on_cudnn(module: LuaInstance, flow: ModuleFlow) -> LuaInstance | None:
     """None for a module that stays in nn, which runs on a GPU too."""
     if not module.name.startswith("nn.") or has_own_code(module):
         return None
     kind = kind_of(module)
     if kind == "Sequential":
-        return _padded_temporal_convolution(module, flow.survey)
+        return _padded_temporal_convolution(module, flow.object_map)
     if kind in layers.CONVOLUTIONS and module.view("weight") and "Dilated" not in kind:
         return _temporal_convolution(module, 0) if "Temporal" in kind else _convolution(module)
     if kind in layers.BATCH_NORMS:
@@ -56,17 +56,17 @@ def on_cudnn(module: Instance, flow: Flow) -> Instance | None:
     return None
 
 
-def _window_fields(module: Instance) -> dict[str, Any]:
+def _window_fields(module: LuaInstance) -> dict[str, Any]:
     return {**window_fields(module), "iSize": longs(*[0] * (2 + len(axes_of(module))))}
 
 
-def _convolution(module: Instance) -> Instance:
+def _convolution(module: LuaInstance) -> LuaInstance:
     layers.convolution_of(module)  # refuses fields that do not fit the weights
     name = f"cudnn.{kind_of(module).removesuffix('MM')}"
     return recast(module, name, groups=1, **_window_fields(module))
 
 
-def _temporal_convolution(module: Instance, padding: int) -> Instance:
+def _temporal_convolution(module: LuaInstance, padding: int) -> LuaInstance:
     found = layers.convolution_of(module)
     outputs, inputs, width = found.weight.shape
     return recast(
@@ -85,13 +85,13 @@ def _temporal_convolution(module: Instance, padding: int) -> Instance:
     )
 
 
-def _padded_temporal_convolution(chain: Instance, survey: Survey) -> Instance | None:
+def _padded_temporal_convolution(chain: LuaInstance, object_map: ObjectMap) -> LuaInstance | None:
     """Equal zeros before and after in time become padH."""
     modules = chain.children()
     if [m.name for m in modules] != ["nn.Padding", "nn.Padding", "nn.TemporalConvolution"]:
         return None
     *ends, convolution = modules
-    if any(map(has_own_code, modules)) or survey.uses[convolution] > 1:
+    if any(map(has_own_code, modules)) or object_map.uses[convolution] > 1:
         return None
     before, after = sorted(end.integer("pad") for end in ends)
     in_time = all(
@@ -102,13 +102,13 @@ def _padded_temporal_convolution(chain: Instance, survey: Survey) -> Instance | 
     return _temporal_convolution(convolution, after) if in_time and before == -after else None
 
 
-def _batch_norm(module: Instance) -> Instance | None:
+def _batch_norm(module: LuaInstance) -> LuaInstance | None:
     if not module.view("weight") or module.number("eps") < _LEAST_EPSILON:
         return None
     return recast_batch_norm(module, f"cudnn.{kind_of(module)}")
 
 
-def _pooling(module: Instance) -> Instance | None:
+def _pooling(module: LuaInstance) -> LuaInstance | None:
     if "Max" in module.name:
         exact = not may_start_in_padding(module)
     else:

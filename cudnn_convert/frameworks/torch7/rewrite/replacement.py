@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cudnn_convert.core.arrays import FLOAT32, is_float
-from cudnn_convert.frameworks.torch7.file.objects import NODES, Instance, Table, View
+from cudnn_convert.frameworks.torch7.file.objects import NODES, LuaInstance, Table, TensorView
 from cudnn_convert.frameworks.torch7.read.layers import axes_of, paddings, per_axis, variance_of
 from cudnn_convert.frameworks.torch7.read.paths import is_scratch
 from cudnn_convert.frameworks.torch7.write.modules import Factory
@@ -33,14 +33,14 @@ _CUDNN_SETTINGS = {
 }
 
 
-def factory_for(module: Instance) -> Factory:
+def factory_for(module: LuaInstance) -> Factory:
     """Makes tensors of the module's own type, which the copy then changes like all others."""
     views = (module.get(key) for key in ("weight", "output"))
-    dtypes = (view.element.dtype for view in views if isinstance(view, View))
+    dtypes = (view.element.dtype for view in views if isinstance(view, TensorView))
     return Factory(next(filter(is_float, dtypes), FLOAT32))
 
 
-def recast(module: Instance, name: str, /, *empty: str, **fields: Any) -> Instance:
+def recast(module: LuaInstance, name: str, /, *empty: str, **fields: Any) -> LuaInstance:
     """The module in another class, with its parameters and whatever a user added to it.
 
     Scratch and cuDNN's own settings go, and so does a field that is given as None.
@@ -56,16 +56,16 @@ def recast(module: Instance, name: str, /, *empty: str, **fields: Any) -> Instan
         del made["gradInput"]
     merged = {**made, **kept, **fields}
     table = Table({key: value for key, value in merged.items() if value is not None})
-    return Instance(name, [table], f"V {1 + name.endswith(_SECOND_VERSION)}")
+    return LuaInstance(name, [table], f"V {1 + name.endswith(_SECOND_VERSION)}")
 
 
-def recast_batch_norm(module: Instance, name: str) -> Instance:
+def recast_batch_norm(module: LuaInstance, name: str) -> LuaInstance:
     old = module.view("running_std")
     variance = factory_for(module).view(variance_of(module)) if old else module.get("running_var")
     return recast(module, name, running_var=variance, running_std=None)
 
 
-def window_fields(module: Instance) -> dict[str, Any]:
+def window_fields(module: LuaInstance) -> dict[str, Any]:
     """The settings of a convolution or pooling that early releases left out."""
     axes = axes_of(module)
     fields: dict[str, Any] = {"padding": None}
@@ -77,18 +77,18 @@ def window_fields(module: Instance) -> dict[str, Any]:
     return fields
 
 
-def last_input_size(module: Instance) -> tuple[int, ...]:
+def last_input_size(module: LuaInstance) -> tuple[int, ...]:
     """Of a cudnn module, with a batch axis; empty if it has not run."""
     sizes = module.sizes("iSize")
     return tuple(sizes) if all(sizes) else ()
 
 
-def may_overhang(pooling: Instance) -> bool:
+def may_overhang(pooling: LuaInstance) -> bool:
     """Whether the last window can reach past the padding."""
     return pooling.flag("ceil_mode") and max(per_axis(pooling, "d", 1, 1)) > 1
 
 
-def may_start_in_padding(pooling: Instance) -> bool:
+def may_start_in_padding(pooling: LuaInstance) -> bool:
     """nn leaves such a last window out, and cudnn keeps it."""
     pads = paddings(pooling)
     axes = zip(per_axis(pooling, "k", None, 1), per_axis(pooling, "d", 1, 1), pads, strict=True)

@@ -12,14 +12,14 @@ from cudnn_convert.core.arrays import FLOAT32, FLOAT64, holds
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, Refused, UsageError, reading
 from cudnn_convert.frameworks.torch7.file.encode import encode
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Storage, View
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Storage, TensorView
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.paths import key_text
 from cudnn_convert.frameworks.torch7.read.sites import site_of
 from cudnn_convert.frameworks.torch7.rewrite import to_cpu, to_cudnn
 from cudnn_convert.frameworks.torch7.rewrite.additions import fields_to_keep, keep_added_fields
 from cudnn_convert.frameworks.torch7.rewrite.edits import Copy, Edits
-from cudnn_convert.frameworks.torch7.rewrite.structure import Comparison
+from cudnn_convert.frameworks.torch7.rewrite.structure import StructureCheck
 from cudnn_convert.frameworks.torch7.write.stack_modules import usage
 from cudnn_convert.rnn.compare import cells_of
 
@@ -34,7 +34,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             source.facts.about(stack.name).dismiss()
     with reading(source.path):
         copy = Copy(document.root, edits)
-        origins = {new: old for old, new in copy.copies.items() if isinstance(old, View)}
+        origins = {new: old for old, new in copy.copies.items() if isinstance(old, TensorView)}
         if _remaps(source, options):
             copy.trim(_abandoned(document, copy))
         result = Torch7File(copy.root, document.encoding, Facts(options.settings))
@@ -59,26 +59,28 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
     old, new = source.parsed(Torch7File), output.parsed(Torch7File)
     edits = _plan(source, options)
-    comparison = Comparison(old.survey, new.survey, edits)
+    comparison = StructureCheck(old.object_map, new.object_map, edits)
     comparison.run(old.root, new.root)
     # The comparison trusts the edits, so it cannot see what a replacement lacks.
     for module in edits.replaced:
         partner = comparison.partners.get(edits.resolve(module))
-        for key in fields_to_keep(module, old.survey, old.recurrent.parts):
-            if isinstance(partner, Instance) and key not in partner.fields:
-                raise CheckFailed(f"{old.survey.label(module)} lost its field {key_text(key)}")
+        for key in fields_to_keep(module, old.object_map, old.recurrent.parts):
+            if isinstance(partner, LuaInstance) and key not in partner.fields:
+                raise CheckFailed(f"{old.object_map.label(module)} lost its field {key_text(key)}")
 
 
 def _plan(source: Checkpoint, options: Options) -> Edits:
     document, on_gpu = source.parsed(Torch7File), options.layout == "cudnn"
-    if options.dtype not in (None, FLOAT32, *[FLOAT64] * (not on_gpu)):
+    if options.dtype is not None and options.dtype not in (
+        (FLOAT32,) if on_gpu else (FLOAT32, FLOAT64)
+    ):
         have = "cudnn.RNN has only float32" if on_gpu else "a CPU has only float32 and float64"
         raise UsageError(f"--dtype {options.dtype}: in Torch7, {have}")
     if len(source.stacks) > len(document.stacks()):
         raise Refused("a bare buffer is no model to rewrite; --stacks-only makes one of it")
     with reading(source.path):
         edits = to_cudnn.plan(document) if on_gpu else to_cpu.plan(document, options.dtype)
-        keep_added_fields(edits, document.survey, document.recurrent.parts)
+        keep_added_fields(edits, document.object_map, document.recurrent.parts)
     # An optimizer's table also holds tensors that follow no weight, such as a schedule.
     sizes = {view.count for m in document.modules() if (view := m.view("weight"))}
     moments = (slot for slot in document.weights.optimizer if slot.view.count in sizes)
@@ -101,7 +103,7 @@ def _remaps(source: Checkpoint, options: Options) -> bool:
 
 def _abandoned(document: Torch7File, copy: Copy) -> list[Storage]:
     """The storages of the tensors that the output lacks."""
-    views = (node for node in document.survey.places if isinstance(node, View))
+    views = (node for node in document.object_map.places if isinstance(node, TensorView))
     return [view.storage for view in views if view.storage and view not in copy.copies]
 
 
@@ -133,7 +135,9 @@ def _type_notes(copy: Copy, options: Options) -> list[Note]:
 
 
 def _loading_notes(source: Torch7File, result: Torch7File) -> list[Note]:
-    before, after = ({module.name for module in side.survey.instances} for side in (source, result))
+    before, after = (
+        {module.name for module in side.object_map.instances} for side in (source, result)
+    )
     notes = []
     if {"nn.SeqLSTM", "nn.Sequencer", "nn.SeqReverseSequence"} & (after - before):
         notes.append(Note("hint", "", "loading it needs the rnn package: require 'rnn'"))

@@ -15,7 +15,7 @@ def has_cpu_classes(checkpoint: Checkpoint) -> bool:
     try:
         with reading(checkpoint.path):
             to_cpu.plan(checkpoint.parsed(Torch7File), None)
-    except ConvertError as fault:
-        checkpoint.notes.append(Note("caution", "", f"it cannot be rewritten for a CPU: {fault}"))
+    except ConvertError as error:
+        checkpoint.notes.append(Note("caution", "", f"it cannot be rewritten for a CPU: {error}"))
         return False
     return True

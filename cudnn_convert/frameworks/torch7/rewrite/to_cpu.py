@@ -11,9 +11,9 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import (
     TENSOR_CLASSES,
     Element,
-    Instance,
-    Node,
-    View,
+    LuaInstance,
+    LuaNode,
+    TensorView,
 )
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import is_cudnn_rnn, refuse_packed
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
@@ -34,7 +34,7 @@ from cudnn_convert.frameworks.torch7.write.stack_modules import StackModules
 
 
 def plan(document: Torch7File, dtype: DType | None) -> Edits:
-    def retype(element: Element, _: Node | None = None) -> Element:
+    def retype(element: Element, _: LuaNode | None = None) -> Element:
         if not is_float(element.dtype):
             return Element(element.dtype)
         return Element(dtype or (FLOAT32 if element.dtype == FLOAT16 else element.dtype))
@@ -42,17 +42,17 @@ def plan(document: Torch7File, dtype: DType | None) -> Edits:
     edits = Edits(retype)
     _replace_stacks(document, edits, lambda old: retype(Element(old)).dtype)
     obstacles: list[str] = []
-    for module in document.survey.instances:
+    for module in document.object_map.instances:
         if is_cudnn_rnn(module):
-            obstacles += filter(None, [document.recurrent.faults.get(module)])
+            obstacles += filter(None, [document.recurrent.refusals.get(module)])
         elif module.name in DEVICE_WRAPPERS:
             edits.replaced[module] = module.child()
-            edits.notes.append(Note("changed", document.survey.label(module), "unwrapped"))
+            edits.notes.append(Note("changed", document.object_map.label(module), "unwrapped"))
         elif module.name.startswith("cudnn."):
             try:
                 edits.replaced[module] = _replacement(module, document, edits)
             except Refused as cause:
-                obstacles.append(f"{document.survey.label(module)} {cause}")
+                obstacles.append(f"{document.object_map.label(module)} {cause}")
         elif module.name == "nn.Sqrt" and (offset := root_offset(module)):
             make = factory_for(module)
             shift = make.module("nn.AddConstant", constant_scalar=offset, inplace=False)
@@ -83,14 +83,14 @@ def _replace_stacks(document: Torch7File, edits: Edits, choose: Callable[[DType]
                 edits.notes.append(Note("changed", stack.name, message))
             if site.left_h:
                 message = (
-                    f"it goes on from the state that its last call left, for a batch of "
+                    "it goes on from the state that its last call left, for a batch of "
                     f"{site.left_h.shape[1]}; call forget() to start from zeros, with any batch"
                 )
                 edits.notes.append(Note("changed", stack.name, message))
         builder.notes.clear()
 
 
-def _replacement(module: Instance, document: Torch7File, edits: Edits) -> Instance:
+def _replacement(module: LuaInstance, document: Torch7File, edits: Edits) -> LuaInstance:
     convert = cudnn_layers.REPLACEMENTS.get(kind_of(module))
     if convert is None:
         raise Refused("has no counterpart in nn")
@@ -99,22 +99,24 @@ def _replacement(module: Instance, document: Torch7File, edits: Edits) -> Instan
     cudnn_layers.check_settings(module)
     if kind_of(module) in POOLINGS and depends_on_size(module) and document.is_visible(module):
         message = "it raises an error for a size at which cuDNN's last window is undefined"
-        edits.notes.append(Note("changed", document.survey.label(module), f"ceil mode: {message}"))
+        edits.notes.append(
+            Note("changed", document.object_map.label(module), f"ceil mode: {message}")
+        )
     return convert(module, document)
 
 
-def _reset_indices(module: Instance, edits: Edits) -> None:
+def _reset_indices(module: LuaInstance, edits: Edits) -> None:
     """On a GPU, indices were often kept as floats, which the CPU's operations reject."""
 
     def on_gpu(key: str) -> bool:
         view = module.get(key)
-        return isinstance(view, View) and view.element.on_gpu
+        return isinstance(view, TensorView) and view.element.on_gpu
 
     for key in INDEX_BUFFERS.get(module.name, ()):
         if on_gpu(key) and is_float(module.get(key).element.dtype):
             edits.fields[module.fields][key] = None
     if module.name in LOOKUP_TABLES and on_gpu("weight"):
-        count = View(TENSOR_CLASSES["torch.IntTensor"])
+        count = TensorView(TENSOR_CLASSES["torch.IntTensor"])
         edits.fields[module.fields].update(
-            _input=View(LONG), _count=count, _sorted=None, _indices=None
+            _input=TensorView(LONG), _count=count, _sorted=None, _indices=None
         )

@@ -7,11 +7,17 @@ from dataclasses import replace
 from cudnn_convert.containers.limits import MAX_DEPTH
 from cudnn_convert.core.arrays import FLOAT32, is_float
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Element, Instance, Node, Table, View
+from cudnn_convert.frameworks.torch7.file.objects import (
+    Element,
+    LuaInstance,
+    LuaNode,
+    Table,
+    TensorView,
+)
 from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers
 from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.layers import root_offset
-from cudnn_convert.frameworks.torch7.read.paths import Survey, is_module
+from cudnn_convert.frameworks.torch7.read.paths import ObjectMap, is_module
 from cudnn_convert.frameworks.torch7.read.sites import site_of
 from cudnn_convert.frameworks.torch7.read.wiring import (
     BIDIRECTIONAL_WRAPPERS,
@@ -39,11 +45,11 @@ _GIVING_TABLES = (
 
 
 def plan(document: Torch7File) -> Edits:
-    if document.recurrent.faults:
-        raise Refused("; ".join(document.recurrent.faults.values()))
-    data = _outside_modules(document.survey)
+    if document.recurrent.refusals:
+        raise Refused("; ".join(document.recurrent.refusals.values()))
+    data = _outside_modules(document.object_map)
 
-    def retype(element: Element, node: Node) -> Element:
+    def retype(element: Element, node: LuaNode) -> Element:
         return Element(FLOAT32, True) if is_float(element.dtype) and node not in data else element
 
     planner = _Planner(document, Edits(retype))
@@ -57,24 +63,24 @@ def plan(document: Torch7File) -> Edits:
     return planner.edits
 
 
-def _outside_modules(survey: Survey) -> set[Node]:
+def _outside_modules(object_map: ObjectMap) -> set[LuaNode]:
     """What no module holds is the user's data, and stays on the host."""
-    data: set[Node] = set()
-    for node, place in survey.places.items():
+    data: set[LuaNode] = set()
+    for node, place in object_map.places.items():
         if not is_module(node) and (place.parent is None or place.parent.node in data):
             data.add(node)
-    held = (node for node in survey.places if isinstance(node, View) and node not in data)
+    held = (node for node in object_map.places if isinstance(node, TensorView) and node not in data)
     return data - {view.storage for view in held}
 
 
 class _Planner:
     def __init__(self, document: Torch7File, edits: Edits) -> None:
-        self.document, self.edits, self.survey = document, edits, document.survey
+        self.document, self.edits, self.object_map = document, edits, document.object_map
         self.stacks = document.recurrent.stacks
         self.builder = StackModules(on_gpu=True)
         self.make = self.builder.factory(FLOAT32)
 
-    def visit(self, module: Instance) -> None:
+    def visit(self, module: LuaInstance) -> None:
         stack, replaced = self.stacks.get(module), self.edits.replaced
         if stack and stack.layout == "gemm" and not site_of(stack).stepwise:
             replaced[module] = self._sequence_form(stack)
@@ -89,14 +95,14 @@ class _Planner:
         else:
             self._reset_scratch(module)
 
-    def _rnn(self, stack: Stack) -> Instance:
+    def _rnn(self, stack: Stack) -> LuaInstance:
         site = site_of(stack)
         from_table = self.document.flow.gets_table(site.module)
         if not site.has_state and (from_table or site.module.flag("_return_grad_h0")):
             raise Refused(f"{stack.name} takes its initial state as an input; cudnn.RNN cannot")
         return self.builder.build(replace(stack, dtype=FLOAT32), site, site.module.flag("train"))
 
-    def _sequence_form(self, stack: Stack) -> Instance:
+    def _sequence_form(self, stack: Stack) -> LuaInstance:
         site, make = site_of(stack), self.make
         tabular = site.tabular or bool(site.sequencer and self._takes_table(site.sequencer))
         modules = [*(make.join_steps() if tabular else ()), self._rnn(stack)]
@@ -111,7 +117,7 @@ class _Planner:
             modules.append(make.module("nn.Contiguous"))  # it gives a transposed view
         return make.chain(*modules)
 
-    def _split_loop(self, sequencer: Instance) -> None:
+    def _split_loop(self, sequencer: LuaInstance) -> None:
         """Takes the cells out of a loop over several layers; the others get loops of their own."""
         layers = unchained(sequencer.child(), self.stacks)
         cells = [self.stacks[layer] for layer in layers if layer in self.stacks]
@@ -119,7 +125,7 @@ class _Planner:
             return
         if len(cells) > len({site_of(stack).module for stack in cells}):
             return  # a cell that is called twice in a step has one state for both
-        make, memory, modules = self.make, remembers(sequencer), list[Instance]()
+        make, memory, modules = self.make, remembers(sequencer), list[LuaInstance]()
         tabular = self._takes_table(sequencer)
         for layer in layers:
             if stack := self.stacks.get(layer):
@@ -129,14 +135,14 @@ class _Planner:
                 modules.append(make.sequencer(make.stepper("nn.Recursor", layer), memory))
         self.edits.replaced[sequencer] = make.sequential(*modules)
 
-    def _takes_table(self, sequencer: Instance) -> bool:
+    def _takes_table(self, sequencer: LuaInstance) -> bool:
         """nn.Sequencer takes a tensor or a table of steps, and gives the same."""
         module, (step, *_) = sequencer, sequencer.entries("tableoutput") or [None]
-        if isinstance(step, View) and len(step.size) == 1:
-            name = self.survey.label(sequencer)
+        if isinstance(step, TensorView) and len(step.size) == 1:
+            name = self.object_map.label(sequencer)
             raise Refused(f"{name} runs without a batch axis, which cudnn.RNN needs")
         for _ in range(MAX_DEPTH):
-            if isinstance(module.get("output"), View) or module.entries("output"):
+            if isinstance(module.get("output"), TensorView) or module.entries("output"):
                 return isinstance(module.get("output"), Table)
             if self._is_zipped(module):
                 return True
@@ -152,24 +158,28 @@ class _Planner:
         about = self.document.about(sequencer)
         return about.ask("takes_table", (False, True), found_in, has_default=False)
 
-    def _is_zipped(self, module: Instance) -> bool:
+    def _is_zipped(self, module: LuaInstance) -> bool:
         """Whether it lies in a branch of the nn.BiSequencer that merges tables of steps."""
-        outer = (place.node for place in self.survey.places[module].ancestors())
+        outer = (place.node for place in self.object_map.places[module].ancestors())
         return any(
-            isinstance(node, Instance) and node.name == "nn.BiSequencer" and "fwdSeq" in node.fields
+            isinstance(node, LuaInstance)
+            and node.name == "nn.BiSequencer"
+            and "fwdSeq" in node.fields
             for node in outer
         )
 
-    def _reset_scratch(self, module: Instance) -> None:
+    def _reset_scratch(self, module: LuaInstance) -> None:
         fields = self.edits.fields
         for key in INDEX_BUFFERS.get(module.name, ()):
-            if isinstance(view := module.get(key), View) and not view.element.on_gpu:
+            if isinstance(view := module.get(key), TensorView) and not view.element.on_gpu:
                 fields[module.fields][key] = None
         if module.name == "nn.Sqrt":  # only a GPU heeds it
             fields[module.fields]["eps"] = root_offset(module)
         if module.name in LOOKUP_TABLES:
             keys = ("_input", "_count", "_sorted", "_indices")
-            fields[module.fields].update({key: View(replace(LONG, on_gpu=True)) for key in keys})
+            fields[module.fields].update(
+                {key: TensorView(replace(LONG, on_gpu=True)) for key in keys}
+            )
         if module.name == "nn.Recursor":  # its copies of the step would keep the old classes
             clones = Table.of(module.children()[:1])
             fields[module.fields].update(sharedClones=clones, nSharedClone=None)

@@ -9,10 +9,10 @@ from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Table
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
 from cudnn_convert.frameworks.torch7.read.cpu_cells import FUSED
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import BASE_CLASS, CLASSES, DIRECTIONS, MODES
-from cudnn_convert.frameworks.torch7.read.sites import Site
+from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
 from cudnn_convert.frameworks.torch7.write.modules import Factory
 from cudnn_convert.rnn.layout import Layout, Stored, apply_layout, split_gates
 from cudnn_convert.rnn.packed import pack
@@ -39,7 +39,7 @@ class StackModules:
     def factory(self, dtype: DType) -> Factory:
         return self._factories.setdefault(dtype, Factory(dtype, self.on_gpu))
 
-    def build(self, stack: Stack, site: Site, train: bool = False) -> Instance:
+    def build(self, stack: Stack, site: Torch7Site, train: bool = False) -> LuaInstance:
         """Takes and gives tensors, in the order of axes that `site` has."""
         module = self._cudnn(stack, site) if self.on_gpu else self._cpu(stack, site)
         parts = [module]
@@ -48,7 +48,7 @@ class StackModules:
             parts += part.children()
         return module
 
-    def _cudnn(self, stack: Stack, site: Site) -> Instance:
+    def _cudnn(self, stack: Stack, site: Torch7Site) -> LuaInstance:
         stack.require_standard("cudnn.RNN", projection=False)
         if site.mask:
             raise Refused(f"{stack.name} masks padded steps, which cudnn.RNN cannot express")
@@ -77,9 +77,12 @@ class StackModules:
             inputPacked=False,
             persistent=False,
         )
+        for key, state in (("hiddenOutput", site.left_h), ("cellOutput", site.left_c)):
+            if state and site.remembers:
+                module.fields[key] = make.view(state)
         return make.reversed(module, 2 if site.batch_first else 1) if stack.go_backwards else module
 
-    def _cpu(self, stack: Stack, site: Site) -> Instance:
+    def _cpu(self, stack: Stack, site: Torch7Site) -> LuaInstance:
         variant = replace(stack.variant, reset_before=False)
         if stack.cell == "rnn_tanh" and variant.activation == "sigmoid":
             variant = Variant(opaque=variant.opaque)
@@ -88,7 +91,7 @@ class StackModules:
             self.notes.append(
                 Note("merged", stack.name, "nn.SeqLSTM has one bias: the sum of both")
             )
-        make, modules = self.factory(stack.dtype), list[Instance]()
+        make, modules = self.factory(stack.dtype), list[LuaInstance]()
         for index, layer in enumerate(stack.layers):
             if index and site.dropout:
                 modules.append(make.dropout(site.dropout))
@@ -101,7 +104,9 @@ class StackModules:
         # The later rnn package ignores nn.SeqLSTM's own batchfirst, silently.
         return make.transposed(*modules) if site.batch_first else make.chain(*modules)
 
-    def _cell(self, stack: Stack, weights: CellWeights, site: Site, index: int) -> Instance:
+    def _cell(
+        self, stack: Stack, weights: CellWeights, site: Torch7Site, index: int
+    ) -> LuaInstance:
         make = self.factory(stack.dtype)
         h, c, left_h, left_c = (
             state and state.slice(index, index + 1).reshape(*state.shape[1:])
@@ -118,11 +123,11 @@ class StackModules:
                 userPrevOutput=start,
                 startState=start,
             )
-            if left_h:  # as after one step
+            if left_h and site.remembers:  # as after one step
                 recurrence.fields.update(step=2, outputs=Table.of([make.view(left_h)]))
             return make.sequencer(recurrence, site.remembers)
         lstm = self._seq_lstm(stack, weights, site.remembers)
-        if left_h:
+        if left_h and site.remembers:
             _leave_state(make, lstm, left_h, left_c)
         if (given := h or c) is None:
             return lstm
@@ -130,7 +135,7 @@ class StackModules:
         constants = [make.module("nn.Constant", value=make.view(state)) for state in states]
         return make.sequential(make.each(*constants, make.module("nn.Identity")), lstm)
 
-    def _seq_lstm(self, stack: Stack, weights: CellWeights, remembers: bool) -> Instance:
+    def _seq_lstm(self, stack: Stack, weights: CellWeights, remembers: bool) -> LuaInstance:
         make, shape = self.factory(stack.dtype), stack.shape
         stored = self._fused.setdefault((weights, stack.dtype), apply_layout(FUSED, stack, weights))
         return make.module(
@@ -145,18 +150,20 @@ class StackModules:
             _remember="both" if remembers else "neither",
         )
 
-    def _step(self, stack: Stack, weights: CellWeights) -> Instance:
+    def _step(self, stack: Stack, weights: CellWeights) -> LuaInstance:
         """Maps {x, h} to the new h. No stock class has cuDNN's GRU, or both of its biases."""
         make = self.factory(stack.dtype)
         gates = self._gates.setdefault((weights, stack.dtype), _by_gate(stack, weights))
 
-        def driven(gate: str) -> Instance:
+        def driven(gate: str) -> LuaInstance:
             return make.sequential(make.select(1), make.linear(*gates[gate][:2]))
 
-        def fed_back(gate: str, state: Instance | None = None) -> Instance:
+        def fed_back(gate: str, state: LuaInstance | None = None) -> LuaInstance:
             return make.sequential(state or make.select(2), make.linear(*gates[gate][2:]))
 
-        def unit(gate: str, function: Instance, recurrent: Instance | None = None) -> Instance:
+        def unit(
+            gate: str, function: LuaInstance, recurrent: LuaInstance | None = None
+        ) -> LuaInstance:
             terms = make.each(driven(gate), recurrent or fed_back(gate))
             return make.sequential(terms, make.module("nn.CAddTable", gradInput=Table()), function)
 
@@ -176,7 +183,7 @@ class StackModules:
         return make.sequential(parts, make.merge("nn.CAddTable", make.select(1), change))
 
 
-def _leave_state(make: Factory, lstm: Instance, h: Tensor, c: Tensor | None) -> None:
+def _leave_state(make: Factory, lstm: LuaInstance, h: Tensor, c: Tensor | None) -> None:
     """Fills an nn.SeqLSTM as a call of one step would have, in either rnn package."""
     zeros = partial(Tensor.full, h.shape, 0.0, h.dtype)
     steps = {"output": h, "_output": h, "cell": c or zeros()}
@@ -193,7 +200,7 @@ def _by_gate(stack: Stack, weights: CellWeights) -> _Gates:
     return {gate: [part[gate] for part in parts] for gate in parts[0]}
 
 
-def usage(stack: Stack, site: Site, on_gpu: bool) -> str:
+def usage(stack: Stack, site: Torch7Site, on_gpu: bool) -> str:
     """The Lua that makes an equivalent module."""
     shape = stack.shape
     if on_gpu:

@@ -9,8 +9,8 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, common_dtype
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.torch7.file.encode import encode
-from cudnn_convert.frameworks.torch7.file.objects import Encoding, Instance, Table
-from cudnn_convert.frameworks.torch7.read.sites import Site
+from cudnn_convert.frameworks.torch7.file.objects import Encoding, LuaInstance, Table
+from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
 from cudnn_convert.frameworks.torch7.write.stack_modules import StackModules, usage
 
 
@@ -20,7 +20,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         stacks = export.limited_to((FLOAT32,), "cudnn.RNN", options).stacks
     else:
         stacks = export.limited_to((FLOAT32, FLOAT64), "Torch7 on a CPU", options).stacks
-    builder, site = StackModules(on_gpu), Site(Instance(""))
+    builder, site = StackModules(on_gpu), Torch7Site(LuaInstance(""))
     modules = [builder.build(stack, site) for stack in stacks]
     for stack, module in zip(stacks, modules, strict=True):
         module.fields["name"] = stack.name.encode(errors="replace").decode()
@@ -35,7 +35,9 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         Placed(path, usage(stack, site, on_gpu), (path,))
         for stack, path in zip(stacks, paths, strict=True)
     ]
-    needs = "cudnn" + ", rnn" * any(s.go_backwards for s in stacks) if on_gpu else "rnn"
+    needs = "rnn"
+    if on_gpu:
+        needs = "cudnn, rnn" if any(stack.go_backwards for stack in stacks) else "cudnn"
     takes = "a table of inputs, one per stack, each" if len(modules) > 1 else "an input that is"
     hint = Note("hint", "", f"the model needs {needs}, and takes {takes} (time, batch, features)")
     return Written(placed, notes=[*builder.notes, hint])

@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.frameworks.torch7.file.objects import Instance, Table, View
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table, TensorView
 from cudnn_convert.frameworks.torch7.model.containers import sample_axes
 from cudnn_convert.frameworks.torch7.model.uncertain_axes import Question
-from cudnn_convert.frameworks.torch7.model.walk import Lowering, Walk, as_tensor
+from cudnn_convert.frameworks.torch7.model.walk import Converter, ModuleWalk, as_tensor
+from cudnn_convert.frameworks.torch7.read.wiring import python_index
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
@@ -23,13 +24,13 @@ def _count(x: Value, start: int = 0) -> int | None:
     return None if None in sizes else math.prod(size or 1 for size in sizes)
 
 
-def _target(module: Instance) -> list[int]:
+def _target(module: LuaInstance) -> list[int]:
     if not (sizes := module.sizes("size")):
         raise module.damaged("it has no size")
     return sizes
 
 
-def view(walk: Walk, module: Instance, x: Any) -> Value:
+def view(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """Whatever the sizes leave over becomes a batch axis."""
     x = as_tensor(x)
     if module in walk.resized:
@@ -56,7 +57,7 @@ def view(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.regroup(x, 1, x.rank, size) if is_one_sample else shaping.reshape(x, [-1, *size])
 
 
-def convert(walk: Walk, module: Instance, x: Any) -> Value:
+def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """Between orders of axes that letters name, as from "bhwc" to "bchw" or to "bf"."""
     old, new = str(module.get("inputShape")), str(module.get("outputShape"))
     if old == new == "b*":
@@ -70,17 +71,17 @@ def convert(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.regroup(shaping.swap(walk.real(x), 0, old.index("b")), 1, len(old))
 
 
-def copy(walk: Walk, module: Instance, x: Any) -> Value:
+def copy(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """Its output has the type that it converts to."""
     output = module.get("output")
-    if not isinstance(output, View) or is_float(output.element.dtype):
+    if not isinstance(output, TensorView) or is_float(output.element.dtype):
         return as_tensor(x)
     if output.element.dtype.itemsize < 4:
         raise Unsupported(f"it converts to {output.element.dtype.name}")
     return as_tensor(x).cast(INT64)
 
 
-def reshape(walk: Walk, module: Instance, x: Any) -> Value:
+def reshape(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     size = _target(module)
     x, batched = as_tensor(x), module.get("batchMode")
     if batched is None:
@@ -88,7 +89,7 @@ def reshape(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.regroup(x, int(batched is not False), x.rank, size)
 
 
-def _takes_whole(walk: Walk, module: Instance, x: Value, size: list[int]) -> bool:
+def _takes_whole(walk: ModuleWalk, module: LuaInstance, x: Value, size: list[int]) -> bool:
     """Whether the sizes of an nn.Reshape account for its whole input, and not for one sample."""
     if _count(x) is not None or _count(x, 1) == math.prod(size) or -1 in size:
         return _count(x) == math.prod(size)
@@ -102,11 +103,11 @@ def _takes_whole(walk: Walk, module: Instance, x: Value, size: list[int]) -> boo
     return False
 
 
-def collapse(walk: Walk, module: Instance, x: Any) -> Value:
+def collapse(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     return shaping.regroup(x, int(as_tensor(x).rank > module.integer("nInputDim")), x.rank)
 
 
-def transpose(walk: Walk, module: Instance, x: Any) -> Value:
+def transpose(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axes = sample_axes(module, "numInputDims")
     order, offset = list(range(as_tensor(x).rank)), 0 if axes is None else x.rank - axes
     for pair in module.entries("permutations"):
@@ -117,14 +118,14 @@ def transpose(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.transpose(x, order)
 
 
-def select(walk: Walk, module: Instance, x: Any) -> Value:
+def select(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axis, index = walk.axis(as_tensor(x), module.integer("dimension")), module.integer("index")
     if x.rank < 2:
         raise ShapeError(f"its input {x} has only one axis")
-    return shaping.select(x, axis, index - (index > 0))
+    return shaping.select(x, axis, python_index(index))
 
 
-def narrow(walk: Walk, module: Instance, x: Any) -> Value:
+def narrow(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axis = walk.axis(as_tensor(x), module.integer("dimension"))
     index, length = module.integer("index"), module.integer("length", 1)
     if index < 0:  # not from the end, as one would think: nn.Narrow then cuts the end off
@@ -135,8 +136,8 @@ def narrow(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.cut(x, axis, index - 1, stop)
 
 
-def squeeze(walk: Walk, module: Instance, x: Any) -> Value:
-    """Torch7 removes an axis only if it has one element, but an ONNX value has one rank."""
+def squeeze(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
+    """Torch7 removes an axis only if it has one element, but a value of the graph has one rank."""
     x, axes = as_tensor(x), sample_axes(module, "numInputDims")
     if module.flag("dim"):
         axis = walk.axis(x, module.integer("dim"), axes)
@@ -155,7 +156,7 @@ def squeeze(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.squeeze(x, *(ones[1:] if len(ones) == x.rank else ones))
 
 
-def _removes(walk: Walk, module: Instance, x: Value, axis: int) -> bool:
+def _removes(walk: ModuleWalk, module: LuaInstance, x: Value, axis: int) -> bool:
     """Whether a free axis has one element. The layer before may still hold its last output."""
     question = Question(module, "removes_axis", True, _SIZE_FOUND_IN)
     if (answer := walk.axes.answer(question)) is not None:
@@ -168,7 +169,7 @@ def _removes(walk: Walk, module: Instance, x: Value, axis: int) -> bool:
     return True
 
 
-def unsqueeze(walk: Walk, module: Instance, x: Any) -> Value:
+def unsqueeze(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axes = sample_axes(module, "numInputDims")
     offset = 0 if axes is None else as_tensor(x).rank - axes
     if offset < 0:
@@ -176,7 +177,7 @@ def unsqueeze(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.unsqueeze(x, walk.axis(as_tensor(x), module.integer("pos") + offset, extra=1))
 
 
-def replicate(walk: Walk, module: Instance, x: Any) -> Value:
+def replicate(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axes = sample_axes(module, "ndim")
     offset = int(axes is not None and as_tensor(x).rank > axes)
     axis = walk.axis(as_tensor(x), module.integer("dim", 1) + offset, extra=1)
@@ -185,11 +186,11 @@ def replicate(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.expand(shaping.unsqueeze(x, axis), sizes)
 
 
-def reverse_sequence(walk: Walk, module: Instance, x: Any) -> Value:
+def reverse_sequence(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     return shaping.reverse(x, walk.axis(as_tensor(x), module.integer("dim")))
 
 
-def padding(walk: Walk, module: Instance, x: Any) -> Value:
+def padding(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axes = sample_axes(module, "nInputDim")
     offset = int(axes is not None and as_tensor(x).rank != axes)
     axis = walk.axis(as_tensor(x), module.integer("dim") + offset)
@@ -204,18 +205,18 @@ def padding(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.concat(parts, axis)
 
 
-def spatial_padding(mode: str) -> Lowering:
-    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+def spatial_padding(mode: str) -> Converter:
+    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         top, bottom, left, right = (module.integer(f"pad_{side}") for side in "tblr")
         if mode != "constant" and min(top, bottom, left, right) < 0:
             raise Unsupported("it crops")
         pads = [(top, bottom), (left, right)]
         return walk.batched(x, 4, lambda x: shaping.pad(x, pads, mode=mode))
 
-    return lower
+    return convert
 
 
-def upsample(walk: Walk, module: Instance, x: Any) -> Value:
+def upsample(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     factor = module.integer("scale_factor", least=1)
 
     def repeated(x: Value) -> Value:

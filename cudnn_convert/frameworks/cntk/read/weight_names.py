@@ -6,11 +6,13 @@ from collections import Counter
 
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.frameworks.cntk.file.ops import CONSTANT, DELAYS
-from cudnn_convert.frameworks.cntk.read.constants import Statics
-from cudnn_convert.frameworks.cntk.read.graph import Graph, Node
+from cudnn_convert.frameworks.cntk.read.constants import Constants
+from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
 
 
-def name_weights(graph: Graph, statics: Statics, in_stacks: set[Node]) -> dict[str, str]:
+def name_weights(
+    graph: CntkGraph, constants: Constants, in_stacks: set[CntkNode]
+) -> dict[str, str]:
     """By uid, the name of each weight that something other than a stack's cells uses."""
     wanted = {}
     for uid in dict.fromkeys([*(v for node in graph.nodes for v in node.inputs), *graph.outputs]):
@@ -25,7 +27,7 @@ def name_weights(graph: Graph, statics: Statics, in_stacks: set[Node]) -> dict[s
         if variable["kind"] == CONSTANT and not own and users:
             if tensor.size == 1 and all(user.scope for user in users):
                 continue
-            if all(user.op in DELAYS for user in users) and statics.is_zero(uid):
+            if all(user.op in DELAYS for user in users) and constants.is_zero(uid):
                 continue
         path = [block.name for block in scope[:-1] if block.name]
         path += [block.name or block.uid for block in scope[-1:]]

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.torch7.file.objects import Instance
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.containers import sample_axes
-from cudnn_convert.frameworks.torch7.model.walk import Lowering, Walk, as_tensor
+from cudnn_convert.frameworks.torch7.model.walk import Converter, ModuleWalk, as_tensor
 from cudnn_convert.frameworks.torch7.read.layers import BATCH_NORMS, kind_of, paddings, per_axis
 from cudnn_convert.frameworks.torch7.read.wiring import flattened, is_inert_dropout
 from cudnn_convert.frameworks.torch7.rewrite.cudnn_pooling import is_undefined_at
@@ -25,19 +25,19 @@ from cudnn_convert.graph.layers import (
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
-def pointwise(function: Callable[[Instance, Value], Value]) -> Lowering:
+def pointwise(function: Callable[[LuaInstance, Value], Value]) -> Converter:
     return lambda walk, module, x: function(module, walk.real(x))
 
 
-def activation(name: str) -> Lowering:
+def activation(name: str) -> Converter:
     return pointwise(lambda _, x: functional.activation(x, name))
 
 
-def linear(walk: Walk, module: Instance, x: Any) -> Value:
+def linear(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     return walk.batched(x, 2, partial(apply, walk.document.layers.read(module)))
 
 
-def _indices(walk: Walk, ids: Value, first: int) -> Value:
+def _indices(walk: ModuleWalk, ids: Value, first: int) -> Value:
     """Counted from 0."""
     walk.ids.append(ids)
     return ids.cast(INT64) - first if first else ids.cast(INT64)
@@ -48,7 +48,7 @@ def _never_negative(indices: Value, count: int) -> Value:
     return indices.op("Less", 0).op("Where", count, indices)
 
 
-def lookup(walk: Walk, module: Instance, x: Any) -> Value:
+def lookup(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     layer = walk.document.layers.read(module)
     if as_tensor(x).rank > 2:
         raise ShapeError(f"it takes a vector or a matrix of ids, not {x}")
@@ -60,19 +60,19 @@ def lookup(walk: Walk, module: Instance, x: Any) -> Value:
     )[0]
 
 
-def one_hot(walk: Walk, module: Instance, x: Any) -> Value:
+def one_hot(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     count = module.integer("outputSize", least=1)
     positions = walk.builder.op("Range", 0, count, 1, dims=[count])
     chosen = positions.op("Gather", _never_negative(_indices(walk, as_tensor(x), 1), count))
     return shaping.unsqueeze(chosen, -1).op("Equal", positions).cast(walk.builder.dtype)
 
 
-def normalize(walk: Walk, module: Instance, x: Any) -> Value:
+def normalize(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     p, epsilon = module.number("p"), module.number("eps")
     return walk.batched(x, 2, lambda x: x / functional.norm(x, p, epsilon))
 
 
-def convolution(walk: Walk, module: Instance, x: Any) -> Value:
+def convolution(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     layer = walk.document.layers.read(module)
     convolve, rank = partial(apply, layer), layer.weights["weight"].ndim
     is_temporal = kind_of(module) == "TemporalConvolution"
@@ -83,12 +83,12 @@ def _along_time(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: shaping.swap(function(shaping.swap(x, 1, 2)), 1, 2)
 
 
-def temporal_max_pooling(walk: Walk, module: Instance, x: Any) -> Value:
+def temporal_max_pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     layer = Pool("max", [module.integer("kW", least=1)], [module.integer("dW", least=1)])
     return walk.batched(x, 3, _along_time(partial(apply, layer)))
 
 
-def pooling(walk: Walk, module: Instance, x: Any) -> Value:
+def pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     window, on_gpu = per_axis(module, "k", None, 1), module.name.startswith("cudnn.")
     plain = module.name == "nn.VolumetricAveragePooling"
     if on_gpu and is_undefined_at(module, as_tensor(x).shape):
@@ -116,7 +116,7 @@ def _refuse_empty_windows(x: Value, window: Sequence[int], strides: Sequence[int
             raise Unsupported("in ceil mode, its last window can be empty; give --input-shape")
 
 
-def adaptive_pooling(walk: Walk, module: Instance, x: Any) -> Value:
+def adaptive_pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     targets = module.integer("H", least=1), module.integer("W", least=1)
     kind = "Max" if "Max" in module.name else "Mean"
 
@@ -136,10 +136,10 @@ def adaptive_pooling(walk: Walk, module: Instance, x: Any) -> Value:
     return walk.batched(x, 4, pooled)
 
 
-def batch_norm(walk: Walk, module: Instance, x: Any) -> Value:
+def batch_norm(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """nn gives a lone sample a batch axis, and leaves it there."""
     rank, x = BATCH_NORMS[kind_of(module)], walk.real(x)
-    x = shaping.unsqueeze(x, 0) if x.rank == rank - 1 and not (walk.strict or walk.loop) else x
+    x = shaping.unsqueeze(x, 0) if x.rank == rank - 1 and not (walk.needs_batch or walk.loop) else x
     layer = walk.document.layers.read(module)
     channels = layer.weights["running_mean"].size
     if x.rank != rank or x.shape[1] not in (None, channels):
@@ -147,7 +147,7 @@ def batch_norm(walk: Walk, module: Instance, x: Any) -> Value:
     return apply(layer, x)
 
 
-def response_norm(walk: Walk, module: Instance, x: Any) -> Value:
+def response_norm(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     size = module.integer("size", least=1)
     if size % 2 == 0:
         raise Unsupported("its window has an even size")
@@ -156,7 +156,7 @@ def response_norm(walk: Walk, module: Instance, x: Any) -> Value:
     return walk.batched(x, 4, lambda x: x.op("LRN", size=size, bias=bias, **settings))
 
 
-def softmax(walk: Walk, module: Instance, x: Any) -> Value:
+def softmax(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """Three axes are one image, not a batch of sequences."""
     x, log, volume = walk.real(x), "Log" in module.name, "Volumetric" in module.name
     if x.rank not in ((4, 5) if volume else (1, 2, 3, 4)):
@@ -164,7 +164,7 @@ def softmax(walk: Walk, module: Instance, x: Any) -> Value:
     is_batch = x.rank == 5 if volume else x.rank in (2, 4)
     channels = 1 if is_batch else 0
     walk.axis(x, 1, x.rank - channels)
-    if walk.strict and not is_batch:
+    if walk.needs_batch and not is_batch:
         raise ShapeError(f"it would normalise {x} across the batch")
     x = -x if module.name == "nn.SoftMin" else x
     if module.name not in ("cudnn.SoftMax", "cudnn.LogSoftMax") or x.rank <= 2:
@@ -173,20 +173,20 @@ def softmax(walk: Walk, module: Instance, x: Any) -> Value:
     return shaping.reshape(whole_sample, shaping.sizes(x))
 
 
-def reduction(kind: str) -> Lowering:
-    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+def reduction(kind: str) -> Converter:
+    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         x = walk.real(x)
         axis = walk.axis(x, module.integer("dimension", 1), sample_axes(module))
         keep = x.rank == 1 or not module.flag("squeeze", True)
         return functional.reduce(x, "Mean" if module.flag("sizeAverage") else kind, [axis], keep)
 
-    return lower
+    return convert
 
 
-def learned(key: str, operator: str) -> Lowering:
+def learned(key: str, operator: str) -> Converter:
     """Broadcasts a parameter of the input's rank; otherwise it covers one flattened sample."""
 
-    def lower(walk: Walk, module: Instance, x: Any) -> Value:
+    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         return combined(walk.real(x), module.tensor(key))
 
     def combined(x: Value, weight: Tensor) -> Value:
@@ -200,22 +200,22 @@ def learned(key: str, operator: str) -> Lowering:
         y = rows.op(operator, functional.named(x, weight.reshape(weight.size), key))
         return shaping.reshape(y, shaping.sizes(x))
 
-    return lower
+    return convert
 
 
-def prelu(walk: Walk, module: Instance, x: Any) -> Value:
+def prelu(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     layer = walk.document.layers.read(module)
     assert isinstance(layer, PReLU)
     return apply(layer if as_tensor(x).rank > 1 else replace(layer, axis=0), walk.real(x))
 
 
-def gated_linear_unit(walk: Walk, module: Instance, x: Any) -> Value:
+def gated_linear_unit(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axis = walk.axis(as_tensor(x), module.integer("dim", -1))
     value, gate = walk.builder.multi("Split", 2, walk.real(x), axis=axis)
     return value * gate.op("Sigmoid")
 
 
-def constant(walk: Walk, module: Instance, x: Any) -> Value:
+def constant(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     value, axes = (
         walk.builder.weight(module.tensor("value"), "value", trainable=False),
         sample_axes(module, "nInputDim"),
@@ -228,7 +228,7 @@ def constant(walk: Walk, module: Instance, x: Any) -> Value:
     return value
 
 
-def dropout(walk: Walk, module: Instance, x: Any) -> Value:
+def dropout(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """The older classes scale at inference and not in training, which is dropout and a factor."""
     x, rate = walk.real(x), module.number("p", 0.5)
     count = {"nn.SpatialDropout": 2, "nn.VolumetricDropout": 3}.get(module.name, 0)
@@ -237,32 +237,32 @@ def dropout(walk: Walk, module: Instance, x: Any) -> Value:
     return y if is_inert_dropout(module) else y * (1 - rate)
 
 
-def white_noise(walk: Walk, module: Instance, x: Any) -> Value:
+def white_noise(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     y = apply(Dropout(module.number("std", 0.1), "noise", name=walk.name(module)), walk.real(x))
     return y + mean if (mean := module.number("mean", 0)) else y
 
 
-def threshold(module: Instance, x: Value) -> Value:
+def threshold(module: LuaInstance, x: Value) -> Value:
     limit, value = module.number("threshold", 0), module.number("val", 0)
     if limit == value == 0:
         return x.op("Relu")
     return x.op("LessOrEqual", x.like(limit)).op("Where", x.like(value), x)
 
 
-def softplus(module: Instance, x: Value) -> Value:
+def softplus(module: LuaInstance, x: Value) -> Value:
     beta = module.number("beta", 1)
     return x.op("Softplus") if beta == 1 else (x * beta).op("Softplus") / beta
 
 
-def shrink(module: Instance, x: Value) -> Value:
+def shrink(module: LuaInstance, x: Value) -> Value:
     limit = module.number("lambda", 0.5)
     return x.op("Shrink", lambd=limit, bias=limit if module.name == "nn.SoftShrink" else 0.0)
 
 
-def add_constant(module: Instance, x: Value) -> Value:
+def add_constant(module: LuaInstance, x: Value) -> Value:
     return x + (module.optional("constant_scalar") or module.number("constant_scalar"))
 
 
-def shifted(module: Instance, x: Value) -> Value:
+def shifted(module: LuaInstance, x: Value) -> Value:
     y = x + module.number("addend")
     return -y if module.flag("negate") else y
