@@ -13,6 +13,13 @@ from cudnn_convert.containers.probe import Probe
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 CONFIG, WEIGHTS, METADATA = "config.json", "model.weights.h5", "metadata.json"
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p\d|\(*c[\w.]+\n\w+\n")
+_PICKLED_MODEL = (rb"_unpickle_model", rb"deserialize_model_from_bytecode", rb"keras\.engine\.")
+"""How Keras 3, tf.keras and Keras 2.2 name what would rebuild a pickled model."""
+
+
+def is_pickle(head: bytes) -> bool:
+    return bool(_PICKLE_START.match(head))
 
 
 def _version(text: str) -> str:
@@ -40,6 +47,8 @@ def _format_of(probe: Probe) -> str | None:
         return "keras-h5"
     if b'"weight_map"' in probe.head and b'.weights.h5"' in probe.head:
         return "keras-h5"  # the index of sharded weights
+    if is_pickle(probe.head) and any(re.search(mark, probe.data) for mark in _PICKLED_MODEL):
+        return "keras"
     zipped = {CONFIG, WEIGHTS} <= set(probe.zip_names)
     unzipped = (probe.path / CONFIG).is_file() and (probe.path / WEIGHTS).is_file()
     return "keras" if zipped or unzipped else None

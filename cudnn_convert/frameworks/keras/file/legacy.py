@@ -34,12 +34,12 @@ def read_groups(file: WeightsFile, root: Group) -> KerasLayer:
     """The weights alone: a model of no class, with an opaque layer for each group."""
     model = KerasLayer("", "model", builtin=False)
     for name in _names(root, "layer_names"):
-        weights = _weights(file, root, name)
+        weights = weights_of(file, root, name)
         model.layers.append(KerasLayer("", name, builtin=False, weights=weights, path=name))
     if len({layer.name for layer in model.layers}) != len(model.layers):
         raise UnreadableSource(f"{file.what} is damaged: it lists a layer twice")
     if TOP_LEVEL in root.groups:
-        model.weights = _weights(file, root, TOP_LEVEL)
+        model.weights = weights_of(file, root, TOP_LEVEL)
     return model
 
 
@@ -49,7 +49,7 @@ def _names(group: Group, attribute: str) -> list[str]:
     return group.attributes.get(attribute) or rest
 
 
-def _weights(file: WeightsFile, root: Group, layer: str) -> list[Weight]:
+def weights_of(file: WeightsFile, root: Group, layer: str) -> list[Weight]:
     group = root.group(layer)
     if group is None:
         raise UnreadableSource(f"{file.what} is damaged: it lists a layer {layer} that it lacks")
@@ -195,11 +195,11 @@ def _has_swapped_halves(layer: KerasLayer, taken: list[Taken]) -> bool:
 
 
 def _by_order(layer: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
-    slots = list(_slots(layer, set(_holders(layer))))
-    opaque = {holder for holder, role in slots if role is None}
-    spare = len(weights) - sum(role is not None for _, role in slots)
+    places = list(_listed_roles(layer, set(_holders(layer))))
+    opaque = {holder for holder, role in places if role is None}
+    spare = len(weights) - sum(role is not None for _, role in places)
     queue, taken = deque(weights), []
-    for holder, role in slots:
+    for holder, role in places:
         if role is not None:
             if not queue or not _can_be(queue[0], role):
                 return None
@@ -220,14 +220,16 @@ def _can_be(weight: Weight, role: str) -> bool:
     return fits or named not in ALL_ROLES
 
 
-def _slots(layer: KerasLayer, holders: set[KerasLayer]) -> Iterator[tuple[KerasLayer, str | None]]:
+def frozen_layers(layer: KerasLayer) -> set[KerasLayer]:
+    outermost = (outer for outer in layer.walk() if outer.config.get("trainable") is False)
+    return {inner for outer in outermost for inner in outer.walk()}
+
+
+def _listed_roles(
+    layer: KerasLayer, holders: set[KerasLayer]
+) -> Iterator[tuple[KerasLayer, str | None]]:
     """Layers and roles in the order of a group's list. None is any number of opaque weights."""
-    frozen = {
-        inner
-        for outer in layer.walk()
-        if outer.config.get("trainable") is False
-        for inner in outer.walk()
-    }
+    frozen = frozen_layers(layer)
     for trainable in (True, False):
         for holder in filter(holders.__contains__, layer.walk()):
             if not holder.builtin:
@@ -287,8 +289,8 @@ def _listed(layer: KerasLayer, document: KerasFile) -> list[tuple[str, Weight]]:
                     "knows: write .keras"
                 )
         rank: dict[tuple[KerasLayer, str | None], int] = {}
-        for slot in _slots(layer, set(holders)):
-            rank.setdefault(slot, len(rank))
+        for place in _listed_roles(layer, set(holders)):
+            rank.setdefault(place, len(rank))
         owned.sort(key=lambda pair: rank[pair[0], pair[1].role if pair[0].builtin else None])
     if document.container == "legacy":
         return [(weight.name, weight) for _, weight in owned]

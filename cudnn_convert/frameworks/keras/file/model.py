@@ -56,6 +56,8 @@ class Weight:
     """Its dataset: an entry of `weight_names`, or in Keras 3's tree the path below its layer."""
     position: int = 0
     """Its place among the datasets of its group."""
+    slots: dict[str, Tensor] = field(default_factory=dict)
+    """During a rewrite, what the optimizer keeps for it, such as Adam's `m` and `v`."""
 
     def moved_to(self, name: str) -> None:
         """Follows it into an output, whose reader will know an opaque weight by that name."""
@@ -152,6 +154,10 @@ class KerasFile(ParsedFile):
     """The file that gives the config or the layers' `shown`, if it is not the source itself."""
     training: str = ""
     """What the file holds for going on with training, in words."""
+    compile_config: dict[str, Any] | None = None
+    """For an output: its optimizer, loss and metrics, in the form of its container."""
+    optimizer_state: list[Tensor] = field(default_factory=list)
+    """For an output: the optimizer's variables, in the order in which its Keras loads them."""
     backend: str = "tensorflow"
     from_keras_1: bool = False
     """Its config and weights were translated, and its `version` is that of the first Keras 2."""

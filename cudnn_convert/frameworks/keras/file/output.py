@@ -8,13 +8,15 @@ import zipfile
 from enum import Enum
 from pathlib import Path
 
+import h5py
+
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.containers.archive import new_member
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
 from cudnn_convert.frameworks.keras.file import extras, legacy, store
 from cudnn_convert.frameworks.keras.file.bidirectional import keep_wrapped_layers_alive
-from cudnn_convert.frameworks.keras.file.hdf5_write import new_file, put_text
+from cudnn_convert.frameworks.keras.file.hdf5_write import new_file, put_names, put_tensor, put_text
 from cudnn_convert.frameworks.keras.file.model import KerasFile
 from cudnn_convert.frameworks.keras.file.serialize import serialize
 from cudnn_convert.frameworks.keras.read.reader import ARCHITECTURE, STATED
@@ -38,8 +40,8 @@ def form_for(destination: Path, options: Options) -> Form:
     """Keras 3 goes by a file's name, so the name has to fit the content."""
     name = destination.name.lower()
     if (options.to == "keras") != name.endswith(".keras"):
-        due = "ends in .keras" if options.to == "keras" else "does not end in .keras"
-        raise UsageError(f"Keras loads the format {options.to} only under a name that {due}")
+        expected = "ends in .keras" if options.to == "keras" else "does not end in .keras"
+        raise UsageError(f"Keras loads the format {options.to} only under a name that {expected}")
     form = next((form for form in Form if name.endswith(form.value)), Form.LISTS)
     if form is Form.TREE and options.layout == "cudnn":
         raise UsageError(".weights.h5 is Keras 3's, which has no CuDNN layers: choose another name")
@@ -60,6 +62,8 @@ def save(document: KerasFile, destination: Path, form: Form) -> None:
             legacy.write_groups(file.create_group("model_weights"), document)
         else:
             legacy.write_groups(file, document)
+        if document.compile_config:
+            _write_training(file, document, form)
         if config and form is Form.TREE:
             put_text(file, ARCHITECTURE, config)
         if document.stated:
@@ -77,7 +81,23 @@ def _config_text(document: KerasFile, form: Form) -> str:
     config = serialize(document.model, form.major)
     if form is Form.ARCHIVE and document.model.is_model:
         keep_wrapped_layers_alive(config)
+        if document.compile_config:
+            config["compile_config"] = document.compile_config
     return json.dumps(config)
+
+
+def _write_training(file: h5py.File, document: KerasFile, form: Form) -> None:
+    state = document.optimizer_state
+    if form is Form.LISTS:
+        put_text(file, "training_config", json.dumps(document.compile_config))
+    if not state:
+        return
+    group = file.require_group("optimizer_weights" if form is Form.LISTS else "optimizer/vars")
+    names = [str(index) for index in range(len(state))]
+    for name, tensor in zip(names, state, strict=True):
+        put_tensor(group, name, tensor)
+    if form is Form.LISTS:
+        put_names(group, "weight_names", names)
 
 
 def _zip(destination: Path, texts: dict[str, str], weights: Path, document: KerasFile) -> None:

@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from cudnn_convert.checkpoint.facts import ACTIVATIONS, StackFacts
-from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.layout import Layout, Stored, apply_layout, undo_layout
 from cudnn_convert.rnn.stack import Cell, CellWeights, LayoutName, Stack, Variant
@@ -156,3 +159,42 @@ def _equations(
         reset_before=reset_before,
         opaque=tuple(opaque),
     )
+
+
+def slots_in_layout(
+    cell: Cell, slots: Sequence[Tensor], layout: LayoutName, *, averages_weights: bool = False
+) -> list[Tensor]:
+    """An optimizer's slots of a kernel, recurrent kernel and bias, moved as those are."""
+    weights = undo_layout(stored_form("", slots)[1], cell, Stored(*slots))
+    stack = Stack.build("", cell, [[weights]])
+    if cell == "lstm" and not averages_weights:
+        weights = shared_bias_slots(weights, stack.shape.gate_rows, summed=layout == "gemm")
+    return store_cell(stack, weights, layout)
+
+
+def shared_bias_slots(slots: CellWeights, rows: int, *, summed: bool) -> CellWeights:
+    """For the first `rows` of the biases, where one layout has two and the other their sum.
+
+    Both biases have the gradient that their sum has, so each has the slot of the sum.
+    """
+    first, second = slots.bw, slots.br
+    assert first
+    if summed and second:  # a layout will add the two
+        halves = Tensor.of(np.where(np.arange(first.size) < rows, 0.5, 1).astype(first.dtype))
+        first, second = (t.derive(lambda a: a * halves.load(), t.shape) for t in (first, second))
+    elif not summed:
+        rest = [second.slice(rows, second.size)] if second else []
+        second = concatenate([first.slice(0, rows), *rest])
+    return replace(slots, bw=first, br=second)
+
+
+def bias_step_note(name: str, layout: LayoutName) -> Note:
+    if layout == "gemm":
+        change = (
+            "moves the one bias as far as it moved each of the two, so half as far as their sum"
+        )
+    else:
+        change = (
+            "moves each of the two biases as far as it moved the one, so their sum twice as far"
+        )
+    return Note("changed", name, f"where two biases stand for one, a step of training {change}")

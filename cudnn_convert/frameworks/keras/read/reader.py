@@ -16,7 +16,7 @@ from cudnn_convert.containers.hdf5 import Hdf5, WeightsFile
 from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
-from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
+from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS, is_pickle
 from cudnn_convert.frameworks.keras.file import extras, legacy, store
 from cudnn_convert.frameworks.keras.file.keras1.config import is_keras_1_config, parse_keras_1
 from cudnn_convert.frameworks.keras.file.keras1.weights import (
@@ -26,6 +26,7 @@ from cudnn_convert.frameworks.keras.file.keras1.weights import (
 )
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.parse import load_json, parse_model
+from cudnn_convert.frameworks.keras.file.pickled import saved_model
 from cudnn_convert.frameworks.keras.file.theano import adapt_theano
 from cudnn_convert.frameworks.keras.read.cells import KERAS_3, defaults_of
 from cudnn_convert.frameworks.keras.read.discover import discover
@@ -43,14 +44,19 @@ ARCHITECTURE = "cudnn_convert_architecture"
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path)
-    if path.is_dir() or bytes(map_file(path)[:2]) == b"PK":
-        document = _read_archive(checkpoint)
+    data = memoryview(b"") if path.is_dir() else map_file(path)
+    if pickled := is_pickle(bytes(data[:256])):
+        data = saved_model(data, str(path), checkpoint.notes)
+    if path.is_dir() or bytes(data[:2]) == b"PK":
+        document = _read_archive(checkpoint, data)
     else:
-        document = _read_hdf5(checkpoint, facts.architecture)
+        document = _read_hdf5(checkpoint, data, facts.architecture)
     if document.training:
         checkpoint.export_notes.append(Note("dropped", "", document.training))
     if facts.architecture and checkpoint.form in ("archive", "whole model"):
         raise UsageError(f"--architecture is for weights alone, and {path} has its own config")
+    if pickled:
+        checkpoint.form = "pickled model"
     if document.backend == "theano" and document.model.is_model:
         document.notes += adapt_theano(document.model)
     checkpoint.notes += document.notes
@@ -62,7 +68,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     return checkpoint
 
 
-def _read_archive(checkpoint: Checkpoint) -> KerasFile:
+def _read_archive(checkpoint: Checkpoint, data: memoryview) -> KerasFile:
     path = checkpoint.path
     if path.is_dir():
         config = inside(path, CONFIG).read_bytes()
@@ -74,7 +80,7 @@ def _read_archive(checkpoint: Checkpoint) -> KerasFile:
             if asset.is_file()
         }
     else:
-        archive = Archive(map_file(path), str(path))
+        archive = Archive(data, str(path))
         config = archive.read(CONFIG)
         metadata = archive.read(METADATA) if METADATA in archive.members else b"{}"
         file = Hdf5(archive.view(WEIGHTS), f"{WEIGHTS} in {path}", lambda: archive.check(WEIGHTS))
@@ -98,8 +104,8 @@ def _checked_member(archive: Archive, name: str) -> memoryview:
         return archive.view(name)
 
 
-def _read_hdf5(checkpoint: Checkpoint, architecture: Path | None) -> KerasFile:
-    path, data = checkpoint.path, map_file(checkpoint.path)
+def _read_hdf5(checkpoint: Checkpoint, data: memoryview, architecture: Path | None) -> KerasFile:
+    path = checkpoint.path
     file = Shards(path) if bytes(data[:64]).lstrip().startswith(b"{") else Hdf5(data, str(path))
     root = file.root
     weights = root.groups.get("model_weights", root) if not legacy.has_layer_list(root) else root

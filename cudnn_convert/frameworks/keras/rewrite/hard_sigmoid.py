@@ -18,6 +18,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONV_LSTM
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, stand_in
 from cudnn_convert.frameworks.keras.read.cells import PLAIN, activation_name
+from cudnn_convert.frameworks.keras.training.optimizers import GRADIENT_POWERS
 
 _WEIGHT_PENALTY = re.compile(r"(?!activity_).*_regularizer")
 
@@ -52,6 +53,11 @@ def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> I
             for weight in layer.weights:
                 if weight.role != "depthwise_kernel" or layer.kind.startswith("Depthwise"):
                     weight.tensor = _scaled(layer.path, weight.tensor, factors, dtype)
+                    # A weight that is larger by a factor has a gradient that is smaller by it.
+                    weight.slots = {
+                        name: _scaled(layer.path, slot, factors ** -GRADIENT_POWERS[name], None)
+                        for name, slot in weight.slots.items()
+                    }
         message = f"its {what} scaled by {ratio:.4g}, so that hard_sigmoid computes what it did"
         yield Note("changed", layer.path, message)
         if layer.weights:
@@ -70,6 +76,7 @@ def _training_differences(layer: KerasLayer, ratio: float) -> Iterator[Note]:
         yield Note("dropped", layer.path, f"its {key}, which would undo the scaling in training")
     penalties = [key for key, value in layer.config.items() if value and _WEIGHT_PENALTY.match(key)]
     message = f"in training, plain SGD has {ratio**-2:.3g} times the effect on the scaled weights"
+    message += f", and Adam or RMSprop {1 / ratio:.3g} times"
     if penalties:
         message += (
             f", and under {listed(penalties)} they cost {ratio:.3g} times as much by L1 "

@@ -107,10 +107,12 @@ def _replaced(
     old = list(holder.weights)
     if len(old) == 2:
         name = old[1].name.replace("recurrent_kernel", "bias")
-        old.append(
-            Weight("bias", old[1].tensor, name + "_bias" * (name == old[1].name), old[1].position)
-        )
+        name = f"{name}_bias" if name == old[1].name else name
+        old.append(Weight("bias", old[1].tensor, name, old[1].position))
     tensors = dialect.store_cell(stack, weights, layout)
-    return [
-        Weight(w.role, tensor, w.name, w.position) for w, tensor in zip(old, tensors, strict=True)
-    ]
+    new = [Weight(w.role, t, w.name, w.position) for w, t in zip(old, tensors, strict=True)]
+    for slot in old[2].slots:
+        moved = dialect.slots_in_layout(stack.cell, [w.slots[slot] for w in old], layout)
+        for weight, tensor in zip(new, moved, strict=True):
+            weight.slots[slot] = tensor
+    return new

@@ -17,7 +17,7 @@ from cudnn_convert.errors import Refused, reading
 from cudnn_convert.frameworks.keras import METADATA
 from cudnn_convert.frameworks.keras.file.model import KerasFile
 from cudnn_convert.frameworks.keras.file.output import Form, form_for, save
-from cudnn_convert.frameworks.keras.read.cells import CUDNN_SETTINGS
+from cudnn_convert.frameworks.keras.read.cells import CUDNN_SETTINGS, bias_step_note
 from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
 from cudnn_convert.frameworks.keras.read.others import named_layers
@@ -32,6 +32,7 @@ from cudnn_convert.frameworks.keras.rewrite import precision, relayout, unchange
 from cudnn_convert.frameworks.keras.rewrite.generations import adapt_model
 from cudnn_convert.frameworks.keras.rewrite.loadability import loading_notes
 from cudnn_convert.frameworks.keras.rewrite.structure import check_structure
+from cudnn_convert.frameworks.keras.training.keep import Training
 from cudnn_convert.rnn.stack import LayoutName, Stack
 
 __all__ = ["check_structure", "rewrite"]
@@ -55,6 +56,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     with reading(source.path):
         document, sites = _working_copy(source.document, source.stacks)
         dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
+        training = Training(document, keeps_dtype=dtype is None)
         notes += _unwrap(document)
         notes += _change_layout(document, sites, layout)
         if document.model.is_model:
@@ -66,10 +68,14 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         is_copy = may_copy and unchanged.came_out_alike(source.document.model, document.model)
     if is_copy:
         return unchanged.copy(source, source.document, destination)
-    if training := unchanged.training_state(source.document, document, form):
-        document.extras = [*document.extras, training]
-    elif document.training:
-        notes.append(Note("dropped", "", f"{document.training}: compile again to go on training"))
+    if untouched := unchanged.untouched_training_state(source.document, document, form):
+        document.extras = [*document.extras, untouched]
+    else:
+        with reading(source.path):
+            notes += training.give_to(document, form)
+    if document.compile_config:
+        changed = (stack for stack in sites if stack.cell == "lstm" and stack.layout != layout)
+        notes += [bias_step_note(stack.name, layout) for stack in changed]
     names = {site.halves[0].holder: site.name for site in sites_in(document.model)}
     save(document, destination, form)
     placed = []

@@ -61,7 +61,7 @@ def came_out_alike(before: KerasLayer, after: KerasLayer) -> bool:
     return _tensors(before) == _tensors(after) and serialize(before, 3) == serialize(after, 3)
 
 
-def training_state(before: KerasFile, after: KerasFile, form: Form) -> Extras | None:
+def untouched_training_state(before: KerasFile, after: KerasFile, form: Form) -> Extras | None:
     """That of a Keras 2 .h5, if it still fits: it goes by the weights' order and layers' names."""
     old, new = before.model, after.model
     if (before.container, before.major, form) != ("legacy", 2, Form.LISTS) or not before.training:

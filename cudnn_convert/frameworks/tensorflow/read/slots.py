@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.read.cell_names import OPAQUE
@@ -56,3 +56,18 @@ def _shadows(name: str, tensors: Mapping[str, Tensor]) -> bool:
         if primary and primary.shape == tensors[name].shape and (scoped or steps[start + 1 :]):
             return True
     return False
+
+
+SlotName = tuple[str, str]
+"""What stands before and after a variable's name in the name of its slot."""
+
+
+def slot_of(name: str, variables: Container[str]) -> tuple[str, SlotName] | None:
+    """The variable whose name a slot's name holds; the longest, if there are several."""
+    steps = name.split("/")[:64]
+    for length in range(len(steps) - 1, 0, -1):
+        for start in range(len(steps) - length + 1):
+            if (variable := "/".join(steps[start : start + length])) in variables:
+                before = "".join(f"{step}/" for step in steps[:start])
+                return variable, (before, name[len(before) + len(variable) :])
+    return None

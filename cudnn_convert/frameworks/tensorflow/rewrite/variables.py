@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, tr
 from cudnn_convert.frameworks.tensorflow.read import objects
 from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import EQUATIONS_KEY, listed_kernels
+from cudnn_convert.frameworks.tensorflow.rewrite.optimizer_slots import Slots
 from cudnn_convert.frameworks.tensorflow.write import add_tensors, place_stacks
 from cudnn_convert.rnn.stack import Stack
 
@@ -33,25 +33,19 @@ def kept_variables(
 ) -> dict[str, Tensor]:
     """All but the affected stacks' variables and their slots, whose layout is the old one."""
     assert document.bundle
-    keys = {key for s in source.stacks if is_affected(s, options) for key in sites_of(s).keys}
-    bases = {key.removesuffix(objects.VALUE) for key in keys}
-    keys |= {key for key in document.training if not bases.isdisjoint(_runs_of_scopes(key))}
+    slots, affected = Slots(document), (s for s in source.stacks if is_affected(s, options))
+    keys = {key for stack in affected for key in (*sites_of(stack).keys, *slots.outdated_by(stack))}
     return {k: t.astype(options.dtype) for k, t in document.bundle.tensors.items() if k not in keys}
-
-
-def _runs_of_scopes(key: str) -> Iterable[str]:
-    """A slot's key holds its variable's."""
-    steps = key.split("/")[:64]
-    return ("/".join(steps[start:stop]) for stop in range(len(steps)) for start in range(stop))
 
 
 def rewritten_variables(
     source: Checkpoint, document: TensorFlowFile, options: Options
 ) -> tuple[dict[str, Tensor], Written]:
     assert document.bundle
+    assert options.layout
     tensors = kept_variables(source, document, options)
     written = Written([], {name: t.astype(options.dtype) for name, t in source.tensors.items()})
-    written.notes += training_note([key for key in document.training if key not in tensors])
+    slots, remapped = Slots(document), set[str]()
     strings = {k: t for k, t in document.bundle.everything().items() if k in document.bundle.others}
     from_cudnn = listed_kernels(document)
     graph = copy.deepcopy(document.objects.proto) if document.objects else None
@@ -59,7 +53,11 @@ def rewritten_variables(
         if not is_affected(stack, options):
             written.stacks.append(Placed(stack.name, parts=(stack.name,)))
         elif sites_of(stack).keras:
+            moved = slots.of_keras_layer(stack, options)
             tensors |= _keras_variables(stack, options, written)
+            tensors |= {key: tensor.astype(options.dtype) for key, tensor in moved.items()}
+            if moved and stack.cell == "lstm":
+                written.notes.append(keras.bias_step_note(stack.name, options.layout))
             from_cudnn += [keys[1] for keys in sites_of(stack).keras]
             if graph and document.objects:
                 _move_cells(graph, document.objects.keys, stack, options)
@@ -69,7 +67,14 @@ def rewritten_variables(
                 "would not fit the new variables; --stacks-only writes a name-based checkpoint"
             )
         else:
-            add_tensors(tensors, place_stacks([stack], options, written))
+            variables = place_stacks([stack], options, written)
+            moved, used = slots.of_named_stack(stack, list(variables), options)
+            add_tensors(tensors, variables | moved)
+            remapped |= used
+            if moved and stack.layout != options.layout:
+                written.notes.append(keras.bias_step_note(stack.name, options.layout))
+    lost = [key for key in document.training if key not in tensors and key not in remapped]
+    written.notes += training_note(lost)
     if from_cudnn:  # the variables of a plain layer do not show its activations
         names = [key.encode() for key in dict.fromkeys(from_cudnn)]
         strings[EQUATIONS_KEY] = Tensor.of(np.array(names, object))
