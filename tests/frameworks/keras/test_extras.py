@@ -160,8 +160,8 @@ def test_an_h5_whose_weights_stay_keeps_its_optimizer_although_its_config_change
     cudnn_convert.convert(tmp_path / "m.h5", tmp_path / "out.h5")
     loaded = tf_keras.models.load_model(tmp_path / "out.h5")
     assert loaded.loss.__name__ == "mean_squared_error"
-    for found, due in zip(loaded.optimizer.variables, model.optimizer.variables, strict=True):
-        np.testing.assert_array_equal(found, due)
+    for found, expected in zip(loaded.optimizer.variables, model.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(found, expected)
     with pytest.raises(Exception, match="for Keras 2"):
         keras.models.load_model(tmp_path / "out.h5")
 

@@ -25,16 +25,16 @@ def test_cells_that_torch_lacks_are_refused(recorded, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "due"),
+    ("name", "expected"),
     [
         ("bidirectional", "merged by sum"),
         ("seq2seq", "decoder: takes its initial state"),
         ("backwards_stateful", "stateful: is stateful"),
     ],
 )
-def test_an_export_reports_what_surrounds_a_stack(name, due, tmp_path):
+def test_an_export_reports_what_surrounds_a_stack(name, expected, tmp_path):
     report = cudnn_convert.convert(case(f"keras/{name}").entry, tmp_path / "out.npz")
-    assert due in messages(report, "surroundings")
+    assert expected in messages(report, "surroundings")
 
 
 def test_cells_and_unlike_halves_are_stacks_of_their_own():

@@ -145,10 +145,10 @@ def _copy(source: h5py.File, target: h5py.File, extras: Extras) -> None:
             )
             if (values := _attribute_values(attribute)).size:
                 copy.write(values)
-        except (OSError, RuntimeError, TypeError, ValueError) as fault:
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise Refused(
                 f"{extras.file.what} holds {extra} beside the model, which the output cannot "
-                f"hold under that name or at that size ({fault})"
+                f"hold under that name or at that size ({error})"
             ) from None
 
 

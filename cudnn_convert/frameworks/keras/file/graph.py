@@ -9,11 +9,11 @@ from typing import Any
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port, ports_in
 
-Node = tuple[KerasLayer, int]
+NumberedCall = tuple[KerasLayer, int]
 """A layer and the index of one of its calls."""
 
 
-def calls_in_order(model: KerasLayer) -> list[Node]:
+def calls_in_order(model: KerasLayer) -> list[NumberedCall]:
     """The calls that the outputs need, each after those that feed it. Input layers have none."""
     return [(layer, index) for layer, index in _traverse(model)[0] if layer.calls]
 
@@ -31,16 +31,16 @@ def layers_by_depth(model: KerasLayer) -> list[KerasLayer]:
     return [*sorted(visited, key=lambda layer: -depth[layer]), *unused_inputs]
 
 
-def calls_as_run(model: KerasLayer) -> list[Node]:
+def calls_as_run(model: KerasLayer) -> list[NumberedCall]:
     """The very order in which Keras runs the calls: those furthest from the outputs first."""
     depth = _depths(model, _traverse(model)[0])
     return sorted((node for node in depth if node[0].calls), key=lambda node: -depth[node])
 
 
-def _depths(model: KerasLayer, finished: list[Node]) -> dict[Node, int]:
+def _depths(model: KerasLayer, finished: list[NumberedCall]) -> dict[NumberedCall, int]:
     """How far each call is from the outputs, in the order in which Keras meets them."""
     by_name = {layer.name: layer for layer in model.layers}
-    depth: dict[Node, int] = defaultdict(int)
+    depth: dict[NumberedCall, int] = defaultdict(int)
     of_layer: dict[KerasLayer, int] = defaultdict(int)
     for layer, index in reversed(finished):
         depth[layer, index] = of_layer[layer] = max(of_layer[layer], depth[layer, index])
@@ -69,11 +69,11 @@ def _leaves(value: Any) -> list[Any]:
     return ports_in(value) if isinstance(value, list | dict) else [value]
 
 
-def _traverse(model: KerasLayer) -> tuple[list[Node], list[KerasLayer]]:
+def _traverse(model: KerasLayer) -> tuple[list[NumberedCall], list[KerasLayer]]:
     """Depth first from the outputs: calls as they are finished, and layers as they are met."""
     by_name = {layer.name: layer for layer in model.layers}
 
-    def nodes(ports: list[Port]) -> Iterator[Node]:
+    def nodes(ports: list[Port]) -> Iterator[NumberedCall]:
         for port in ports:
             layer = by_name.get(port.layer)
             count = len(layer.calls) or layer.kind == "InputLayer" if layer else 0
@@ -90,9 +90,9 @@ def _traverse(model: KerasLayer) -> tuple[list[Node], list[KerasLayer]]:
             f"the model's config is damaged: {model.name} lacks an input or output"
         )
     list(nodes([*ends[0], *(p for each in model.layers for c in each.calls for p in c.ports)]))
-    finished: dict[Node, None] = {}
+    finished: dict[NumberedCall, None] = {}
     visited: dict[KerasLayer, None] = {}
-    trail: dict[Node | None, Iterator[Node]] = {None: nodes(ends[1])}
+    trail: dict[NumberedCall | None, Iterator[NumberedCall]] = {None: nodes(ends[1])}
     while trail:
         current = next(reversed(trail))
         node = next(trail[current], None)

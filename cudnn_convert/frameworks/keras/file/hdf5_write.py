@@ -22,23 +22,23 @@ _ATTRIBUTE_BYTES = 64_512
 class _PatientFile(io.FileIO):
     """Keeps a failure to itself: libhdf5 cannot close a file after one, and crashes later."""
 
-    fault: OSError | None = None
+    error: OSError | None = None
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
         size = len(rest)
         try:
-            while rest and not self.fault:
+            while rest and not self.error:
                 rest = rest[super().write(rest) :]
-        except OSError as fault:
-            self.fault = fault.with_traceback(None)
+        except OSError as error:
+            self.error = error.with_traceback(None)
         return size
 
     def truncate(self, size: int | None = None) -> int:
         try:
             super().truncate(size)
-        except OSError as fault:
-            self.fault = self.fault or fault.with_traceback(None)
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
         return size or 0
 
 
@@ -49,8 +49,8 @@ def new_file(path: Path) -> Iterator[h5py.File]:
             with h5py.File(raw, "w", libver="earliest", track_order=False) as file:
                 yield file
         finally:
-            if raw.fault:
-                raise raw.fault
+            if raw.error:
+                raise raw.error
 
 
 def put_tensor(group: h5py.Group, name: str, tensor: Tensor) -> None:

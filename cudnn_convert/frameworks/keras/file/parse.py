@@ -38,8 +38,8 @@ _NOT_ENVELOPE = ("class_name", "config", "name", "inbound_nodes")
 def load_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         document = parse_json(text, what, _untagged)
-    except ValueError as fault:
-        raise UnreadableSource(f"{what} is not valid JSON: {fault}") from None
+    except ValueError as error:
+        raise UnreadableSource(f"{what} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise UnreadableSource(f"{what} is not a JSON object")
     return document
@@ -59,7 +59,7 @@ def parse_model(entry: dict[str, Any], major: int) -> KerasLayer:
 def name_paths(layer: KerasLayer) -> None:
     """Sets the path of everything below a layer."""
     for child in layer.layers:
-        path = "/".join(filter(None, (layer.path, child.name * layer.is_model)))
+        path = "/".join(filter(None, (layer.path, child.name))) if layer.is_model else layer.path
         for inner in (inner for found in child.found for inner in found.walk()):
             inner.path = path + inner.path.removeprefix(child.path)
         child.path = path

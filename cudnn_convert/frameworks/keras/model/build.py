@@ -27,7 +27,10 @@ from cudnn_convert.frameworks.keras.model.releases import with_release
 from cudnn_convert.frameworks.keras.model.wiring import input_layers, run_model
 from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
-from cudnn_convert.frameworks.keras.rewrite.standalone import repeating_layers, settle_activations
+from cudnn_convert.frameworks.keras.rewrite.old_releases import (
+    ask_about_activations,
+    repeating_layers,
+)
 from cudnn_convert.graph.nodes import Dims, Unsupported, live_nodes
 
 _MOST_TRIALS = 8
@@ -53,7 +56,7 @@ def build(source: Checkpoint, options: Options) -> Builder:
     """Builds the model as it is stated, and then again with each time axis that can be freed."""
     document, facts = source.parsed(KerasFile), source.facts
     # An author's own function gets a name that no table has, and is refused below.
-    list(settle_activations(document, facts))
+    list(ask_about_activations(document, facts))
     model = replicated_model(document.model) or document.model
     shapes = [_stated_dims(layer, source) for layer in input_layers(model)]
     plan = _Plan(source, options, document, model, shapes)

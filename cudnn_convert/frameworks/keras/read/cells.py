@@ -18,7 +18,7 @@ from cudnn_convert.rnn.stack import Cell, CellWeights, LayoutName, Stack, Varian
 
 PLAIN = Layout(gru_gates="zrn", matrices="columns", biases="sum")
 RESET_AFTER = replace(PLAIN, biases="joined")
-CUDNN = Layout(gru_gates="zrn", matrices="reshaped", biases="joined")
+CUDNN_LAYOUT = Layout(gru_gates="zrn", matrices="reshaped", biases="joined")
 
 ROLES = ("kernel", "recurrent_kernel", "bias")
 CUDNN_SETTINGS = {"activation": "tanh", "recurrent_activation": "sigmoid", "reset_after": True}
@@ -68,7 +68,7 @@ def read_layer(
     if len({tuple(tensor.shape for tensor in tensors) for tensors in directions}) != 1:
         raise Refused(f"{name}: its two directions differ in shape")
     cell, layout = stored_form(name, directions[0])
-    if layout is CUDNN:
+    if layout is CUDNN_LAYOUT:
         config = {**config, **CUDNN_SETTINGS}
     elif len(directions[0]) == 3:
         config = {**config, "reset_after": layout is RESET_AFTER}
@@ -79,7 +79,7 @@ def read_layer(
         backwards = facts.ask("go_backwards", (False, True), "the layer's go_backwards argument")
     return replace(
         Stack.build(name, cell, [cells]),
-        layout="cudnn" if layout is CUDNN else "gemm",
+        layout="cudnn" if layout is CUDNN_LAYOUT else "gemm",
         go_backwards=bool(backwards),
         batch_first=not config["time_major"] if "time_major" in config else None,
         variant=variant,
@@ -99,14 +99,14 @@ def stored_form(name: str, tensors: Sequence[Tensor]) -> tuple[Cell, Layout]:
         if cell == "gru" and bias == (2, columns):
             return cell, RESET_AFTER
         if cell in ("gru", "lstm") and bias == (2 * columns,):
-            return cell, CUDNN
+            return cell, CUDNN_LAYOUT
     raise Refused(f"{name}: weights of the shapes {shapes} fit no Keras LSTM, GRU or SimpleRNN")
 
 
 def store_cell(stack: Stack, weights: CellWeights, layout: LayoutName) -> list[Tensor]:
     """Kernel, recurrent kernel and bias (zeros where there was none) of a plain or CuDNN layer."""
     reset_after = layout == "gemm" and stack.cell == "gru" and not stack.variant.reset_before
-    chosen = CUDNN if layout == "cudnn" else RESET_AFTER if reset_after else PLAIN
+    chosen = CUDNN_LAYOUT if layout == "cudnn" else RESET_AFTER if reset_after else PLAIN
     stored = apply_layout(chosen, stack, weights)
     assert stored.recurrent
     assert stored.bias

@@ -20,7 +20,7 @@ from cudnn_convert.frameworks.keras.file.classes import (
 )
 from cudnn_convert.frameworks.keras.file.legacy import split_name
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
-from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.cells import CUDNN_LAYOUT, ROLES, stored_form
 from cudnn_convert.frameworks.keras.read.layers import class_by_roles
 
 _CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_[0-9]+)?")
@@ -33,7 +33,7 @@ _NOT_A_LAYER = ("layers", "layer", "cell", "cells", "forward_layer", "backward_l
 
 
 @dataclass
-class _Part:
+class _FoundWeights:
     """Weights that belong to one layer, or to one direction of it."""
 
     kind: str
@@ -69,8 +69,8 @@ def discover(document: KerasFile) -> None:
         _adopt(owner, parts, alone)
 
 
-def _adopt(owner: KerasLayer, parts: list[_Part], alone: bool) -> None:
-    by_key: dict[str, list[_Part]] = defaultdict(list)
+def _adopt(owner: KerasLayer, parts: list[_FoundWeights], alone: bool) -> None:
+    by_key: dict[str, list[_FoundWeights]] = defaultdict(list)
     for part in parts:
         by_key[part.key].append(part)
     for members in by_key.values():
@@ -102,13 +102,13 @@ def _adopt(owner: KerasLayer, parts: list[_Part], alone: bool) -> None:
 
 def _recurrent_class(weights: list[Weight]) -> str | None:
     try:
-        cell, layout = dialect.stored_form("", [weight.tensor for weight in weights])
+        cell, layout = stored_form("", [weight.tensor for weight in weights])
     except Refused:
         return None
-    return "CuDNN" * (layout is dialect.CUDNN) + PLAIN_CLASS[cell]
+    return f"CuDNN{PLAIN_CLASS[cell]}" if layout is CUDNN_LAYOUT else PLAIN_CLASS[cell]
 
 
-def _legacy_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
+def _legacy_parts(owner: KerasLayer, custom: bool) -> list[_FoundWeights]:
     scopes: dict[str, list[tuple[str, Weight]]] = defaultdict(list)
     for weight in owner.weights:
         scope, role = split_name(weight.name)
@@ -125,7 +125,7 @@ def _legacy_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
             tensors = {role: weight.tensor for role, weight in members}
             kind = class_by_roles(tensors, scope.rpartition("/")[2] or owner.name)
             if kind and len(tensors) == len(members) and _all_floats(tensors.values()):
-                parts.append(_Part(kind, dict(members), below, scope))
+                parts.append(_FoundWeights(kind, dict(members), below, scope))
         elif not _has_further_parts(scope, scopes):
             parts += _legacy_cells(scope, below, members, custom)
     return parts
@@ -147,12 +147,12 @@ def _has_further_parts(scope: str, scopes: Iterable[str]) -> bool:
 
 def _legacy_cells(
     scope: str, below: str, members: list[tuple[str, Weight]], custom: bool
-) -> list[_Part]:
+) -> list[_FoundWeights]:
     """A scope's cells; none if it holds anything else, as a cell with other equations does."""
     size = 3 if members[-1][0] == "bias" else 2
     runs = [dict(members[start : start + size]) for start in range(0, len(members), size)]
     kinds = [_recurrent_class(list(run.values())) for run in runs]
-    if any(tuple(run) != dialect.ROLES[:size] for run in runs) or None in kinds:
+    if any(tuple(run) != ROLES[:size] for run in runs) or None in kinds:
         return []
     steps = scope.split("/")
     if _CUSTOM_CELL.search(scope):
@@ -171,12 +171,12 @@ def _legacy_cells(
         both = len(runs) == 2 and "bidirectional" in scope
         directions = ["forward", "backward"] if both else [""] * len(runs)
     return [
-        _Part(str(kind), run, unit, key, direction, half=steps[turn] if turn else "")
+        _FoundWeights(str(kind), run, unit, key, direction, half=steps[turn] if turn else "")
         for kind, run, direction in zip(kinds, runs, directions, strict=True)
     ]
 
 
-def _store_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
+def _store_parts(owner: KerasLayer, custom: bool) -> list[_FoundWeights]:
     groups: dict[str, list[Weight]] = defaultdict(list)
     for weight in owner.weights:
         groups[weight.name.rpartition("/")[0]].append(weight)
@@ -193,7 +193,7 @@ def _store_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
         label = owner.labels.get(group)
         kind = _recurrent_class(weights)
         rest = steps[levels[-1] + 1 :]
-        roles: list[str] = list(dialect.ROLES)
+        roles: list[str] = list(ROLES)
         if "cell" in rest or (kind and kind.startswith("CuDNN")):
             own_class = stated in (*CELL_OF, *CHILD_KEYS) or not listed
             own_cell = "cell" not in rest or _CELL.fullmatch(label or "lstm_cell")
@@ -210,7 +210,9 @@ def _store_parts(owner: KerasLayer, custom: bool) -> list[_Part]:
             direction = next((s.partition("_")[0] for s in rest if s.endswith("ward_layer")), "")
             key = "/".join(steps[: levels[-1] + 1])
             named = dict(zip(roles, weights, strict=False))
-            parts.append(_Part(kind, named, "/".join(labels), key, direction, kind == stated))
+            parts.append(
+                _FoundWeights(kind, named, "/".join(labels), key, direction, kind == stated)
+            )
     halves = {(part.key, part.direction) for part in parts}
     return [
         part
@@ -230,7 +232,7 @@ def _class_of(name: str) -> str | None:
 
 
 def _roles_by_count(kind: str | None, count: int) -> list[str]:
-    """Empty unless the number of weights settles what each one is."""
+    """Empty unless the number of weights determines what each one is."""
     if kind is None or kind in (*CELL_OF, *CONV_LSTM):
         return []
     choices = (roles_of(kind, {"use_bias": use_bias}) for use_bias in (True, False))

@@ -13,10 +13,10 @@ from cudnn_convert.errors import ConvertError, reading
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CUDNN
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.parse import load_json
-from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.cells import CUDNN_LAYOUT, stored_form
 from cudnn_convert.frameworks.keras.read.ranks import input_ranks
 from cudnn_convert.frameworks.keras.read.sizes import size_mismatch
-from cudnn_convert.frameworks.keras.read.stacks import sites_in
+from cudnn_convert.frameworks.keras.read.stacks import stack_locations
 
 _LAYER_SETTINGS = (
     *("kernel_size", "strides", "padding", "output_padding", "dilation_rate", "groups"),
@@ -79,8 +79,7 @@ def _is_same_model(described: KerasFile, bare: KerasFile) -> bool:
         layers = (layer for each in model.walk() if each.is_model for layer in each.layers)
         names_agree = not labels or all(a.name in labels for a in layers if _has_weights(a))
     return names_agree and all(
-        (layer.kind in CUDNN)
-        == (dialect.stored_form("", list(layer.tensors.values()))[1] is dialect.CUDNN)
+        (layer.kind in CUDNN) == (stored_form("", list(layer.tensors.values()))[1] is CUDNN_LAYOUT)
         for layer in model.walk()
         if layer.kind in CELL_OF
     )
@@ -101,7 +100,7 @@ def _settings(described: KerasFile) -> Shown:
         for layer in described.model.walk()
         if layer.builtin and layer.weights
     }
-    for site in sites_in(described.model):
+    for site in stack_locations(described.model):
         for half in site.halves:
             if half.holder.kind in CELL_OF:
                 generation = {"keras_version": str(described.major)}

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cudnn_convert.frameworks.keras.file.graph import Node
+from cudnn_convert.frameworks.keras.file.graph import NumberedCall
 from cudnn_convert.frameworks.keras.file.model import Port
 
-Scope = tuple[Node, ...]
+Scope = tuple[NumberedCall, ...]
 """The calls of nested models and of TimeDistributed that lead to a place, from the outside in."""
 
 

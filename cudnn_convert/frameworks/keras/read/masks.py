@@ -48,7 +48,7 @@ class Use(NamedTuple):
 
 
 @dataclass
-class _Tensor:
+class _MaskedTensor:
     place: Place
     rank: int | None = None
     mask: Mask | None = None
@@ -110,15 +110,15 @@ class MaskFlow:
         ]
 
     def _through_model(
-        self, model: KerasLayer, scope: Scope, given: Sequence[_Tensor]
-    ) -> list[_Tensor]:
+        self, model: KerasLayer, scope: Scope, given: Sequence[_MaskedTensor]
+    ) -> list[_MaskedTensor]:
         calls, inputs, outputs = _graph_of(model)
         shapes = {layer.name: layer.config.get("batch_shape") for layer in model.layers}
         known = dict(zip(inputs, given, strict=False))
 
-        def tensor(port: Port) -> _Tensor:
+        def tensor(port: Port) -> _MaskedTensor:
             shape = shapes.get(port.layer)
-            return known.setdefault(port, _Tensor(Place(scope, port), shape and len(shape)))
+            return known.setdefault(port, _MaskedTensor(Place(scope, port), shape and len(shape)))
 
         for layer, index, call in calls:
             first = call.args[0] if call.args else []
@@ -145,10 +145,10 @@ class MaskFlow:
         self.ports[scope] = {each.place: port for port, each in reversed(known.items())}
         return results
 
-    def _as_mask(self, tensor: _Tensor) -> Mask:
+    def _as_mask(self, tensor: _MaskedTensor) -> Mask:
         return tensor.as_mask or self.formulas.make("Given", tensor.place, rank=tensor.rank)
 
-    def _formula(self, operation: KerasLayer, call: Call, xs: list[_Tensor]) -> Mask | None:
+    def _formula(self, operation: KerasLayer, call: Call, xs: list[_MaskedTensor]) -> Mask | None:
         """Up to 3.15, Keras 3 records the operations by which its layers compute their masks."""
         name, last = operation.class_name, call.args[-1] if call.args else None
         if name == "NotEqual" and isinstance(last, int | float):
@@ -163,7 +163,9 @@ class MaskFlow:
             return self.formulas.any_feature(self._as_mask(xs[0]))
         return xs[0].as_mask if name == "ConvertToTensor" else None
 
-    def _through(self, use: Use, xs: list[_Tensor], keywords: dict[str, Any]) -> list[_Tensor]:
+    def _through(
+        self, use: Use, xs: list[_MaskedTensor], keywords: dict[str, Any]
+    ) -> list[_MaskedTensor]:
         """A call's first outputs. The others have no mask."""
         check_limit(len(self.taken), MAX_OBJECTS, "the number of calls in the model")
         layer, inside = use.layer, (*use.scope, (use.layer, use.call))
@@ -177,7 +179,7 @@ class MaskFlow:
             return self._through_model(layer, inside, xs)
         fillers = self._fillers(layer, xs, masks)
         if layer.kind == "TimeDistributed":
-            step = _Tensor(xs[0].place, xs[0].rank, masks[0])
+            step = _MaskedTensor(xs[0].place, xs[0].rank, masks[0])
             inner = self._through(Use(inside, layer.layers[0], 0), [step], {})
             fillers = fillers.union(*(each.fillers for each in inner))
             mask = self._distributed(use, masks[0], inner[0].mask if inner else None)
@@ -197,7 +199,9 @@ class MaskFlow:
             rank = 3 if returns_sequences(layer) and "Conv" not in layer.kind else None
         halves = 2 if layer.config.get("merge_mode", "") is None else 1
         return [
-            _Tensor(Place(use.scope, Port(layer.name, use.call, i)), rank, mask, None, fillers)
+            _MaskedTensor(
+                Place(use.scope, Port(layer.name, use.call, i)), rank, mask, None, fillers
+            )
             for i in range(halves)
         ]
 
@@ -220,7 +224,7 @@ class MaskFlow:
             return tuple(mask or own for mask, own in zip(masks, attached, strict=False))
         return tuple(masks[: len(attached)])
 
-    def _passed_on(self, use: Use, xs: list[_Tensor], masks: Masks) -> Mask | None:
+    def _passed_on(self, use: Use, xs: list[_MaskedTensor], masks: Masks) -> Mask | None:
         layer, formulas = use.layer, self.formulas
         if makes_mask(layer):
             value = layer.config.get("mask_value", 0)
@@ -273,7 +277,7 @@ class MaskFlow:
         return mask
 
     def _fillers(
-        self, layer: KerasLayer, xs: list[_Tensor], masks: Masks
+        self, layer: KerasLayer, xs: list[_MaskedTensor], masks: Masks
     ) -> frozenset[tuple[KerasLayer, Mask]]:
         """Padded steps are skipped by a layer that has their mask, and kept by a stepwise one."""
         on_features = layer.config.get("axis", -1) in (-1, 2, [-1], [2])
@@ -290,7 +294,7 @@ class MaskFlow:
             kept.add((layer, masks[0]))
         return frozenset(kept)
 
-    def _expose(self, tensors: Iterable[_Tensor]) -> None:
+    def _expose(self, tensors: Iterable[_MaskedTensor]) -> None:
         self.shows_padding |= {layer for tensor in tensors for layer, _ in tensor.fillers}
 
 

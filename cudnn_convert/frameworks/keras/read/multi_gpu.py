@@ -22,11 +22,14 @@ def replicated_model(model: KerasLayer) -> KerasLayer | None:
         )
 
     def joins(port: Port, output: int) -> bool:
-        layer, due = by_name[port.layer], [Port(inner.name, part, output) for part in range(parts)]
+        layer, expected = (
+            by_name[port.layer],
+            [Port(inner.name, part, output) for part in range(parts)],
+        )
         return (
             layer.kind == "Concatenate"
             and layer.config.get("axis") == 0
-            and [call.ports for call in layer.calls] == [due]
+            and [call.ports for call in layer.calls] == [expected]
         )
 
     sliced = all(

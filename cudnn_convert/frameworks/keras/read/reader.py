@@ -124,9 +124,9 @@ def _read_hdf5(checkpoint: Checkpoint, data: memoryview, architecture: Path | No
         document = _assemble(file, config, version)
         if architecture and not whole and (mismatch := size_mismatch(document.model)):
             raise legacy.ConfigMismatch(mismatch)
-    except legacy.ConfigMismatch as fault:
+    except legacy.ConfigMismatch as error:
         if architecture and not whole:
-            raise UsageError(f"{architecture} does not describe {file.what}: {fault}") from None
+            raise UsageError(f"{architecture} does not describe {file.what}: {error}") from None
         raise
     checkpoint.form = "whole model" if whole else "weights only"
     if document.container == "store":
@@ -193,8 +193,8 @@ def _assemble(file: Hdf5 | Shards, config: dict[str, Any] | None, version: str) 
             legacy.assign(model, stored)
         else:
             model.builtin, model.layers, model.weights = False, stored.layers, stored.weights
-    except legacy.ConfigMismatch as fault:
-        raise legacy.ConfigMismatch(f"{file.what} and its config disagree: {fault}") from None
+    except legacy.ConfigMismatch as error:
+        raise legacy.ConfigMismatch(f"{file.what} and its config disagree: {error}") from None
     compiled = "training_config" in root.attributes or model.envelope.get("compile_config")
     training = {"optimizer state": trained, "training settings": compiled}
     document = KerasFile(

@@ -16,7 +16,15 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONV_LSTM, CUDNN, RECURRENT
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
-from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.cells import (
+    CUDNN_LAYOUT,
+    CUDNN_SETTINGS,
+    RESET_AFTER,
+    activation_name,
+    defaults_of,
+    read_layer,
+    stored_form,
+)
 from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.rnn.stack import Layers, Stack
 
@@ -43,7 +51,7 @@ class Half:
             key: self.holder.config[key] for key in EQUATION_KEYS if key in self.holder.config
         }
         if self.holder.kind in CUDNN:
-            stated |= dialect.CUDNN_SETTINGS
+            stated |= CUDNN_SETTINGS
         if "units" in self.holder.config:
             stated = {"reset_after": False, "go_backwards": False, "time_major": False, **stated}
         running = ("go_backwards", "time_major")
@@ -52,7 +60,7 @@ class Half:
 
 
 @dataclass(frozen=True)
-class Site:
+class StackLocation:
     """Where a stack is, or what looks like one."""
 
     name: str
@@ -71,19 +79,21 @@ def read_stacks(checkpoint: Checkpoint, document: KerasFile, facts: Facts) -> No
     """Fills the checkpoint's stacks, refusals and `gpu_only`, and each layer's `stacks`."""
     masked = MaskFlow.of(document.model).masked
     shared: dict[tuple[Tensor, ...], Layers] = {}
-    for site in sites_in(document.model):
+    for site in stack_locations(document.model):
         name, halves = site.name, site.halves
         on_gpu = any(half.holder.kind in CUDNN for half in halves)
         try:
             stack = _stack(name, halves, document, facts)
-        except Refused as fault:
-            checkpoint.refusals.append(str(fault))
-            checkpoint.gpu_only += [name] * on_gpu
+        except Refused as error:
+            checkpoint.refusals.append(str(error))
+            if on_gpu:
+                checkpoint.gpu_only.append(name)
             continue
         key = tuple(weight.tensor for half in halves for weight in half.holder.weights)
         layout = "cudnn" if on_gpu else stack.layout
         stack = replace(stack, layers=shared.setdefault(key, stack.layers), layout=layout)
-        checkpoint.gpu_only += [name] * (layout == "cudnn")
+        if layout == "cudnn":
+            checkpoint.gpu_only.append(name)
         (site.layer if len(halves) == 2 else halves[0].runner).stacks.append(stack)
         checkpoint.stacks.append(stack)
         checkpoint.export_notes += [
@@ -106,19 +116,23 @@ def _recurrent_layers(
         yield from _recurrent_layers(child, layer)
 
 
-def sites_in(model: KerasLayer) -> Iterator[Site]:
+def stack_locations(model: KerasLayer) -> Iterator[StackLocation]:
     names = UniqueNames()
     for layer, outer in _recurrent_layers(model, None):
         both = layer.kind == "Bidirectional" and not idle_half(layer)
-        runners = layer.layers[-1 - both :] if layer.kind == "Bidirectional" else [layer]
+        runners = [layer]
+        if layer.kind == "Bidirectional":
+            runners = layer.layers if both else layer.layers[1:]
         cells = [[Half(each, cell) for cell in each.walk() if not cell.layers] for each in runners]
         if both and len(cells[0]) == len(cells[1]) == 1 and _mirrored(cells[0][0], cells[1][0]):
-            yield Site(names.claim(layer.path), layer, outer, (cells[0][0], cells[1][0]))
+            yield StackLocation(names.claim(layer.path), layer, outer, (cells[0][0], cells[1][0]))
             continue
         for halves, way in zip(cells, ("/forward", "/backward"), strict=False):
             for index, half in enumerate(halves):
-                name = layer.path + way * both + f"/cell_{index}" * (len(halves) > 1)
-                yield Site(names.claim(name), layer, outer, (half,))
+                name = layer.path + way if both else layer.path
+                if len(halves) > 1:
+                    name += f"/cell_{index}"
+                yield StackLocation(names.claim(name), layer, outer, (half,))
 
 
 def idle_half(layer: KerasLayer) -> KerasLayer | None:
@@ -143,13 +157,13 @@ def _stack(name: str, halves: tuple[Half, ...], document: KerasFile, facts: Fact
         if holder.kind not in CELL_OF:
             raise Refused(f"{name} runs a {holder.class_name}, whose equations only its code knows")
         directions = [weight.tensor for weight in holder.weights]
-        cell, layout = dialect.stored_form(name, directions)
+        cell, layout = stored_form(name, directions)
         reset_after = half.settings.get("reset_after")
-        contradicts = cell == "gru" and len(directions) == 3 and layout is not dialect.CUDNN
+        contradicts = cell == "gru" and len(directions) == 3 and layout is not CUDNN_LAYOUT
         if (
             cell != CELL_OF[holder.kind]
             or holder.config.get("units", directions[1].shape[0]) != directions[1].shape[0]
-            or (contradicts and reset_after not in (None, layout is dialect.RESET_AFTER))
+            or (contradicts and reset_after not in (None, layout is RESET_AFTER))
         ):
             shapes = [tensor.shape for tensor in directions]
             raise Refused(f"{name}: weights of the shapes {shapes} do not fit its {holder.kind}")
@@ -161,7 +175,7 @@ def _stack(name: str, halves: tuple[Half, ...], document: KerasFile, facts: Fact
         usual = settings["go_backwards"]
         settings["go_backwards"] = about.ask("go_backwards", (usual, not usual), found_in)
     tensors = [[weight.tensor for weight in half.holder.weights] for half in halves]
-    stack = dialect.read_layer(name, tensors, about, document.defaults, settings)
+    stack = read_layer(name, tensors, about, document.defaults, settings)
     variant = stack.variant
     hard = "hard_sigmoid" in (variant.activation, variant.recurrent_activation)
     if hard and not document.states_generation:
@@ -169,7 +183,7 @@ def _stack(name: str, halves: tuple[Half, ...], document: KerasFile, facts: Fact
         version = settings.get("keras_version") or about.ask(
             "keras_version", ("3.0", "2.15"), found_in
         )
-        slope = dialect.defaults_of(version).hard_sigmoid_slope
+        slope = defaults_of(version).hard_sigmoid_slope
         variant = replace(variant, hard_sigmoid_slope=slope)
     return replace(stack, variant=variant, sites=halves)
 
@@ -193,7 +207,7 @@ def _known_settings(
         if holder.shown and about.source.find(about.name, key):
             settings[key] = about.given(key)
         elif key.endswith("activation"):
-            about.shown(key, dialect.activation_name(settings[key]) or "custom", document.evidence)
+            about.shown(key, activation_name(settings[key]) or "custom", document.evidence)
         else:
             about.shown(key, bool(settings[key]), document.evidence)
     return settings

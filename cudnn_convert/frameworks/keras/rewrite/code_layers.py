@@ -17,7 +17,7 @@ _FUNCTION_KEYS = ("function", "output_shape", "mask")
 _REQUIRED = object()
 
 
-class _Form(NamedTuple):
+class _Equivalent(NamedTuple):
     """A class of `keras.ops` that computes what a TensorFlow function does."""
 
     class_name: str
@@ -38,47 +38,47 @@ def _class_of(name: str) -> str:
     return name.title().replace("_", "")
 
 
-_FORMS: dict[str, _Form] = {
+_FORMS: dict[str, _Equivalent] = {
     **{
-        f"math.{name}": _Form(_class_of(name), ("y",), takes_integers=True)
+        f"math.{name}": _Equivalent(_class_of(name), ("y",), takes_integers=True)
         for name in (
             *("add", "subtract", "multiply", "maximum", "minimum", "logical_and", "logical_or"),
             *_COMPARISONS,
         )
     },
     **{
-        f"math.{name}": _Form(_class_of(name))
+        f"math.{name}": _Equivalent(_class_of(name))
         for name in (
             *("exp", "log", "log1p", "sqrt", "rsqrt", "square", "negative", "sign", "floor"),
             *("sin", "cos", "tanh", "erf", "sigmoid", "log_sigmoid", "softplus"),
         )
     },
     **{
-        f"nn.{name}": _Form(_class_of(name))
+        f"nn.{name}": _Equivalent(_class_of(name))
         for name in ("relu", "relu6", "elu", "selu", "silu", "softsign")
     },
     **{
-        f"math.reduce_{name}": _Form(_class_of(name), (), _REDUCTION, name in ("any", "all"))
+        f"math.reduce_{name}": _Equivalent(_class_of(name), (), _REDUCTION, name in ("any", "all"))
         for name in ("sum", "mean", "max", "min", "prod", "std", "logsumexp", "any", "all")
     },
-    "math.reduce_variance": _Form("Var", (), _REDUCTION),
-    "__operators__.add": _Form("Add", ("y",), takes_integers=True),
-    "math.logical_not": _Form("LogicalNot", takes_integers=True),
-    "math.divide": _Form("Divide", ("y",)),
-    "math.truediv": _Form("Divide", ("y",)),
-    "math.abs": _Form("Absolute"),
-    "math.pow": _Form("Power", ("y",)),
-    "math.cumsum": _Form("Cumsum", (), {"axis": 0}),
+    "math.reduce_variance": _Equivalent("Var", (), _REDUCTION),
+    "__operators__.add": _Equivalent("Add", ("y",), takes_integers=True),
+    "math.logical_not": _Equivalent("LogicalNot", takes_integers=True),
+    "math.divide": _Equivalent("Divide", ("y",)),
+    "math.truediv": _Equivalent("Divide", ("y",)),
+    "math.abs": _Equivalent("Absolute"),
+    "math.pow": _Equivalent("Power", ("y",)),
+    "math.cumsum": _Equivalent("Cumsum", (), {"axis": 0}),
     # TensorFlow bounds the squared norm by 1e-12, and Keras the norm itself.
-    "math.l2_normalize": _Form("Normalize", (), {**_AXIS, "order": 2, "epsilon": 1e-12}),
-    "linalg.matmul": _Form("Matmul", ("b",)),
-    "nn.softmax": _Form("Softmax", (), {"axis": -1}),
-    "nn.log_softmax": _Form("LogSoftmax", (), {"axis": -1}),
-    "nn.gelu": _Form("Gelu", (), {"approximate": False}),
-    "nn.leaky_relu": _Form("LeakyRelu", (), {"negative_slope": 0.2}),
-    "clip_by_value": _Form("Clip", (), {"x_min": _REQUIRED, "x_max": _REQUIRED}),
+    "math.l2_normalize": _Equivalent("Normalize", (), {**_AXIS, "order": 2, "epsilon": 1e-12}),
+    "linalg.matmul": _Equivalent("Matmul", ("b",)),
+    "nn.softmax": _Equivalent("Softmax", (), {"axis": -1}),
+    "nn.log_softmax": _Equivalent("LogSoftmax", (), {"axis": -1}),
+    "nn.gelu": _Equivalent("Gelu", (), {"approximate": False}),
+    "nn.leaky_relu": _Equivalent("LeakyRelu", (), {"negative_slope": 0.2}),
+    "clip_by_value": _Equivalent("Clip", (), {"x_min": _REQUIRED, "x_max": _REQUIRED}),
     **{
-        name: _Form(class_name, operands, settings, takes_integers=True)
+        name: _Equivalent(class_name, operands, settings, takes_integers=True)
         for name, class_name, operands, settings in (
             ("__operators__.getitem", "GetItem", (), {}),
             ("cast", "Cast", (), {"dtype": _REQUIRED}),

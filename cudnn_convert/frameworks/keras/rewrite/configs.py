@@ -78,7 +78,7 @@ def _says_nothing(layer: KerasLayer, key: str, major: int) -> bool:
 
 def adapt_configs(model: KerasLayer, source_major: int, major: int) -> Iterator[Note]:
     if (source_major, major) != (3, 3):
-        _settle_trainable(model)
+        _spread_trainable(model)
         yield from _adapt_layers(model, source_major, major)
     for layer in model.walk():
         if _WITHOUT_TRAINABLE.fullmatch(layer.class_name):
@@ -130,7 +130,7 @@ def _adapt_opaque(layer: KerasLayer, major: int) -> None:
         layer.envelope = {"module": None, "registered_name": layer.class_name} | layer.envelope
 
 
-def _settle_trainable(model: KerasLayer) -> None:
+def _spread_trainable(model: KerasLayer) -> None:
     """Versions differ on whether freezing reaches inner layers, and so on the weights' order."""
     for layer in model.walk():
         if layer.config.get("trainable") is False:
@@ -215,7 +215,7 @@ def pad_causal_layers(model: KerasLayer) -> Iterator[Note]:
 
 
 def _call_for_keras_2(layer: KerasLayer, call: Call) -> Call:
-    """Keras 3 records every default, and Keras 2 would hold `training=False` against `fit`."""
+    """Keras 3 records every default, and Keras 2 would keep `training=False` even in `fit`."""
     call = with_keywords(layer, call)
     kept = {
         key: value

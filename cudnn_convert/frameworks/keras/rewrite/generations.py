@@ -20,8 +20,8 @@ from cudnn_convert.frameworks.keras.rewrite import (
     code_layers,
     configs,
     mask_calls,
+    old_releases,
     precision,
-    standalone,
 )
 from cudnn_convert.frameworks.keras.rewrite.custom_masks import refuse_own_masks
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import keep_hard_sigmoid
@@ -40,24 +40,24 @@ def adapt_model(
         yield from configs.supply_input(model)
     refuse_without_equivalent(model)
     crossing = document.major != major or document.from_keras_1
-    _settle_release(document, facts)
+    _ask_release(document, facts)
     for layer in model.walk() if document.container == "legacy" else ():
         if not layer.builtin and layer.config.get("lora_rank"):
             raise Refused(f"{layer.path} has LoRA, which an .h5 holds unmerged: save it as .keras")
-    for difference in standalone.differences(document):
+    for difference in old_releases.differences(document):
         raise Refused(f"{difference}. Write .onnx or .safetensors")
-    yield from standalone.settle_activations(document, facts)
+    yield from old_releases.ask_about_activations(document, facts)
     if document.major < major:
         yield from code_layers.translate(model)
         yield from configs.pad_causal_layers(model)
     refuse_own_masks(document, major, facts)
     masks = MaskFlow.of(model, document.release)
-    repeating = standalone.repeating_layers(document, masks, facts)
-    _settle_dict_calls(document)
+    repeating = old_releases.repeating_layers(document, masks, facts)
+    _list_dict_arguments(document)
     slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
     yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
     yield from configs.adapt_configs(model, document.major, major)
-    yield from standalone.keep_padded_steps(document, masks, repeating, major)
+    yield from old_releases.keep_padded_steps(document, masks, repeating, major)
     yield from keep_masked_rows(model, masks, major)
     yield from mask_calls.keep_masks(model, masks, major)
     precision.state_dtype(model)
@@ -75,7 +75,7 @@ def adapt_model(
         document.backend = "tensorflow"  # the reader has flipped the kernels
 
 
-def _settle_release(document: KerasFile, facts: Facts) -> None:
+def _ask_release(document: KerasFile, facts: Facts) -> None:
     """The `to_json` of Keras 3 names no version. It is asked for if the masks depend on it."""
     if document.version != "3":
         return
@@ -89,7 +89,7 @@ def _settle_release(document: KerasFile, facts: Facts) -> None:
         document.version = version
 
 
-def _settle_dict_calls(document: KerasFile) -> None:
+def _list_dict_arguments(document: KerasFile) -> None:
     """Releases match a dict with a nested model's list of inputs differently, and a list alike."""
     for layer in document.model.walk():
         for call in layer.calls if layer.is_model and not isinstance(layer.inputs, dict) else ():

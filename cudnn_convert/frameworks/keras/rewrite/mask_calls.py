@@ -47,7 +47,7 @@ def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note
     releases = [KERAS_2] if major == 2 else [max(source.release, UNITES_MASKS), ENDS_MASKS]
     if major == 2 and source.release >= (3,):
         _forget_recorded_masks(model)
-    editor = _Editor(model, source, major)
+    editor = _MaskEditor(model, source, major)
     if source.release < (3,) and major == 3:
         editor.spell_out()
     for rounds_left in reversed(range(_ROUNDS)):
@@ -115,7 +115,7 @@ def _forget_recorded_masks(model: KerasLayer) -> None:
                 del call.kwargs["mask"]
 
 
-class _Editor:
+class _MaskEditor:
     """Changes calls so that they take the masks that they took in the source."""
 
     def __init__(self, model: KerasLayer, source: MaskFlow, major: int) -> None:

@@ -9,7 +9,7 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import PLAIN_CLASS
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
-from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.cells import TF_2, slots_in_layout, store_cell
 from cudnn_convert.frameworks.keras.read.stacks import Half
 from cudnn_convert.rnn.stack import CellWeights, LayoutName, Stack
 
@@ -55,7 +55,7 @@ def usage(
     `as_stored` says that the weights were not scaled to the hard_sigmoid of the target's Keras.
     """
     arguments = {key: repr(value) for key, value in settings_of(stack, layout).items()}
-    if as_stored and stack.variant.hard_sigmoid_slope == dialect.TF_2.hard_sigmoid_slope:
+    if as_stored and stack.variant.hard_sigmoid_slope == TF_2.hard_sigmoid_slope:
         hard = [key for key, text in arguments.items() if text == "'hard_sigmoid'"]
         arguments |= dict.fromkeys(hard, _OLD_HARD_SIGMOID)
     arguments |= dict.fromkeys(filter(stack.is_unknown, arguments), "...")
@@ -109,10 +109,10 @@ def _replaced(
         name = old[1].name.replace("recurrent_kernel", "bias")
         name = f"{name}_bias" if name == old[1].name else name
         old.append(Weight("bias", old[1].tensor, name, old[1].position))
-    tensors = dialect.store_cell(stack, weights, layout)
+    tensors = store_cell(stack, weights, layout)
     new = [Weight(w.role, t, w.name, w.position) for w, t in zip(old, tensors, strict=True)]
     for slot in old[2].slots:
-        moved = dialect.slots_in_layout(stack.cell, [w.slots[slot] for w in old], layout)
+        moved = slots_in_layout(stack.cell, [w.slots[slot] for w in old], layout)
         for weight, tensor in zip(new, moved, strict=True):
             weight.slots[slot] = tensor
     return new

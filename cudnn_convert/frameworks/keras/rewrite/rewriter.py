@@ -26,7 +26,7 @@ from cudnn_convert.frameworks.keras.read.stacks import (
     Half,
     halves_of,
     idle_half,
-    sites_in,
+    stack_locations,
 )
 from cudnn_convert.frameworks.keras.rewrite import precision, relayout, unchanged
 from cudnn_convert.frameworks.keras.rewrite.generations import adapt_model
@@ -76,7 +76,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     if document.compile_config:
         changed = (stack for stack in sites if stack.cell == "lstm" and stack.layout != layout)
         notes += [bias_step_note(stack.name, layout) for stack in changed]
-    names = {site.halves[0].holder: site.name for site in sites_in(document.model)}
+    names = {site.halves[0].holder: site.name for site in stack_locations(document.model)}
     save(document, destination, form)
     placed = []
     for stack, halves in sites.items():
@@ -109,7 +109,7 @@ def _refuse_what_cannot_be_written(
         )
     own = Form.LISTS if document.container == "legacy" else Form.TREE
     if form is not own and not (form is Form.ARCHIVE and document.has_config and own is Form.TREE):
-        rest = " (not .weights.h5)" * (own is Form.LISTS)
+        rest = " (not .weights.h5)" if own is Form.LISTS else ""
         raise Refused(
             f"{source.path} does not say how its layers are wired, so its weights can only keep "
             f"their form: end the name in {own.value}{rest}. For another, pass the output of "

@@ -21,8 +21,8 @@ from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
 from cudnn_convert.frameworks.keras.rewrite.added import ADDED, original_ports
 from cudnn_convert.frameworks.keras.rewrite.code_layers import lambda_for_keras_3
 from cudnn_convert.frameworks.keras.rewrite.configs import is_needless, with_todays_names
+from cudnn_convert.frameworks.keras.rewrite.old_releases import OWN
 from cudnn_convert.frameworks.keras.rewrite.relayout import CUDNN_KEYS, is_norm_constraint
-from cudnn_convert.frameworks.keras.rewrite.standalone import OWN
 
 _SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape", "rng_type")
 _SYNONYMS = {
@@ -54,9 +54,9 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
 def _compare_extras(before: KerasFile, after: KerasFile) -> None:
     """What an application stored beside the model is looked up at its old path."""
     for beside in before.extras:
-        due = fingerprints(beside)
+        expected = fingerprints(beside)
         found = fingerprints(replace(beside, file=after.extras[0].file))
-        if lost := [str(extra) for extra in due if found.get(extra) != due[extra]]:
+        if lost := [str(extra) for extra in expected if found.get(extra) != expected[extra]]:
             raise CheckFailed(f"the rewrite lost or changed {listed(lost)}")
     for name, load in before.assets.items():
         if name not in after.assets or after.assets[name]() != load():
@@ -132,17 +132,17 @@ def _paired_layers(
     if all(layer.kind != "InputLayer" for layer in old.layers):
         supplied = [layer for layer in new.layers if layer.kind == "InputLayer"]
         old = replace(old, layers=[*supplied, *old.layers])
-    due, found = _wiring(old, renamed), _wiring(new, {})
+    expected, found = _wiring(old, renamed), _wiring(new, {})
     _demand(
         all(
-            each.is_operation or each.name in due or each.name.startswith(ADDED)
+            each.is_operation or each.name in expected or each.name.startswith(ADDED)
             for each in new.layers
         ),
         "the layers",
         old,
     )
     for name in ("", *(names[layer] for layer in layers)):
-        _demand(found.get(name) == due.get(name), "the wiring", old)
+        _demand(found.get(name) == expected.get(name), "the wiring", old)
     return [(layer, counterparts[names[layer]]) for layer in layers]
 
 

@@ -20,7 +20,7 @@ from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.output import Form
 from cudnn_convert.frameworks.keras.file.serialize import serialize
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
-from cudnn_convert.frameworks.keras.rewrite import relayout, standalone
+from cudnn_convert.frameworks.keras.rewrite import old_releases, relayout
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import uses_hard_sigmoid
 from cudnn_convert.frameworks.keras.rewrite.mask_calls import fragile_readers
 
@@ -100,7 +100,7 @@ def _keras_3_computes_otherwise(document: KerasFile) -> bool:
         document.backend == "theano"
         or any(uses_hard_sigmoid(layer) or _is_misread(layer) for layer in model.walk())
         or fragile_readers(model)
-        or standalone.depends_on_release(document)
+        or old_releases.depends_on_release(document)
     )
 
 

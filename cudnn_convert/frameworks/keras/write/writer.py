@@ -19,7 +19,7 @@ from cudnn_convert.frameworks.keras.file.graph import layers_by_depth
 from cudnn_convert.frameworks.keras.file.model import Call, KerasFile, KerasLayer, Port, Weight
 from cudnn_convert.frameworks.keras.file.naming import legal_name
 from cudnn_convert.frameworks.keras.file.output import VERSIONS, form_for, save
-from cudnn_convert.frameworks.keras.read import cells as dialect
+from cudnn_convert.frameworks.keras.read.cells import ROLES, defaults_of, store_cell
 from cudnn_convert.frameworks.keras.read.stacks import IDLE
 from cudnn_convert.frameworks.keras.rewrite import relayout
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import keep_hard_sigmoid
@@ -31,7 +31,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
     form, layout = form_for(destination, options), options.layout or "gemm"
     if form.major == 2:
         export = export.limited_to((FLOAT16, FLOAT32, FLOAT64), form.value, options)
-    defaults = dialect.defaults_of(VERSIONS[form.major])
+    defaults = defaults_of(VERSIONS[form.major])
     model = KerasLayer("Functional", "stacks", inputs=[], outputs=[])
     names, written = UniqueNames([model.name]), Written([])
     chains: dict[object, list[KerasLayer]] = {}
@@ -110,7 +110,7 @@ def _half(
     stack: Stack, weights: CellWeights, name: str, path: str, backwards: bool, layout: LayoutName
 ) -> KerasLayer:
     class_name = relayout.class_for(stack, layout)
-    tensors = dialect.store_cell(stack, weights, layout)
+    tensors = store_cell(stack, weights, layout)
     config = {
         "dtype": stack.dtype.name,
         "units": stack.shape.hidden_size,
@@ -120,7 +120,7 @@ def _half(
     }
     if layout == "gemm" and not stack.has_bias:
         config["use_bias"], tensors = False, tensors[:2]
-    own = [Weight(role, tensor) for role, tensor in zip(dialect.ROLES, tensors, strict=False)]
+    own = [Weight(role, tensor) for role, tensor in zip(ROLES, tensors, strict=False)]
     return KerasLayer(class_name, name, config, weights=own, path=path)
 
 

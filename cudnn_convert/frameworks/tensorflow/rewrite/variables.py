@@ -13,7 +13,7 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.read import cells as keras
+from cudnn_convert.frameworks.keras.read.cells import ROLES, bias_step_note, store_cell
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, training_note
 from cudnn_convert.frameworks.tensorflow.read import objects
 from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
@@ -57,7 +57,7 @@ def rewritten_variables(
             tensors |= _keras_variables(stack, options, written)
             tensors |= {key: tensor.astype(options.dtype) for key, tensor in moved.items()}
             if moved and stack.cell == "lstm":
-                written.notes.append(keras.bias_step_note(stack.name, options.layout))
+                written.notes.append(bias_step_note(stack.name, options.layout))
             from_cudnn += [keys[1] for keys in sites_of(stack).keras]
             if graph and document.objects:
                 _move_cells(graph, document.objects.keys, stack, options)
@@ -72,7 +72,7 @@ def rewritten_variables(
             add_tensors(tensors, variables | moved)
             remapped |= used
             if moved and stack.layout != options.layout:
-                written.notes.append(keras.bias_step_note(stack.name, options.layout))
+                written.notes.append(bias_step_note(stack.name, options.layout))
     lost = [key for key in document.training if key not in tensors and key not in remapped]
     written.notes += training_note(lost)
     if from_cudnn:  # the variables of a plain layer do not show its activations
@@ -93,7 +93,7 @@ def _keras_variables(stack: Stack, options: Options, written: Written) -> dict[s
             raise Refused(f"{stack.name} has no CuDNN layer: those are LSTMs and GRUs with a bias")
         usage = f"CuDNN{stack.cell.upper()}({units})"
     else:
-        extra = ", reset_after=True" * (stack.cell == "gru")
+        extra = ", reset_after=True" if stack.cell == "gru" else ""
         usage = f"{stack.cell.upper()}({units}, recurrent_activation='sigmoid'{extra})"
         if stack.cell == "lstm":
             written.notes.append(Note("merged", stack.name, "its two biases are summed"))
@@ -102,7 +102,7 @@ def _keras_variables(stack: Stack, options: Options, written: Written) -> dict[s
     return {
         key: tensor
         for keys, weights in zip(sites_of(stack).keras, stack.layers[0], strict=True)
-        for key, tensor in zip(keys, keras.store_cell(stack, weights, options.layout), strict=True)
+        for key, tensor in zip(keys, store_cell(stack, weights, options.layout), strict=True)
     }
 
 
@@ -126,7 +126,7 @@ def _move_cells(graph: Any, keys: dict[int, str], stack: Stack, options: Options
 
 
 def _move_variables(old: Any, new: Any) -> None:
-    for child in [child for child in old.children if child.local_name in keras.ROLES]:
+    for child in [child for child in old.children if child.local_name in ROLES]:
         new.children.append(child)
         old.children.remove(child)
 

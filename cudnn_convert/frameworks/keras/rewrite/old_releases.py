@@ -28,7 +28,7 @@ def _later_activations(document: KerasFile) -> Iterator[tuple[KerasLayer, str]]:
                 yield layer, key
 
 
-def settle_activations(document: KerasFile, facts: Facts) -> Iterator[Note]:
+def ask_about_activations(document: KerasFile, facts: Facts) -> Iterator[Note]:
     """A config holds only a function's name, and users' gelu is often not the one Keras adopted."""
     for layer, key in _later_activations(document):
         name = layer.config[key]
