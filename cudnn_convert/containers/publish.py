@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from cudnn_convert.core.background import Background
 from cudnn_convert.errors import EnvironmentFault, UsageError
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
@@ -51,6 +52,19 @@ class Staging:
         for path in self.files():
             if path.is_dir() and not (self._new / path.name).is_dir():
                 raise UsageError(f"{path} is a folder; name a file, or use --out-dir")
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Puts the finished output on the disk while the block reads it.
+
+        `publish` syncs again, which is then quick. An error is raised here, because the system
+        reports it only once.
+        """
+        # On Windows, a file that is open to be synced is closed to some libraries' readers.
+        files = list(filter(Path.is_file, self._new.rglob("*"))) if os.name == "posix" else []
+        sync = Background(lambda: list(map(_sync, files)))
+        yield
+        sync.wait()
 
     def publish(self, obsolete: Sequence[str], force: bool) -> None:
         self.check(obsolete, force)

@@ -19,7 +19,8 @@ _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "flo
 FLOAT_NAMES = tuple(_EPSILONS)
 
 _CHUNK_ELEMENTS = 1 << 18
-_TILE = 128
+_TILE_ROWS, _TILE_COLUMNS = 128, 512
+_BAND_ROWS = 256
 
 
 def dtype_named(name: str) -> DType:
@@ -84,10 +85,10 @@ def copy_into(target: Array, source: Array) -> None:
     if source.strides[0] < source.strides[1]:
         source, target = source.T, target.T
     # Rows whose length is a power of two would all fall into the same few lines of the cache.
-    padded = np.empty((_TILE, _TILE + 8), source.dtype)
-    for row in range(0, source.shape[0], _TILE):
-        for column in range(0, source.shape[1], _TILE):
-            place = np.s_[row : row + _TILE, column : column + _TILE]
+    padded = np.empty((_TILE_ROWS, _TILE_COLUMNS + 16), source.dtype)
+    for row in range(0, source.shape[0], _TILE_ROWS):
+        for column in range(0, source.shape[1], _TILE_COLUMNS):
+            place = np.s_[row : row + _TILE_ROWS, column : column + _TILE_COLUMNS]
             tile = source[place]
             held = padded[: tile.shape[0], : tile.shape[1]]
             held[...] = tile
@@ -121,6 +122,17 @@ def identical(first: Array, second: Array) -> bool:
         return False
     if first.flags.f_contiguous and second.flags.f_contiguous:
         first, second = first.T, second.T
+    if first.ndim != 2 or not first.size:
+        return _identical_chunks(first, second)
+    # A transposed side is then copied a band at a time, which stays in the cache.
+    rows = max(_BAND_ROWS, _CHUNK_ELEMENTS // first.shape[1])
+    return all(
+        _identical_chunks(first[start : start + rows], second[start : start + rows])
+        for start in range(0, len(first), rows)
+    )
+
+
+def _identical_chunks(first: Array, second: Array) -> bool:
     floats = is_float(first.dtype) and is_float(second.dtype)
     for left, right in zip(chunks(first), chunks(second), strict=True):
         if floats and left.dtype != right.dtype:

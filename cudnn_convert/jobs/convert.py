@@ -112,7 +112,8 @@ def _convert(found: Located, destination: Path, given: Options, report: Report) 
 
         if options.verify or options.runtime:
             options.progress("checking")
-            _check(mode, source, stacks, written, staging.path, options, report)
+            with staging.syncing():
+                _check(mode, source, stacks, written, staging.path, options, report)
 
         options.progress("publishing")
         files = staging.files()

@@ -1,6 +1,8 @@
+import errno
 import itertools
 import os
 import signal
+import threading
 
 import pytest
 
@@ -147,3 +149,28 @@ def test_a_link_to_nothing_is_refused(tmp_path):
     (tmp_path / "model").symlink_to("gone")
     with pytest.raises(UsageError, match="link to a missing file"):
         publish(tmp_path, NEW)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_an_error_of_the_early_sync_stops_the_job(tmp_path, monkeypatch, has_threads):
+    errors = [OSError(errno.EIO, "")]
+
+    def fail_once(descriptor):
+        if errors:
+            raise errors.pop()
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    with (
+        pytest.raises(EnvironmentFault, match=os.strerror(errno.EIO)),
+        staged(tmp_path / "model") as staging,
+    ):
+        staging.path.write_text("new")
+        with staging.syncing():
+            assert staging.path.read_text() == "new"
+        staging.publish([], force=False)
+    assert not list(tmp_path.iterdir())

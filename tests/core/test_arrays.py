@@ -31,6 +31,16 @@ def test_identical_sees_one_element_and_accepts_nan():
     assert not arrays.identical(first, second)
 
 
+@pytest.mark.parametrize("row", [0, 255, 256, 511, 512, 599])
+def test_identical_sees_every_band_of_a_transposed_matrix(row):
+    first = np.random.default_rng(0).random((600, 1100), np.float32)
+    second = np.asfortranarray(first)
+    assert arrays.identical(first, second)
+    second[row, -1] += 1
+    assert not arrays.identical(first, second)
+    assert not arrays.identical(second, first)
+
+
 def test_the_two_half_types_meet_in_float32():
     assert arrays.common_dtype([arrays.FLOAT16, BFLOAT16]) == np.float32
     assert arrays.nearest_dtype(BFLOAT16, [arrays.FLOAT16, arrays.FLOAT32]) == np.float32

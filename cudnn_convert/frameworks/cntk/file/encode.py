@@ -1,14 +1,18 @@
-"""From Python values to a v2 file. Tensors are loaded and written one at a time."""
+"""From Python values to a v2 file. Tensors are loaded only as they are written."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
 
 from cudnn_convert.containers.protobuf import field_header
-from cudnn_convert.core.arrays import as_bytes, chunks
+from cudnn_convert.core.arrays import Array, as_bytes, chunks
+from cudnn_convert.core.background import Background
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk import SPLIT_MAGIC
@@ -27,6 +31,7 @@ _Pieces: TypeAlias = list[bytes | Tensor]
 _TAGS = {kind: tag for tag, kind in enumerate(KINDS)}
 _ARRAY_FIELDS = {name: number for name, number, _ in MESSAGES["Array"]}
 _VERSION = 2
+_BATCH_BYTES = 4 << 20
 
 
 def encode(document: Record, path: Path, *, split: bool = False) -> None:
@@ -39,11 +44,35 @@ def encode(document: Record, path: Path, *, split: bool = False) -> None:
         message = _dictionary(document, inline=False)
         pieces = [SPLIT_MAGIC, _length(message).to_bytes(4, "little"), *message, *tensors]
     with path.open("wb") as file:
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                file.write(piece)
-                continue
-            for chunk in chunks(piece.load()):
+        writing = None
+        for batch in _loaded_batches(pieces):
+            if writing:
+                writing.wait()
+            writing = Background(partial(_write, file, batch))
+        if writing:
+            writing.wait()
+
+
+def _loaded_batches(pieces: _Pieces) -> Iterator[list[bytes | Array]]:
+    """Each is large enough to be worth a thread, which writes it while the next one is loaded."""
+    batch: list[bytes | Array] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece if isinstance(piece, bytes) else piece.load())
+        size += _length([piece])
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _write(file: BinaryIO, batch: list[bytes | Array]) -> None:
+    for piece in batch:
+        if isinstance(piece, bytes):
+            file.write(piece)
+            continue
+        for chunk in chunks(piece):
+            with np.errstate(invalid="ignore"):  # widening a NaN may signal
                 file.write(as_bytes(chunk.astype(PAYLOADS[piece.dtype][1], copy=False)))
 
 
