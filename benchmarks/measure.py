@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CUDNN_CONVERT = str(Path(sys.executable).with_name("cudnn-convert"))
+
+# An installed package has its bytecode, as the peers do. A checkout gets it in the first run.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 Command = Sequence[object]
 

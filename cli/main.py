@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from collections import UserDict
+from typing import Any, NoReturn
 
 import click
 
 from cudnn_convert import __version__
 from cudnn_convert.errors import UsageError
 
-from .convert import convert
-from .formats import formats
-from .inspect import inspect
 from .jobs import Stopped, failure, stop_on_signals
 from .terminal import Terminal, reserve_standard_output, tolerate_closed_standard_error
-from .verify import verify
 
 _EXAMPLES = """\b
 Examples:
@@ -34,19 +32,26 @@ Shell completion (likewise zsh and fish):
 """
 
 
+class _Commands(UserDict[str, Any]):
+    """Each command is in the module of its name, which is imported only when it is needed."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self.data[name], __package__), name)
+
+
 @click.group(
     epilog=_EXAMPLES,
-    commands=[convert, inspect, verify, formats],
+    commands=_Commands({name: f".{name}" for name in ("convert", "inspect", "verify", "formats")}),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="cudnn-convert %(version)s")
 def command() -> None:
     """Make recurrent networks that were trained with cuDNN run on a CPU or in another framework."""
     reserve_standard_output()
+    gc.freeze()  # spares a worker copying the modules' pages, and the exit walking them
 
 
 def main() -> NoReturn:
-    gc.freeze()  # spares a worker copying the modules' pages, and the exit walking them
     try:
         stop_on_signals()
         tolerate_closed_standard_error()

@@ -1,8 +1,9 @@
 """Moves recurrent weights between cuDNN's layout and the layouts that run on a CPU."""
 
+from typing import TYPE_CHECKING
+
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.report import Report
-from cudnn_convert.checks.verify.report import Comparison, Diagnosis, VerifyReport
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import (
@@ -16,6 +17,9 @@ from cudnn_convert.errors import (
 from cudnn_convert.jobs.api import convert, inspect, load, verify
 from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import Stack
+
+if TYPE_CHECKING:
+    from cudnn_convert.checks.verify.report import Comparison, Diagnosis, VerifyReport
 
 __version__ = "0.2.0"
 
@@ -40,3 +44,12 @@ __all__ = [
     "load",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The records of `verify`, which the other jobs start faster without."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from cudnn_convert.checks.verify import report
+
+    return getattr(report, name)

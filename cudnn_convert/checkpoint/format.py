@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.export import Export, Written
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.settings import Key
@@ -20,6 +19,7 @@ from cudnn_convert.rnn.stack import LayoutName
 
 if TYPE_CHECKING:
     from cudnn_convert.checkpoint.builder import Builder
+    from cudnn_convert.checkpoint.export import Export, Written
     from cudnn_convert.checkpoint.library import Model
 
 

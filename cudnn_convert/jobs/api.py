@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -17,16 +17,17 @@ from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL, describe_open, n
 from cudnn_convert.checkpoint.options import Options, Recorded
 from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.checkpoint.settings import Setting
-from cudnn_convert.checks.verify.report import VerifyReport
 from cudnn_convert.core.arrays import FLOAT_NAMES, Array, dtype_named
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks import parse_setting
 from cudnn_convert.frameworks.loading import load_checkpoint
 from cudnn_convert.frameworks.locating import located
-from cudnn_convert.jobs import convert as pipeline
 from cudnn_convert.jobs import inspect as inspection
 from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import LayoutName
+
+if TYPE_CHECKING:
+    from cudnn_convert.checks.verify.report import VerifyReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
 FactsLike: TypeAlias = Mapping[str, object] | Iterable[str]
@@ -95,6 +96,8 @@ def convert(
     force: bool = False,
 ) -> Report:
     """Converts and checks a checkpoint. On a `ConvertError` the destination is as it was."""
+    from cudnn_convert.jobs import convert as pipeline
+
     if dtype is not None and dtype not in FLOAT_NAMES:
         raise UsageError(f"dtype must be one of {', '.join(FLOAT_NAMES)}, not {dtype!r}")
     options = Options(

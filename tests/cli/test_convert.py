@@ -20,7 +20,7 @@ def with_hook(hook, *arguments):
     """The command, with a line of Python run just before the output is read back."""
     script = (
         "import os, signal, time\n"
-        "from cudnn_convert import pipeline\n"
+        "from cudnn_convert.jobs import convert as pipeline\n"
         "from cudnn_convert_cli.main import main\n"
         "check = pipeline._check\n"
         f"def hooked(*arguments):\n    {hook}\n    check(*arguments)\n"

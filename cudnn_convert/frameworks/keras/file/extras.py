@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -160,6 +159,8 @@ def fingerprints(extras: Extras) -> dict[Extra, str]:
 
 
 def _fingerprints(extras: Extras, allow: Allow) -> dict[Extra, str]:
+    import hashlib  # loads OpenSSL, and few files have extras
+
     allow(STEP_SECONDS)
     file, found = h5py.File(ViewFile(extras.file.data), "r"), {}
     for extra in extras.items:
