@@ -1,4 +1,4 @@
-"""What ten times the bytes, layers or tensors cost in each format. Prints a Markdown table."""
+"""What ten times the size costs in each format, along four axes. Prints a Markdown table."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from measure import CUDNN_CONVERT, Cost, measure
 
 from cudnn_convert.frameworks import FORMATS, Format
 
-# Width, layers and stacks of bidirectional LSTMs: the small size, then ten times that.
+# Width, layers and stacks of bidirectional LSTMs, and tensors beside them:
+# the small size, then ten times that.
 AXES = {
-    "bytes": [(512, 1, 1), (1619, 1, 1)],
-    "layers": [(8, 40, 1), (8, 400, 1)],
-    "tensors": [(8, 1, 40), (8, 1, 400)],
+    "bytes": [(512, 1, 1, 0), (1619, 1, 1, 0)],
+    "layers": [(8, 40, 1, 0), (8, 400, 1, 0)],
+    "stacks": [(8, 1, 40, 0), (8, 1, 400, 0)],
+    "tensors": [(8, 1, 1, 5_000), (8, 1, 1, 50_000)],
 }
-ONE_STACK_ONLY = {"raw": ("tensors",), "crosstalk": ("layers", "tensors")}
+ONE_STACK_ONLY = {"raw": ("stacks",), "crosstalk": ("layers", "stacks")}
 
 
-def write_source(path: Path, width: int, layers: int, stacks: int) -> None:
+def write_source(path: Path, width: int, layers: int, stacks: int, others: int) -> None:
     dice = np.random.default_rng(0)
-    arrays = {}
+    arrays = {f"other{index}": dice.random(3, np.float32) for index in range(others)}
     for stack, layer, direction in np.ndindex(stacks, layers, 2):
         inputs = 2 * width if layer else width
         sizes = {"weight_ih": [inputs], "weight_hh": [width], "bias_ih": [], "bias_hh": []}
@@ -48,15 +50,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=FORMATS, action="append")
     options = parser.parse_args()
-    print(f"| Format | {' | '.join(f'10x {axis}' for axis in AXES)} |\n|---|---|---|---|")
+    print(f"| Format | {' | '.join(f'10x {axis}' for axis in AXES)} |\n|---|{'---|' * len(AXES)}")
     with tempfile.TemporaryDirectory() as folder:
         sources = {size: Path(folder, f"{size}.npz") for sizes in AXES.values() for size in sizes}
         for size, path in sources.items():
             write_source(path, *size)
-        for name in options.only or FORMATS:
+        for name in options.only or [name for name in FORMATS if FORMATS[name].is_written]:
             cells = []
             for axis, sizes in AXES.items():
-                if axis in ONE_STACK_ONLY.get(name, ()):
+                if axis in ONE_STACK_ONLY.get(name, ()) or (
+                    axis == "tensors" and not FORMATS[name].carries
+                ):
                     cells.append("-")
                     continue
                 small, large = (cost_of(FORMATS[name], sources[s], *s[:2]) for s in sizes)

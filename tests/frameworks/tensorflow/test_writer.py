@@ -83,8 +83,9 @@ def test_the_block_op_computes_the_source(forget_bias, tmp_path):
     assert_close(y, output_of(module, x))
 
 
-def test_the_opaque_buffer_and_other_tensors_in_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "_SHARD_BYTES", 4096)
+@pytest.mark.parametrize("limit", [("_SHARD_BYTES", 4096), ("_SHARD_TENSORS", 2)])
+def test_the_opaque_buffer_and_other_tensors_in_shards(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(bundle, *limit)
     module = torch_module(Shape("lstm", 5, 7, 2, True))
     others = {"ids": np.arange(5), "flag": np.array(True), "table": np.eye(3).T}
     found = stored(written(tmp_path, module, others=others, layout="cudnn")[0])

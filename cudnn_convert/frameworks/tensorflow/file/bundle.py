@@ -37,6 +37,8 @@ from cudnn_convert.frameworks.tensorflow.file.library import (
 from cudnn_convert.frameworks.tensorflow.file.table import table_entries
 
 _SHARD_BYTES = 256 << 20
+_SHARD_TENSORS = 4096
+"""TensorFlow's time for one operation grows with the square of the number of its inputs."""
 _GLOB = re.compile(r"[*?\[\\]")
 
 
@@ -196,7 +198,8 @@ def save(prefix: Path, tensors: Mapping[str, Tensor]) -> None:
     shards: list[list[str]] = [[]]
     filled = 0
     for name in sorted(tensors):
-        if filled and filled + tensors[name].nbytes > _SHARD_BYTES:
+        too_large = filled and filled + tensors[name].nbytes > _SHARD_BYTES
+        if too_large or len(shards[-1]) == _SHARD_TENSORS:
             shards.append([])
             filled = 0
         shards[-1].append(name)
@@ -225,7 +228,7 @@ def stale_parts(final: Path, staged: Path) -> list[str]:
 
 
 def _save_shard(prefix: bytes, arrays: Mapping[str, Array]) -> None:
-    with cpu_session() as session:
+    with cpu_session(optimize=False) as session:
         inputs = [tf.compat.v1.placeholder(array.dtype) for array in arrays.values()]
         step = tf.raw_ops.SaveV2(
             prefix=prefix,

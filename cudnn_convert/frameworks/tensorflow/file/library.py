@@ -47,8 +47,11 @@ STRING: int = tf.string.as_datatype_enum
 
 
 @contextmanager
-def cpu_session() -> Iterator[Any]:
+def cpu_session(*, optimize: bool = True) -> Iterator[Any]:
     """A graph and a session of their own, which leave the caller's mode and GPUs alone."""
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+    if not optimize:
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         yield session
