@@ -23,7 +23,7 @@ from cudnn_convert.frameworks.tensorflow.model.call import (
 from cudnn_convert.frameworks.tensorflow.model.tracer import SIZE_ARITHMETIC, floor_divide
 from cudnn_convert.frameworks.tensorflow.model.weighted import with_bias
 from cudnn_convert.graph import functional, shaping
-from cudnn_convert.graph.nodes import BOOL, INT64, Unsupported, Value
+from cudnn_convert.graph.nodes import BOOL, INT64, Dims, Unsupported, Value
 
 _ACTIVATIONS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Softplus", "Softsign", "Elu", "Selu")
 _SAME_NAME = (
@@ -140,10 +140,10 @@ def _bias_add(at: OpCall) -> Item:
     return with_bias(at, x, bias, axis=1) or x + functional.along(x, at.value(1), 1)
 
 
-def where(condition: Value, chosen: Value, other: Value) -> Value:
+def where(condition: Value, chosen: Value, other: Value, dims: Dims | None = None) -> Value:
     if chosen.dtype == BOOL:  # onnxruntime has no Where for these
         return condition.op("And", chosen).op("Or", condition.op("Not").op("And", other))
-    return condition.op("Where", chosen, other)
+    return condition.op("Where", chosen, other, dims=dims)
 
 
 def _select(at: OpCall) -> Item:
@@ -167,7 +167,7 @@ def _select(at: OpCall) -> Item:
     if tile and at.graph.numbers(tile.inputs[1]) == [*[1] * (test.rank - 1), *chosen.dims[-1:]]:
         column = views.first_input(tile)
         test = column if column.dims[-1] == 1 else test
-    return where(test, chosen, other)
+    return where(test, chosen, other, chosen.dims if at.op.kind == "Select" else None)
 
 
 def _cast(at: OpCall) -> Item:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.nodes import Loop, Node, Primitive, ShapeError, Value
+from cudnn_convert.graph.nodes import Loop, Node, Primitive, ShapeError, Value, all_nodes
 from cudnn_convert.rnn.stack import Layers, Stack
 
 
@@ -82,7 +82,8 @@ def _in_order(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
             ordered[node] = None
         elif node not in seen:
             seen.add(node)
-            inputs = [makers[x] for x in node.used_values() if x in makers]
+            own = {y for inner in all_nodes([node]) for y in inner.outputs}  # as in a loop's body
+            inputs = [makers[x] for x in node.used_values() if x in makers and x not in own]
             pending += [(node, True), *((maker, False) for maker in reversed(inputs))]
     return list(ordered)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudnn_convert.core.notes import Note
@@ -243,6 +244,11 @@ class StackCalls:
         translator, steps = self._translator, cell.run.steps
         if not set(cell.run.ops).isdisjoint(reach((e.x.op for e in steps), producers)):
             return {}  # a decoder that reads its own output
+        for before, after in pairwise(steps):
+            if [_unshaped(new) for _, new in before.states] != [
+                _unshaped(old) for old, _ in after.states
+            ]:
+                return {}  # a mask or a wrapper comes between them
         xs = [translator.value(ends.x) for ends in steps]
         starts = [translator.value(old) for old, _ in steps[0].states]
         if not self._is_plain_chain(cell, starts):
