@@ -50,6 +50,8 @@ class Builder(Graph):
         self.failures: dict[str, Unsupported] = {}
         """By the layer's name and kind."""
         self.converted_layers = 0
+        self.inlined_stacks: set[str] = set()
+        """The names of those that primitives compute, without a call of `stack`."""
         self.rebuilt: Callable[[DType], Builder]
         """The same graph in another type. Whoever had it built sets this."""
         self.time_flow: TimeFlow | None = None

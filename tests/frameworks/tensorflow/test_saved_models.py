@@ -135,3 +135,25 @@ def test_the_structure_check_sees_a_lost_collection(tmp_path):
     meta.write_bytes(graph.SerializeToString())
     with pytest.raises(CheckFailed, match="collection"):
         check_structure(source, tmp_path / "cpu.ckpt")
+
+
+def gelu(x):
+    return x * tf.sigmoid(1.702 * x)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "SimpleRNN"])
+@pytest.mark.parametrize("activation", ["gelu", "swish", gelu])
+def test_a_users_activation_is_not_taken_for_the_one_of_its_name(kind, activation, tmp_path):
+    layer = getattr(tf_keras.layers, kind)(3, activation=activation)
+    tf_keras.Sequential([tf_keras.Input((None, 5)), layer]).save(str(tmp_path / "model"))
+    (stack,) = cudnn_convert.load(tmp_path / "model").stacks
+    assert bool(stack.variant.opaque) == (activation is gelu)
+    assert activation is gelu or stack.activation == activation
+
+
+def test_without_a_graph_an_activation_that_may_be_a_users_is_asked_about(tmp_path):
+    layer = tf_keras.layers.GRU(3, activation=gelu)
+    model = tf_keras.Sequential([tf_keras.Input((None, 5)), layer])
+    model.save(str(tmp_path / "model"), save_traces=False, signatures={})
+    with pytest.raises(Refused, match="standard_cell"):
+        cudnn_convert.convert(tmp_path / "model", tmp_path / "out.onnx", stacks_only=True)

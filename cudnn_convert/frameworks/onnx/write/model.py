@@ -39,9 +39,9 @@ def write_model(graph: Builder, destination: Path, options: Options) -> Written:
         if stack.name in looped:
             message = "no native node computes this, so it runs step by step in a Scan"
             written.notes.append(Note("changed", stack.name, message))
-        elif not placed.parts:
+        elif not placed.parts and stack.name not in graph.inlined_stacks:
             written.notes.append(Note("dropped", stack.name, "no output depends on it"))
-        elif stack.shape.proj_size:
+        elif placed.parts and stack.shape.proj_size:
             message = "the projection is folded into the recurrent matrix, and follows as a MatMul"
             written.notes.append(Note("merged", stack.name, message))
     return written

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -21,9 +22,11 @@ from cudnn_convert.frameworks.tensorflow.model.patterns import dropout_ops
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
 from cudnn_convert.frameworks.tensorflow.model.translator import EarlierFailure, Translator
 from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach
+from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
 from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import static_shape
-from cudnn_convert.graph.nodes import BOOL, INT64, Dims, Unsupported, Value
+from cudnn_convert.graph.layers import Recurrent
+from cudnn_convert.graph.nodes import BOOL, INT64, Dims, LayerCall, Unsupported, Value, all_nodes
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _CHANGES_VARIABLE = (
@@ -45,17 +48,45 @@ def build(source: Checkpoint, options: Options) -> Builder:
     translator.items |= {edge: _constant(edge, text) for edge, text in ends.constants.items()}
     for name, edge in ends.inputs.items():
         translator.items[edge] = _input(translator, name, edge)
+    dtypes = {name: _dtype(edge) for name, edge in ends.outputs.items()}
     outputs: dict[str, Value] = {}
-    for name, edge in ends.outputs.items():
-        with suppress(EarlierFailure):
-            y, dtype = translator.value(edge), _dtype(edge)
-            outputs[name] = y.cast(dtype) if dtype and dtype.kind in "iu" else y
-    _check_side_effects(translator, ends)
-    if not graph.failures:
-        graph.nodes = finished(graph, graph.nodes, list(outputs.values()))
+    with _given(translator, [*ends.inputs.values(), *ends.constants]):
+        for name, edge in ends.outputs.items():
+            with suppress(EarlierFailure):
+                y, dtype = translator.value(edge), dtypes[name]
+                outputs[name] = y.cast(dtype) if dtype and dtype.kind in "iu" else y
+        if not graph.failures:
+            graph.nodes = finished(graph, graph.nodes, list(outputs.values()))
+        _check_side_effects(translator, ends)
+    _note_inlined_stacks(translator)
     for name, y in outputs.items():
         graph.output(name, y)
     return graph
+
+
+@contextmanager
+def _given(translator: Translator, edges: Sequence[Edge]) -> Iterator[None]:
+    """Keeps patterns from looking through the tensors that the user feeds or fixes."""
+    translator.stacks.leave_out_steps_at({origin(edge) for edge in edges} - {*edges})
+    try:
+        for edge in edges:
+            edge.op.is_given = True
+        yield
+    finally:
+        for edge in edges:
+            edge.op.is_given = False
+
+
+def _note_inlined_stacks(translator: Translator) -> None:
+    graph = translator.graph
+    calls = (node.layer for node in all_nodes(graph.nodes) if isinstance(node, LayerCall))
+    called = {layer.stack.name for layer in calls if isinstance(layer, Recurrent)}
+    used = translator.weights.keys_used_by(graph.nodes)
+    for stack in graph.source.stacks:
+        if stack.name not in called and not used.isdisjoint(sites_of(stack).keys):
+            graph.inlined_stacks.add(stack.name)
+            message = "the graph does more than run its cell, so it is converted op by op"
+            graph.notes.append(Note("changed", stack.name, message))
 
 
 def _dtype(edge: Edge) -> DType | None:
@@ -113,11 +144,10 @@ def _input_dims(translator: Translator, edge: Edge, dtype: DType) -> Dims | None
 
 def _check_side_effects(translator: Translator, ends: Ends) -> None:
     """Only a stateful layer may change a variable that the model reads."""
-    given = {edge.op for edge in (*ends.inputs.values(), *ends.constants)}
     decided = {merge.caller for merge in translator.taken}
 
     def earlier(op: Op) -> list[Op]:
-        if op in given:
+        if op.is_given:
             return []
         inputs = [edge.op for edge in translator.taken.get(op, op.inputs)]
         calls = list(op.calls.values())
@@ -130,13 +160,14 @@ def _check_side_effects(translator: Translator, ends: Ends) -> None:
     ops = sorted(
         reach((edge.op for edge in ends.outputs.values()), earlier), key=lambda op: op.number
     )
-    keys = translator.document.weights.keys
-    for op in ops:
-        if (
-            op.kind.startswith(_CHANGES_VARIABLE)
-            and op not in translator.stacks.state_updates
-            and keys.get(op.source(0).op) in translator.read_keys
-        ):
+    keys, updates = translator.document.weights.keys, translator.stacks.state_updates
+    used = (
+        translator.weights.keys_used_by(translator.graph.nodes)
+        if not translator.graph.failures
+        else set()
+    )
+    for op in (op for op in (*ops, *updates) if op.kind.startswith(_CHANGES_VARIABLE)):
+        if keys.get(op.source(0).op) in used | translator.weights.loaded_keys:
             translator.fail(op, Unsupported("it changes a variable that the model reads"))
     if any(
         op.kind == "Assert" and "cuDNN" in str(op.source(1).op.node) for op in ops if op.inputs[1:]

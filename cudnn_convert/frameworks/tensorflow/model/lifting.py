@@ -101,6 +101,7 @@ class _Lifter:
         }
         """By their output."""
         self._results: dict[Value, tuple[Results, Gate | None]] = {}
+        self._begun: set[Value] = set()
         self._done = {step: Lifted(x) for step, x in body.sequences.items()}
 
     def exact(self, step: Value) -> Value:
@@ -128,6 +129,9 @@ class _Lifter:
     def _run(self, output: Value) -> tuple[Results, Gate | None]:
         if output in self._results:
             return self._results[output]
+        if output in self._begun:
+            raise NotLiftable  # its own output decides which steps count
+        self._begun.add(output)
         cell, value = self.cells[output], self.translator.value
         ends = cell.run.steps[0]
         x, pairs = value(ends.x), [(value(old), value(new)) for old, new in ends.states]

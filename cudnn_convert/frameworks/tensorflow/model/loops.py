@@ -238,7 +238,7 @@ class _LoopTranslation:
         if (
             isinstance(array, TensorArray)
             and index is body.counter
-            and array.size in (None, self.count)
+            and (array.size == self.count or (array.size is None and not self.longest))
         ):
             return TensorArray(self.count, sequence)
         if (

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cudnn_convert.containers.limits import MAX_RANK
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.model import views
@@ -67,6 +68,8 @@ def _range(at: OpCall) -> Item:
 
 def _reshape(at: OpCall) -> Item:
     x, dims = at.item(0), at.sizes(1)
+    if isinstance(at.item(1), Value):  # any of these sizes may be -1
+        return at.value(0).op("Reshape", at.value(1), dims=[None] * len(dims))
     if not isinstance(x, Value) and not all(isinstance(size, int) for size in dims):
         return views.reshape(at.value(0), dims)
     if shape_of(x) == dims:
@@ -116,6 +119,10 @@ def _concat(at: OpCall) -> Item:
     if all(isinstance(part, Tensor) for part in parts):
         return at.translator.weights.joined(parts, axis)
     values = [at.translator.as_value(part) for part in parts if 0 not in shape_of(part)]
+    lengths = [x.shape[0] if x.rank == 1 and x.dtype == INT64 else None for x in values]
+    if all(lengths) and sum(filter(None, lengths)) <= MAX_RANK and any(map(is_known, parts)):
+        indices = (index for index in range(len(at.op.inputs)) if index != place)
+        return sizes_item([size for index in indices for size in at.sizes(index)])
     return views.concat(values, axis)
 
 

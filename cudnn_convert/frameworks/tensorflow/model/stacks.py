@@ -74,6 +74,18 @@ class StackCalls:
             else:
                 self._of_steps |= {new: cell for ends in cell.run.steps for _, new in ends.states}
 
+    def leave_out_steps_at(self, edges: set[Edge]) -> None:
+        """Unrolled steps that the reader traced back to these edges are translated as ops."""
+        for cell in set(self._of_steps.values()):
+            taken = (edge for e in cell.run.steps for edge in (e.x, *(old for old, _ in e.states)))
+            if not edges.isdisjoint(taken):
+                self._forget_steps(cell)
+
+    def _forget_steps(self, cell: Cell) -> None:
+        self._of_steps = {
+            edge: other for edge, other in self._of_steps.items() if other is not cell
+        }
+
     def handler(self, edge: Edge) -> Handler | None:
         op = edge.op
         if sites.role_of(op) == "run":
@@ -233,14 +245,12 @@ class StackCalls:
         """Steps that are more than a plain run, and an LSTM's earlier c, are translated as ops."""
         edge = Edge(at.op, at.port)
         cell = self._of_steps[edge]
-        for ends in cell.run.steps:
-            for _, new in ends.states:
-                del self._of_steps[new]
-        found = self._run_unrolled(cell, edge)
+        self._forget_steps(cell)
+        found = self._run_unrolled(cell)
         self._translator.items |= found
         return found[edge] if edge in found else self._translator.translate_op(at)
 
-    def _run_unrolled(self, cell: Cell, asked: Edge) -> dict[Edge, Value]:
+    def _run_unrolled(self, cell: Cell) -> dict[Edge, Value]:
         translator, steps = self._translator, cell.run.steps
         if not set(cell.run.ops).isdisjoint(reach((e.x.op for e in steps), producers)):
             return {}  # a decoder that reads its own output

@@ -61,7 +61,6 @@ class Translator:
         """By the counter of a loop: the step that stands for each sequence that it reads."""
         self.taken: dict[Op, list[Edge]] = {}
         """For a conditional's result: the branch that is known to be taken."""
-        self.read_keys: set[str] = set()
         self._open: set[Edge] = set()
         self._once: dict[Hashable, Any] = {}
 
@@ -175,7 +174,6 @@ class Translator:
         if forwarded := self._forwarded(edge):
             return self.item(forwarded)
         if op in self.document.weights.keys or op.kind in (*VARIABLES, "Const", "Argument"):
-            self.read_keys.add(self.document.weights.keys.get(op, ""))
             return self.weights.item(op)
         if op.kind == "Placeholder":
             raise Unsupported(f"the outputs need it too; add --input-node {op.name}")

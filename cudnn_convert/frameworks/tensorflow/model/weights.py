@@ -18,7 +18,7 @@ from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Edge, Op, 
 from cudnn_convert.frameworks.tensorflow.read.values import constant_tensor, static_shape
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import Layer
-from cudnn_convert.graph.nodes import Unsupported, Value
+from cudnn_convert.graph.nodes import LayerCall, Node, Unsupported, Value, all_nodes
 
 _PART = re.compile(r"(.*)/part_([0-9]+)")
 _READ = re.compile(
@@ -35,6 +35,10 @@ class StoredWeights:
         self._frozen = {tensors[key] for key in _frozen_keys(document)}
         self._wholes: dict[tuple[Tensor, ...], Tensor] = {}
         """Each partitioned variable, by its parts."""
+        self.loaded_keys: set[str] = set()
+        """Of the variables that became constants, such as counters."""
+        self._keys = {tensor: {key} for key, tensor in tensors.items()}
+        """The stored tensors that each one is made from."""
         self._vectors: dict[Tensor, Tensor] = {}
         self._parts: dict[str, Tensor] = {}
 
@@ -47,14 +51,26 @@ class StoredWeights:
             raise Unsupported("its values are not real numbers" if op.kind == "Const" else lacks)
         if op.kind in VARIABLES and key != op.name and _PART.fullmatch(op.name):
             return self._part(op, tensor)
-        if (tensor in self._names and is_float(tensor.dtype)) and not _is_one_number(op, tensor):
+        is_weight = op.kind != "Const" or (tensor in self._names and not _is_zeros(op, tensor))
+        if is_float(tensor.dtype) and (
+            is_weight or (tensor.size > _SMALL and not _is_zeros(op, tensor))
+        ):
             return tensor
-        if tensor.size <= _SMALL or not is_float(tensor.dtype) or _is_one_number(op, tensor):
-            return tidy(tensor.load())
-        return tensor
+        self.loaded_keys |= self._keys.get(tensor, set())
+        return tidy(tensor.load())
+
+    def keys_used_by(self, nodes: Sequence[Node]) -> set[str]:
+        values = {x for node in all_nodes(nodes) for x in node.used_values()}
+        weights = (
+            weight.tensor for value, weight in self._graph.weights.items() if value in values
+        )
+        layers = (node.layer for node in all_nodes(nodes) if isinstance(node, LayerCall))
+        tensors = (*weights, *(tensor for layer in layers for tensor in layer.weights.values()))
+        return {key for tensor in tensors for key in self._keys.get(tensor, ())}
 
     def derived(self, source: Tensor, tensor: Tensor) -> Tensor:
         """A rearranged weight keeps its name."""
+        self._keys.setdefault(tensor, set()).update(self._keys.get(source, ()))
         if source in self._names:
             self._names.setdefault(tensor, self._names[source])
         if source in self._frozen:
@@ -70,7 +86,9 @@ class StoredWeights:
     def joined(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         whole = self._wholes.get(tuple(parts))
         joined = concatenate(parts, axis)
-        return whole if whole and whole.shape == joined.shape else self.derived(parts[0], joined)
+        for part in parts:
+            self.derived(part, joined)
+        return whole if whole and whole.shape == joined.shape else joined
 
     def value(self, tensor: Tensor) -> Value:
         scope, _, label = self._name(tensor).rpartition("/")
@@ -111,7 +129,7 @@ class StoredWeights:
         return self._parts[op.name]
 
 
-def _is_one_number(op: Op, tensor: Tensor) -> bool:
+def _is_zeros(op: Op, tensor: Tensor) -> bool:
     """A constant that the code wrote, such as a state of zeros. A frozen variable has content."""
     return (
         op.kind == "Const"

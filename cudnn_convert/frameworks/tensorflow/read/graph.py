@@ -55,6 +55,8 @@ class Op:
     """Of a joint: the op that makes the call."""
     position: int = 0
     """Of a joint: which argument or result it is."""
+    is_given: bool = False
+    """Whether the user feeds or fixes its value, so that its input says nothing about it."""
 
     def attribute(self, name: str, kind: str, default: Any = None) -> Any:
         """`kind` is the field of AttrValue. An attribute at its default may be left out."""
@@ -76,6 +78,8 @@ def origin(value: Value) -> Value:
     """Looks through the ops that only hand a value on."""
     for _ in range(10 * MAX_DEPTH):
         op = value.op
+        if op.is_given:
+            return value
         if op.kind in _PASSES_ON and op.inputs:
             value = op.inputs[0]
         elif op.kind == "IdentityN" and value.port < len(op.inputs):

@@ -14,6 +14,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.read import cells as keras
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.read import wiring
+from cudnn_convert.frameworks.tensorflow.read.activations import LATE_BUILT_INS, applies_built_in
 from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
 from cudnn_convert.frameworks.tensorflow.read.finding import Finder, Sites
 from cudnn_convert.frameworks.tensorflow.read.graph import without_calls
@@ -31,6 +32,8 @@ _DIRECTION = re.compile(r"(?:(.*)/)?(forward|backward)_[^/]*")
 _ORDERS = {"lstm": "ifgo", "gru": "zr", "rnn": ""}
 _CLASSES = {f"{kind}{cell}" for kind in ("LSTM", "GRU", "SimpleRNN") for cell in ("", "Cell")}
 _SETTINGS = ("activation", "recurrent_activation", "reset_after", "go_backwards", "time_major")
+_CHECKED_PRODUCTS = 4
+"""Those of one step: a cell may multiply for each gate apart."""
 _UNKNOWN = "equations that are not those of Keras's own cell"
 
 
@@ -152,7 +155,13 @@ class KerasStacks:
             settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
         slope = self.defaults.hard_sigmoid_slope
         kind = (described[-1] or {}).get("class_name")
-        if kind in PLAIN_CLASSES or (kind in _CLASSES and "activation" in settings):
+        if kind in PLAIN_CLASSES:
+            return settings, slope, False
+        if (
+            kind in _CLASSES
+            and "activation" in settings
+            and self._has_named_activations(layer, keys, settings)
+        ):
             return settings, slope, False
         cell, _ = keras.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
         steps = [s for s in self._steps(keys[1]) if cell.startswith(s.equations.cell)]
@@ -167,6 +176,21 @@ class KerasStacks:
         custom = equations.forget_bias or equations.cell_clip or steps[0].keys != set(keys)
         altered = wiring.alters_state(steps, [step.output for step in steps])
         return settings, equations.slope, bool(custom or altered)
+
+    def _has_named_activations(
+        self, layer: str, keys: tuple[str, ...], settings: dict[str, Any]
+    ) -> bool:
+        """Whether the activations are Keras's own, and not the user's under the same names."""
+        given = (settings[key] for key in ("activation", "recurrent_activation") if key in settings)
+        names = [name for name in map(keras.activation_name, given) if name]
+        if products := self.finder.steps.uses.get(keys[1], [])[-_CHECKED_PRODUCTS:]:
+            return all(any(applies_built_in(op, name) for op in products) for name in names)
+        if doubtful := sorted(LATE_BUILT_INS.intersection(names)):
+            found_in = f"the {doubtful[0]} that {layer} was built with: true if it is Keras's own"
+            return self.finder.facts.about(layer).ask(
+                "standard_cell", (True, False), found_in, has_default=False
+            )
+        return True
 
     def _stack(
         self,
@@ -188,7 +212,8 @@ class KerasStacks:
         return replace(stack, sites=Sites(sum(directions, ()), ops, tuple(directions), uses))
 
     def _runs(self, keys: tuple[str, ...], backwards: bool) -> list[Run]:
-        steps = {step.output: step for step in self._steps(keys[1])}
+        # A step's first product takes the state itself; a GRU's last may take it after the reset.
+        steps = {step.output: step for step in reversed(self._steps(keys[1]))}
         of_inputs = set(self.finder.steps.uses.get(keys[0], ()))
         ends = [
             StepEnds(step, x.source(0), wiring.before_ones(step.product.source(0), [*steps]), y)

@@ -35,7 +35,7 @@ def assert_converts(source, inputs, expected, nodes=None, **options):
     for found, y in zip(run_onnx(path, *inputs), expected, strict=True):
         assert found.dtype == np.asarray(y).dtype
         assert_close(found * 1, np.asarray(y) * 1)
-    assert nodes is None or recurrent_nodes(path) == nodes
+    assert nodes is None or recurrent_nodes(path) == nodes, recurrent_nodes(path)
     _, model = to_module(source, source.parent, **options)
     for found, y in zip(run_module(model, *inputs), expected, strict=True):
         assert_close(found * 1, np.asarray(y) * 1)

@@ -73,7 +73,9 @@ def spatial(layers, x):
     ids=["masked", "speech", "attention", "spatial"],
 )
 def test_a_saved_model_computes_what_tensorflow_does(library, build, x, nodes, tmp_path):
-    _, source = saved(library, build, x, tmp_path, steps=8 if build is spatial else None)
+    # Keras 3 exports a TimeDistributed that fails unless the length is fixed.
+    is_fixed = build is spatial or (build, library) == (speech, keras)
+    _, source = saved(library, build, x, tmp_path, steps=8 if is_fixed else None)
     loaded = tf.saved_model.load(source)
     converted = assert_converts(source, [x], loaded.serve(x), nodes)
     if build is speech:

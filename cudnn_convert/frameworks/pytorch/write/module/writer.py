@@ -50,7 +50,7 @@ def write_model(graph: Builder, destination: Path, options: Options) -> Written:
         written.stacks.append(Placed(path or stack.name, usage, (), replace(stack, layers=())))
         if is_torchs:
             described[path] = stack
-        elif not path:
+        elif not path and stack.name not in graph.inlined_stacks:
             written.notes.append(Note("dropped", stack.name, "no output depends on it"))
     save(state, weights_file(destination), {metadata.KEY: metadata.encode(described)})
     for path, name in file.placeholders.items():
