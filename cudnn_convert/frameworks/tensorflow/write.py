@@ -15,7 +15,13 @@ from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow import SAVED_MODEL_NAMES, prefix_of
 from cudnn_convert.frameworks.tensorflow.file.bundle import save, stale_parts
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
-from cudnn_convert.frameworks.tensorflow.read import cell_names as tf_cells
+from cudnn_convert.frameworks.tensorflow.read.cell_names import (
+    OPAQUE,
+    cell_scope,
+    find_cells,
+    group_cells,
+    store_stack,
+)
 from cudnn_convert.frameworks.tensorflow.read.slots import training_state
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
@@ -79,10 +85,10 @@ def place_stacks(stacks: list[Stack], options: Options, written: Written) -> dic
         _require_expressible(stack, options)
         scope = unique_name(_scope(stack.name), scopes)
         scopes.add(scope)
-        variables = tf_cells.store_stack(stack, scope, forget_bias)
-        (group,) = tf_cells.group_cells(tf_cells.find_cells(variables))
+        variables = store_stack(stack, scope, forget_bias)
+        (group,) = group_cells(find_cells(variables))
         if opaque:  # a default Saver demands both copies
-            variables[f"{scope}/{tf_cells.OPAQUE}"] = pack(stack)
+            variables[f"{scope}/{OPAQUE}"] = pack(stack)
         add_tensors(tensors, variables)
         found_as = group.owner if opaque or group.cells[0, 0].is_canonical else group.name
         usage = _cudnn_usage(stack, scope) if opaque else _cell_usage(stack, scope, forget_bias)
@@ -138,7 +144,7 @@ def _stack_notes(stack: Stack, options: Options, shared: bool) -> list[Note]:
 
 def _cudnn_usage(stack: Stack, scope: str) -> str:
     shape = stack.shape
-    direction = ", direction='bidirectional'" * shape.bidirectional
+    direction = ", direction='bidirectional'" if shape.bidirectional else ""
     dtype = f", dtype=tf.{stack.dtype.name}" * (stack.dtype.name != "float32")
     arguments = f"{shape.num_layers}, {shape.hidden_size}{direction}{dtype}, name={scope!r}"
     return f"tf.contrib.cudnn_rnn.Cudnn{_CUDNN_CLASSES[stack.known_cell]}({arguments})"
@@ -155,7 +161,7 @@ def _cell_usage(stack: Stack, scope: str, forget_bias: float | None) -> str:
 
 
 def _cell(stack: Stack, forget_bias: float | None) -> str:
-    units, name = stack.shape.hidden_size, tf_cells.cell_scope(stack, forget_bias)
+    units, name = stack.shape.hidden_size, cell_scope(stack, forget_bias)
     if name == "basic_rnn_cell":
         activation = {"rnn_relu": ", tf.nn.relu", PLAIN_CELL: ", activation=..."}
         return f"tf.nn.rnn_cell.BasicRNNCell({units}{activation.get(stack.known_cell, '')})"
@@ -163,8 +169,8 @@ def _cell(stack: Stack, forget_bias: float | None) -> str:
         return f"tf.nn.rnn_cell.GRUCell({units})"
     if name == "basic_lstm_cell":
         return f"tf.nn.rnn_cell.BasicLSTMCell({units}, forget_bias={forget_bias!r})"
-    extras = ", use_peepholes=True" * stack.has_peepholes
-    extras += f", num_proj={stack.shape.proj_size}" * bool(stack.shape.proj_size)
+    extras = ", use_peepholes=True" if stack.has_peepholes else ""
+    extras += f", num_proj={stack.shape.proj_size}" if stack.shape.proj_size else ""
     # CudnnCompatibleLSTMCell is a fused op that has no float64.
     if stack.cell == "gru" or not (extras or stack.dtype.name == "float64"):
         return f"tf.contrib.cudnn_rnn.CudnnCompatible{stack.cell.upper()}Cell({units})"

@@ -185,8 +185,8 @@ class Bundle:
                 for suffix, path in self.files.items():
                     beside(prefix, suffix).symlink_to(path.absolute())
             yield os.fsencode(prefix) + self._pattern.encode()
-        except (tf.errors.OpError, RuntimeError) as fault:
-            cause = str(getattr(fault, "message", fault)).strip().partition("\n")[0][:200]
+        except (tf.errors.OpError, RuntimeError) as error:
+            cause = str(getattr(error, "message", error)).strip().partition("\n")[0][:200]
             raise UnreadableSource(f"{self.prefix} is damaged ({cause})") from None
         finally:
             if linked:
@@ -216,9 +216,9 @@ def save(prefix: Path, tensors: Mapping[str, Tensor]) -> None:
                         checkpoint_prefixes=parts, destination_prefix=whole, delete_old_dirs=False
                     )
                 )
-    except tf.errors.OpError as fault:
-        causes = re.findall(r"; ([^;\n]+)$", fault.message, re.MULTILINE) or [fault.message[-200:]]
-        raise EnvironmentFault(f"cannot write {prefix.name}: {causes[-1]}") from fault
+    except tf.errors.OpError as error:
+        causes = re.findall(r"; ([^;\n]+)$", error.message, re.MULTILINE) or [error.message[-200:]]
+        raise EnvironmentFault(f"cannot write {prefix.name}: {causes[-1]}") from error
 
 
 def stale_parts(final: Path, staged: Path) -> list[str]:

@@ -16,13 +16,12 @@ from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.tensorflow.file.bundle import Bundle
 from cudnn_convert.frameworks.tensorflow.file.files import Files, locate, parse_file
 from cudnn_convert.frameworks.tensorflow.file.library import GraphDef, MetaGraphDef, SavedModel
-from cudnn_convert.frameworks.tensorflow.read import objects as object_graph
 from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
-from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Graph
-from cudnn_convert.frameworks.tensorflow.read.objects import Objects
+from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, ExpandedGraph
+from cudnn_convert.frameworks.tensorflow.read.objects import OBJECT_GRAPH_KEY, VALUE, Objects
 from cudnn_convert.frameworks.tensorflow.read.slots import lone_averages, training_state
-from cudnn_convert.frameworks.tensorflow.read.spec import Spec
-from cudnn_convert.frameworks.tensorflow.read.values import Weights, is_filler
+from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec
+from cudnn_convert.frameworks.tensorflow.read.values import GraphWeights, is_filler
 
 NodeKey = tuple[int, str, str]
 """The number of the graph, the function's name ("" at the top level) and the node's name."""
@@ -35,13 +34,13 @@ class TensorFlowFile(ParsedFile):
     """A GraphDef, MetaGraphDef or SavedModel; None for a checkpoint without a graph."""
     bundle: Bundle | None
     objects: Objects | None
-    graph: Graph
-    weights: Weights
+    graph: ExpandedGraph
+    weights: GraphWeights
     keys: dict[str, str] = field(default_factory=dict)
     """Each weight's key in `weights`, by the name that we report. No training state."""
     training: list[str] = field(default_factory=list)
     """The keys of optimizer state."""
-    specs: dict[NodeKey, Spec] = field(default_factory=dict)
+    specs: dict[NodeKey, CudnnSpec] = field(default_factory=dict)
     """How to replace each cuDNN node."""
     obstacles: list[str] = field(default_factory=list)
     """Why the graph cannot be rewritten."""
@@ -72,7 +71,7 @@ def open_document(path: Path, facts: Facts, notes: list[Note]) -> TensorFlowFile
     bundle = Bundle(files.prefix) if files.prefix else None
     message = {"checkpoint": MetaGraphDef, "frozen graph": GraphDef, "SavedModel": SavedModel}
     proto = parse_file(files.graph, message[files.form], files.text) if files.graph else None
-    graph = Graph(metas_of(proto))
+    graph = ExpandedGraph(metas_of(proto))
     if files.graph and not graph.ops:
         raise UnreadableSource(f"{files.graph} is cut off or damaged: it holds no graph")
     unfrozen = any(op.kind in VARIABLES for op in graph.ops)
@@ -81,9 +80,9 @@ def open_document(path: Path, facts: Facts, notes: list[Note]) -> TensorFlowFile
         raise UnreadableSource(f"{missing} is missing: it belongs to this SavedModel")
     stored = bundle.tensors if bundle else {}
     objects = None
-    if bundle and object_graph.KEY in bundle.others:
-        objects = Objects(bundle.load(object_graph.KEY).item(), stored, {*graph.objects.values()})
-    weights = Weights(graph, stored, objects.keys if objects else {})
+    if bundle and OBJECT_GRAPH_KEY in bundle.others:
+        objects = Objects(bundle.load(OBJECT_GRAPH_KEY).item(), stored, {*graph.objects.values()})
+    weights = GraphWeights(graph, stored, objects.keys if objects else {})
     document = TensorFlowFile(files, proto, bundle, objects, graph, weights)
     _name_weights(document, stored, facts)
     return document
@@ -94,7 +93,7 @@ def _name_weights(document: TensorFlowFile, stored: dict[str, Tensor], facts: Fa
     keys = dict(objects.names) if objects else {}
     for key in sorted(stored, key=natural_order):
         if not objects or key not in objects.described:
-            keys.setdefault(key.removesuffix(object_graph.VALUE), key)
+            keys.setdefault(key.removesuffix(VALUE), key)
     named = {name: stored[key] for name, key in keys.items()}
     averages = {name: keys[average] for name, average in lone_averages(named).items()}
     if averages and _averages_stand_in(document, averages, facts):
@@ -127,7 +126,7 @@ def variable_name(node: str) -> str:
 
 
 def training_note(keys: list[str]) -> list[Note]:
-    names = [key.removesuffix(object_graph.VALUE) for key in keys]
+    names = [key.removesuffix(VALUE) for key in keys]
     message = (
         f"{counted(len(names), 'tensor')} that no prediction depends on, such as an optimizer's "
         f"state, a counter or a second copy of converted weights ({listed(names, 3)})"

@@ -17,7 +17,17 @@ from cudnn_convert.containers.limits import MAX_DEPTH, MAX_TEXT_BYTES, check_lim
 from cudnn_convert.containers.probe import Probe, refuse_mistake
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import UnreadableSource, UsageError
-from cudnn_convert.frameworks import tensorflow as detection
+from cudnn_convert.frameworks.tensorflow import (
+    SAVED_MODEL_NAMES,
+    STATE_NAME,
+    is_graph,
+    is_part,
+    is_state,
+    is_table,
+    is_text_graph,
+    parts_of,
+    prefix_of,
+)
 from cudnn_convert.frameworks.tensorflow.file.library import CheckpointState
 
 
@@ -36,21 +46,21 @@ class Files:
 
 def locate(path: Path, facts: Facts) -> Files:
     if path.is_dir():
-        for name in detection.SAVED_MODEL_NAMES:
+        for name in SAVED_MODEL_NAMES:
             if os.path.lexists(path / name):
                 return _saved_model(inside(path, name))
-        return _training_folder(path, path / detection.STATE_NAME, facts)
+        return _training_folder(path, path / STATE_NAME, facts)
     if not path.is_file():
         return _checkpoint(path)
-    if path.name in detection.SAVED_MODEL_NAMES and not detection.is_graph(Probe(path)):
+    if path.name in SAVED_MODEL_NAMES and not is_graph(Probe(path)):
         return _saved_model(path)
-    if detection.is_state(Probe(path)):
+    if is_state(Probe(path)):
         return _training_folder(path.parent, path, facts)
-    if detection.is_part(path):
-        return _checkpoint(detection.prefix_of(path))
-    if detection.is_table(path):
+    if is_part(path):
+        return _checkpoint(prefix_of(path))
+    if is_table(path):
         return _checkpoint(path)
-    return Files("frozen graph", path, text=detection.is_text_graph(Probe(path)))
+    return Files("frozen graph", path, text=is_text_graph(Probe(path)))
 
 
 def companion(path: Path) -> Path:
@@ -73,14 +83,14 @@ def parse_file(path: Path, message: Any, text: bool = False) -> Any:
                 str(data, "utf-8-sig"), message(), max_recursion_depth=MAX_DEPTH
             )
         return message.FromString(data)
-    except (DecodeError, text_format.ParseError, UnicodeDecodeError) as fault:
-        raise UnreadableSource(f"{path} is cut off or damaged ({str(fault)[:200]})") from None
+    except (DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+        raise UnreadableSource(f"{path} is cut off or damaged ({str(error)[:200]})") from None
 
 
 def _saved_model(graph: Path) -> Files:
     variables = graph.parent / "variables"
     prefix = followed(graph.parent, variables) / "variables" if variables.is_dir() else None
-    has_files = prefix and (detection.parts_of(prefix) or prefix.is_file())
+    has_files = prefix and (parts_of(prefix) or prefix.is_file())
     return Files("SavedModel", graph, prefix if has_files else None, graph.suffix == ".pbtxt")
 
 
@@ -97,9 +107,9 @@ def _training_folder(folder: Path, state: Path, facts: Facts) -> Files:
     steps = [step for step in re.split(r"[/\\]", named.replace("?????", "00000")) if step != "."]
     ways = [steps, steps[-1:]] if all(steps) and ".." not in steps else [steps[-1:]]
     for way in filter(lambda way: way and way[-1] not in ("", ".."), ways):
-        prefix = detection.prefix_of(folder.joinpath(*way))
+        prefix = prefix_of(folder.joinpath(*way))
         followed(folder, prefix.parent)
-        if detection.parts_of(prefix) or prefix.is_file():
+        if parts_of(prefix) or prefix.is_file():
             files = _checkpoint(followed(folder, prefix))
             break
     else:
@@ -110,11 +120,7 @@ def _training_folder(folder: Path, state: Path, facts: Facts) -> Files:
 
 
 def _chosen_step(folder: Path, problem: str, facts: Facts) -> Files:
-    found = {
-        detection.prefix_of(path).name
-        for path in folder.iterdir()
-        if detection.is_part(path) or detection.is_table(path)
-    }
+    found = {prefix_of(path).name for path in folder.iterdir() if is_part(path) or is_table(path)}
     stems = {name.rstrip("0123456789") for name in found}
     if len(stems) != 1:
         choice = f"name one of {listed(sorted(found))}" if found else "it holds no checkpoint"

@@ -16,7 +16,7 @@ from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, op_definition
 from cudnn_convert.frameworks.tensorflow.model.call import tidy
-from cudnn_convert.frameworks.tensorflow.model.ends import Ends, chosen_ends
+from cudnn_convert.frameworks.tensorflow.model.ends import ModelEnds, chosen_ends
 from cudnn_convert.frameworks.tensorflow.model.joining import finished
 from cudnn_convert.frameworks.tensorflow.model.patterns import dropout_ops
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
@@ -142,7 +142,7 @@ def _input_dims(translator: Translator, edge: Edge, dtype: DType) -> Dims | None
     return [] if is_flag or edge.op in reach(settings, producers) else None
 
 
-def _check_side_effects(translator: Translator, ends: Ends) -> None:
+def _check_side_effects(translator: Translator, ends: ModelEnds) -> None:
     """Only a stateful layer may change a variable that the model reads."""
     decided = {merge.caller for merge in translator.taken}
 

@@ -29,7 +29,7 @@ from cudnn_convert.rnn.stack import Stack
 _MOST_SUGGESTIONS = 8
 
 
-class Ends(NamedTuple):
+class ModelEnds(NamedTuple):
     inputs: dict[str, Edge]
     outputs: dict[str, Edge]
     constants: dict[Edge, str]
@@ -37,7 +37,7 @@ class Ends(NamedTuple):
     """The ops from the inputs to the outputs."""
 
 
-def chosen_ends(document: TensorFlowFile, stacks: Sequence[Stack], options: Options) -> Ends:
+def chosen_ends(document: TensorFlowFile, stacks: Sequence[Stack], options: Options) -> ModelEnds:
     number, signature = _signature(document, options.signature)
     stated = [
         _tensors(document, number, getattr(signature, side, {})) for side in ("inputs", "outputs")
@@ -69,7 +69,7 @@ def chosen_ends(document: TensorFlowFile, stacks: Sequence[Stack], options: Opti
         )
         inputs = _in_call_order(taken, needed) or _placeholders(needed)
         inputs = {name: edge for name, edge in inputs.items() if edge not in constants}
-    return Ends(
+    return ModelEnds(
         inputs, outputs, constants, _needed(outputs.values(), {*inputs.values(), *constants})
     )
 

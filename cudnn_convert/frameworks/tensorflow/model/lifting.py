@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.stacks import Results, Steps
+from cudnn_convert.frameworks.tensorflow.model.stacks import CountedSteps, StackResults
 from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op
 from cudnn_convert.graph import layers, shaping
 from cudnn_convert.graph.expansions import apply
@@ -42,7 +42,7 @@ class LoopState:
 
 
 @dataclass(frozen=True)
-class Body:
+class LoopBody:
     counter: Value
     sequences: dict[Value, Value]
     """By the stand-in for their steps."""
@@ -67,7 +67,7 @@ class Body:
         return None if test.inputs[1 - side] in self.varying else test.inputs[1 - side]
 
 
-class Gate(NamedTuple):
+class StepGate(NamedTuple):
     """A step counts in the rows where `column`, of shape (batch, 1), equals `counts_if`."""
 
     column: Value
@@ -76,11 +76,11 @@ class Gate(NamedTuple):
 
 class Lifted(NamedTuple):
     sequence: Value
-    gates: frozenset[Gate] = frozenset()
+    gates: frozenset[StepGate] = frozenset()
     """At steps that these mask, the loop computes something else than the sequence holds."""
 
 
-def lifted(translator: Translator, body: Body) -> tuple[dict[Value, Value], list[Value]]:
+def lifted(translator: Translator, body: LoopBody) -> tuple[dict[Value, Value], list[Value]]:
     """The final states by their stand-ins, and each output's sequence."""
     lifter = _Lifter(translator, body)
     finals = {state.current: lifter.final(state) for state in body.states if state.is_wanted}
@@ -88,7 +88,7 @@ def lifted(translator: Translator, body: Body) -> tuple[dict[Value, Value], list
 
 
 class _Lifter:
-    def __init__(self, translator: Translator, body: Body) -> None:
+    def __init__(self, translator: Translator, body: LoopBody) -> None:
         self.translator, self.graph, self.body = translator, translator.graph, body
         self.states = {state.current: state for state in body.states}
         items = translator.items
@@ -100,7 +100,7 @@ class _Lifter:
             and items[ends.state] in self.states
         }
         """By their output."""
-        self._results: dict[Value, tuple[Results, Gate | None]] = {}
+        self._results: dict[Value, tuple[StackResults, StepGate | None]] = {}
         self._begun: set[Value] = set()
         self._done = {step: Lifted(x) for step, x in body.sequences.items()}
 
@@ -116,7 +116,7 @@ class _Lifter:
                 return self._run(output)[0].finals[stand_ins.index(state.current)]
         return views.select(self.exact(state.next), 0, -1)
 
-    def _gate(self, state: LoopState, new: Value) -> Gate | None:
+    def _gate(self, state: LoopState, new: Value) -> StepGate | None:
         """Under which the state becomes `new`, and otherwise stays. None if it always does."""
         if state.next is new:
             return None
@@ -124,9 +124,9 @@ class _Lifter:
         column, *branches = node.used_values() if node else (new,)
         if set(branches) != {new, state.current} or column.dims[1:] != (1,):
             raise NotLiftable
-        return Gate(column, branches[0] is new)
+        return StepGate(column, branches[0] is new)
 
-    def _run(self, output: Value) -> tuple[Results, Gate | None]:
+    def _run(self, output: Value) -> tuple[StackResults, StepGate | None]:
         if output in self._results:
             return self._results[output]
         if output in self._begun:
@@ -159,13 +159,13 @@ class _Lifter:
         self._results[output] = results, gate
         return results, gate
 
-    def _steps(self, gate: Gate | None) -> Steps:
+    def _steps(self, gate: StepGate | None) -> CountedSteps:
         if gate is None:
-            return Steps()
+            return CountedSteps()
         if lengths := self.body.lengths(*gate):
-            return Steps(lengths=lengths)
+            return CountedSteps(lengths=lengths)
         mask = self.exact(gate.column)
-        return Steps(mask=mask if gate.counts_if else mask.op("Not"))
+        return CountedSteps(mask=mask if gate.counts_if else mask.op("Not"))
 
     def _lift(self, step: Value) -> Lifted:
         if step not in self._done:
@@ -211,7 +211,7 @@ class _Lifter:
             raise NotLiftable
         if node.kind == "Where":  # it leaves out what its own mask made wrong
             gates = [
-                found[x].gates - {Gate(inputs[0], counts_if)}
+                found[x].gates - {StepGate(inputs[0], counts_if)}
                 for x, counts_if in zip(inputs[1:], (True, False), strict=True)
                 if x in found
             ] + (gates[:1] if first else [])

@@ -14,7 +14,12 @@ import numpy as np
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.arrays import TensorArray
 from cudnn_convert.frameworks.tensorflow.model.call import Item, is_known, sizes_item
-from cudnn_convert.frameworks.tensorflow.model.lifting import Body, LoopState, NotLiftable, lifted
+from cudnn_convert.frameworks.tensorflow.model.lifting import (
+    LoopBody,
+    LoopState,
+    NotLiftable,
+    lifted,
+)
 from cudnn_convert.frameworks.tensorflow.model.tracer import Size
 from cudnn_convert.frameworks.tensorflow.read.graph import Edge, FunctionCall, Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import scalar
@@ -27,7 +32,7 @@ _NO_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Variable:
+class LoopVariable:
     current: Edge
     """As the body reads it."""
     start: Edge
@@ -68,13 +73,13 @@ def hidden_inputs(op: Op) -> list[Op]:
     return [op.caller.inputs[0].op] if op.caller and op.kind == "Merge" else []
 
 
-def _parts(head: Op) -> tuple[Edge, list[Variable]]:
+def _parts(head: Op) -> tuple[Edge, list[LoopVariable]]:
     """The condition, and the variables that change."""
     if head.kind != "LoopCond":
         body = _function(head, "body")
         triples = zip(body.arguments, body.returned, body.results, strict=True)
         return _function(head, "cond").returned[0], [
-            Variable(Edge(op), op.inputs[0], new, (end,))
+            LoopVariable(Edge(op), op.inputs[0], new, (end,))
             for op, new, end in triples
             if op.kind == "LoopVariable"
         ]
@@ -83,7 +88,7 @@ def _parts(head: Op) -> tuple[Edge, list[Variable]]:
         if switch.kind.endswith("Switch") and (merge := switch.inputs[0].op).kind == "Merge":
             start, new = sorted(merge.inputs, key=lambda edge: edge.op.kind == "NextIteration")
             exits = tuple(op for op in switch.consumers if op.kind == "Exit")
-            variables.append(Variable(Edge(merge), start, new.op.inputs[0], exits))
+            variables.append(LoopVariable(Edge(merge), start, new.op.inputs[0], exits))
     return head.inputs[0], variables
 
 
@@ -132,7 +137,7 @@ class _LoopTranslation:
             results |= dict.fromkeys(variable.exits, self._written(variable, write, sequence, body))
         return results
 
-    def _counts(self, variable: Variable) -> bool:
+    def _counts(self, variable: LoopVariable) -> bool:
         """0, 1, 2..."""
         change = origin(variable.next).op
         if change.kind not in ("Add", "AddV2") or change.source(0) != variable.current:
@@ -168,7 +173,7 @@ class _LoopTranslation:
             else self.graph.size_of(self.translator.value(bound))
         ]
 
-    def _translated_body(self) -> Body:
+    def _translated_body(self) -> LoopBody:
         translator, graph = self.translator, self.graph
         starts = [translator.value(variable.start) for variable in self.states]
         first, counter = len(graph.nodes), graph.fresh("position", INT64, ())
@@ -208,7 +213,7 @@ class _LoopTranslation:
                 varying.update(node.outputs)
         if not varying.isdisjoint(sequences.values()):
             raise Unsupported("its loop reads an array that it also changes")
-        return Body(counter, sequences, states, outputs, nodes, varying)
+        return LoopBody(counter, sequences, states, outputs, nodes, varying)
 
     def _first_steps(self, x: Value) -> Value:
         if x.dims[0] == self.count:
@@ -216,7 +221,7 @@ class _LoopTranslation:
         stop = self.graph.size_vector([self.count])
         return x.op("Slice", [0], stop, [0], [1], dims=[self.count, *x.dims[1:]])
 
-    def _require_idle_past_lengths(self, body: Body) -> None:
+    def _require_idle_past_lengths(self, body: LoopBody) -> None:
         """We run all steps, so the further ones must keep the states and write zeros."""
         pairs = [
             *((state.next, state.current) for state in body.states),
@@ -231,7 +236,9 @@ class _LoopTranslation:
                     "its loop stops at the longest length, but does not mask its steps"
                 )
 
-    def _written(self, variable: Variable, write: Op, sequence: Value, body: Body) -> TensorArray:
+    def _written(
+        self, variable: LoopVariable, write: Op, sequence: Value, body: LoopBody
+    ) -> TensorArray:
         array, index = self.translator.item(variable.start), self.translator.item(write.inputs[1])
         if not isinstance(array, TensorArray):  # TensorFlow 0.12's flow starts as a constant
             array = self.translator.item(write.inputs[0])
@@ -250,7 +257,7 @@ class _LoopTranslation:
             return TensorArray(1, views.unsqueeze(views.select(sequence, 0, -1), 0))
         raise Unsupported("its loop does not write one element of an array at each step")
 
-    def _scanned(self, body: Body) -> tuple[dict[Value, Value], list[Value]]:
+    def _scanned(self, body: LoopBody) -> tuple[dict[Value, Value], list[Value]]:
         graph = self.graph
         ends = [*(state.next for state in body.states), *body.outputs]
         results = [graph.fresh("result", y.dtype, y.dims) for y in ends]
@@ -300,7 +307,7 @@ class _LoopTranslation:
         return finals, sequences
 
 
-def _write_of(variable: Variable) -> Op | None:
+def _write_of(variable: LoopVariable) -> Op | None:
     """The op that sets one element, if the variable is an array and that is all that changes it."""
     op = origin(variable.next).op
     if op.kind == "TensorListSetItem":

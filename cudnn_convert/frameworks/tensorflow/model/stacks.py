@@ -33,7 +33,7 @@ _CUDNN_ATTRIBUTES = ("rnn_mode", "input_mode", "direction", "num_proj", "time_ma
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class StackPart:
     """A run, and the part of a stack that it computes: one cell, or all of a cuDNN op's."""
 
     run: Run
@@ -41,7 +41,7 @@ class Cell:
     layers: Layers
 
 
-class Steps(NamedTuple):
+class CountedSteps(NamedTuple):
     """Which steps count; all of them, unless one of these is given."""
 
     lengths: Value | None = None
@@ -49,7 +49,7 @@ class Steps(NamedTuple):
     """(time, batch, 1)"""
 
 
-class Results(NamedTuple):
+class StackResults(NamedTuple):
     y: Value
     """Time-major, and zero at the steps that do not count."""
     finals: Sequence[Value]
@@ -61,11 +61,11 @@ class Results(NamedTuple):
 class StackCalls:
     def __init__(self, translator: Translator) -> None:
         self._translator, self._graph = translator, translator.graph
-        self.cells_in_loops: list[Cell] = []
+        self.cells_in_loops: list[StackPart] = []
         self.state_updates: set[Op] = set()
         """The assignments that a stateful layer's call stands for."""
-        self._of_ops: dict[Op, Cell] = {}
-        self._of_steps: dict[Edge, Cell] = {}
+        self._of_ops: dict[Op, StackPart] = {}
+        self._of_steps: dict[Edge, StackPart] = {}
         for cell in (cell for stack in self._graph.source.stacks for cell in _cells(stack)):
             if cell.run.time_axis is not None:
                 self._of_ops[cell.run.ops[0]] = cell
@@ -81,7 +81,7 @@ class StackCalls:
             if not edges.isdisjoint(taken):
                 self._forget_steps(cell)
 
-    def _forget_steps(self, cell: Cell) -> None:
+    def _forget_steps(self, cell: StackPart) -> None:
         self._of_steps = {
             edge: other for edge, other in self._of_steps.items() if other is not cell
         }
@@ -106,13 +106,13 @@ class StackCalls:
 
     def run_cell(
         self,
-        cell: Cell,
+        cell: StackPart,
         x: Value,
         starts: Sequence[Value],
-        steps: Steps,
+        steps: CountedSteps,
         stateful: bool,
         dropout: float = 0.0,
-    ) -> Results:
+    ) -> StackResults:
         """On a time-major sequence. One that the graph reversed is run backwards instead."""
         graph, (lengths, mask) = self._graph, steps
         if x.rank != 3:
@@ -140,9 +140,11 @@ class StackCalls:
             y = views.swap(y) if batch_first else y
             return views.reverse(y, 0, lengths) if backwards else y
 
-        return Results(output(False), node.outputs[1:], partial(output, True) if mask else None)
+        return StackResults(
+            output(False), node.outputs[1:], partial(output, True) if mask else None
+        )
 
-    def takes_plain_operands(self, cell: Cell, ends: StepEnds) -> bool:
+    def takes_plain_operands(self, cell: StackPart, ends: StepEnds) -> bool:
         """Whether a step multiplies its weights by its very input and state, and no masked copy."""
         if ends.step.product.source(0).op.kind.startswith("Concat") or not ends.step.products:
             return True  # the reader took x and the state from this product
@@ -170,7 +172,7 @@ class StackCalls:
             self.state_updates.update(*updates)
         return all(updates)
 
-    def _cell_of(self, op: Op) -> Cell:
+    def _cell_of(self, op: Op) -> StackPart:
         if op not in self._of_ops:
             causes = "; ".join(self._graph.source.refusals)
             raise Unsupported(causes or "its weights make no recurrent layer")
@@ -190,7 +192,7 @@ class StackCalls:
         batch, size = dims_of(finals[0])
         return views.reshape(views.stack(finals, 0), [batch, count, size])
 
-    def _run_cudnn(self, at: OpCall, cell: Cell, count: int) -> Results:
+    def _run_cudnn(self, at: OpCall, cell: StackPart, count: int) -> StackResults:
         op, time_major = at.op, sites.is_time_major(at.op)
         ports = range(1, 1 + cell.stack.state_count)
         x, starts = at.value(0), []
@@ -214,7 +216,7 @@ class StackCalls:
             )
         at.ignore(*_CUDNN_ATTRIBUTES, "dropout", "seed", "seed2")
         at.refuse_unread()
-        steps = Steps(at.value(4) if op.inputs[4:] else None)
+        steps = CountedSteps(at.value(4) if op.inputs[4:] else None)
         stateful = self.claim_states([(op.inputs[port], [Edge(op, port)]) for port in ports])
         return self.run_cell(
             cell, x if time_major else views.swap(x), starts, steps, stateful, round(rate, 6)
@@ -231,12 +233,12 @@ class StackCalls:
             raise Unsupported("the last cell state of a layer that may stop early")
         return self._run_block(block).finals[1]
 
-    def _run_block(self, at: OpCall) -> Results:
-        def run() -> Results:
+    def _run_block(self, at: OpCall) -> StackResults:
+        def run() -> StackResults:
             x, count = at.value(1), at.value(0)
             lengths = at.with_fill(shaping.expand(count, [self._graph.free(x.dims[1])]), count)
             return self.run_cell(
-                self._cell_of(at.op), x, [at.value(3), at.value(2)], Steps(lengths), False
+                self._cell_of(at.op), x, [at.value(3), at.value(2)], CountedSteps(lengths), False
             )
 
         return self._translator.once(at.op, run)
@@ -250,7 +252,7 @@ class StackCalls:
         self._translator.items |= found
         return found[edge] if edge in found else self._translator.translate_op(at)
 
-    def _run_unrolled(self, cell: Cell) -> dict[Edge, Value]:
+    def _run_unrolled(self, cell: StackPart) -> dict[Edge, Value]:
         translator, steps = self._translator, cell.run.steps
         if not set(cell.run.ops).isdisjoint(reach((e.x.op for e in steps), producers)):
             return {}  # a decoder that reads its own output
@@ -267,11 +269,11 @@ class StackCalls:
         stateful = self.claim_states(
             [(old, [new]) for (old, _), new in zip(steps[0].states, last, strict=True)]
         )
-        results = self.run_cell(cell, views.stack(xs, 0), starts, Steps(), stateful)
+        results = self.run_cell(cell, views.stack(xs, 0), starts, CountedSteps(), stateful)
         found = {ends.output: views.select(results.y, 0, step) for step, ends in enumerate(steps)}
         return dict(zip(last, results.finals, strict=True)) | found
 
-    def _is_plain_chain(self, cell: Cell, starts: Sequence[Value]) -> bool:
+    def _is_plain_chain(self, cell: StackPart, starts: Sequence[Value]) -> bool:
         """Whether each step gets the very states of the step before it."""
         translator = self._translator
         known, given = dict(translator.items), list(starts)
@@ -288,7 +290,7 @@ class StackCalls:
             translator.items = known
 
 
-def _cells(stack: Stack) -> list[Cell]:
+def _cells(stack: Stack) -> list[StackPart]:
     if stack.variant.opaque:
         return []
     cells = []
@@ -299,7 +301,7 @@ def _cells(stack: Stack) -> list[Cell]:
                     stack.shape.directions == 1 or sites.stated_shape(run.ops[0])["bidirectional"]
                 )
                 one = weights[int(run.backwards) if weights[1:] else 0]
-                cells.append(Cell(run, stack, stack.layers if is_whole else ((one,),)))
+                cells.append(StackPart(run, stack, stack.layers if is_whole else ((one,),)))
     return cells
 
 

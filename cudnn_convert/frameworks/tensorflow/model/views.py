@@ -16,7 +16,7 @@ from cudnn_convert.graph.nodes import Node, Value
 _SWAP = [1, 0, 2]
 
 
-class Reading(NamedTuple):
+class SequenceReading(NamedTuple):
     """A time-major sequence, as a rearrangement of another one."""
 
     base: Value
@@ -73,13 +73,13 @@ def _unreversed(x: Value, axis: int, lengths: Value | None) -> Value | None:
     return first_input(node) if shaping.reverse(first_input(node), axis) is x else None
 
 
-def reading_of(x: Value, lengths: Value | None = None) -> Reading:
+def reading_of(x: Value, lengths: Value | None = None) -> SequenceReading:
     """Looks through a swap of batch and time, and a reversal within these lengths."""
     inner, order = untransposed(x)
     if order != _SWAP:
         inner = x
     base = _unreversed(inner, int(order == _SWAP), lengths)
-    return Reading(base or inner, order == _SWAP, base is not None)
+    return SequenceReading(base or inner, order == _SWAP, base is not None)
 
 
 def unsqueeze(x: Value, axis: int) -> Value:

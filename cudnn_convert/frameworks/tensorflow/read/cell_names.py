@@ -57,7 +57,7 @@ _KINDS: dict[Kind, str] = {
     "gru": "gru_(block_)?cell|GRU(Block)?Cell(V2)?",
     "cudnn_gru": "cudnn_compatible_gru_cell",
 }
-_DUE: dict[Kind, set[str]] = {
+_REQUIRED_ROLES: dict[Kind, set[str]] = {
     "lstm": {"kernel", "bias"},
     "rnn": {"kernel", "bias"},
     "gru": {"gates_kernel", "gates_bias", "candidate_kernel", "candidate_bias"},
@@ -139,7 +139,7 @@ class NamedCell:
 
 
 @dataclass
-class Group:
+class CellGroup:
     """Cells whose scopes say that they belong together."""
 
     name: str
@@ -233,8 +233,8 @@ def _classify(
     return None
 
 
-def group_cells(cells: list[NamedCell]) -> list[Group]:
-    groups: dict[tuple[object, ...], list[Group]] = {}
+def group_cells(cells: list[NamedCell]) -> list[CellGroup]:
+    groups: dict[tuple[object, ...], list[CellGroup]] = {}
     for cell in cells:
         parent = cell.scope.rpartition("/")[0]
         place = _PLACE.fullmatch(parent)
@@ -252,7 +252,7 @@ def group_cells(cells: list[NamedCell]) -> list[Group]:
         alike = groups.setdefault((name, bool(way), bool(level), numbered), [])
         group = next((group for group in alike if key not in group.cells), None)
         if group is None:
-            group = Group(name or "rnn", {}, bool(way), bool(way and layer), numbered)
+            group = CellGroup(name or "rnn", {}, bool(way), bool(way and layer), numbered)
             alike.append(group)
         group.cells[key] = cell
     return [group for alike in groups.values() for group in alike]
@@ -261,14 +261,16 @@ def group_cells(cells: list[NamedCell]) -> list[Group]:
 def read_cell(cell: NamedCell, tensors: Mapping[str, Tensor], forget_bias: float) -> CellWeights:
     if cell.kind == "other":
         raise Refused(f"{cell.scope} is a kind of cell that has no cuDNN or torch.nn equivalent")
-    allowed = _DUE[cell.kind] | (
+    allowed = _REQUIRED_ROLES[cell.kind] | (
         {"projection", "stale", *_PEEPHOLES} if cell.kind == "lstm" else set()
     )
     odd = [name for role in cell.roles if role not in allowed for name in cell.roles[role]]
     if odd := [*odd, *cell.strangers]:
         raise Refused(f"{cell.scope} is no standard cell: it also has {listed(odd, 3)}")
-    due = _DUE[cell.kind] | (set(_PEEPHOLES) if cell.roles.keys() & _PEEPHOLES else set())
-    if missing := sorted(due - cell.roles.keys()):
+    expected = _REQUIRED_ROLES[cell.kind] | (
+        set(_PEEPHOLES) if cell.roles.keys() & _PEEPHOLES else set()
+    )
+    if missing := sorted(expected - cell.roles.keys()):
         raise Refused(f"{cell.scope} is incomplete: it lacks its {missing[0].replace('_', ' ')}")
     parts = {role: _joined([tensors[name] for name in names]) for role, names in cell.roles.items()}
     for role, part in parts.items():

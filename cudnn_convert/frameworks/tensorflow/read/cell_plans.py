@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.read.cell_names import Group, NamedCell, read_cell
+from cudnn_convert.frameworks.tensorflow.read.cell_names import CellGroup, NamedCell, read_cell
 from cudnn_convert.frameworks.tensorflow.read.finding import Finder
 from cudnn_convert.frameworks.tensorflow.read.flow import is_output_of
 from cudnn_convert.frameworks.tensorflow.read.runs import Run
@@ -23,7 +23,7 @@ _MOST_LAYERS = 10_000
 
 
 @dataclass(frozen=True)
-class Plan:
+class StackPlan:
     name: str
     layers: Sequence[_Cells]
     backwards: bool | None
@@ -32,8 +32,8 @@ class Plan:
     """The layers of each place where the graph runs this stack."""
 
 
-class _Planner:
-    def __init__(self, finder: Finder, group: Group) -> None:
+class _StackPlanner:
+    def __init__(self, finder: Finder, group: CellGroup) -> None:
         self.finder, self.group = finder, group
         self.uses = finder.cell_uses.of
         self.weights = {cell: read_cell(cell, finder.named, 0.0) for cell in group.cells.values()}
@@ -58,10 +58,10 @@ class _Planner:
         return fits and len(lower) == len(upper) and self.alike((*lower, *upper))
 
 
-class GraphPlanner(_Planner):
+class GraphPlanner(_StackPlanner):
     """Names say nothing of a cell that is used twice, or of what lies between two layers."""
 
-    def __init__(self, finder: Finder, group: Group) -> None:
+    def __init__(self, finder: Finder, group: CellGroup) -> None:
         super().__init__(finder, group)
         self.flow = finder.cell_uses.flow
         self.places = {cell: place for place, cell in sorted(group.cells.items())}
@@ -70,7 +70,7 @@ class GraphPlanner(_Planner):
         self.depth = {run: len(below[run] & self.cell_of.keys()) for run in self.cell_of}
         self.inputs = {run: self.flow.inputs_of(run) for run in self.cell_of}
 
-    def plans(self, name: str) -> list[Plan]:
+    def plans(self, name: str) -> list[StackPlan]:
         runs = sorted(self.cell_of, key=self.depth.__getitem__)
         if any(self.uses[cell].bypassed for cell in self.places):
             self.finder.surround(name, _BYPASS)
@@ -128,7 +128,7 @@ class GraphPlanner(_Planner):
                 continued.add(lower[-1])
         return [chain for chain in chains.values() if chain[-1] not in continued]
 
-    def _plans(self, name: str, rows: list[_Runs], mark_halves: bool = False) -> list[Plan]:
+    def _plans(self, name: str, rows: list[_Runs], mark_halves: bool = False) -> list[StackPlan]:
         chains = self._chains(rows)
         numbers = {self.places[cell][0] for row in rows for cell in self._cells(row)}
         apart = any(self.depth[chain[0][0]] for chain in chains) or (
@@ -148,18 +148,18 @@ class GraphPlanner(_Planner):
                 own += f"/cell_{self.places[layers[0][0]][0]}"
             if mark_halves and len(layers[0]) == 1 and len(copies) > 1:
                 own += f"/{self._way(first)}"
-            plans.append(Plan(own, layers, first.backwards, uses))
+            plans.append(StackPlan(own, layers, first.backwards, uses))
         return plans
 
 
-class NamePlanner(_Planner):
+class NamePlanner(_StackPlanner):
     """Asks for what wrappers and repeated cells leave no trace of."""
 
-    def __init__(self, finder: Finder, group: Group, is_cudnn_copy: bool) -> None:
+    def __init__(self, finder: Finder, group: CellGroup, is_cudnn_copy: bool) -> None:
         super().__init__(finder, group)
         self.is_cudnn_copy = is_cudnn_copy
 
-    def plans(self, name: str) -> list[Plan]:
+    def plans(self, name: str) -> list[StackPlan]:
         cells = self._with_shared_direction(name)
         numbers = sorted({layer for layer, _ in cells})
         ways = sorted({way for _, way in cells})
@@ -212,25 +212,27 @@ class NamePlanner(_Planner):
             raise Refused(f"{name} has the variables of {saved} layers, and not of {count}")
         return rows + [last] * (count - saved)
 
-    def _plans(self, name: str, rows: list[_Cells], backwards: bool | None) -> list[Plan]:
+    def _plans(self, name: str, rows: list[_Cells], backwards: bool | None) -> list[StackPlan]:
         cells = [cell for row in rows for cell in row]
         if self._is_residual(self.finder.facts.about(name), cells):
             self.finder.surround(name, _BYPASS)
             self.finder.checkpoint.other_computation.append(f"the residual connections of {name}")
         elif all(self.can_feed(*pair) for pair in pairwise(rows)) and not self._wrapped(cells):
             return (
-                [Plan(name, rows, backwards)] if rows[1:] else self._halves(name, rows, backwards)
+                [StackPlan(name, rows, backwards)]
+                if rows[1:]
+                else self._halves(name, rows, backwards)
             )
         names = [f"{name}/cell_{number}" for number in range(len(rows))] if rows[1:] else [name]
         return [
             p for n, r in zip(names, rows, strict=True) for p in self._halves(n, [r], backwards)
         ]
 
-    def _halves(self, name: str, rows: list[_Cells], backwards: bool | None) -> list[Plan]:
+    def _halves(self, name: str, rows: list[_Cells], backwards: bool | None) -> list[StackPlan]:
         (row,) = rows
         if self.is_layer(row):
-            return [Plan(name, rows, backwards)]
-        return [Plan(f"{name}/fw", [row[:1]], False), Plan(f"{name}/bw", [row[1:]], True)]
+            return [StackPlan(name, rows, backwards)]
+        return [StackPlan(f"{name}/fw", [row[:1]], False), StackPlan(f"{name}/bw", [row[1:]], True)]
 
     def _is_residual(self, about: StackFacts, cells: list[NamedCell]) -> bool:
         sizes_allow = any(self.weights[c].w.shape == self.weights[c].r.shape for c in cells)

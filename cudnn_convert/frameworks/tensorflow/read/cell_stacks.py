@@ -9,20 +9,20 @@ from cudnn_convert.checkpoint.facts import ACTIVATIONS, StackFacts
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.tensorflow.read.cell_names import (
     NAMELESS_LSTM,
-    Group,
+    CellGroup,
     NamedCell,
     read_cell,
 )
-from cudnn_convert.frameworks.tensorflow.read.cell_plans import GraphPlanner, NamePlanner, Plan
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, Sites
-from cudnn_convert.frameworks.tensorflow.read.steps import Equations
+from cudnn_convert.frameworks.tensorflow.read.cell_plans import GraphPlanner, NamePlanner, StackPlan
+from cudnn_convert.frameworks.tensorflow.read.finding import Finder, StackSites
+from cudnn_convert.frameworks.tensorflow.read.steps import CellSettings
 from cudnn_convert.rnn.stack import Cell, Stack, Variant
 
 T = TypeVar("T")
 
 
 def read_group(
-    finder: Finder, group: Group, name: str, *, of_cudnn: bool = False, cell: Cell | None = None
+    finder: Finder, group: CellGroup, name: str, *, of_cudnn: bool = False, cell: Cell | None = None
 ) -> list[Stack]:
     """`of_cudnn` says that it is a cuDNN layer's canonical copy, and `cell` what its op says."""
     uses = [finder.cell_uses.of[cell] for cell in group.cells.values()]
@@ -35,7 +35,7 @@ def read_group(
     return [_from_names(finder, plan, of_cudnn, cell, opaque) for plan in plans]
 
 
-def _has_cudnn_names(finder: Finder, group: Group, name: str) -> bool:
+def _has_cudnn_names(finder: Finder, group: CellGroup, name: str) -> bool:
     """Whether the variables are named exactly as a cuDNN layer's Saver names them."""
     if all(cell.class_scope == NAMELESS_LSTM for cell in group.cells.values()):
         return True
@@ -46,10 +46,10 @@ def _has_cudnn_names(finder: Finder, group: Group, name: str) -> bool:
     return all(c.is_canonical or (described and c.kind == "rnn") for c in group.cells.values())
 
 
-def _from_graph(finder: Finder, plan: Plan) -> Stack:
+def _from_graph(finder: Finder, plan: StackPlan) -> Stack:
     about = finder.facts.about(finder.free_name(plan.name))
     cells = [cell for row in plan.layers for cell in row]
-    shown = {cell: finder.cell_uses.of[cell].equations or Equations(cell.kind) for cell in cells}
+    shown = {cell: finder.cell_uses.of[cell].equations or CellSettings(cell.kind) for cell in cells}
     first, equations = cells[0], shown[cells[0]]
     if "forget_bias" in first.options:
         finder.record(about, "forget_bias", equations.forget_bias)
@@ -67,16 +67,16 @@ def _from_graph(finder: Finder, plan: Plan) -> Stack:
 
 
 def _from_names(
-    finder: Finder, plan: Plan, of_cudnn: bool, stated: Cell | None, opaque: tuple[str, ...]
+    finder: Finder, plan: StackPlan, of_cudnn: bool, stated: Cell | None, opaque: tuple[str, ...]
 ) -> Stack:
     about = finder.facts.about(finder.free_name(plan.name))
     cells = [cell for row in plan.layers for cell in row]
     first = cells[0]
     if opaque or stated:
-        equations = Equations(first.kind, "relu" if stated == "rnn_relu" else "tanh")
+        equations = CellSettings(first.kind, "relu" if stated == "rnn_relu" else "tanh")
     elif of_cudnn and first.kind == "rnn":
         is_relu = about.plain_cell("rnn_tanh", "the layer's class or activation") == "rnn_relu"
-        equations = Equations(first.kind, "relu" if is_relu else "tanh")
+        equations = CellSettings(first.kind, "relu" if is_relu else "tanh")
     else:
         equations, opaque = _asked(about, first)
     backwards = plan.backwards
@@ -89,7 +89,7 @@ def _from_names(
     return _stack(finder, about, plan, dict.fromkeys(cells, equations), opaque)
 
 
-def _asked(about: StackFacts, cell: NamedCell) -> tuple[Equations, tuple[str, ...]]:
+def _asked(about: StackFacts, cell: NamedCell) -> tuple[CellSettings, tuple[str, ...]]:
     """The options of the cell's class, and the departures among them that no target has."""
 
     def option(key: str, choices: tuple[T, ...], without: T, hint: str = "") -> T:
@@ -98,11 +98,11 @@ def _asked(about: StackFacts, cell: NamedCell) -> tuple[Equations, tuple[str, ..
         return about.ask(key, choices, f"the cell's {key} argument{hint}")
 
     if cell.kind == "rnn":
-        return Equations(
+        return CellSettings(
             "rnn", about.plain_activation("tanh", "the cell's activation argument")
         ), ()
     opaque = [] if cell.by_name or _is_vouched_for(about, cell) else ["equations of its own"]
-    equations = Equations(cell.kind, option("activation", ACTIVATIONS, "tanh"))
+    equations = CellSettings(cell.kind, option("activation", ACTIVATIONS, "tanh"))
     if cell.kind != "lstm":
         return equations, tuple(opaque)
     forget_bias = option("forget_bias", (1.0, 0.0), 0.0)
@@ -130,8 +130,8 @@ def _is_vouched_for(about: StackFacts, cell: NamedCell) -> bool:
 def _stack(
     finder: Finder,
     about: StackFacts,
-    plan: Plan,
-    settings: dict[NamedCell, Equations],
+    plan: StackPlan,
+    settings: dict[NamedCell, CellSettings],
     opaque: tuple[str, ...],
 ) -> Stack:
     weights = {c: read_cell(c, finder.named, e.forget_bias) for c, e in settings.items()}
@@ -155,5 +155,5 @@ def _stack(
         go_backwards=bool(plan.backwards),
         variant=variant,
         origins=about.origins,
-        sites=Sites(keys, ops, uses=plan.uses),
+        sites=StackSites(keys, ops, uses=plan.uses),
     )

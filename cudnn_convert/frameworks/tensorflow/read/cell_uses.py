@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from cudnn_convert.frameworks.tensorflow.read import wiring
 from cudnn_convert.frameworks.tensorflow.read.cell_names import NamedCell
-from cudnn_convert.frameworks.tensorflow.read.flow import Flow
+from cudnn_convert.frameworks.tensorflow.read.flow import SequenceFlow
 from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds, runs_of
-from cudnn_convert.frameworks.tensorflow.read.steps import Equations, Steps
-from cudnn_convert.frameworks.tensorflow.read.values import Weights
+from cudnn_convert.frameworks.tensorflow.read.steps import CellSettings, StepFinder
+from cudnn_convert.frameworks.tensorflow.read.values import GraphWeights
 
 _ORDERS = {"lstm": "igfo", "gru": "rz", "rnn": ""}
 _UNKNOWN = "equations in the graph that are not those of a standard cell"
@@ -19,7 +19,7 @@ _UNKNOWN = "equations in the graph that are not those of a standard cell"
 @dataclass(frozen=True)
 class CellUse:
     runs: Sequence[Run] = ()
-    equations: Equations | None = None
+    equations: CellSettings | None = None
     """None where there is no graph, or it does not use the cell."""
     opaque: tuple[str, ...] = ()
     bypassed: bool = False
@@ -28,15 +28,19 @@ class CellUse:
 
 class CellUses:
     def __init__(
-        self, cells: Iterable[NamedCell], keys: Mapping[str, str], steps: Steps, weights: Weights
+        self,
+        cells: Iterable[NamedCell],
+        keys: Mapping[str, str],
+        steps: StepFinder,
+        weights: GraphWeights,
     ) -> None:
         self.of = {cell: _use(cell, keys, steps) for cell in cells}
-        self.flow = Flow((run for use in self.of.values() for run in use.runs), weights)
+        self.flow = SequenceFlow((run for use in self.of.values() for run in use.runs), weights)
         self.below = self.flow.orient()
         """The runs that each run depends on."""
 
 
-def _use(cell: NamedCell, keys: Mapping[str, str], all_steps: Steps) -> CellUse:
+def _use(cell: NamedCell, keys: Mapping[str, str], all_steps: StepFinder) -> CellUse:
     first = {role: keys[names[0]] for role, names in cell.roles.items()}
     key = first.get("kernel") or first.get("gates_kernel") or ""
     if key not in all_steps.uses:
@@ -53,7 +57,7 @@ def _use(cell: NamedCell, keys: Mapping[str, str], all_steps: Steps) -> CellUse:
         and len(set(step.operands)) == 2
     ]
     if len(steps) < len(all_steps.uses[key]):
-        return CellUse((), Equations(kind), (_UNKNOWN,))
+        return CellUse((), CellSettings(kind), (_UNKNOWN,))
     projections = {op.source(0): op for op in all_steps.uses.get(first.get("projection", ""), [])}
     outputs = [wiring.projected(step, projections) for step in steps]
     runs = runs_of([StepEnds(s, *s.operands, y) for s, y in zip(steps, outputs, strict=True)])

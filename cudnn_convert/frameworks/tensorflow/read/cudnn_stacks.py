@@ -20,13 +20,13 @@ from cudnn_convert.frameworks.tensorflow.file.document import variable_name
 from cudnn_convert.frameworks.tensorflow.read import sites, wiring
 from cudnn_convert.frameworks.tensorflow.read.cell_names import (
     OPAQUE,
-    Group,
+    CellGroup,
     natural_order,
     read_cell,
 )
 from cudnn_convert.frameworks.tensorflow.read.cell_stacks import read_group
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, Sites, sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin, without_calls
+from cudnn_convert.frameworks.tensorflow.read.finding import Finder, StackSites, sites_of
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin, without_calls
 from cudnn_convert.frameworks.tensorflow.read.runs import cudnn_run
 from cudnn_convert.frameworks.tensorflow.rewrite.lowering import MIOPEN
 from cudnn_convert.rnn.compare import cell_difference, cells_of
@@ -40,7 +40,7 @@ _TELLING_VALUES = 8
 
 
 class CudnnStacks:
-    def __init__(self, finder: Finder, groups: list[Group]) -> None:
+    def __init__(self, finder: Finder, groups: list[CellGroup]) -> None:
         self.finder, self.document = finder, finder.document
         self.groups = {self.document.keys[name]: g for g in groups for name in g.names}
         self.shapes: dict[Op, BufferShape] = {}
@@ -54,7 +54,7 @@ class CudnnStacks:
 
     def read_ops(self) -> None:
         """One stack for each buffer and direction, however many ops read it."""
-        readers: dict[tuple[Tensor | Value, bool], list[Op]] = {}
+        readers: dict[tuple[Tensor | Edge, bool], list[Op]] = {}
         for op in self.document.graph.ops:
             if sites.role_of(op) == "run":
                 buffer = self.document.weights.fold(op.source(3)) or op.source(3)
@@ -120,7 +120,7 @@ class CudnnStacks:
             stack,
             layout="cudnn" if any(map(sites.needs_gpu, ops)) else "gemm",
             batch_first=(_input_of(op)[2] == 1 and not variable) or not sites.is_time_major(op),
-            sites=Sites((*keys, *restored), tuple(ops)),
+            sites=StackSites((*keys, *restored), tuple(ops)),
         )
 
     def _stated(self, ops: list[Op], holder: Op) -> dict[str, Any]:
@@ -150,7 +150,7 @@ class CudnnStacks:
         return [key for key, stored in found.items() if stored]
 
     def _with_canonical(
-        self, group: Group, name: str, buffer: Tensor | None, op: Op | None
+        self, group: CellGroup, name: str, buffer: Tensor | None, op: Op | None
     ) -> Stack:
         """One stack from both copies. If they agree, the buffer is taken: it keeps both biases."""
         self.document.claimed.update(self.document.keys[name] for name in group.names)
@@ -276,7 +276,7 @@ class CudnnStacks:
             name=self.finder.free_name(first if common == first else _scope(common) or first),
             shape=replace(ahead.shape, bidirectional=True),
             layers=((ahead.layers[0][0], behind.layers[0][0]),),
-            sites=Sites(sites_of(ahead).keys + sites_of(behind).keys, ops, uses=uses),
+            sites=StackSites(sites_of(ahead).keys + sites_of(behind).keys, ops, uses=uses),
         )
 
     def _note_surroundings(self, stack: Stack) -> None:
@@ -287,7 +287,7 @@ class CudnnStacks:
             message = "the graph gives it sequence lengths, past which its output is zero"
             self.finder.surround(stack.name, message)
 
-    def read_stored(self, groups: list[Group]) -> None:
+    def read_stored(self, groups: list[CellGroup]) -> None:
         """The buffers and cells that no op reads, as in a checkpoint without its graph."""
         finder, keys = self.finder, self.document.keys
         stacks, claimed = finder.checkpoint.stacks, self.document.claimed
@@ -298,10 +298,10 @@ class CudnnStacks:
                 if opaque:
                     name, buffer = _stack_name(opaque), finder.named[opaque]
                     stack = self._with_canonical(group, name, buffer, None)
-                    stacks.append(replace(stack, layout="cudnn", sites=Sites(tuple(own))))
+                    stacks.append(replace(stack, layout="cudnn", sites=StackSites(tuple(own))))
                 else:
                     canonical = group.numbered and all(c.is_canonical for c in group.cells.values())
-                    stacks += read_group(finder, group, canonical * group.owner or group.name)
+                    stacks += read_group(finder, group, (canonical and group.owner) or group.name)
         for scope, pieces in self._pieces.items():
             if claimed.isdisjoint(pieces):
                 first = self.document.weights.tensors[pieces[0]]
@@ -310,7 +310,7 @@ class CudnnStacks:
         for name, tensor in self._lone_buffers().items():
             self._read_lone(_stack_name(name), [keys[name]], tensor, {})
 
-    def _opaque_copies(self, groups: list[Group]) -> list[str | None]:
+    def _opaque_copies(self, groups: list[CellGroup]) -> list[str | None]:
         """The name of each group's buffer: in its scope, or else the one that starts as it does.
 
         The scopes differ where the layer's `build` was called before the layer itself.
@@ -324,7 +324,7 @@ class CudnnStacks:
             if groups and name.endswith(OPAQUE) and named[name].ndim == 1
         }
 
-        def stray(group: Group) -> str | None:
+        def stray(group: CellGroup) -> str | None:
             with suppress(Refused):  # reading the group will say so
                 if by_start and group.numbered and (0, 0) in group.cells:
                     first = read_cell(group.cells[0, 0], named, 0.0).w.load()
@@ -354,7 +354,7 @@ class CudnnStacks:
     def _read_lone(self, name: str, keys: list[str], buffer: Tensor, sizes: dict[str, int]) -> None:
         with self.finder.claiming(keys):
             if stack := self._unpacked(name, buffer, sizes):
-                self.finder.checkpoint.stacks.append(replace(stack, sites=Sites(tuple(keys))))
+                self.finder.checkpoint.stacks.append(replace(stack, sites=StackSites(tuple(keys))))
 
 
 def _input_of(op: Op) -> tuple[object, bool, int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op
 from cudnn_convert.frameworks.tensorflow.read.sites import is_gpu_training
 from cudnn_convert.frameworks.tensorflow.read.values import static_shape
 from cudnn_convert.rnn.stack import Stack
@@ -77,7 +77,7 @@ def bare_endpoints(document: TensorFlowFile, stacks: Sequence[Stack]) -> tuple[l
 
 def _is_total(op: Op) -> bool:
     """One number for the whole batch, as a loss is."""
-    return op.kind in ("Sum", "Mean") and static_shape(Value(op)) == []
+    return op.kind in ("Sum", "Mean") and static_shape(Edge(op)) == []
 
 
 def _gives_result(op: Op) -> bool:

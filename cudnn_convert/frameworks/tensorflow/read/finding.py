@@ -16,14 +16,14 @@ from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.read.cell_uses import CellUses
 from cudnn_convert.frameworks.tensorflow.read.graph import Op
 from cudnn_convert.frameworks.tensorflow.read.runs import Run
-from cudnn_convert.frameworks.tensorflow.read.steps import Steps
+from cudnn_convert.frameworks.tensorflow.read.steps import StepFinder
 from cudnn_convert.rnn.stack import Stack
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Sites:
+class StackSites:
     """Where a stack sits."""
 
     keys: tuple[str, ...]
@@ -37,8 +37,8 @@ class Sites:
     An op that computes several layers or both directions is one run."""
 
 
-def sites_of(stack: Stack) -> Sites:
-    assert isinstance(stack.sites, Sites)
+def sites_of(stack: Stack) -> StackSites:
+    assert isinstance(stack.sites, StackSites)
     return stack.sites
 
 
@@ -51,7 +51,7 @@ class Finder:
         self.named = document.unclaimed()
         """Every weight, by name."""
         self.names = {key: name for name, key in document.keys.items()}
-        self.steps = Steps(document.graph, document.weights)
+        self.steps = StepFinder(document.graph, document.weights)
         self._stack_names: set[str] = set()
 
     def free_name(self, name: str) -> str:

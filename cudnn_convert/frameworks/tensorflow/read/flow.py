@@ -11,10 +11,10 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from cudnn_convert.frameworks.tensorflow.read import wiring
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.read.runs import Run
 from cudnn_convert.frameworks.tensorflow.read.steps import WITHIN_STEP
-from cudnn_convert.frameworks.tensorflow.read.values import SUMS, Weights, scalar, slice_index
+from cudnn_convert.frameworks.tensorflow.read.values import SUMS, GraphWeights, scalar, slice_index
 
 _PER_STEP = WITHIN_STEP | {"MatMul", "Sub", "Squeeze"}
 _READS = {"TensorArrayRead": 2, "TensorListGetItem": 0}
@@ -25,10 +25,10 @@ _WRITES = ("TensorArrayWrite", "TensorListSetItem")
 _MOST_VIEWS = 2000
 
 
-class View(NamedTuple):
+class SequenceView(NamedTuple):
     """A sequence as the graph holds it at one place."""
 
-    values: tuple[Value, ...]
+    values: tuple[Edge, ...]
     """A whole sequence, a loop's current step, or each step of an unrolled sequence."""
     time_axis: int | None
     """None unless it is a whole sequence."""
@@ -42,27 +42,27 @@ class View(NamedTuple):
         return self.values[0].op
 
 
-class Flow:
-    def __init__(self, runs: Iterable[Run], weights: Weights) -> None:
+class SequenceFlow:
+    def __init__(self, runs: Iterable[Run], weights: GraphWeights) -> None:
         self._weights = weights
         self._runs = {(run.outputs, run.time_axis): run for run in runs}
 
-    def run_at(self, view: View) -> Run | None:
+    def run_at(self, view: SequenceView) -> Run | None:
         """The run whose output this is."""
         return self._runs.get((view.values, view.time_axis))
 
-    def inputs_of(self, run: Run) -> list[View]:
-        return self.parts(View(run.inputs, run.time_axis))
+    def inputs_of(self, run: Run) -> list[SequenceView]:
+        return self.parts(SequenceView(run.inputs, run.time_axis))
 
-    def parts(self, start: View, through_arithmetic: bool = False) -> list[View]:
+    def parts(self, start: SequenceView, through_arithmetic: bool = False) -> list[SequenceView]:
         """Where the search ends, for each block of the sequence's features in order."""
-        found: list[View] = []
+        found: list[SequenceView] = []
         pending = [start]
-        seen: set[View] = set()
+        seen: set[SequenceView] = set()
         for _ in range(_MOST_VIEWS):
             if not pending:
                 return found
-            view = _settled(pending.pop())
+            view = _normalised(pending.pop())
             if through_arithmetic and view in seen:
                 continue
             seen.add(view)
@@ -77,7 +77,7 @@ class Flow:
     def orient(self) -> dict[Run, set[Run]]:
         """Sets each run's direction. Returns the runs that each one depends on."""
         reads = {
-            run: self.parts(View(run.inputs, run.time_axis), through_arithmetic=True)
+            run: self.parts(SequenceView(run.inputs, run.time_axis), through_arithmetic=True)
             for run in self._runs.values()
         }
         below = {run: set(filter(None, map(self.run_at, views))) for run, views in reads.items()}
@@ -88,7 +88,7 @@ class Flow:
                 run.backwards = view.reversed != bool(lower and lower.backwards)
         return below
 
-    def _before(self, view: View) -> list[View]:
+    def _before(self, view: SequenceView) -> list[SequenceView]:
         op = view.op
         if any(value.op.kind != op.kind for value in view.values):
             return []
@@ -102,7 +102,7 @@ class Flow:
         sequence = filled and _input_of(filled.op, _FILLS)
         return [_indexed(view, op.source(1), sequence, 0)] if sequence else []
 
-    def _operands(self, view: View) -> list[View]:
+    def _operands(self, view: SequenceView) -> list[SequenceView]:
         """What an op that treats each step alike computes from, without its weights."""
         if any(v.op.kind != view.op.kind or v.op.kind not in _PER_STEP for v in view.values):
             return []
@@ -116,7 +116,7 @@ class Flow:
         ]
 
 
-def _settled(view: View) -> View:
+def _normalised(view: SequenceView) -> SequenceView:
     """Without masks and dropout, and with unrolled steps in the order in which they were made."""
     found = [wiring.unmasked(value) for value in view.values]
     values = tuple(value for value, _ in found)
@@ -127,7 +127,7 @@ def _settled(view: View) -> View:
     return view
 
 
-def _joined(view: View) -> list[View]:
+def _joined(view: SequenceView) -> list[SequenceView]:
     at = -1 if view.op.kind == "ConcatV2" else 0
     features = (-1, 1 if view.time_axis is None else 2)
     ops = [value.op for value in view.values]
@@ -139,12 +139,12 @@ def _joined(view: View) -> list[View]:
     return [view._replace(values=column) for column in zip(*blocks, strict=True)]
 
 
-def _before_sequence(view: View, axis: int) -> list[View]:
+def _before_sequence(view: SequenceView, axis: int) -> list[SequenceView]:
     op = view.op
     if moved := wiring.moved(op, axis):
         # Keras fills in the full length where it has no mask.
         masked = view.masked or (op.kind == "ReverseSequence" and op.source(1).op.kind != "Fill")
-        return [View((op.source(0),), moved[0], view.reversed != moved[1], masked)]
+        return [SequenceView((op.source(0),), moved[0], view.reversed != moved[1], masked)]
     if op.kind == "Pack" and op.attribute("axis", "i", 0) % 3 == axis:
         return [view._replace(values=tuple(op.inputs), time_axis=None)]
     array = _input_of(op, _GATHERS)
@@ -156,11 +156,11 @@ def _before_sequence(view: View, axis: int) -> list[View]:
     return [_indexed(view, writes[0].source(1), writes[0].source(2), None)]
 
 
-def _before_steps(view: View) -> list[View]:
+def _before_steps(view: SequenceView) -> list[SequenceView]:
     """The sequence that an unrolled layer's steps were cut from, if they are all of it."""
     op = view.op
     if op.kind == "Unpack":
-        whole = tuple(Value(op, port) for port in range(op.attribute("num", "i", 0))[: 1 << 16])
+        whole = tuple(Edge(op, port) for port in range(op.attribute("num", "i", 0))[: 1 << 16])
         axis = op.attribute("axis", "i", 0) % 3
         fits = view.values == whole and axis < 2
         return [view._replace(values=(op.source(0),), time_axis=axis)] if fits else []
@@ -172,18 +172,20 @@ def _before_steps(view: View) -> list[View]:
         forwards = list(range(len(indices)))
         if times in (forwards, forwards[::-1]):
             # Nothing shows that these are all steps and all features, as with a mask.
-            return [View((op.source(0),), axis, view.reversed != (times != forwards), True)]
+            return [SequenceView((op.source(0),), axis, view.reversed != (times != forwards), True)]
     return []
 
 
-def _indexed(view: View, index: Value, value: Value, time_axis: int | None) -> View:
+def _indexed(view: SequenceView, index: Edge, value: Edge, time_axis: int | None) -> SequenceView:
     """A loop reads or writes `value` at this index. Any but 0, 1, 2... counts as a mask."""
     stride = _stride(index)
     from_start = stride == 1 and scalar(index.op.source(0)) == 0
-    return View((value,), time_axis, view.reversed != (stride == -1), view.masked or not from_start)
+    return SequenceView(
+        (value,), time_axis, view.reversed != (stride == -1), view.masked or not from_start
+    )
 
 
-def _stride(index: Value) -> float | None:
+def _stride(index: Edge) -> float | None:
     if not wiring.is_loop_state(index):
         return None
     change = origin(wiring.fed_back(index)).op
@@ -193,11 +195,13 @@ def _stride(index: Value) -> float | None:
     return -step if step and change.kind == "Sub" else step
 
 
-def _input_of(op: Op, kinds: dict[str, int]) -> Value | None:
+def _input_of(op: Op, kinds: dict[str, int]) -> Edge | None:
     return next((op.source(at) for kind, at in kinds.items() if op.kind.startswith(kind)), None)
 
 
-def is_output_of(flow: Flow, views: Sequence[View], row: Sequence[Run], backwards: bool) -> bool:
+def is_output_of(
+    flow: SequenceFlow, views: Sequence[SequenceView], row: Sequence[Run], backwards: bool
+) -> bool:
     """Whether these are the runs' outputs side by side, in the order of time or against it."""
     found = [(flow.run_at(view), view.reversed) for view in views]
     return found == [(run, run.backwards != backwards) for run in row]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.tensorflow.file.library import op_definition
-from cudnn_convert.frameworks.tensorflow.read.spec import Spec
+from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 
@@ -22,12 +22,11 @@ _PASSES_ON = frozenset(
 _FREE_OPS, _OPS_PER_NODE = 200_000, 50
 
 
-class Value(NamedTuple):
+class Edge(NamedTuple):
+    """One output of an op."""
+
     op: Op
     port: int = 0
-
-
-Edge = Value
 
 
 @dataclass(eq=False, slots=True)
@@ -39,9 +38,9 @@ class Op:
     node: Any = None
     home: tuple[int, str] = (0, "")
     """Which graph holds the node, and in which function; "" is the top level."""
-    inputs: list[Value] = field(default_factory=list, repr=False)
+    inputs: list[Edge] = field(default_factory=list, repr=False)
     consumers: list[Op] = field(default_factory=list, repr=False)
-    lowered: Spec | None = None
+    lowered: CudnnSpec | None = None
     """Set where the node calls a function of ours, which is not expanded."""
     rank: int = -1
     """Its place in the order of the data flow."""
@@ -63,18 +62,18 @@ class Op:
         present = self.node is not None and name in self.node.attr
         return getattr(self.node.attr[name], kind) if present else default
 
-    def source(self, index: int) -> Value:
+    def source(self, index: int) -> Edge:
         """The origin of an input."""
         if not -len(self.inputs) <= index < len(self.inputs):
             raise UnreadableSource(f"the graph is damaged: {self.name} lacks an input")
         return origin(self.inputs[index])
 
-    def take(self, value: Value) -> None:
+    def take(self, value: Edge) -> None:
         self.inputs.append(value)
         value.op.consumers.append(self)
 
 
-def origin(value: Value) -> Value:
+def origin(value: Edge) -> Edge:
     """Looks through the ops that only hand a value on."""
     for _ in range(10 * MAX_DEPTH):
         op = value.op
@@ -118,12 +117,12 @@ class FunctionCall:
     results: list[Op]
     callers: tuple[str, ...]
     loop: bool = False
-    returned: list[Value] = field(default_factory=list)
+    returned: list[Edge] = field(default_factory=list)
     effects: list[Op] = field(default_factory=list)
     """The ops that run whether or not a result needs them."""
 
 
-class Graph:
+class ExpandedGraph:
     """Holds only what can run: a function that nothing calls or exports is left out."""
 
     def __init__(self, metas: Sequence[Any]) -> None:
@@ -161,16 +160,16 @@ class Graph:
             op.kind = "Identity"
         self._sort()
 
-    def tensor(self, number: int, name: str) -> Value:
+    def tensor(self, number: int, name: str) -> Edge:
         """A top-level tensor, by the number of its graph and its name there."""
         return self._resolve(name, self._top_level[number], "the SavedModel")
 
-    def find(self, number: int, name: str) -> Value | None:
+    def find(self, number: int, name: str) -> Edge | None:
         """Likewise, for a name that the user gave."""
         match = re.fullmatch(r"([^:]+)(:[0-9]+)?", name)
         return self.tensor(number, name) if match and match[1] in self._top_level[number] else None
 
-    def _new(self, kind: str, name: str, *inputs: Value) -> Op:
+    def _new(self, kind: str, name: str, *inputs: Edge) -> Op:
         check_limit(len(self.ops), self._limit, "the number of nodes, with all calls expanded,")
         self.ops.append(Op(kind, name, number=len(self.ops)))
         for value in inputs:
@@ -226,7 +225,7 @@ class Graph:
                 raise UnreadableSource(f"the graph is damaged: two nodes are called {node.name}")
             op = self._new(node.op, node.name)
             op.node, op.home = node, (self._number, function)
-            op.lowered = Spec.of_function(node.op) if node.op in self._library else None
+            op.lowered = CudnnSpec.of_function(node.op) if node.op in self._library else None
             ops[node.name] = [op, *self._results(op, callers)]
         for node in nodes:
             op, *results = ops[node.name]
@@ -271,7 +270,7 @@ class Graph:
         op.calls[callee.signature.name] = FunctionCall(callee, arguments, wanted, callers, is_body)
         self._calls.append(op.calls[callee.signature.name])
 
-    def _resolve(self, reference: str, ops: dict[str, list[Op]], user: str) -> Value:
+    def _resolve(self, reference: str, ops: dict[str, list[Op]], user: str) -> Edge:
         name, *rest = reference.split(":")
         if name not in ops or (rest and not rest[-1].isdecimal()):
             raise UnreadableSource(
@@ -284,7 +283,7 @@ class Graph:
             signature = function.signature if function else op_definition(op.kind)
             outputs = [arg.name for arg in signature.output_arg] if signature else []
             port += outputs.index(rest[0]) if rest[0] in outputs else 0
-        return Value(results[port]) if port < len(results) else Value(op, port)
+        return Edge(results[port]) if port < len(results) else Edge(op, port)
 
     def _sort(self) -> None:
         """Producers first, as far as loops allow."""
@@ -308,7 +307,7 @@ def _is_invariant(op: Op) -> bool:
     """Freezing turns every variable of a functional loop into a Merge, changed or not."""
     if op.kind != "Merge" or len(op.inputs) != 2 or op.inputs[1].op.kind != "NextIteration":
         return False
-    return op.inputs[1].op.source(0) == Value(op)
+    return op.inputs[1].op.source(0) == Edge(op)
 
 
 def _skipped_inputs(op: Op, library: dict[str, Any]) -> int | None:

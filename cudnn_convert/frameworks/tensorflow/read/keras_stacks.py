@@ -11,16 +11,16 @@ from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.read import cells as keras
+from cudnn_convert.frameworks.keras.read import cells
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.read import wiring
 from cudnn_convert.frameworks.tensorflow.read.activations import LATE_BUILT_INS, applies_built_in
 from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, Sites
+from cudnn_convert.frameworks.tensorflow.read.finding import Finder, StackSites
 from cudnn_convert.frameworks.tensorflow.read.graph import without_calls
 from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES
 from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds, runs_of
-from cudnn_convert.frameworks.tensorflow.read.steps import Step
+from cudnn_convert.frameworks.tensorflow.read.steps import StepOps
 from cudnn_convert.rnn.stack import Stack
 
 EQUATIONS_KEY = "_CUDNN_CONVERT_CUDNN_EQUATIONS"
@@ -50,9 +50,9 @@ class KerasStacks:
         self.tensors = finder.document.weights.tensors
         self._from_cudnn = listed_kernels(finder.document)
         objects = finder.document.objects
-        self.defaults = keras.KERAS_2_2
+        self.defaults = cells.KERAS_2_2
         if objects:
-            self.defaults = keras.KERAS_3 if objects.is_keras_3 else keras.TF_2
+            self.defaults = cells.KERAS_3 if objects.is_keras_3 else cells.TF_2
 
     def read_named(self) -> None:
         finder, keys = self.finder, self.finder.document.keys
@@ -129,14 +129,14 @@ class KerasStacks:
             with finder.claiming([key, *others]):
                 if not 1 <= len(others) <= 2 or steps[0].is_fused:
                     raise Refused(f"{key} is a recurrent matrix in a loop that is no standard cell")
-                keys = zip(keras.ROLES, (others[0], key, *others[1:]), strict=False)
+                keys = zip(cells.ROLES, (others[0], key, *others[1:]), strict=False)
                 members[unique_name(scope, members)] = dict(keys)
         self._read_layers(members)
 
     def _bias_last(self, key: str) -> bool:
         return key not in self.finder.steps.uses
 
-    def _steps(self, key: str) -> list[Step]:
+    def _steps(self, key: str) -> list[StepOps]:
         steps = self.finder.steps.of(key)
         return [step for step in steps if step.equations.order == _ORDERS[step.equations.cell]]
 
@@ -149,7 +149,7 @@ class KerasStacks:
             config = entry.get("config") or {}
             settings |= {key: config[key] for key in _SETTINGS if key in config}
         if keys[1] in self._from_cudnn:
-            settings |= keras.CUDNN_SETTINGS
+            settings |= cells.CUDNN_SETTINGS
         if reading := next(filter(None, map(wiring.reading_order, self._steps(keys[1]))), None):
             backwards, time_axis = reading
             settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
@@ -163,7 +163,7 @@ class KerasStacks:
             and self._has_named_activations(layer, keys, settings)
         ):
             return settings, slope, False
-        cell, _ = keras.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
+        cell, _ = cells.stored_form(scope or keys[1], [self.tensors[key] for key in keys])
         steps = [s for s in self._steps(keys[1]) if cell.startswith(s.equations.cell)]
         if not steps:
             return settings, slope, bool(described[-1]) or keys[1] in self.finder.steps.uses
@@ -182,7 +182,7 @@ class KerasStacks:
     ) -> bool:
         """Whether the activations are Keras's own, and not the user's under the same names."""
         given = (settings[key] for key in ("activation", "recurrent_activation") if key in settings)
-        names = [name for name in map(keras.activation_name, given) if name]
+        names = [name for name in map(cells.activation_name, given) if name]
         if products := self.finder.steps.uses.get(keys[1], [])[-_CHECKED_PRODUCTS:]:
             return all(any(applies_built_in(op, name) for op in products) for name in names)
         if doubtful := sorted(LATE_BUILT_INS.intersection(names)):
@@ -203,13 +203,13 @@ class KerasStacks:
         name = self.finder.free_name(name)
         tensors = [[self.tensors[key] for key in keys] for keys in directions]
         defaults = replace(self.defaults, hard_sigmoid_slope=slope)
-        stack = keras.read_layer(name, tensors, self.finder.facts.about(name), defaults, settings)
+        stack = cells.read_layer(name, tensors, self.finder.facts.about(name), defaults, settings)
         if custom:
             stack = replace(stack, variant=replace(stack.variant, opaque=(_UNKNOWN,)))
         ops = tuple(op for keys in directions for op in self.finder.steps.uses.get(keys[1], ()))
         runs = [self._runs(keys, stack.runs_backwards(way)) for way, keys in enumerate(directions)]
         uses = [[list(filter(None, row))] for row in zip_longest(*runs)] if all(runs) else []
-        return replace(stack, sites=Sites(sum(directions, ()), ops, tuple(directions), uses))
+        return replace(stack, sites=StackSites(sum(directions, ()), ops, tuple(directions), uses))
 
     def _runs(self, keys: tuple[str, ...], backwards: bool) -> list[Run]:
         # A step's first product takes the state itself; a GRU's last may take it after the reset.
@@ -227,6 +227,6 @@ def _roles(scope: str, members: dict[str, str]) -> tuple[str, ...]:
     if "kernel" not in members:
         raise Refused(f"{scope} is incomplete: it has a recurrent kernel and no kernel")
     # A stateful layer's states are variables too.
-    if odd := [leaf for leaf in members if leaf not in (*keras.ROLES, "Variable", "variable")]:
+    if odd := [leaf for leaf in members if leaf not in (*cells.ROLES, "Variable", "variable")]:
         raise Refused(f"{scope} is no standard Keras cell: it also has {listed(odd, 3)}")
-    return tuple(members[role] for role in keras.ROLES if role in members)
+    return tuple(members[role] for role in cells.ROLES if role in members)

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.keras.read import layers as keras_layers
+from cudnn_convert.frameworks.keras.read.layers import adapt_layer, class_by_roles
 from cudnn_convert.frameworks.tensorflow.read.finding import Finder
 from cudnn_convert.frameworks.tensorflow.read.graph import Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import SUMS, small_constant
@@ -53,9 +53,7 @@ def _by_roles(
             continue
         built = described.get("build_input_shape") or {}
         rank = len(built.get("items", ())) if isinstance(built, dict) else 0
-        found = keras_layers.adapt_layer(
-            scope, kind, config, roles, sources, input_rank=rank or None
-        )
+        found = adapt_layer(scope, kind, config, roles, sources, input_rank=rank or None)
         layers += found
     return layers
 
@@ -66,7 +64,7 @@ def _class_of(
     """A convolution, a transposed one and others can have the same shapes. Their ops differ."""
     kernel, bias = roles.get("kernel"), roles.get("bias")
     if roles.keys() - {"bias"} != {"kernel"} or not kernel or not 3 <= kernel.ndim <= 5:
-        return keras_layers.class_by_roles(roles)
+        return class_by_roles(roles)
     plain, key = f"Conv{kernel.ndim - 2}D", finder.document.keys[sources["kernel"]]
     weights, objects = finder.document.weights, finder.document.objects
     if key in weights.keys.values():
@@ -78,11 +76,7 @@ def _class_of(
     label = objects.labels.get(key, "") if objects else f"{scope}/kernel"
     name = label.rpartition("/")[0].rpartition("/")[2]
     bias_tells = bias is not None and kernel.shape[-1] != kernel.shape[-2]
-    return (
-        keras_layers.class_by_roles(roles, name)
-        if bias_tells or _DEFAULT_NAME.fullmatch(name)
-        else None
-    )
+    return class_by_roles(roles, name) if bias_tells or _DEFAULT_NAME.fullmatch(name) else None
 
 
 def _by_use(finder: Finder, tensors: dict[str, Tensor]) -> list[Layer]:

@@ -17,7 +17,7 @@ from cudnn_convert.frameworks.tensorflow.read.cell_names import (
     has_lstm_shape,
 )
 
-KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 CUDNN_WEIGHTS = "_cudnn_convert_weights"
 """Where a rewrite puts the old variables of a Keras CuDNN layer. They keep their names."""

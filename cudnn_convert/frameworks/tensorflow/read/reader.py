@@ -23,7 +23,7 @@ from cudnn_convert.frameworks.tensorflow.read.graph import Op
 from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES, layer_configs
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import KerasStacks
 from cudnn_convert.frameworks.tensorflow.read.layers import other_weights
-from cudnn_convert.frameworks.tensorflow.read.steps import Step
+from cudnn_convert.frameworks.tensorflow.read.steps import StepOps
 from cudnn_convert.frameworks.tensorflow.read.surroundings import other_computation
 from cudnn_convert.rnn.stack import BufferShape, Stack
 
@@ -61,7 +61,7 @@ def _form(document: TensorFlowFile) -> str:
     if document.files.form != "checkpoint" or not document.bundle:
         return document.files.form
     kind = "object-based" if document.objects else "V1" if document.bundle.is_v1 else "V2"
-    return f"{kind} checkpoint{' with .meta' * bool(document.proto)}"
+    return f"{kind} checkpoint with .meta" if document.proto else f"{kind} checkpoint"
 
 
 def _find_stacks(finder: Finder, keras: KerasStacks) -> CudnnStacks:
@@ -80,7 +80,7 @@ def _find_stacks(finder: Finder, keras: KerasStacks) -> CudnnStacks:
     return cudnn
 
 
-def _fused_cell(steps: list[Step]) -> Kind | None:
+def _fused_cell(steps: list[StepOps]) -> Kind | None:
     """The kind of cell whose one kernel these steps multiply by."""
     fused = [step for step in steps if step.is_fused]
     if any(step.equations.cell == "lstm" for step in fused):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from cudnn_convert.frameworks.tensorflow.read import sites, wiring
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin
-from cudnn_convert.frameworks.tensorflow.read.steps import Step
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.read.steps import StepOps
 from cudnn_convert.frameworks.tensorflow.read.values import is_zero
 
 
@@ -17,8 +17,8 @@ class Run:
     """A loop's one step, the steps of an unrolled layer, or an op that takes a whole sequence."""
 
     ops: tuple[Op, ...]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[Edge, ...]
+    outputs: tuple[Edge, ...]
     time_axis: int | None = None
     """Of an op that takes a whole sequence. None where the values are single steps."""
     starts_from_zero: bool = True
@@ -36,7 +36,7 @@ def cudnn_run(op: Op) -> Run:
     return Run(
         (op,),
         (op.source(0),),
-        (Value(op),),
+        (Edge(op),),
         0 if sites.is_time_major(op) else 1,
         starts_from_zero=all(is_zero(op.source(index)) for index in states),
         has_mask=len(op.inputs) == 5 and op.source(4).op.kind != "Fill",
@@ -47,13 +47,13 @@ def cudnn_run(op: Op) -> Run:
 class StepEnds:
     """What goes into a step, and what comes out."""
 
-    step: Step
-    x: Value
-    state: Value
-    output: Value
+    step: StepOps
+    x: Edge
+    state: Edge
+    output: Edge
 
     @property
-    def states(self) -> list[tuple[Value, Value]]:
+    def states(self) -> list[tuple[Edge, Edge]]:
         """Each state before and after."""
         return [(self.state, self.output), *filter(None, [self.step.memory])]
 
@@ -76,8 +76,8 @@ def _takes_sequence(ends: StepEnds) -> bool:
 
 def _run(chain: list[StepEnds]) -> Run:
     first, outputs = chain[0], tuple(ends.output for ends in chain)
-    starts: list[Value] = []
-    handed_on: list[tuple[Value, set[Value]]] = []
+    starts: list[Edge] = []
+    handed_on: list[tuple[Edge, set[Edge]]] = []
     has_mask = False
     for old, new in first.states:
         for value in wiring.state_sources(old):

@@ -9,8 +9,8 @@ from typing import Any
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin
-from cudnn_convert.frameworks.tensorflow.read.spec import Role, Spec
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec, Role
 from cudnn_convert.frameworks.tensorflow.read.values import scalar, static_shape
 from cudnn_convert.rnn.infer import complete
 from cudnn_convert.rnn.packed import input_size_for, packed_size
@@ -63,7 +63,7 @@ def stated_shape(op: Op) -> dict[str, Any]:
         raise Refused(f"{op.name} has num_proj={projection}, which no cuDNN {cell} can have")
     stated = {"cell": cell, "bidirectional": direction == b"bidirectional", "proj_size": projection}
     if role_of(op) == "run":
-        sizes = _run_sizes(op, 1 + stated["bidirectional"])
+        sizes = _run_sizes(op, 2 if stated["bidirectional"] else 1)
     else:
         sizes = [scalar(op.source(index)) for index in range(3)]
     found = zip(_SIZES, sizes, strict=True)
@@ -72,21 +72,21 @@ def stated_shape(op: Op) -> dict[str, Any]:
 
 def _run_sizes(op: Op, directions: int) -> list[Any]:
     x, state = (_rank_3(value) for value in op.inputs[:2])
-    output, last = (_rank_3(Value(op, port)) for port in (0, 1))
+    output, last = (_rank_3(Edge(op, port)) for port in (0, 1))
     axis = 0 if is_time_major(op) else 1
     cells = state[axis] or last[axis] or 0
     hidden = state[2] or last[2] or (output[2] or 0) // directions
     if op.attribute("num_proj", "i"):  # then only the cell state has a value for each unit
-        hidden = _rank_3(op.source(2))[2] or _rank_3(Value(op, 2))[2] or 0
+        hidden = _rank_3(op.source(2))[2] or _rank_3(Edge(op, 2))[2] or 0
     return [cells // directions or (1 if keras_pieces(op) else None), hidden, x[2]]
 
 
-def _rank_3(value: Value) -> list[int | None]:
+def _rank_3(value: Edge) -> list[int | None]:
     shape = static_shape(value)
     return shape if shape and len(shape) == 3 else [None] * 3
 
 
-def keras_pieces(op: Op) -> list[Value]:
+def keras_pieces(op: Op) -> list[Edge]:
     """Where the buffer is Keras's for one layer: the Split output behind each gate's matrix."""
     joined = op.source(3).op
     gates = len(GATES.get(op.attribute("rnn_mode", "s", b"lstm").decode(), ""))
@@ -125,7 +125,7 @@ def skips_input(op: Op) -> bool | None:
 
 
 def buffer_shape(op: Op, stated: Mapping[str, Any], length: int | None) -> BufferShape | None:
-    """From the op's input mode, the known sizes and the buffer's length, if they settle it."""
+    """From the op's input mode, the known sizes and the buffer's length, if they determine it."""
     if op.lowered:
         return op.lowered.shape
     if not (sizes := complete({"input_size": stated.get("hidden_size"), **stated})):
@@ -144,12 +144,12 @@ def buffer_shape(op: Op, stated: Mapping[str, Any], length: int | None) -> Buffe
     return replace(shape, skip_input=True, keeps_unused_matrices=is_old)
 
 
-def spec_of(op: Op, shape: BufferShape, adds_first_bias: bool) -> Spec:
+def spec_of(op: Op, shape: BufferShape, adds_first_bias: bool) -> CudnnSpec:
     role, version = _ROLES[op.kind]
     dtype = op.attribute("T", "type", 0)
     per_cell = 4 * len(GATES[shape.cell]) + bool(shape.proj_size)
     pieces = per_cell * shape.num_layers * shape.directions
-    inputs = {"run": 4 + (version == 3), "size": 3, "pack": 3 + pieces, "unpack": 4}
+    inputs = {"run": 5 if version == 3 else 4, "size": 3, "pack": 3 + pieces, "unpack": 4}
     possible = shape.num_layers <= _MOST_LAYERS and packed_size(shape) < 1 << 31
     counted = len(op.inputs) == inputs.get(role, len(op.inputs))
     if not (dtype in DTYPES and is_float(DTYPES[dtype]) and counted and possible):
@@ -161,5 +161,5 @@ def spec_of(op: Op, shape: BufferShape, adds_first_bias: bool) -> Spec:
     if role == "unpack" and op.home[1]:
         raise Refused(f"{op.name} is inside a function, where it cannot be replaced")
     if role != "run":
-        return Spec(role, shape, dtype)
-    return Spec(role, shape, dtype, version, is_time_major(op), is_miopen(op), adds_first_bias)
+        return CudnnSpec(role, shape, dtype)
+    return CudnnSpec(role, shape, dtype, version, is_time_major(op), is_miopen(op), adds_first_bias)

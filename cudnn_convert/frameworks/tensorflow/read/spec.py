@@ -21,7 +21,7 @@ _NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Spec:
+class CudnnSpec:
     role: Role
     shape: BufferShape
     dtype: int
@@ -51,7 +51,7 @@ class Spec:
         return f"cudnn_convert_{kind}_{sizes}{options}_{DTYPES[self.dtype].name}"
 
     @staticmethod
-    def of_function(name: str) -> Spec | None:
+    def of_function(name: str) -> CudnnSpec | None:
         if not (found := _NAME.fullmatch(name)):
             return None
         role, version, cell, inputs, hidden, layers, ways, projection, *marks, dtype = (
@@ -61,6 +61,6 @@ class Spec:
         sizes = int(inputs), int(hidden), int(layers), ways == "2", int(projection or 0)
         shape = BufferShape(cast(Cell, cell), *sizes, "both", skip, cudnn5)
         code = tf.as_dtype(dtype).as_datatype_enum
-        return Spec(
+        return CudnnSpec(
             cast(Role, role), shape, code, int(version), not batch_major, miopen, not unbiased
         )

@@ -9,10 +9,10 @@ from functools import cache
 
 import numpy as np
 
-from cudnn_convert.frameworks.tensorflow.read.graph import Graph, Op, Value, origin
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, ExpandedGraph, Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import (
     SUMS,
-    Weights,
+    GraphWeights,
     scalar,
     slice_index,
     small_constant,
@@ -33,7 +33,7 @@ _MOST_OPS = 400
 
 
 @dataclass(frozen=True)
-class Equations:
+class CellSettings:
     cell: str
     """lstm, gru or rnn"""
     activation: str = "tanh"
@@ -47,15 +47,15 @@ class Equations:
 
 
 @dataclass(frozen=True)
-class Step:
-    equations: Equations
+class StepOps:
+    equations: CellSettings
     product: Op
     """The multiplication by the weight that was asked about, or the fused op."""
-    output: Value
+    output: Edge
     products: tuple[Op, ...] = ()
     keys: frozenset[str] = frozenset()
     """Every weight that takes part."""
-    memory: tuple[Value, Value] | None = None
+    memory: tuple[Edge, Edge] | None = None
     """An LSTM's cell state, before and after."""
 
     @property
@@ -63,7 +63,7 @@ class Step:
         return len(self.products) <= 1
 
     @property
-    def operands(self) -> tuple[Value, Value]:
+    def operands(self) -> tuple[Edge, Edge]:
         """The input and the state; one and the same unless the kernel is fused."""
         op = self.product
         if op.kind in _BLOCKS:
@@ -76,19 +76,19 @@ class Step:
         return op.source(0), op.source(0)
 
 
-class Steps:
-    def __init__(self, graph: Graph, weights: Weights) -> None:
+class StepFinder:
+    def __init__(self, graph: ExpandedGraph, weights: GraphWeights) -> None:
         self._weights = weights
         self.uses: dict[str, list[Op]] = {}
         """The forward multiplications by each weight."""
-        self._steps: dict[str, list[Step]] = {}
+        self._steps: dict[str, list[StepOps]] = {}
         recogniser = Recogniser(self._term, _unmasked)
         self._readings = cache(lambda output: list(recogniser.steps(output)))
         for op in graph.ops:
             for key in self._multiplied(op):
                 self.uses.setdefault(key, []).append(op)
 
-    def of(self, key: str) -> list[Step]:
+    def of(self, key: str) -> list[StepOps]:
         """Those of the weight's uses that are steps of a standard cell."""
         if key not in self._steps:
             found = map(self._match, self.uses.get(key, []))
@@ -103,14 +103,14 @@ class Steps:
             return []
         return self._weights.roots(op.source(1)) or []
 
-    def _match(self, product: Op) -> Step | None:
+    def _match(self, product: Op) -> StepOps | None:
         if product.kind in _BLOCKS:
             given = product.inputs[_BLOCKS[product.kind] + 3 :]
             if product.kind != "GRUBlockCell" and not product.attribute("use_peephole", "b"):
                 given = [given[0], given[-1]]  # the kernel and the bias
             keys = frozenset(key for value in given for key in self._weights.roots(value) or ())
             return replace(_block_step(product), keys=keys)
-        outputs = [(Value(op), True) for op in _within_step(product)]
+        outputs = [(Edge(op), True) for op in _within_step(product)]
         for output, is_gated in [*outputs, (_plain_output(product), False)]:
             for found in self._readings(output):
                 equations = found.equations
@@ -123,10 +123,10 @@ class Steps:
                     roots = (self._weights.roots(value) or () for value in equations.weights)
                     memory = (found.previous[1], found.states[1]) if found.states[1:] else None
                     keys = frozenset(key for names in roots for key in names)
-                    return Step(settings, product, output, found.products, keys, memory)
+                    return StepOps(settings, product, output, found.products, keys, memory)
         return None
 
-    def _term(self, value: Value) -> Term:
+    def _term(self, value: Edge) -> Term:
         op = value.op
         inputs = tuple(map(_uncast, op.inputs))
         if op.kind in _KINDS or op.kind == "Sub":
@@ -149,7 +149,7 @@ class Steps:
         return Term()
 
 
-def _settings(step: CellStep) -> Equations | None:
+def _settings(step: CellStep) -> CellSettings | None:
     """None unless the weights can be read as those of TensorFlow's or Keras's cells."""
     equations, variant = step.equations, step.equations.variant
     gates = dict(zip(GATES[equations.cell], equations.gates, strict=True))
@@ -169,7 +169,7 @@ def _settings(step: CellStep) -> Equations | None:
     is_swapped = activation == variant.recurrent_activation and order.find("g") < order.find("i")
     if is_swapped or len(places) < len(gates):
         return None
-    return Equations(
+    return CellSettings(
         equations.cell.partition("_")[0],
         activation,
         variant.recurrent_activation,
@@ -181,7 +181,7 @@ def _settings(step: CellStep) -> Equations | None:
     )
 
 
-def _plain_output(product: Op) -> Value:
+def _plain_output(product: Op) -> Edge:
     """The activation of the sum that the product goes into, or else that sum."""
     op = product
     for _ in range(8):
@@ -189,7 +189,7 @@ def _plain_output(product: Op) -> Value:
         if len(following) != 1:
             break
         op = following[0]
-    return _uncast(Value(next((user for user in op.consumers if user.kind in WITHIN_STEP), op)))
+    return _uncast(Edge(next((user for user in op.consumers if user.kind in WITHIN_STEP), op)))
 
 
 def _as_written(number: float) -> float:
@@ -202,18 +202,20 @@ def _hands_on(op: Op) -> bool:
     return op.kind.startswith((*kinds, "LoopVariable", "Exit", "MatMul"))
 
 
-def _block_step(op: Op) -> Step:
+def _block_step(op: Op) -> StepOps:
     if op.kind == "GRUBlockCell":
-        return Step(Equations("gru", order="rz", reset_before=True), op, Value(op, 3))
+        return StepOps(CellSettings("gru", order="rz", reset_before=True), op, Edge(op, 3))
     second = op.kind == "BlockLSTMV2"
     clip = op.attribute("cell_clip", "f", 0.0 if second else 3.0)
-    equations = Equations(
+    equations = CellSettings(
         "lstm",
         order="ifgo" if second else "igfo",
         forget_bias=_as_written(op.attribute("forget_bias", "f", float(not second))),
         cell_clip=clip if clip > 0 else None,
     )
-    return Step(equations, op, Value(op, 6), memory=(op.source(_BLOCKS[op.kind] + 1), Value(op, 1)))
+    return StepOps(
+        equations, op, Edge(op, 6), memory=(op.source(_BLOCKS[op.kind] + 1), Edge(op, 1))
+    )
 
 
 def _within_step(product: Op) -> Iterator[Op]:
@@ -226,13 +228,13 @@ def _within_step(product: Op) -> Iterator[Op]:
                 yield op
 
 
-def _uncast(value: Value) -> Value:
+def _uncast(value: Edge) -> Edge:
     """Also looks through a cast, which mixed precision puts anywhere."""
     value = origin(value)
     return value.op.source(0) if value.op.kind == "Cast" else value
 
 
-def _unmasked(value: Value) -> Value:
+def _unmasked(value: Edge) -> Edge:
     """Keras gives each gate a dropout mask of its own, which is all ones in inference."""
     for _ in range(8):
         if value.op.kind != "Mul" or scalar(value.op.source(1)) is not None:
@@ -241,7 +243,7 @@ def _unmasked(value: Value) -> Value:
     return value
 
 
-def _cut(value: Value) -> Cut | None:
+def _cut(value: Edge) -> Cut | None:
     """Which columns of its input the value is."""
     op, port = value
     if op.kind == "Split" and scalar(op.source(0)) in (1, -1):

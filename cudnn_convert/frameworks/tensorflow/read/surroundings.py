@@ -9,8 +9,8 @@ from cudnn_convert.frameworks.tensorflow.file.library import STRING
 from cudnn_convert.frameworks.tensorflow.read import wiring
 from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach, serving_signature
 from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.flow import Flow, View, is_output_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin, without_calls
+from cudnn_convert.frameworks.tensorflow.read.flow import SequenceFlow, SequenceView, is_output_of
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin, without_calls
 from cudnn_convert.frameworks.tensorflow.read.runs import Run
 from cudnn_convert.rnn.stack import Stack
 
@@ -22,7 +22,7 @@ def other_computation(document: TensorFlowFile, stacks: Sequence[Stack]) -> list
         return []
     uses = [(stack, layers) for stack in stacks for layers in sites_of(stack).uses]
     runs = [run for _, layers in uses for row in layers for run in row]
-    flow = Flow(runs, document.weights)
+    flow = SequenceFlow(runs, document.weights)
     outputs = _signature_outputs(document) or _loose_ends(document, runs)
     needed = reach((value.op for value in outputs), producers)
     if serving_signature(document):  # a SavedModel also has functions for training
@@ -39,7 +39,7 @@ def _any_in(layers: Sequence[Sequence[Run]], ops: set[Op]) -> bool:
     return any(run.ops[0] in ops for row in layers for run in row)
 
 
-def _signature_outputs(document: TensorFlowFile) -> list[Value]:
+def _signature_outputs(document: TensorFlowFile) -> list[Edge]:
     """Of every signature of the graph that serves."""
     if not (serving := serving_signature(document)):
         return []
@@ -51,7 +51,7 @@ def _signature_outputs(document: TensorFlowFile) -> list[Value]:
     return [graph.tensor(number, name) for name in names if name]
 
 
-def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Value]:
+def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Edge]:
     """A graph without a signature puts out whatever it computes from its inputs and leaves."""
 
     def users(op: Op) -> list[Op]:
@@ -65,7 +65,7 @@ def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Value]:
 
     def is_left_over(op: Op) -> bool:
         """A loop puts out its final states and arrays whether or not anybody wants them."""
-        end = origin(Value(op)).op
+        end = origin(Edge(op)).op
         if end.kind != "Exit":
             is_argument = op.node is None and "LoopVariable" in (op.kind, end.kind)
             return op in inside or is_argument or op.kind.endswith(("While", "Call"))
@@ -75,13 +75,13 @@ def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Value]:
         return any(maker in inside or maker.kind.startswith("Tensor") for maker in made)
 
     ends = (op for op in ops if op in computed and not op.consumers and not op.home[1])
-    return [Value(op) for op in ends if not is_left_over(op)]
+    return [Edge(op) for op in ends if not is_left_over(op)]
 
 
-def _after_stack(flow: Flow, tops: dict[Run, Stack], output: Value) -> list[str]:
+def _after_stack(flow: SequenceFlow, tops: dict[Run, Stack], output: Edge) -> list[str]:
     """Nothing if this output is a stack's, in the order of time."""
     for axis in (0, 1):
-        views = flow.parts(View((output,), axis))
+        views = flow.parts(SequenceView((output,), axis))
         if len(views) == 1 and _is_input(views[0].op) and not views[0].reversed:
             return []  # an input, under another name or transposed
         row = [run for run in map(flow.run_at, views) if run and run in tops]
@@ -99,7 +99,7 @@ def _after_stack(flow: Flow, tops: dict[Run, Stack], output: Value) -> list[str]
 
 
 def _around_stack(
-    flow: Flow, stack: Stack, uses: Sequence[Sequence[Sequence[Run]]]
+    flow: SequenceFlow, stack: Stack, uses: Sequence[Sequence[Sequence[Run]]]
 ) -> Iterator[str]:
     if not uses:
         yield f"whatever the graph does with {stack.name}"

@@ -14,7 +14,13 @@ from cudnn_convert.core.arrays import Array, common_dtype, is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, tf
-from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Graph, Op, Value, origin
+from cudnn_convert.frameworks.tensorflow.read.graph import (
+    VARIABLES,
+    Edge,
+    ExpandedGraph,
+    Op,
+    origin,
+)
 
 SUMS = frozenset({"Add", "AddV2", "BiasAdd", "AddN"})
 
@@ -41,19 +47,19 @@ def constant_tensor(op: Op) -> Tensor | None:
     return Tensor(DTYPES[proto.dtype], shape, load) if min(shape, default=0) >= 0 else None
 
 
-def small_constant(value: Value) -> Any:
+def small_constant(value: Edge) -> Any:
     """As a Python number or nested list; None if it is anything else."""
     tensor = constant_tensor(origin(value).op)
     return tensor.load().tolist() if tensor and tensor.size <= _SMALL else None
 
 
-def scalar(value: Value) -> float | None:
+def scalar(value: Edge) -> float | None:
     op = origin(value).op
     found = small_constant(op.source(0) if op.kind == "Cast" else value)
     return found if isinstance(found, int | float) else None
 
 
-def is_zero(value: Value) -> bool:
+def is_zero(value: Edge) -> bool:
     op = origin(value).op
     for _ in range(8):
         if op.kind not in ("ExpandDims", "Cast", "Reshape", "Transpose", "Tile"):
@@ -70,10 +76,10 @@ def is_filler(op: Op) -> bool:
     """A constant of zeros that no variable was frozen to, such as an initial state."""
     if op.kind != "Const" or op.attribute("value", "tensor").tensor_content:
         return False
-    return is_zero(Value(op)) and not any(u.kind in ("Identity", *SUMS) for u in op.consumers)
+    return is_zero(Edge(op)) and not any(u.kind in ("Identity", *SUMS) for u in op.consumers)
 
 
-def static_shape(value: Value, depth: int = 0) -> list[int | None] | None:
+def static_shape(value: Edge, depth: int = 0) -> list[int | None] | None:
     """As far as the graph notes it, or builds it from constants."""
     op = value.op
     noted = op.attribute("_output_shapes", "list")
@@ -86,7 +92,7 @@ def static_shape(value: Value, depth: int = 0) -> list[int | None] | None:
     return [size or other for size, other in zip(shape, built, strict=True)]
 
 
-def _built_shape(value: Value, depth: int) -> list[int | None] | None:
+def _built_shape(value: Edge, depth: int) -> list[int | None] | None:
     op = value.op
     if op.kind in ("Placeholder", "PlaceholderWithDefault", *VARIABLES):
         return _dimensions(op.attribute("shape", "shape")) or None
@@ -117,7 +123,7 @@ def _built_shape(value: Value, depth: int) -> list[int | None] | None:
     return [*shape[:at], len(op.inputs) if op.kind == "Pack" else 1, *shape[at:]]
 
 
-def _sizes(vector: Value) -> list[int | None] | None:
+def _sizes(vector: Edge) -> list[int | None] | None:
     packed = list(map(scalar, vector.op.inputs)) if vector.op.kind == "Pack" else None
     sizes = packed or small_constant(vector)
     if not isinstance(sizes, list):
@@ -131,20 +137,20 @@ def _dimensions(proto: Any) -> list[int | None] | None:
     return [dim.size if dim.size > 0 else None for dim in proto.dim]
 
 
-class Weights:
+class GraphWeights:
     """Ties a graph's variables and constants to stored tensors, and follows what is made of them.
 
     A weight's key is its name in the checkpoint or, for a constant, its node's name.
     """
 
     def __init__(
-        self, graph: Graph, stored: Mapping[str, Tensor], object_keys: Mapping[int, str]
+        self, graph: ExpandedGraph, stored: Mapping[str, Tensor], object_keys: Mapping[int, str]
     ) -> None:
         self.keys: dict[Op, str] = {}
         self.tensors = dict(stored)
         self.assigned: dict[Op, list[Op]] = {}
         """The ops that assign to each variable."""
-        self._folded: dict[Value, Tensor | None] = {}
+        self._folded: dict[Edge, Tensor | None] = {}
         self._expressions: dict[Hashable, Tensor] = {}
         self._stored_bytes = sum(tensor.nbytes for tensor in stored.values())
         named: dict[Hashable, str] = {}
@@ -156,7 +162,8 @@ class Weights:
                     own = f"{op.home[1]}/{op.name}" if op.name in self.tensors else op.name
                     key = named[op.home, op.name] = unique_name(own, self.tensors)
                     self.tensors[key] = tensor
-                    self._stored_bytes += tensor.nbytes * (tensor.nbytes < 1 << 31)
+                    if tensor.nbytes < 1 << 31:  # no protobuf holds more
+                        self._stored_bytes += tensor.nbytes
                 self.keys[op] = named[op.home, op.name]
         self._restored_names: dict[Op, list[str]] = {}
         for op in graph.ops:
@@ -168,7 +175,7 @@ class Weights:
             if found := next((key for key in candidates if key in stored), None):
                 self.keys[op] = found
 
-    def restored_key(self, value: Value) -> str | None:
+    def restored_key(self, value: Edge) -> str | None:
         op = value.op
         if op.kind not in ("RestoreV2", "RestoreSlice", "Restore"):
             return None
@@ -178,7 +185,7 @@ class Weights:
         names = self._restored_names[op]
         return names[value.port] if value.port < len(names) else None
 
-    def roots(self, value: Value) -> list[str] | None:
+    def roots(self, value: Edge) -> list[str] | None:
         """The weights of which a value is a rearrangement; None if anything else goes into it."""
         found: dict[str, None] = {}
         seen, pending = set(), [value]
@@ -197,7 +204,7 @@ class Weights:
                 return None
         return list(found)
 
-    def fold(self, value: Value, depth: int = 0) -> Tensor | None:
+    def fold(self, value: Edge, depth: int = 0) -> Tensor | None:
         """The value, if it is a rearrangement of weights. Equal expressions give one object."""
         value = origin(value)
         if value not in self._folded:
@@ -205,7 +212,7 @@ class Weights:
             self._folded[value] = self._fold(value, depth + 1) if depth < MAX_DEPTH else None
         return self._folded[value]
 
-    def _fold(self, value: Value, depth: int) -> Tensor | None:
+    def _fold(self, value: Edge, depth: int) -> Tensor | None:
         op = value.op
         if is_filler(op) and op in self.keys:  # each call of a Keras LSTM has zeros of its own
             zeros = self.tensors[self.keys[op]]
@@ -269,7 +276,7 @@ def _packs(op: Op) -> bool:
     )
 
 
-def _rearrangement(value: Value, settings: list[Any]) -> Callable[[Array], Array] | None:
+def _rearrangement(value: Edge, settings: list[Any]) -> Callable[[Array], Array] | None:
     op, port = value
     if op.kind == "Split":
         count = op.attribute("num_split", "i", 1)

@@ -8,8 +8,8 @@ from typing import Any
 
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, Value, origin
-from cudnn_convert.frameworks.tensorflow.read.steps import WITHIN_STEP, Step
+from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.read.steps import WITHIN_STEP, StepOps
 from cudnn_convert.frameworks.tensorflow.read.values import (
     SUMS,
     is_zero,
@@ -30,9 +30,9 @@ _STATE_PARTS = {"Split": 1, "Slice": 0}
 _MOST_OPS = 200
 
 
-def sources(value: Value) -> set[Value]:
+def sources(value: Edge) -> set[Edge]:
     """What the value may be in inference: through loops, masks and dropout."""
-    seen: set[Value] = set()
+    seen: set[Edge] = set()
     found, pending = set(), [value]
     while pending and len(seen) < _MOST_OPS:
         value = origin(pending.pop())
@@ -49,20 +49,20 @@ def sources(value: Value) -> set[Value]:
     return found
 
 
-def unmasked(value: Value) -> tuple[Value, bool]:
+def unmasked(value: Edge) -> tuple[Edge, bool]:
     """The value before dropout and before zeros replace padded steps, and whether they do."""
     found = _choices(value, of_state=False)
     live = [choice for choice in found if not is_zero(choice)]
     return (live[0], len(found) > 1) if len(live) == 1 else (origin(value), False)
 
 
-def state_sources(state: Value) -> list[Value]:
+def state_sources(state: Edge) -> list[Edge]:
     """What a step's state may be, or be part of. A loop's variable ends the search."""
     return _choices(state, of_state=True)
 
 
-def _choices(value: Value, of_state: bool) -> list[Value]:
-    seen: set[Value] = set()
+def _choices(value: Edge, of_state: bool) -> list[Edge]:
+    seen: set[Edge] = set()
     found, pending = [], deque([value])
     while pending and len(seen) < _MOST_OPS:
         value = origin(pending.popleft())
@@ -99,7 +99,7 @@ def _compares_integers(op: Op) -> bool:
     return op.kind.startswith(("Greater", "Less")) and not _holds_floats(op, "T")
 
 
-def _before_dropout(op: Op) -> Value | None:
+def _before_dropout(op: Op) -> Edge | None:
     if op.kind not in ("Mul", "SelectV2") or len(op.inputs) < 2:
         return None
     mask, scaled = (1, 0) if op.kind == "Mul" else (0, 1)
@@ -112,24 +112,24 @@ def _before_dropout(op: Op) -> Value | None:
     return None
 
 
-def is_loop_state(value: Value) -> bool:
+def is_loop_state(value: Edge) -> bool:
     op = origin(value).op
     fed_back = any(v.op.kind == "NextIteration" for v in op.inputs)
     return op.kind == "LoopVariable" or (op.kind == "Merge" and fed_back)
 
 
-def fed_back(state: Value) -> Value:
+def fed_back(state: Edge) -> Edge:
     """What a loop hands to its next round as this variable."""
     value = origin(origin(state).op.inputs[-1])
     return value.op.source(0) if value.op.kind == "NextIteration" else value
 
 
-def projected(step: Step, projections: Mapping[Value, Op]) -> Value:
+def projected(step: StepOps, projections: Mapping[Edge, Op]) -> Edge:
     """The step's output, after its projection if it has one. They come by their inputs."""
-    return Value(projections[step.output]) if step.output in projections else step.output
+    return Edge(projections[step.output]) if step.output in projections else step.output
 
 
-def alters_state(steps: Sequence[Step], outputs: Sequence[Value]) -> bool:
+def alters_state(steps: Sequence[StepOps], outputs: Sequence[Edge]) -> bool:
     """Whether something (zoneout, a clipped projection) changes what the next step gets."""
     clips = (op.kind in ("Minimum", "ClipByValue") for op in outputs[0].op.consumers)
     if outputs[0] != steps[0].output and any(clips):
@@ -138,7 +138,7 @@ def alters_state(steps: Sequence[Step], outputs: Sequence[Value]) -> bool:
     return _altered(hidden) or _altered([step.memory for step in steps if step.memory])
 
 
-def before_ones(state: Value, outputs: Sequence[Value]) -> Value:
+def before_ones(state: Edge, outputs: Sequence[Edge]) -> Edge:
     """Keras multiplies a state by a dropout mask, which is all ones in inference."""
     op = state.op
     if op.kind != "Mul" or state in outputs or scalar(op.source(1)) is not None:
@@ -146,7 +146,7 @@ def before_ones(state: Value, outputs: Sequence[Value]) -> Value:
     return op.source(0) if is_loop_state(op.source(0)) or op.source(0) in outputs else state
 
 
-def _altered(states: Sequence[tuple[Value, Value]]) -> bool:
+def _altered(states: Sequence[tuple[Edge, Edge]]) -> bool:
     """Takes each step's state before and after."""
     looped = [origin(old).op.inputs[-1] for old, _ in states if is_loop_state(old)]
     later = looped or [old for old, _ in states[1:]]
@@ -160,7 +160,7 @@ def _altered(states: Sequence[tuple[Value, Value]]) -> bool:
     return given.isdisjoint(computed) and any(changes(source.op) for source in given)
 
 
-def is_bypassed(step: Step, output: Value) -> bool:
+def is_bypassed(step: StepOps, output: Edge) -> bool:
     """Whether a residual or highway connection mixes the step's input into its output."""
     inputs = sources(step.operands[0])
     layer = [output.op]
@@ -175,11 +175,11 @@ def is_bypassed(step: Step, output: Value) -> bool:
     return False
 
 
-def reading_order(first: Step) -> tuple[bool, int] | None:
+def reading_order(first: StepOps) -> tuple[bool, int] | None:
     """Whether a layer reads its sequence from the end, and which of its axes is time."""
     # The input may be masked or cast on its way, or pass through other cells in the same loop.
     pending = deque(product.source(0) for product in first.products)
-    seen: set[Value] = set()
+    seen: set[Edge] = set()
     while pending and len(seen) < 5 * _MOST_OPS:
         if (value := pending.popleft()) in seen or is_loop_state(value):
             continue
@@ -191,7 +191,7 @@ def reading_order(first: Step) -> tuple[bool, int] | None:
     return None
 
 
-def _sequence_of(element: Value) -> tuple[Value, bool, int] | None:
+def _sequence_of(element: Edge) -> tuple[Edge, bool, int] | None:
     """`upstream` of the sequence that a first step's input was taken from."""
     op = element.op
     if op.kind == "Unpack":  # unrolled
@@ -204,14 +204,14 @@ def _sequence_of(element: Value) -> tuple[Value, bool, int] | None:
     return None
 
 
-def reads_state(product: Op, outputs: Sequence[Value]) -> bool:
+def reads_state(product: Op, outputs: Sequence[Edge]) -> bool:
     """Whether it multiplies a loop's state or, in an unrolled graph, one of these outputs."""
     operand = before_ones(product.source(0), outputs)
     parts = operand.op.inputs if "Concat" in operand.op.kind else [operand]
     return operand in outputs or any(map(is_loop_state, parts))
 
 
-def upstream(sequence: Value, time_axis: int) -> tuple[Value, bool, int]:
+def upstream(sequence: Edge, time_axis: int) -> tuple[Edge, bool, int]:
     """What a sequence is a rearrangement of, whether it was reversed, and that time axis."""
     backwards = False
     for _ in range(_MOST_OPS):
@@ -234,7 +234,7 @@ def moved(op: Op, time_axis: int) -> tuple[int, bool] | None:
     return (time_axis, bool(reversed_axes)) if reversed_axes in ([], [time_axis]) else None
 
 
-def _permutation(value: Value) -> Any:
+def _permutation(value: Edge) -> Any:
     op = value.op
     if op.kind == "ConcatV2" and len(op.inputs) == 3 and op.source(1).op.kind == "Range":
         # `dynamic_rnn` writes it as [1, 0] followed by range(2, rank).

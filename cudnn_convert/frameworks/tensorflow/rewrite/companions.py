@@ -12,12 +12,18 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.containers.binary import followed
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, reading
-from cudnn_convert.frameworks import tensorflow as detection
+from cudnn_convert.frameworks.tensorflow import (
+    SAVED_MODEL_NAMES,
+    STATE_NAME,
+    is_part,
+    is_table,
+    prefix_of,
+)
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.read.keras_metadata import METADATA_NAME
 
 FINGERPRINT = "fingerprint.pb"
-MODEL_FILES = (*detection.SAVED_MODEL_NAMES, METADATA_NAME, FINGERPRINT)
+MODEL_FILES = (*SAVED_MODEL_NAMES, METADATA_NAME, FINGERPRINT)
 MODEL_FOLDERS = ("variables", "assets", "assets.extra")
 """What a SavedModel consists of."""
 
@@ -69,10 +75,10 @@ def _companions(
         found = [path for path in found if root / path not in own]
     else:
         assert files.prefix
-        found = files_in(root, [name for name in entries if name != detection.STATE_NAME])
+        found = files_in(root, [name for name in entries if name != STATE_NAME])
         beside = (path for path in found if (root / path).parent == files.prefix.parent)
-        parts = {p for p in beside if detection.is_part(root / p) or detection.is_table(root / p)}
-        steps = {detection.prefix_of(path).name for path in parts} - {files.prefix.name}
+        parts = {p for p in beside if is_part(root / p) or is_table(root / p)}
+        steps = {prefix_of(path).name for path in parts} - {files.prefix.name}
         found = [path for path in found if path not in parts]
     # The output may be written inside the source's folder.
     places = (place.resolve() for place in (output, options.destination))

@@ -14,7 +14,7 @@ from cudnn_convert.frameworks.tensorflow.file.document import NodeKey, TensorFlo
 from cudnn_convert.frameworks.tensorflow.file.library import CondContext, VariableDef, WhileContext
 from cudnn_convert.frameworks.tensorflow.read.graph import producer_name
 from cudnn_convert.frameworks.tensorflow.read.sites import is_gpu_training, is_pinned, role_of
-from cudnn_convert.frameworks.tensorflow.read.spec import Spec
+from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec
 from cudnn_convert.frameworks.tensorflow.rewrite.functions import add_shape
 from cudnn_convert.frameworks.tensorflow.rewrite.lowering import lower, output_shapes
 
@@ -107,7 +107,7 @@ def _unlink(node: Any, dropped: set[str]) -> None:
         places[:] = [p for p in places if p.decode(errors="replace")[len("loc:@") :] not in dropped]
 
 
-def _replace(node: Any, spec: Spec, function: str, waits: list[str]) -> None:
+def _replace(node: Any, spec: CudnnSpec, function: str, waits: list[str]) -> None:
     """The node keeps its name and its edges, so nothing that reads it needs to change."""
     node.op = function
     for name in [name for name in node.attr if not name.startswith("_")]:
@@ -125,7 +125,7 @@ def _inline_loops(functions: list[Any]) -> None:
             node.attr["_lower_using_switch_merge"].b = True
 
 
-def _kept_inputs(node: Any, spec: Spec) -> list[str]:
+def _kept_inputs(node: Any, spec: CudnnSpec) -> list[str]:
     return list(node.input[:4] if spec.role == "gradient" else node.input)
 
 
@@ -142,7 +142,7 @@ def _restore_order(document: TensorFlowFile) -> dict[NodeKey, list[str]]:
     return waits
 
 
-def _notes_for(node: Any, spec: Spec) -> list[Note]:
+def _notes_for(node: Any, spec: CudnnSpec) -> list[Note]:
     if spec.role == "gradient":
         return [Note("dropped", node.name, "this cuDNN gradient now raises an error if it is run")]
     training = node.attr["is_training"].b if "is_training" in node.attr else True
@@ -221,21 +221,21 @@ def _without_nodes(graph: Any) -> list[object]:
 
 def _compare_around_graph(old: Any, new: Any, dropped: set[str], saved_objects: Any) -> None:
     """Signatures, collections, assets, objects and whatever else a MetaGraphDef holds."""
-    due, found = (
+    expected, found = (
         type(meta)(**{f.name: value for f, value in meta.ListFields() if f.name != "graph_def"})
         for meta in (old, new)
     )
-    _tidy(due, dropped)
+    _tidy(expected, dropped)
     _tidy(found, set())
     if saved_objects:
-        due.object_graph_def.CopyFrom(saved_objects)
-    for part in due.DESCRIPTOR.fields_by_name:
-        if getattr(due, part) != getattr(found, part):
+        expected.object_graph_def.CopyFrom(saved_objects)
+    for part in expected.DESCRIPTOR.fields_by_name:
+        if getattr(expected, part) != getattr(found, part):
             raise CheckFailed(f"the output's {part} changed")
 
 
 def _compare_nodes(
-    specs: Mapping[NodeKey, Spec], dropped: set[str], number: int, old: Any, new: Any
+    specs: Mapping[NodeKey, CudnnSpec], dropped: set[str], number: int, old: Any, new: Any
 ) -> None:
     found = dict(_nodes(number, new))
     library = {function.signature.name: function for function in new.library.function}
@@ -245,7 +245,7 @@ def _compare_nodes(
             same = other is None
         elif spec and other:
             inputs = _kept_inputs(node, spec)
-            same = (Spec.of_function(other.op), other.input[: len(inputs)]) == (spec, inputs)
+            same = (CudnnSpec.of_function(other.op), other.input[: len(inputs)]) == (spec, inputs)
             same = same and other.op in library
         else:
             same = node == other or _without_placement(node, dropped) == other

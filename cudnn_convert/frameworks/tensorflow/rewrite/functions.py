@@ -25,7 +25,7 @@ class Wire(NamedTuple):
     dtype: int
 
 
-class Function:
+class FunctionBuilder:
     def __init__(self, name: str, scope: str = "") -> None:
         """`scope` starts every name inside: those of nested loops must differ."""
         self.scope, self.proto = scope, FunctionDef()
@@ -105,7 +105,7 @@ class Function:
             return self.outputs("Split", len(sizes), axis, wire, num_split=len(sizes))
         return self.outputs("SplitV", len(sizes), wire, list(sizes), axis, num_split=len(sizes))
 
-    def loop(self, loop: Loop, count: Wire, values: Mapping[str, Wire]) -> dict[str, Wire]:
+    def loop(self, loop: CountedLoop, count: Wire, values: Mapping[str, Wire]) -> dict[str, Wire]:
         """Runs a loop `count` times, and returns its variables."""
         given = {**values, "counter": self.constant(0), "limit": count}
         node = self.node("StatelessWhile", [given[name] for name in loop.variables])
@@ -122,7 +122,7 @@ class Function:
         return item if isinstance(item, Wire) else self.constant(item)
 
 
-class Loop:
+class CountedLoop:
     """A counted loop as TensorFlow writes one: counter and limit first, and every shape."""
 
     def __init__(
@@ -130,7 +130,8 @@ class Loop:
     ) -> None:
         self.variables = {"counter": (INT32, ()), "limit": (INT32, ()), **variables}
         self.condition, self.body = (
-            Function(f"{owner}_{name}_{part}", f"{name}_{part}_") for part in ("cond", "body")
+            FunctionBuilder(f"{owner}_{name}_{part}", f"{name}_{part}_")
+            for part in ("cond", "body")
         )
         counter, limit, *_ = (self.condition.argument(k, *v) for k, v in self.variables.items())
         self.condition.result("going", self.condition.op("Less", counter, limit))

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, STRING, tf
-from cudnn_convert.frameworks.tensorflow.read.spec import Role, Spec
+from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec, Role
 from cudnn_convert.frameworks.tensorflow.rewrite.functions import (
     BOOL,
     FLOAT32,
     INT32,
+    CountedLoop,
     Dimensions,
-    Function,
-    Loop,
+    FunctionBuilder,
     Wire,
 )
 from cudnn_convert.rnn.layout import Layout
@@ -30,7 +30,7 @@ _INT8: int = tf.int8.as_datatype_enum
 _GRADIENT_FAULT = b"cudnn-convert removed the cuDNN gradient: this model can no longer be trained"
 
 
-def output_shapes(spec: Spec) -> Sequence[Dimensions | None]:
+def output_shapes(spec: CudnnSpec) -> Sequence[Dimensions | None]:
     """Which TensorFlow inferred for the op, and does not for a function."""
     shape = spec.shape
     if spec.role == "run":
@@ -43,9 +43,9 @@ def output_shapes(spec: Spec) -> Sequence[Dimensions | None]:
     return [None] * 4 if spec.role == "gradient" else [[1 if spec.role == "size" else -1]]
 
 
-def lower(spec: Spec, name: str) -> list[Any]:
+def lower(spec: CudnnSpec, name: str) -> list[Any]:
     """The FunctionDefs, callees first. The last one has this name and replaces the op."""
-    main = Function(name)
+    main = FunctionBuilder(name)
     loops = _BUILDERS[spec.role](main, spec) or []
     return [*(part.proto for loop in loops for part in (loop.condition, loop.body)), main.proto]
 
@@ -74,7 +74,7 @@ def _stored_pieces(shape: BufferShape) -> list[int]:
     return [n for n in numbers if shape.has_first_matrices or n not in first_inputs]
 
 
-def _cells(f: Function, shape: BufferShape, params: Wire) -> list[dict[str, Wire]]:
+def _cells(f: FunctionBuilder, shape: BufferShape, params: Wire) -> list[dict[str, Wire]]:
     """Each cell's parts of the buffer, still flat."""
     rows, count = shape.gate_rows, shape.num_layers * shape.directions
     sizes = {}
@@ -94,7 +94,7 @@ def _cells(f: Function, shape: BufferShape, params: Wire) -> list[dict[str, Wire
 
 
 def _cell_values(
-    f: Function, spec: Spec, parts: dict[str, Wire], layer: int, dtype: int
+    f: FunctionBuilder, spec: CudnnSpec, parts: dict[str, Wire], layer: int, dtype: int
 ) -> dict[str, Wire]:
     """One cell's weights as its loop takes them."""
     shape, bw, br = spec.shape, parts["bw"], parts["br"]
@@ -109,23 +109,23 @@ def _cell_values(
     return values | {"bias": bw if shape.cell == "gru" else f.op("AddV2", bw, br), "br": br}
 
 
-def _size_arguments(f: Function) -> None:
+def _size_arguments(f: FunctionBuilder) -> None:
     for name in ("num_layers", "num_units", "input_size"):
         f.argument(name, INT32)
 
 
-def _size(f: Function, spec: Spec) -> None:
+def _size(f: FunctionBuilder, spec: CudnnSpec) -> None:
     _size_arguments(f)
     f.result("params_size", f.constant([packed_size(spec.shape)], spec.dtype))
 
 
-def _pack(f: Function, spec: Spec) -> None:
+def _pack(f: FunctionBuilder, spec: CudnnSpec) -> None:
     _size_arguments(f)
     pieces = [f.argument(f"piece_{n}", spec.dtype) for n, _ in enumerate(_pieces(spec.shape))]
     f.result("params", f.join([f.reshape(pieces[n], -1) for n in _stored_pieces(spec.shape)], 0))
 
 
-def _unpack(f: Function, spec: Spec) -> None:
+def _unpack(f: FunctionBuilder, spec: CudnnSpec) -> None:
     _size_arguments(f)
     shapes, stored = _pieces(spec.shape), _stored_pieces(spec.shape)
     cuts = f.split(f.argument("params", spec.dtype), [math.prod(shapes[n]) for n in stored], 0)
@@ -136,7 +136,7 @@ def _unpack(f: Function, spec: Spec) -> None:
         f.result(f"piece_{number}", f.reshape(piece, *shape))
 
 
-def _gradient(f: Function, spec: Spec) -> None:
+def _gradient(f: FunctionBuilder, spec: CudnnSpec) -> None:
     """Inside a function, where callers depend on its results, a gradient fails if it is run."""
     inputs = {name: f.argument(name, spec.dtype) for name in ("input", "input_h", "input_c")}
     inputs["params"] = f.argument("params", spec.dtype)
@@ -151,7 +151,7 @@ def _gradient(f: Function, spec: Spec) -> None:
         f.proto.node_def[-1].input.append(f"^{check.name}")
 
 
-def _run(f: Function, spec: Spec) -> list[Loop]:
+def _run(f: FunctionBuilder, spec: CudnnSpec) -> list[CountedLoop]:
     shape = spec.shape
     # As in cuDNN, half precision is only for storage.
     dtype = spec.dtype if DTYPES[spec.dtype].itemsize > 2 else FLOAT32
@@ -206,7 +206,7 @@ def _state_widths(shape: BufferShape) -> dict[str, int]:
 
 
 def _collect(
-    f: Function, loop: Loop, count: Wire, values: dict[str, Wire], backwards: bool
+    f: FunctionBuilder, loop: CountedLoop, count: Wire, values: dict[str, Wire], backwards: bool
 ) -> dict[str, Wire]:
     """Runs a loop that appends to `y`. That starts with a spare row: TFLite fails on no rows."""
     found = f.loop(loop, count, {**values, "y": f.op("ExpandDims", values["h"], 0)})
@@ -214,7 +214,7 @@ def _collect(
     return found | {"y": f.op("StridedSlice", found["y"], [1], [-1], [1], **bounds)}
 
 
-def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
+def _loops(owner: str, spec: CudnnSpec, dtype: int, cell: int) -> tuple[CountedLoop, CountedLoop]:
     """An inner loop over the steps of one run, and an outer loop over the runs.
 
     TFLite's built-in ops have no list of free size, so each output is appended to a tensor, which
@@ -243,8 +243,8 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     }
     if masked:
         of_run["live"], of_sequence["lengths"] = (BOOL, (-1, -1, 1)), (INT32, (-1,))
-    inner = Loop(owner, f"cell{cell}_step", common | of_run)
-    outer = Loop(owner, f"cell{cell}_run", common | of_sequence)
+    inner = CountedLoop(owner, f"cell{cell}_step", common | of_run)
+    outer = CountedLoop(owner, f"cell{cell}_run", common | of_sequence)
     order = -1 if backwards else 1
 
     f, now = inner.body, inner.wires
@@ -273,12 +273,14 @@ def _loops(owner: str, spec: Spec, dtype: int, cell: int) -> tuple[Loop, Loop]:
     return inner, outer
 
 
-def _live(f: Function, times: Wire, lengths: Wire) -> Wire:
+def _live(f: FunctionBuilder, times: Wire, lengths: Wire) -> Wire:
     """(time, batch, 1): whether a step lies within its row's length."""
     return f.op("Less", f.reshape(times, -1, 1, 1), f.reshape(lengths, 1, -1, 1))
 
 
-def _step(f: Function, spec: Spec, driven: Wire, now: dict[str, Wire]) -> dict[str, Wire]:
+def _step(
+    f: FunctionBuilder, spec: CudnnSpec, driven: Wire, now: dict[str, Wire]
+) -> dict[str, Wire]:
     cell = spec.shape.cell
     letters = (MIOPEN if spec.miopen else Layout()).gates(cell)
 
@@ -301,7 +303,7 @@ def _step(f: Function, spec: Spec, driven: Wire, now: dict[str, Wire]) -> dict[s
     return {"h": f.op("MatMul", h, now["projection"]) if "projection" in now else h, "c": c}
 
 
-_BUILDERS: dict[Role, Callable[[Function, Spec], list[Loop] | None]] = {
+_BUILDERS: dict[Role, Callable[[FunctionBuilder, CudnnSpec], list[CountedLoop] | None]] = {
     "run": _run,
     "size": _size,
     "pack": _pack,

@@ -17,7 +17,7 @@ import numpy as np
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.read import cells as keras
+from cudnn_convert.frameworks.keras.read import cells
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.read import objects
 from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES, read_metadata
@@ -39,7 +39,7 @@ def plain_layers(document: TensorFlowFile) -> PlainLayers | None:
     """None if the model has no CuDNN layer."""
     if document.files.form != "SavedModel" or not (document.objects and document.bundle):
         return None
-    editor = _Editor(document)
+    editor = _ObjectEditor(document)
     layers = [n for n, entry in editor.entries.items() if entry.get("class_name") in PLAIN_CLASSES]
     if not layers:
         return None
@@ -48,7 +48,7 @@ def plain_layers(document: TensorFlowFile) -> PlainLayers | None:
     return editor.finish()
 
 
-class _Editor:
+class _ObjectEditor:
     """The SavedModel and its checkpoint each have the objects, under the same numbers."""
 
     def __init__(self, document: TensorFlowFile) -> None:
@@ -70,15 +70,15 @@ class _Editor:
         if "recurrent_kernel" not in children:  # the unbuilt pattern inside a Bidirectional
             return
         entry = self.entries[layer]
-        if any(children.get(role) not in self.keys for role in keras.ROLES):
+        if any(children.get(role) not in self.keys for role in cells.ROLES):
             raise Refused(f"the CuDNN layer {entry.get('name')} lacks one of its variables")
-        old = [self.variables[self.keys[children[role]]] for role in keras.ROLES]
-        stack = keras.read_layer(str(entry.get("name")), [old], Facts().about(""), keras.TF_2)
+        old = [self.variables[self.keys[children[role]]] for role in cells.ROLES]
+        stack = cells.read_layer(str(entry.get("name")), [old], Facts().about(""), cells.TF_2)
         cell = self._add_object(layer, "cell", _LAYER)
         self._describe_cell(cell, layer, stack.cell, stack.shape.hidden_size)
         holder = self._add_object(layer, objects.CUDNN_WEIGHTS, "_generic_user_object")
-        new = keras.store_cell(stack, stack.layers[0][0], "gemm")
-        for role, tensor in zip(keras.ROLES, new, strict=True):
+        new = cells.store_cell(stack, stack.layers[0][0], "gemm")
+        for role, tensor in zip(cells.ROLES, new, strict=True):
             self._add_variable(cell, role, children[role], tensor)
             for graph in (self.saved, self.stored):
                 edges = graph.nodes[layer].children
@@ -133,7 +133,9 @@ class _Editor:
             plain = json.loads(json.dumps(entry), object_hook=_plain_config)
             if plain != json.loads(self.holders[number].metadata or "null"):
                 self.holders[number].metadata = json.dumps(plain)
-        self.variables[objects.KEY] = Tensor.of(np.array(self.stored.SerializeToString(), object))
+        self.variables[objects.OBJECT_GRAPH_KEY] = Tensor.of(
+            np.array(self.stored.SerializeToString(), object)
+        )
         return PlainLayers(self.saved, self.metadata, self.variables)
 
 
@@ -146,5 +148,5 @@ def _plain_config(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(class_name: str) -> dict[str, Any]:
-    own = keras.CUDNN_SETTINGS.items()
+    own = cells.CUDNN_SETTINGS.items()
     return {key: value for key, value in own if class_name == "GRU" or key != "reset_after"}

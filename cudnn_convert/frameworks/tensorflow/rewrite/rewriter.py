@@ -261,7 +261,11 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     kept = {key: tensor.astype(options.dtype) for key, tensor in kept.items()}
     if job == "variables" and before.bundle:
         strings = before.bundle.strings().items()
-        kept |= {key: text for key, text in strings if key not in (objects.KEY, EQUATIONS_KEY)}
+        kept |= {
+            key: text
+            for key, text in strings
+            if key not in (objects.OBJECT_GRAPH_KEY, EQUATIONS_KEY)
+        }
     _compare_variables(kept, after)
 
 

@@ -80,7 +80,7 @@ def rewritten_variables(
         strings[EQUATIONS_KEY] = Tensor.of(np.array(names, object))
     if graph:
         _forget_missing(graph, tensors.keys() | strings.keys())
-        strings[objects.KEY] = Tensor.of(np.array(graph.SerializeToString(), object))
+        strings[objects.OBJECT_GRAPH_KEY] = Tensor.of(np.array(graph.SerializeToString(), object))
     return tensors | strings, written
 
 

@@ -29,8 +29,8 @@ from cudnn_convert.frameworks.tensorflow.read.endpoints import bare_endpoints, s
 from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
 from cudnn_convert.frameworks.tensorflow.read.graph import (
     VARIABLES,
+    Edge,
     Op,
-    Value,
     functions_named_by,
     origin,
     producer_name,
@@ -87,7 +87,7 @@ def run_model(
     names, values = {node.name for node in nodes}, {}
     for op in document.graph.ops:
         if op.kind in VARIABLES and op.home == (number, "") and op.name in names:
-            if (tensor := document.weights.fold(Value(op))) is None:
+            if (tensor := document.weights.fold(Edge(op))) is None:
                 raise Refused(f"the variable {op.name} is not stored whole in the checkpoint")
             values[op.name] = tensor.load()
     fed = {name: value for name, value in feeds.items() if producer_name(name) in names}
@@ -143,7 +143,7 @@ def _run_op(document: TensorFlowFile, op: Op, x: Array) -> Array:
             node.attr[name].CopyFrom(source.node.attr[name])
         return str(node.name)
 
-    def lifted(value: Value) -> str:
+    def lifted(value: Edge) -> str:
         source, port = origin(value)
         if source not in names:
             key = document.weights.keys.get(source)
