@@ -37,18 +37,21 @@ def input_shapes(path):
 @pytest.mark.parametrize("name", RECORDED)
 def test_recorded_outputs(name, tmp_path):
     recorded = case(f"keras/{name}")
-    cudnn_convert.convert(recorded.entry, tmp_path / "model.onnx", facts=recorded.facts)
+    report = cudnn_convert.convert(recorded.entry, tmp_path / "model.onnx", facts=recorded.facts)
     xs, ys = (
         [recorded.probes[key] for key in sorted(recorded.probes) if key.startswith(f"model.{side}")]
         for side in "xy"
     )
-    for found, expected in zip(run_onnx(tmp_path / "model.onnx", *xs), ys, strict=True):
-        assert_close(found, expected, recorded.tolerance)
+    for state in report.states:  # of a stateful layer, which the recording starts from zeros
+        cells, _, size = state.shape
+        xs.append(np.zeros((cells, len(xs[0]), size), "float32"))
     _, model = to_module(recorded.entry, tmp_path, facts=recorded.facts)
     dtype = "float64" if name == "float64" else "float32"
-    xs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in xs]
-    for found, expected in zip(run_module(model, *xs), ys, strict=True):
-        assert_close(found, expected, recorded.tolerance)
+    widened = [x.astype(dtype) if x.dtype.kind == "f" else x for x in xs]
+    for outputs in (run_onnx(tmp_path / "model.onnx", *xs), run_module(model, *widened)):
+        assert len(outputs) == len(ys) + len(report.states)
+        for found, expected in zip(outputs, ys, strict=False):
+            assert_close(found, expected, recorded.tolerance)
 
 
 @pytest.mark.parametrize(
