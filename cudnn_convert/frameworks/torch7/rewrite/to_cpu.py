@@ -84,7 +84,8 @@ def _replace_stacks(document: Torch7File, edits: Edits, choose: Callable[[DType]
             if site.left_h:
                 message = (
                     "it goes on from the state that its last call left, for a batch of "
-                    f"{site.left_h.shape[1]}; call forget() to start from zeros, with any batch"
+                    f"{site.left_h.shape[1]}; after forget(), or a switch between training() and "
+                    "evaluate(), it starts from zeros and takes any batch"
                 )
                 edits.notes.append(Note("changed", stack.name, message))
         builder.notes.clear()
