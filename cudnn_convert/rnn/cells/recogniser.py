@@ -76,7 +76,8 @@ class Recogniser:
         self, translate: Callable[[Any], Term], identify: Callable[[Any], Any] = lambda value: value
     ) -> None:
         """Two gates read the same x or h if `identify` gives the same for both values."""
-        self._translate, self._identify = cache(translate), identify
+        self._term = cache(lambda value: value if isinstance(value, Term) else translate(value))
+        self._identify, self._gate = cache(identify), cache(self._read_gate)
 
     def steps(self, output: Any) -> Iterator[CellStep]:
         """Each way to read a value as a cell's new h.
@@ -100,13 +101,16 @@ class Recogniser:
         """h = o * act(c), c = clip(f * old_c + i * act(g))"""
         for o, squashed in self._pairs(h, "multiply"):
             function, c = self._activation(squashed)
+            if not (output_gate := self._peeping_gate(o, c)) or not output_gate.products:
+                continue
             clip = next((line for line in self._lines(c) if line.only_clips), None)
             for kept, added in self._pairs(clip.x if clip else c, "add"):
                 factors = (self._pairs(value, "multiply") for value in (kept, added))
                 for (f, old_c), (i, g) in itertools.product(*factors):
-                    peeped = ((i, old_c), (f, old_c), (g, None), (o, c))
+                    peeped = ((i, old_c), (f, old_c), (g, None))
                     sums = [total for pair in peeped if (total := self._peeping_gate(*pair))]
-                    if len(sums) == 4 and sums[2].function == function:
+                    if len(sums) == 3 and sums[2].function == function:
+                        sums.append(output_gate)
                         variant = Variant(cell_clip=clip.high if clip else None)
                         for step in self._read("lstm", sums, sums[2], (h, c), variant):
                             yield replace(step, previous=(*step.previous, old_c))
@@ -193,9 +197,10 @@ class Recogniser:
         h: Any = None,
     ) -> Iterator[CellStep]:
         """The steps in which all gates take the same x and h. Only a GRU knows its h already."""
+        products = [self._two_products(total) for total in sums]
         functions = {total.function for total in sums if total is not candidate}
         slopes = {total.function[1] for total in sums} - {0.0}
-        if len(functions) > 1 or len(slopes) > 1:
+        if len(functions) > 1 or len(slopes) > 1 or not all(products):
             return
         name = candidate.function[0]
         variant = replace(
@@ -204,10 +209,7 @@ class Recogniser:
             recurrent_activation=functions.pop()[0] if functions else "sigmoid",
             hard_sigmoid_slope=slopes.pop() if slopes else 0.2,
         )
-        products = [self._two_products(total) for total in sums]
         nodes = tuple(dict.fromkeys(product.node for pair in products for product in pair))
-        if not all(products):
-            return
         readings = [products[-1]] if h is not None else [products[-1], products[-1][::-1]]
         for x, state in ((first.operand, second.operand) for first, second in readings):
             expected = [self._identify(x), self._identify(state)]
@@ -232,7 +234,7 @@ class Recogniser:
         ]
         return [halves[0], halves[1]._replace(biases=())] if halves else []
 
-    def _gate(self, value: Any) -> _Sum | None:
+    def _read_gate(self, value: Any) -> _Sum | None:
         function, argument = self._activation(value)
         total = self._sum(argument)
         return total and replace(total, function=function)
@@ -246,9 +248,9 @@ class Recogniser:
             value, cuts = pending.pop()
             term = self._term(value)
             biases: tuple[Part, ...] = ()
-            for first, second in self._pairs(value, "add"):
-                product, bias = self._term(first), self._term(second)
-                if product.kind == "product" and bias.kind == "constant" and bias.part:
+            if term.kind == "add" and len(term.operands) == 2:
+                bias, product = sorted(map(self._term, term.operands), key=lambda each: each.kind)
+                if (bias.kind, product.kind) == ("constant", "product") and bias.part:
                     term, biases = product, (bias.part._replace(cuts=cuts),)
             if term.kind == "add":
                 pending += [(operand, cuts) for operand in reversed(term.operands)]
@@ -317,9 +319,6 @@ class Recogniser:
             return []
         a, b = term.operands
         return [(a, b), (b, a)] if kind in ("add", "multiply") else [(a, b)]
-
-    def _term(self, value: Any) -> Term:
-        return value if isinstance(value, Term) else self._translate(value)
 
 
 def _is_about(found: float, expected: float) -> bool:

@@ -52,8 +52,13 @@ def find_steps(
     recogniser = Recogniser(partial(_term, weights))
     outputs = (Ref(node) for node in reversed(nodes) if not passed_through(node))
     readings: dict[frozenset[SymbolNode], list[CellStep]] = defaultdict(list)
+    gates: set[SymbolNode] = set()
     for output in outputs:
         for step in recogniser.steps(output):
+            if len(step.equations.gates) > 1:
+                gates.update(step.products)
+            elif not gates.isdisjoint(step.products):  # a gate alone looks like a plain cell
+                break
             readings[frozenset(step.products)].append(step)
     steps = [step for group in readings.values() for step in group]
     made = {(step.equations, step.states) for step in steps}
