@@ -10,7 +10,7 @@ import pytest
 import cudnn_convert
 from cudnn_convert.containers.probe import Probe
 from cudnn_convert.errors import ConvertError, Refused, UnreadableSource
-from cudnn_convert.frameworks.tensorflow import recognise
+from cudnn_convert.frameworks.tensorflow import TENSORFLOW
 from tests.cases import assert_recorded_outputs, case, cases
 from tests.frameworks.tensorflow.graphs import read_graph
 
@@ -39,7 +39,7 @@ def test_a_saved_model_by_its_graph(tmp_path):
 def test_no_other_format_is_claimed():
     others = [found for found in cases() if found.folder.parent.name[:2] not in ("te", "tf")]
     assert others
-    assert not [str(found) for found in others if recognise(Probe(found.entry))]
+    assert not [str(found) for found in others if TENSORFLOW.recognise(Probe(found.entry))]
 
 
 def test_detection_does_not_import_tensorflow():
