@@ -109,10 +109,11 @@ def run_in_torch(state, stack, x):
     return y.numpy()
 
 
-def assert_recorded_outputs(recorded, source, scratch, facts=None, **options):
+def assert_recorded_outputs(recorded, source, scratch, facts=None, names=None, **options):
     """Exports `source` to safetensors; torch.nn must give each of the case's recorded outputs.
 
     Stacks are matched by name. A case's only stack may have become a run of stacks, or two halves.
+    `names` are those in `source`, if they are not the recorded ones.
     """
     from safetensors.torch import load_file
 
@@ -122,16 +123,16 @@ def assert_recorded_outputs(recorded, source, scratch, facts=None, **options):
     facts = recorded.facts if facts is None else facts
     report = cudnn_convert.convert(source, path, facts=facts, force=True, **options)
     state = load_file(path)
-    for index, stacks in enumerate(_by_recorded_name(recorded, report.stacks)):
+    names = names or [stack["name"] for stack in recorded.stacks]
+    for index, stacks in enumerate(_by_name(names, report.stacks)):
         x, y = recorded.probe(index)
         errors = [error(output, y) for output in _outputs(state, stacks, x)]
-        assert min(errors, default=np.inf) <= recorded.tolerance, recorded.stacks[index]["name"]
+        assert min(errors, default=np.inf) <= recorded.tolerance, names[index]
     return report
 
 
-def _by_recorded_name(recorded, stacks):
+def _by_name(names, stacks):
     """For each recorded stack, those that it has become."""
-    names = [stack["name"] for stack in recorded.stacks]
     if len(names) == 1:
         return [stacks]
     # TensorFlow puts the model's name before a layer's, and may number it.

@@ -25,7 +25,9 @@ def test_torch_gives_the_recorded_outputs(recorded, tmp_path):
 )
 def test_what_cntk_itself_converted_is_read(source, tmp_path):
     recorded = case(f"cntk/{source.parent.name}")
-    report = assert_recorded_outputs(recorded, source, tmp_path)
+    # CNTK's converter names every use of a shared parameter after the first.
+    names = ["left", "left_1"] if source.parent.name == "shared_parameter" else None
+    report = assert_recorded_outputs(recorded, source, tmp_path, names=names)
     assert len(report.stacks) == len(recorded.stacks)
 
 
