@@ -11,7 +11,16 @@ from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.graph import functional, layers, masks, shaping, windows
 from cudnn_convert.graph.native import native_stack
-from cudnn_convert.graph.nodes import Dims, RecurrentInputs, ShapeError, Unsupported, Value
+from cudnn_convert.graph.nodes import (
+    Dims,
+    Node,
+    Primitive,
+    RecurrentInputs,
+    ShapeError,
+    Unsupported,
+    Value,
+    all_nodes,
+)
 from cudnn_convert.graph.stepwise import stepwise_stack
 
 
@@ -55,6 +64,27 @@ def pack_steps(x: Value, mask: Value) -> tuple[Value, Value]:
 
 def unpack_steps(layer: layers.UnpackSteps, y: Value, mask: Value, before: Value | None) -> Value:
     return y.graph.call(layer, [y, mask, before], lambda: [masks.unpack(layer, y, mask, before)])[0]
+
+
+def call_again(old: Node, layer: layers.Layer, inputs: Sequence[Value | None]) -> None:
+    """Adds a call of a recurrent or a mask's layer that takes the place of an old one."""
+    x, second, *rest = inputs
+    assert x
+    if isinstance(layer, layers.Recurrent):
+        apply_recurrent(layer, RecurrentInputs.of(inputs, layer.stack))
+    elif second and isinstance(layer, layers.UnpackSteps):
+        unpack_steps(layer, x, second, *rest)
+    elif second:
+        pack_steps(x, second)
+    new = x.graph.nodes[-1]
+    for cell, before in zip(_cells(new), _cells(old), strict=False):
+        cell.name = before.name
+    for y, same in zip(new.outputs, old.outputs, strict=True):
+        x.graph.nodes.append(Primitive([y], [same], old.scope, "Identity"))
+
+
+def _cells(call: Node) -> list[Primitive]:
+    return [node for node in all_nodes([call]) if isinstance(node, Primitive) and node.stack]
 
 
 def placeholder(

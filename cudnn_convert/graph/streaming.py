@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.graph import shaping
-from cudnn_convert.graph.expansions import apply_recurrent, unpack_steps
+from cudnn_convert.graph.expansions import call_again
+from cudnn_convert.graph.free_time import free_time
 from cudnn_convert.graph.layers import Recurrent, UnpackSteps
 from cudnn_convert.graph.nodes import (
     Dims,
@@ -28,8 +29,11 @@ from cudnn_convert.graph.tracing import Graph, State
 WITHOUT_STREAMING = "Leave out --streaming to convert it for whole sequences"
 
 
-def stream(graph: Graph) -> TimeFlow:
-    """Gives states to every recurrence over time, so that chunks give what one call would."""
+def stream(graph: Graph, keep_length: bool = False) -> TimeFlow:
+    """Gives states to every recurrence over time, so that chunks give what one call would.
+
+    A time axis of fixed length is freed, unless `keep_length` is set.
+    """
     flow = follow_time(graph)
     if flow.obstacles:
         layer, cause = flow.obstacles[0]
@@ -38,6 +42,8 @@ def stream(graph: Graph) -> TimeFlow:
         )
     if not flow.recurrences:
         raise Refused(f"--streaming: the model has no recurrent layer. {WITHOUT_STREAMING}")
+    if not keep_length and free_time(graph, flow):
+        flow = follow_time(graph)
     _StateAdder(graph, flow.recurrences, _repeating_outputs(graph, flow)).run()
     return flow
 
@@ -125,17 +131,15 @@ class _StateAdder:
             c_input, c = self._start(f"{stack.name}_c", [batch, stack.shape.hidden_size], own_c)
         # A native node folds the projection away, and with it the state that follows it.
         layer = replace(layer, needs_loop=layer.needs_loop or bool(stack.shape.proj_size))
-        result = apply_recurrent(layer, old._replace(h=h, c=c))
-        for new, before in zip(_cells(self.graph.nodes[-1]), _cells(node), strict=False):
-            new.name = before.name
-        self._stand_for(node.outputs, [result.y, *result.h, *result.c])
+        call_again(node, layer, old._replace(h=h, c=c).flat())
         for direction in range(stack.shape.directions):
             cell = direction - stack.shape.directions
             key = node.outputs[0].name, stack.runs_backwards(direction)
             self._starts[key] = own_h[cell], h[cell]
-        self._finish(h_input, result.h, own_h)
+        finals = node.outputs[1:]
+        self._finish(h_input, finals[: len(h)], own_h)
         if c_input:
-            self._finish(c_input, result.c, own_c)
+            self._finish(c_input, finals[len(h) :], own_c)
 
     def _loop(self, loop: Loop) -> None:
         count, starts, added = loop.state_count, [], []
@@ -154,14 +158,13 @@ class _StateAdder:
         """Before a chunk's first unmasked step, the latest output is the h that it starts from."""
         y, mask, before = node.inputs
         assert y
-        assert mask
         cut = self._makers.get(y.name)  # of one direction from both
         whole = next(cut.used_values()) if cut and cut.kind == "Slice" else y
         old, new = self._starts.get((whole.name, layer.backwards), (None, None))
         is_start = self._unless_zero(before) is old
         repeats_start = new and is_start and (before or node in self.repeating)
         if repeats_start:
-            self._stand_for(node.outputs, [unpack_steps(layer, y, mask, new)])
+            call_again(node, layer, [y, mask, new])
         elif node in self.repeating:
             raise Refused(
                 f"--streaming: {node.scope.path} repeats its latest output at masked steps, and "
@@ -182,17 +185,9 @@ class _StateAdder:
         rows = [final - x if x else final for final, x in zip(finals, own, strict=True)]
         self._finals.append((state, shaping.concat([shaping.unsqueeze(x, 0) for x in rows], 0)))
 
-    def _stand_for(self, old: Iterable[Value], new: Iterable[Value]) -> None:
-        pairs = zip(old, new, strict=True)
-        self.graph.nodes += [Primitive([b], [a], self.graph.current, "Identity") for a, b in pairs]
-
     def _unless_zero(self, state: Value | None) -> Value | None:
         source = state
         while source and (maker := self._makers.get(source.name)) and maker.kind in MOVING:
             source = maker.inputs[0]
         is_zero = source in self.graph.literals and not self.graph.literals[source].any()
         return None if is_zero else state
-
-
-def _cells(call: Node) -> list[Primitive]:
-    return [node for node in all_nodes([call]) if isinstance(node, Primitive) and node.stack]

@@ -55,6 +55,10 @@ class TimeFlow:
             elif isinstance(timing, Steps) and timing.holds != "data":
                 self.obstacles.append((y.name, USES_POSITION))
 
+    @property
+    def has_repeated_constants(self) -> bool:
+        return self._rules.has_repeated_constants
+
     def of(self, value: Value | None) -> Timing | None:
         return self._rules.of(value)
 

@@ -85,6 +85,8 @@ class TimeRules:
         self.timings: dict[str, Timing] = {}
         """By the value's name, which its aliases share."""
         self.makers: dict[str, Primitive] = {}
+        self.has_repeated_constants = False
+        """Whether a constant has the length of time, and the same numbers at every step."""
         self._literals = {value.name: array for value, array in literals.items()}
 
     def of(self, value: Value | None) -> Timing | None:
@@ -130,6 +132,7 @@ class TimeRules:
         """A value without a time axis meets one on this axis, so it must not vary along it."""
         if axis < 0 or value.dims[axis] == 1:
             return
+        self.has_repeated_constants = True
         array, maker = self._literals.get(value.name), self.makers.get(value.name)
         if array is not None and (array == array.take([0], axis)).all():
             return

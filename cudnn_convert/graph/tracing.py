@@ -62,12 +62,12 @@ class Graph:
     def scope(self, path: str, trainable: bool = True) -> Iterator[None]:
         """Attributes the nodes and weights that are added meanwhile to a layer of the source."""
         frozen = not (trainable and self.current.trainable)
-        with self._within(replace(self.current, path=path, trainable=not frozen)):
+        with self.within(replace(self.current, path=path, trainable=not frozen)):
             yield
 
     @contextmanager
     def nested_model(self, path: str) -> Iterator[None]:
-        with self._within(replace(self.current, models=(*self.current.models, ModelCall(path)))):
+        with self.within(replace(self.current, models=(*self.current.models, ModelCall(path)))):
             yield
 
     @contextmanager
@@ -177,7 +177,7 @@ class Graph:
         return self.call(Activation("linear"), [x], lambda: [x])[0]
 
     @contextmanager
-    def _within(self, scope: Scope) -> Iterator[None]:
+    def within(self, scope: Scope) -> Iterator[None]:
         outer, self.current = self.current, scope
         try:
             yield

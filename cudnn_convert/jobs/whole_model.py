@@ -54,7 +54,10 @@ def _write(
         with reading(source.path):
             graph = build(source, replace(options, graph_dtype=dtype))
         graph.check_complete()
-        graph.time_flow = stream(graph) if options.streaming else keep_states(graph)
+        if options.streaming:
+            graph.time_flow = stream(graph, keep_length=bool(options.input_shapes))
+        else:
+            graph.time_flow = keep_states(graph)
         return graph
 
     graph = built(writer.graph_dtype(source, options))

@@ -41,7 +41,7 @@ def streamed(tmp_path):
         builder.time_flow, checked, path = stream(builder), [], tmp_path / "model.onnx"
         write_model(builder, path, builder.options)
         check_whole_model(builder, REFERENCE, path, checked)
-        assert ("streaming" in checked) == (builder.inputs[0].shape[0] is None)
+        assert "streaming" in checked
         states = [np.zeros([n or 3 for n in state.input.shape]) for state in builder.states]
         found = []
         for chunk in chunks:
@@ -80,9 +80,19 @@ def test_steps_that_are_merged_with_the_batch(time, batch, batch_first, streamed
     port = shaping.swap(port, 0, 1) if batch_first else port
     y = builder.stack(stack, functional.per_step(port, lambda x: x * 2), batch_first=batch_first).y
     x = sequence(4)
-    (ys,) = streamed(builder, [functional.softmax(shaping.regroup(y, 0, 2))], [x[:3]], [x[3:]])
-    ys = [y.reshape(3, 3, 4).swapaxes(0, batch_first) for y in ys]
+    (ys,) = streamed(builder, [functional.softmax(shaping.regroup(y, 0, 2))], [x[:2]], [x[2:]])
+    ys = [y.reshape(3, -1, 4).swapaxes(0, 1) if batch_first else y.reshape(-1, 3, 4) for y in ys]
     assert_close(np.concatenate(ys), torch.tensor(output_of(GRU, x * 2)).softmax(-1).numpy())
+
+
+@pytest.mark.parametrize("batch", ["batch", 3])
+def test_a_fixed_length_is_freed_where_sizes_and_indices_hold_it(batch, streamed):
+    builder, stack, port = started(time=5, batch=batch)
+    y = shaping.reshape(shaping.cut(builder.stack(stack, port).y, 0, 0, 5), [5, -1, 4])
+    x = sequence(4)
+    outputs = [y, shaping.select(y, 0, 4), shaping.cut(y, 0, 4, 5)]
+    ys, picked, cut = streamed(builder, outputs, [x[:2]], [x[2:]])
+    assert_close(np.concatenate([*ys, [picked[-1]], cut[-1]]), output_of(GRU, x)[[*range(6), 5, 5]])
 
 
 def test_a_loop_of_any_kind(streamed):
