@@ -62,7 +62,12 @@ class StepCount:
     """Whether they are that length itself."""
 
 
-Timing: TypeAlias = Steps | Latest | StepCount
+@dataclass(frozen=True)
+class MaskSum:
+    """How many of each row's steps are unmasked in this chunk. It may only serve as lengths."""
+
+
+Timing: TypeAlias = Steps | Latest | StepCount | MaskSum
 """A value without one is the same for every chunk."""
 
 MOVING = frozenset({"Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Expand", "Transpose"})
@@ -73,6 +78,7 @@ _ELEMENTWISE = frozenset(
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where
     Xor""".split()  # noqa: SIM905
 )
+REDUCES = "it pools or reduces over time"
 USES_LAST_STEP = "it uses the last step at earlier ones"
 USES_LENGTH = "it computes with the number of steps"
 USES_POSITION = "it treats steps differently by their position"
@@ -98,6 +104,12 @@ class TimeRules:
         array = self._literals.get(value.name) if value else None
         return None if array is None else array.ravel().tolist()
 
+    def unmoved(self, value: Value) -> Value:
+        """What it was before any casts and changes of shape."""
+        while (maker := self.makers.get(value.name)) and maker.kind in MOVING:
+            value = next(maker.used_values())
+        return value
+
     def apply(self, node: Primitive) -> Timing | None:
         self.makers[node.outputs[0].name] = node
         found = [timing for timing in map(self.of, node.inputs) if timing]
@@ -106,6 +118,10 @@ class TimeRules:
             return None
         if node.kind == "Shape":
             return _shape(node, steps[0]) if steps else None
+        if MaskSum() in found:
+            if node.kind not in MOVING or found[1:]:
+                raise LooksAcrossTime(REDUCES)
+            return MaskSum()
         if node.kind == "Gather" and self._takes_last_step(node):
             return Latest()
         if any(isinstance(timing, StepCount) for timing in found):
@@ -164,8 +180,7 @@ class TimeRules:
             return False
         if steps.axis != _axis(gather, table, 0):
             return False
-        while (maker := self.makers.get(index.name)) and maker.kind in MOVING:
-            index = next(maker.used_values())
+        maker = self.makers.get(self.unmoved(index).name)
         if maker and maker.kind == "Sub":
             return self.of(maker.inputs[0]) == StepCount() and self.constant(maker, 1) == [1]
         return self.constant(gather, 1) in ([-1], [(table.shape[steps.axis] or 0) - 1])
@@ -311,7 +326,7 @@ def _reduce(rules: TimeRules, node: Primitive, x: Value, steps: Steps) -> Timing
     given = node.attributes.get("axes") or rules.constant(node, 1) or range(x.rank)
     axes = [_axis(node, x, 0)] if node.kind.startswith("Arg") else [a % x.rank for a in given]
     if steps.axis in axes:
-        raise LooksAcrossTime("it pools or reduces over time")
+        raise LooksAcrossTime(REDUCES)
     return steps if node.attributes.get("keepdims", 1) else _without(steps, axes)
 
 

@@ -60,6 +60,13 @@ def test_a_recorded_model_that_takes_the_last_step(chunked):
     }
 
 
+@pytest.mark.parametrize("name", ["lstm", "masked_sequence"])
+def test_a_saved_model_of_a_fixed_length(name, chunked):
+    recorded = case(f"tf2export/{name}")
+    _, found = chunked(recorded.entry, np.split(recorded.probes["model.x"], [4], 1), streaming=True)
+    assert_close(np.concatenate(found, 1), recorded.probes["model.y"])
+
+
 def test_a_bare_stack(chunked, tmp_path):
     module, x = torch.nn.LSTM(4, 5, 3), sequence(4)
     np.savez(tmp_path / "weights.npz", **arrays_of(module))

@@ -172,5 +172,6 @@ def _check_side_effects(translator: Translator, ends: ModelEnds) -> None:
     if any(
         op.kind == "Assert" and "cuDNN" in str(op.source(1).op.node) for op in ops if op.inputs[1:]
     ):
+        translator.graph.padding_comes_last = True
         message = "as on the GPU, padding must come last. Keras checks that; this model does not"
         translator.graph.notes.append(Note("caution", "", message))
