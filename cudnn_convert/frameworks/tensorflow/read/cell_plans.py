@@ -243,5 +243,5 @@ class NamePlanner(_StackPlanner):
     def _wrapped(self, cells: list[NamedCell]) -> bool:
         """Highway and projection wrappers keep their variables in a layer's numbered scope."""
         scopes = (re.match(r".*[Cc]ell_?(?=[0-9]+/)", cell.scope) for cell in cells)
-        prefixes, own = tuple(found[0] for found in scopes if found), set(self.group.names)
-        return any(name.startswith(prefixes) and name not in own for name in self.finder.named)
+        prefixes, own = {found[0] for found in scopes if found}, set(self.group.names)
+        return any(not own.issuperset(self.finder.names_under(prefix)) for prefix in prefixes)

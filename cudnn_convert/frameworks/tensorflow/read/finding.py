@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,13 @@ class Finder:
         self.names = {key: name for name, key in document.keys.items()}
         self.steps = StepFinder(document.graph, document.weights)
         self._stack_names: set[str] = set()
+        self._sorted_names = sorted(self.named)
+
+    def names_under(self, prefix: str) -> list[str]:
+        """The weights whose names start so, without a pass over all of them."""
+        names = self._sorted_names
+        stop = bisect_right(names, prefix, key=lambda name: name[: len(prefix)])
+        return names[bisect_left(names, prefix) : stop]
 
     def free_name(self, name: str) -> str:
         name = unique_name(name or "rnn", self._stack_names)

@@ -85,9 +85,12 @@ class KerasStacks:
         """A subclass's own layers, such as layer normalisation, lie deeper in the cell's scope."""
         if self._steps(keys[1]) or not (scope or self.finder.document.objects):
             return
-        prefix = f"{scope}/".lstrip("/")
-        unclaimed = self.finder.document.unclaimed().items()
-        inside = [n for n, tensor in unclaimed if n.startswith(prefix) and is_float(tensor.dtype)]
+        finder, document = self.finder, self.finder.document
+        inside = [
+            name
+            for name in finder.names_under(f"{scope}/".lstrip("/"))
+            if document.keys[name] not in document.claimed and is_float(finder.named[name].dtype)
+        ]
         if extra := [name for name in inside if not _STATES.search(name)]:
             raise Refused(f"{scope} is no standard Keras cell: it also has {listed(extra, 3)}")
 
