@@ -80,6 +80,17 @@ def test_scores_and_random_states_beside_a_model_are_dropped(tmp_path, model):
     assert_equal(found, model.state_dict(prefix="net."))
 
 
+def test_a_plain_dict_of_weights_stays_whatever_its_name(tmp_path, model):
+    parts = {
+        "score": {"W": torch.ones(3, 3), "b": torch.ones(3)},
+        "crf": {"transitions": torch.eye(9), "temperature": torch.ones(1)},
+    }
+    checkpoint = {"net": model.state_dict(), "epoch": 2, "loss": torch.tensor(0.1), **parts}
+    expected = {f"{part}.{key}": t for part in parts for key, t in parts[part].items()}
+    expected |= model.state_dict(prefix="net.")
+    assert_equal(export(saved(tmp_path, checkpoint))[1], expected)
+
+
 def test_whatever_may_be_weights_stays(tmp_path, model):
     average = copy.deepcopy(model)
     shadows = [value.detach() for value in average.parameters()]

@@ -17,6 +17,8 @@ _BOOKKEEPING = re.compile(
     r"acc|accuracy|accuracies)s?(_(states?|state_dict|history|list|log|values))?",
     re.IGNORECASE,
 )
+_HEAD = re.compile(r"(.*_)?(score|metric|loss)", re.IGNORECASE)
+"""These name a number of the training, or a part of the model that has weights."""
 
 
 def training_records(
@@ -36,9 +38,16 @@ def training_records(
     # Averaged weights may be a bare list, which only its shapes give away.
     copies = {path[:-1] for path, tensor in tensors.items() if tensor.shape in matrices}
 
+    # A plain dict with a matrix in it holds weights, and so do the scalars beside that matrix.
+    copies |= {
+        path[:-1]
+        for path, tensor in tensors.items()
+        if tensor.ndim > 1 and (_HEAD.fullmatch(path[0]) or not _is_record(path))
+    }
+
     def is_dropped(path: KeyPath, tensor: Tensor) -> bool:
         if path in in_model:  # a module among the arguments repeats part of the state dict
-            return _is_record(path) and tensor in weights
+            return _is_record(path) and not _HEAD.fullmatch(path[0]) and tensor in weights
         if _ARGUMENTS.fullmatch(path[0]):
             return True
         if len(path) > 1 and path[:-1] in copies:
