@@ -9,7 +9,7 @@ from pathlib import Path
 from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.errors import NoCheckpoint, UnreadableSource
 from cudnn_convert.frameworks import format_named
-from cudnn_convert.frameworks.folders import Found, Listing, list_sources
+from cudnn_convert.frameworks.folders import GLOBAL_STEP, Found, Listing, list_sources
 
 from .terminal import Terminal
 
@@ -18,7 +18,7 @@ def sources_among(
     paths: Sequence[Path], format_name: str | None, ignored: Collection[Path] = ()
 ) -> Listing:
     """A lone file is a source whatever it is, and so is each file that --from speaks of."""
-    listing = list_sources(paths, ignored)
+    listing = list_sources(paths, ignored, GLOBAL_STEP)
     insisted = [
         path for path in listing.skipped if path in paths and (format_name or not paths[1:])
     ]

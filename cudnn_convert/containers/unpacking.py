@@ -30,11 +30,13 @@ def without_ending(name: str) -> str:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Writes the regular files into an empty folder. Links and devices are left out."""
+    """Writes the regular files into an empty folder. Symbolic links and devices are left out."""
     stored, written = archive.stat().st_size, 0
-    for count, (name, member) in enumerate(_members(archive)):
+    for count, (name, member) in enumerate(_members(archive, folder)):
         check_limit(count, _MOST_MEMBERS, f"the number of files in {archive}")
         path = folder / safe_path(name)
+        if path.name.startswith("._"):
+            continue  # macOS's attributes of the file with the rest of that name
         _write(path, b"", "wb")
         while block := member.read(_BLOCK_BYTES):
             written += len(block)
@@ -59,7 +61,7 @@ def _write(path: Path, block: bytes, mode: str) -> None:
         raise EnvironmentFault(f"cannot unpack into TMPDIR: {error.strerror}") from error
 
 
-def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+def _members(archive: Path, folder: Path) -> Iterator[tuple[str, IO[bytes]]]:
     with archive.open("rb") as file:
         head = file.read(8)
     if head.startswith(b"PK"):
@@ -70,7 +72,7 @@ def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
         is_tar = stream.read(_TAR_MARK.stop)[_TAR_MARK] == b"ustar"
         stream.seek(0)
         if is_tar:
-            yield from _tar_members(stream)
+            yield from _tar_members(stream, folder)
             while stream.read(_BLOCK_BYTES):  # the checksum comes after the tar's end
                 check_expansion(stream.tell(), archive.stat().st_size, str(archive))
         else:
@@ -87,10 +89,16 @@ def _zip_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
                     yield info.filename, member
 
 
-def _tar_members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+def _tar_members(stream: IO[bytes], folder: Path) -> Iterator[tuple[str, IO[bytes]]]:
     import tarfile
 
     with tarfile.open(fileobj=stream, mode="r:") as tar:
         for info in tar:
             if info.isfile() and (member := tar.extractfile(info)):
                 yield info.name, member
+            elif info.islnk():
+                # tar stores a file with several names once. Only what was unpacked can be meant.
+                first = folder / safe_path(info.linkname)
+                if first.is_file() and first != folder / safe_path(info.name):
+                    with first.open("rb") as member:
+                        yield info.name, member

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,9 @@ from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.frameworks.detect import source_format
 
 _LFS_POINTER = b"version https://git-lfs"
+GLOBAL_STEP = re.compile(r"-[0-9]+$")
+"""What TensorFlow's savers add to a name. Other numbers may tell models apart: lstm128, fold2."""
+_ANY_NUMBER = re.compile(r"[0-9._-]")
 
 
 @dataclass
@@ -38,12 +41,17 @@ class Listing:
     """The files that are no checkpoint, and belong to none."""
 
 
-def list_sources(paths: Iterable[Path], ignored: Collection[Path] = ()) -> Listing:
-    """The checkpoints that these paths name or hold, without the `ignored` folders."""
+def list_sources(
+    paths: Iterable[Path], ignored: Collection[Path] = (), step: re.Pattern[str] = _ANY_NUMBER
+) -> Listing:
+    """The checkpoints that these paths name or hold, without the `ignored` folders.
+
+    Names that differ only in what `step` matches are states of one model, which their folder names.
+    """
     found, others = dict[Path, Found](), list[Path]()
     for path in paths:
         if path.is_dir():
-            inner = _list_folder(path, ignored)
+            inner = _list_folder(path, ignored, step)
             found |= {each.path: each for each in inner.checkpoints}
             others += inner.skipped
         elif candidate := _checkpoint_at(path):
@@ -70,21 +78,29 @@ def files_of(path: Path, format: Format) -> set[Path]:
     return {file for file in (path, *format.companions(path), *_shards(path)) if file.is_file()}
 
 
-def _list_folder(folder: Path, ignored: Collection[Path]) -> Listing:
+def files_below(folder: Path, ignored: Collection[Path]) -> Iterator[Path]:
+    for path in _entries(folder, ignored):
+        if path.is_dir():
+            yield from files_below(path, ignored)
+        elif path.is_file():
+            yield path
+
+
+def _entries(folder: Path, ignored: Collection[Path]) -> list[Path]:
     """Without what is hidden, such as git's folder, and without following links to folders."""
+    entries = [folder / name for name in sorted(os.listdir(folder)) if name[0] != "."]
+    return [
+        path
+        for path in entries
+        if not path.is_dir() or not (path.is_symlink() or path.resolve() in ignored)
+    ]
+
+
+def _list_folder(folder: Path, ignored: Collection[Path], step: re.Pattern[str]) -> Listing:
     with reading(folder):
-        entries = [folder / name for name in sorted(os.listdir(folder)) if name[0] != "."]
-        inside = [
-            path
-            for path in entries
-            if not path.is_dir() or not (path.is_symlink() or path.resolve() in ignored)
-        ]
-        listing = list_sources(inside, ignored)
+        listing = list_sources(_entries(folder, ignored), ignored, step)
     found = listing.checkpoints
-    # The numbered steps of a training run are states of one model, which the folder names.
-    models = {
-        (each.format, each.path.parent, re.sub(r"[0-9._-]", "", each.path.name)) for each in found
-    }
+    models = {(each.format, each.path.parent, step.sub("", each.path.name)) for each in found}
     format = _recognised(folder) if len(models) == 1 else None
     if format and format.parts.package == (found[0].format or format).parts.package:
         files = {file for each in found for file in each.files}

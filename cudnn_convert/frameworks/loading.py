@@ -8,6 +8,7 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.limits import check_expansion
 from cudnn_convert.core.notes import Note
+from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import reading
 from cudnn_convert.frameworks.detect import source_format
 from cudnn_convert.frameworks.folders import files_of
@@ -30,13 +31,17 @@ def fact_notes(checkpoint: Checkpoint, *, final: bool = False) -> list[Note]:
     return [*facts.notes, *facts.review(checkpoint.stacks, buffers, final=final)]
 
 
-def _check_growth(checkpoint: Checkpoint) -> None:
-    """Over the whole file: a tensor that is expanded, sparse or shared is written in full."""
+def all_tensors(checkpoint: Checkpoint) -> list[Tensor]:
     cells = (weights for stack in checkpoint.stacks for _, _, weights in stack.cells())
-    tensors = [
+    return [
         *(tensor for weights in cells for tensor in weights.tensors().values()),
         *(buffer.tensor for buffer in checkpoint.buffers),
         *checkpoint.tensors.values(),
     ]
+
+
+def _check_growth(checkpoint: Checkpoint) -> None:
+    """Over the whole file: a tensor that is expanded, sparse or shared is written in full."""
+    tensors = all_tensors(checkpoint)
     stored = sum(file.stat().st_size for file in checkpoint.files)
     check_expansion(sum(tensor.nbytes for tensor in tensors), stored, f"all of {checkpoint.path}")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.containers.unpacking import is_archive, safe_path, unpack
+from cudnn_convert.containers.unpacking import is_archive, safe_path, unpack, without_ending
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import NoCheckpoint, UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks.detect import source_format
@@ -27,6 +27,13 @@ class Located:
     unpacked: Path | None = None
     """The temporary folder of an archive's files."""
 
+    @property
+    def name(self) -> str:
+        """The checkpoint's own, also where the path is `.` or the temporary folder."""
+        if self.path == self.unpacked:
+            return without_ending(self.named.name)
+        return Path(os.path.normpath(self.path.absolute())).name
+
     def for_user(self, text: str) -> str:
         """With the temporary folder called by the archive's name."""
         return text.replace(str(self.unpacked), str(self.named)) if self.unpacked else text
@@ -34,15 +41,18 @@ class Located:
 
 @contextmanager
 def located(
-    path: Path, format_name: str | None = None, member: str | None = None
+    path: Path,
+    format_name: str | None = None,
+    member: str | None = None,
+    ignored: Collection[Path] = (),
 ) -> Iterator[Located]:
-    """An archive stays unpacked until the block ends."""
+    """An archive stays unpacked until the block ends. `ignored` are folders of outputs."""
     if not is_packed(path):
         if member is not None:
             raise UsageError(f"--member picks a file in an archive, and {path} is none")
         with reading(path):
             is_folder = path.is_dir()
-        yield Located(path, _only_one_in_folder(path, format_name) if is_folder else path)
+        yield Located(path, _only_one_in_folder(path, format_name, ignored) if is_folder else path)
         return
     with tempfile.TemporaryDirectory(prefix=unpacking_prefix(os.getpid())) as name:
         folder = Path(name)
@@ -69,9 +79,13 @@ def is_packed(path: Path) -> bool:
     return True
 
 
-def _candidates(folder: Path, format_name: str | None) -> list[Found]:
+def _candidates(
+    folder: Path, format_name: str | None, ignored: Collection[Path] = ()
+) -> list[Found]:
     found = [
-        each for each in list_sources([folder]).checkpoints if each.format or not _is_nested(each)
+        each
+        for each in list_sources([folder], ignored).checkpoints
+        if each.format or not _is_nested(each)
     ]
     named = [each for each in found if each.format and each.format.name == format_name]
     return named or found
@@ -82,8 +96,8 @@ def _is_nested(found: Found) -> bool:
     return found.path.is_file() and is_archive(Probe(found.path).head)
 
 
-def _only_one_in_folder(folder: Path, format_name: str | None) -> Path:
-    found = _candidates(folder, format_name)
+def _only_one_in_folder(folder: Path, format_name: str | None, ignored: Collection[Path]) -> Path:
+    found = _candidates(folder, format_name, ignored)
     if len(found) > 1:
         names = listed([str(each.path) for each in found], 20)
         raise UsageError(

@@ -20,7 +20,6 @@ from cudnn_convert.checkpoint.report import FileReport, Report
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.checks.readback import check_parameters, read_back
 from cudnn_convert.containers.publish import refuse_existing, staged
-from cudnn_convert.containers.unpacking import without_ending
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, EnvironmentFault, Refused, UsageError
 from cudnn_convert.frameworks import FORMATS, REFERENCE
@@ -44,7 +43,8 @@ Mode = Literal["rewrite", "export", "model"]
 def convert(source: Path, destination: Path, options: Options) -> Report:
     """Raises a `ConvertError` that carries the report so far."""
     report = Report(FileReport(str(source)), FileReport(str(destination)))
-    with source_of(report, source, options.source_format, options.member) as found:
+    outputs = [destination.parent.resolve()] if options.makes_folder else []
+    with source_of(report, source, options.source_format, options.member, outputs) as found:
         try:
             with np.errstate(all="ignore"):  # NaN and infinite weights are converted like any other
                 _convert(found, destination, options, report)
@@ -60,7 +60,7 @@ def _convert(found: Located, destination: Path, given: Options, report: Report) 
     origin = source_format(path, given.source_format)
     if found.unpacked and given.makes_folder:  # only now is it known what the archive holds
         target = FORMATS[given.to or origin.name]
-        name = Path(without_ending(found.named.name)) if path == found.unpacked else path
+        name = Path(found.name) if path == found.unpacked else path
         destination = destination.with_name(output_name(name, origin, target))
     else:
         target = target_format(destination, given.to, origin, path)
@@ -75,13 +75,13 @@ def _convert(found: Located, destination: Path, given: Options, report: Report) 
     if options.inputs:
         report.checked.append("outputs")
     if needs_nothing(source, options):
+        _refuse_warnings(report, options)
         options.progress("publishing")
-        files = copy_checkpoint(source, destination.parent, options.force)
-        report.target = FileReport(
-            str(destination.with_name(path.name)), origin.name, files=list(map(str, files))
-        )
-        report.status, report.mode = "unchanged", "rewrite"
-        return
+        copy = destination.with_name(found.name)
+        if files := copy_checkpoint(source, copy, options):
+            report.target = FileReport(str(copy), origin.name, files=list(map(str, files)))
+            report.status, report.mode = "unchanged", "rewrite"
+            return
     report.mode = mode = _mode(source, target, options)
 
     shown = destination.parent if found.unpacked and given.makes_folder else destination

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,12 +13,16 @@ from cudnn_convert.frameworks.locating import Located, located
 
 @contextmanager
 def source_of(
-    report: Report, path: Path, format_name: str | None, member: str | None = None
+    report: Report,
+    path: Path,
+    format_name: str | None,
+    member: str | None = None,
+    ignored: Collection[Path] = (),
 ) -> Iterator[Located]:
     """Locates the checkpoint. An error goes into the report. Neither names a temporary folder."""
     source = Located(path, path)
     try:
-        with located(path, format_name, member) as source:
+        with located(path, format_name, member, ignored) as source:
             yield source
     except ConvertError as error:
         error.args = (source.for_user(str(error)),)

@@ -68,3 +68,61 @@ def test_a_damaged_checkpoint_or_a_file_named_like_one_fails(command, tmp_path):
 def test_a_folder_without_a_checkpoint_is_an_error(command, tmp_path):
     (tmp_path / "notes.txt").write_text("Nothing.\n")
     assert "no checkpoint" in command("inspect", tmp_path, "--fail-on-cudnn", expect=3).stderr
+
+
+def copy_of(name, folder):
+    ignored = shutil.ignore_patterns("case.json", "probes.npz")
+    return shutil.copytree(case(name).folder, folder, ignore=ignored, dirs_exist_ok=True)
+
+
+def files_in(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("named", [".", "../model.zip"])
+def test_an_unchanged_folder_is_copied_whole_under_its_name(named, command, tmp_path, monkeypatch):
+    model = copy_of(CPU[0], tmp_path / "model")
+    (model / "vocabulary.txt").write_text("a\n")
+    shutil.make_archive(model, "zip", model)
+    monkeypatch.chdir(model)
+    command("convert", named, "--out-dir", tmp_path / "out")
+    copy = tmp_path / ("out/model" if named == "." else "out/model/model")
+    assert files_in(copy) == files_in(model)
+
+
+def test_outputs_inside_the_source_are_no_source(command, tmp_path):
+    model = copy_of(CPU[0], tmp_path / "model")
+    before = files_in(model)
+    for _ in range(2):
+        command("convert", model, "--out-dir", model / "out", "--force")
+    assert files_in(model / "out/model") == before
+
+
+def test_a_flag_that_changes_the_weights_is_applied(command, tmp_path):
+    source = case(CPU[0]).folder / "model.ckpt"
+    flags = ("--set", "forget_bias=0", "--target-forget-bias", "1", "--assume-defaults")
+    command("convert", source, "--out-dir", tmp_path / "out", *flags)
+    data = "model.ckpt.data-00000-of-00001"
+    assert (tmp_path / "out" / data).read_bytes() != source.with_name(data).read_bytes()
+
+
+def test_damaged_weights_are_not_copied(command, tmp_path):
+    data = next(copy_of(CPU[0], tmp_path / "model").glob("*.data-*"))
+    data.write_bytes(bytes(data.stat().st_size))
+    command("convert", data.parent, "--out-dir", tmp_path / "out", expect=3)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_source_that_points_to_its_weights_brings_them_along(command, tmp_path):
+    command("convert", case(GPU[2]).entry, "--out-dir", tmp_path / "cpu")
+    command("convert", tmp_path / "cpu/model-symbol.json", "--out-dir", tmp_path / "out")
+    assert (tmp_path / "out/model-0000.params").is_file()
+
+
+def test_models_whose_names_differ_in_a_number_each_count(command, tmp_path):
+    for name, stem in ((GPU[1], "lstm128"), (CPU[0], "lstm256")):
+        for file in case(name).folder.glob("model.ckpt.*"):
+            shutil.copy(file, tmp_path / file.name.replace("model", stem))
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "lstm256.ckpt"\n')
+    done = command("inspect", tmp_path, "--fail-on-cudnn", "--json", expect=1)
+    assert statuses(done, tmp_path) == {"lstm128.ckpt": "failed", "lstm256.ckpt": "done"}

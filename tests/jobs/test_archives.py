@@ -98,3 +98,16 @@ def test_the_limit_on_growth(tmp_path):
     (tmp_path / "bomb.h5.bz2").write_bytes(bz2.compress(bytes(1 << 24)) * 20)
     with pytest.raises(UnreadableSource, match="past the limit"):
         cudnn_convert.inspect(tmp_path / "bomb.h5.bz2")
+
+
+def test_hard_links_and_the_attribute_files_of_macos(tmp_path):
+    recorded = case("tensorflow/opaque_only_meta")
+    with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as archive:
+        for file in recorded.folder.glob("model.ckpt.*"):
+            archive.add(file, f".store/{file.suffix}")
+            for name in (f".store/{file.suffix}", file.name):
+                link = tarfile.TarInfo(name)
+                link.type, link.linkname = tarfile.LNKTYPE, f".store/{file.suffix}"
+                archive.addfile(link)
+            archive.addfile(tarfile.TarInfo(f"._{file.name}"))
+    assert_recorded_outputs(recorded, tmp_path / "model.tar.gz", tmp_path)
