@@ -9,7 +9,7 @@ import numpy as np
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.graph.nodes import Value
 from cudnn_convert.graph.time_axis import TimeFlow
-from cudnn_convert.graph.time_rules import Steps
+from cudnn_convert.graph.timings import Steps
 from cudnn_convert.graph.tracing import Graph
 
 Run = Callable[[Sequence[Array]], list[Array]]

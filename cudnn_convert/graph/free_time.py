@@ -12,7 +12,7 @@ from cudnn_convert.graph import layers, shaping
 from cudnn_convert.graph.expansions import call_again
 from cudnn_convert.graph.nodes import LayerCall, Node, Primitive, Value, live_nodes
 from cudnn_convert.graph.time_axis import TimeFlow
-from cudnn_convert.graph.time_rules import Product, Steps
+from cudnn_convert.graph.timings import Product, Steps
 from cudnn_convert.graph.tracing import Graph
 
 _OPAQUE_TO_TIME = (layers.Recurrent, layers.PackSteps, layers.UnpackSteps)

@@ -23,7 +23,8 @@ from cudnn_convert.graph.nodes import (
     live_nodes,
 )
 from cudnn_convert.graph.time_axis import TimeFlow, follow_time
-from cudnn_convert.graph.time_rules import MOVING, Steps
+from cudnn_convert.graph.time_rules import MOVING
+from cudnn_convert.graph.timings import Steps
 from cudnn_convert.graph.tracing import Graph, State
 
 WITHOUT_STREAMING = "Leave out --streaming to convert it for whole sequences"

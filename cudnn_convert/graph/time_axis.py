@@ -16,17 +16,14 @@ from cudnn_convert.graph.nodes import (
     Value,
     live_nodes,
 )
-from cudnn_convert.graph.time_rules import (
-    REDUCES,
-    USES_LENGTH,
-    USES_POSITION,
+from cudnn_convert.graph.time_rules import REDUCES, USES_LENGTH, USES_POSITION, TimeRules
+from cudnn_convert.graph.timings import (
     Latest,
     LooksAcrossTime,
     MaskSum,
     Product,
     StepCount,
     Steps,
-    TimeRules,
     Timing,
 )
 from cudnn_convert.graph.tracing import Graph
