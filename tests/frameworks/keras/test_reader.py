@@ -54,7 +54,8 @@ def test_nested_weights_are_matched_by_order_once_names_fail(tmp_path):
     path = copy_of("nested_model", tmp_path)
     with h5py.File(path, "a") as file:
         file.attrs["model_config"] = file.attrs["model_config"].replace('"frozen"', '"renamed"')
-    assert_recorded_outputs(case("keras/nested_model"), path, tmp_path)
+    names = ["encoder/renamed", "encoder/both", "head/last"]
+    assert_recorded_outputs(case("keras/nested_model"), path, tmp_path, names=names)
 
 
 def test_nested_weights_are_matched_by_name_once_the_order_fails(tmp_path):
