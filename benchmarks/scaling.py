@@ -19,6 +19,7 @@ AXES = {
     "stacks": [(8, 1, 40, 0), (8, 1, 400, 0)],
     "tensors": [(8, 1, 1, 5_000), (8, 1, 1, 50_000)],
 }
+ROUND_TRIPS = [name for name in FORMATS if FORMATS[name].is_written and name != "torch-module"]
 ONE_STACK_ONLY = {"raw": ("stacks",), "crosstalk": ("layers", "stacks")}
 
 
@@ -42,7 +43,7 @@ def cost_of(entry: Format, source: Path, width: int, layers: int) -> Cost:
         flags = [f"--set={key}={value}" for key, value in (facts | {"bidirectional": 1}).items()]
         convert = [CUDNN_CONVERT, "convert", "--to", entry.name]
         write = measure([*convert, source, first, "--layout", entry.layouts[-1]])
-        rewrite = measure([*convert, first, second, *flags])
+        rewrite = measure([*convert, first, second, "--assume-defaults", *flags])
     return Cost(write.seconds + rewrite.seconds, max(write.megabytes, rewrite.megabytes))
 
 
@@ -55,7 +56,7 @@ def main() -> None:
         sources = {size: Path(folder, f"{size}.npz") for sizes in AXES.values() for size in sizes}
         for size, path in sources.items():
             write_source(path, *size)
-        for name in options.only or [name for name in FORMATS if FORMATS[name].is_written]:
+        for name in options.only or ROUND_TRIPS:
             cells = []
             for axis, sizes in AXES.items():
                 if axis in ONE_STACK_ONLY.get(name, ()) or (
