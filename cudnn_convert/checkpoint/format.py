@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
-from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.settings import Key
 from cudnn_convert.containers.probe import Probe
 from cudnn_convert.core.arrays import Array, DType
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from cudnn_convert.checkpoint.builder import Builder
     from cudnn_convert.checkpoint.export import Export, Written
     from cudnn_convert.checkpoint.library import Model
+    from cudnn_convert.checkpoint.options import Options
 
 
 class Reader(Protocol):

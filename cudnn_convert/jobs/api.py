@@ -14,7 +14,6 @@ import numpy as np
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL, describe_open, needed_facts
-from cudnn_convert.checkpoint.options import Options, Recorded
 from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.core.arrays import FLOAT_NAMES, Array, dtype_named
@@ -27,6 +26,7 @@ from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import LayoutName
 
 if TYPE_CHECKING:
+    from cudnn_convert.checkpoint.options import Recorded
     from cudnn_convert.checks.verify.report import VerifyReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -96,6 +96,7 @@ def convert(
     force: bool = False,
 ) -> Report:
     """Converts and checks a checkpoint. On a `ConvertError` the destination is as it was."""
+    from cudnn_convert.checkpoint.options import Options
     from cudnn_convert.jobs import convert as pipeline
 
     if dtype is not None and dtype not in FLOAT_NAMES:

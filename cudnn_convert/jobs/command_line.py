@@ -7,9 +7,12 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.settings import Setting
+
+if TYPE_CHECKING:
+    from cudnn_convert.checkpoint.options import Options
 
 
 def convert_command(

@@ -21,6 +21,7 @@ NEVER = (
 ONLY_TO_CONVERT = (
     "numpy.random",
     "hashlib",
+    "cudnn_convert.checkpoint.options",
     "cudnn_convert.jobs.convert",
     "cudnn_convert.checks",
     "cudnn_convert.frameworks.keras.rewrite",
