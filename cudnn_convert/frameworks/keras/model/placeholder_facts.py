@@ -24,8 +24,8 @@ _RANKS = (2, 3, 4, 5)
 _MOST_JOINT_TRIALS = 64
 _POINTWISE = {"Identity", "Relu", "LeakyRelu", "Elu", "ThresholdedRelu", "HardSigmoid", "Clip"}
 _RANK_FOUND_IN = (
-    "the layer's output shape in model.summary(): its number of axes, the batch included. "
-    "The layers after it take several, and compute something else for each"
+    "the layer's output shape in model.summary(): its number of axes with the batch, and one less "
+    "inside TimeDistributed. The layers after it compute something else for each"
 )
 _MASK_FOUND_IN = (
     "compute_mask or supports_masking in the layer's code: true if its output carries the mask. "
