@@ -225,3 +225,10 @@ def test_an_int8_scale_is_not_taken_for_a_bias(tmp_path):
     assert not report.modules
     assert not any("bias" in name for name in load_file(tmp_path / "out.safetensors"))
     assert messages(report, "unadapted")
+
+
+def test_an_index_that_is_no_json_is_named_as_such(sharded, tmp_path):
+    index = tmp_path / "s.weights.json"
+    index.write_text("// edited\n" + index.read_text())
+    with pytest.raises(UnreadableSource, match="not valid JSON"):
+        cudnn_convert.load(index)

@@ -16,7 +16,7 @@ from cudnn_convert.containers.hdf5 import Hdf5, WeightsFile
 from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
-from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS, is_pickle
+from cudnn_convert.frameworks.keras import CONFIG, HDF5_MAGIC, METADATA, WEIGHTS, is_pickle
 from cudnn_convert.frameworks.keras.file import extras, legacy, store
 from cudnn_convert.frameworks.keras.file.keras1.config import is_keras_1_config, parse_keras_1
 from cudnn_convert.frameworks.keras.file.keras1.weights import (
@@ -106,7 +106,9 @@ def _checked_member(archive: Archive, name: str) -> memoryview:
 
 def _read_hdf5(checkpoint: Checkpoint, data: memoryview, architecture: Path | None) -> KerasFile:
     path = checkpoint.path
-    file = Shards(path) if bytes(data[:64]).lstrip().startswith(b"{") else Hdf5(data, str(path))
+    head = bytes(data[:64])
+    is_text = path.suffix == ".json" or head.lstrip().startswith(b"{")
+    file = Shards(path) if is_text and not head.startswith(HDF5_MAGIC) else Hdf5(data, str(path))
     root = file.root
     weights = root.groups.get("model_weights", root) if not legacy.has_layer_list(root) else root
     if isinstance(file, Hdf5) and not legacy.has_layer_list(weights) and store.is_store(root):
