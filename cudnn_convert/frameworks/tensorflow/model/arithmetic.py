@@ -41,6 +41,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Log1p": lambda x: (x + 1).op("Log"),
     "Expm1": lambda x: x.op("Exp") - 1,
     "LogicalNot": lambda x: x.op("Not"),
+    "IsFinite": lambda x: (x - x).op("Equal", x.like(0)),
     "IsNan": lambda x: x.op("IsNaN"),
     "Softmax": functional.softmax,
     "LogSoftmax": lambda x: functional.softmax(x, log=True),

@@ -169,9 +169,3 @@ def _check_side_effects(translator: Translator, ends: ModelEnds) -> None:
     for op in (op for op in (*ops, *updates) if op.kind.startswith(_CHANGES_VARIABLE)):
         if keys.get(op.source(0).op) in used | translator.weights.loaded_keys:
             translator.fail(op, Unsupported("it changes a variable that the model reads"))
-    if any(
-        op.kind == "Assert" and "cuDNN" in str(op.source(1).op.node) for op in ops if op.inputs[1:]
-    ):
-        translator.graph.padding_comes_last = True
-        message = "as on the GPU, padding must come last. Keras checks that; this model does not"
-        translator.graph.notes.append(Note("caution", "", message))

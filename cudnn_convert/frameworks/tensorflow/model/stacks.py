@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.tensorflow.model import views
+from cudnn_convert.frameworks.tensorflow.model.block_cells import block_sequence
 from cudnn_convert.frameworks.tensorflow.model.call import Handler, Item, OpCall
 from cudnn_convert.frameworks.tensorflow.model.joining import PendingStack, pending_stack
 from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
@@ -22,7 +23,7 @@ from cudnn_convert.frameworks.tensorflow.read.values import slice_index
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.expansions import pack_steps, unpack_steps
 from cudnn_convert.graph.layers import UnpackSteps
-from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
+from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Layers, Stack
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class StackPart:
 
 
 class CountedSteps(NamedTuple):
-    """Which steps count; all of them, unless one of these is given."""
+    """Which steps count; all of them by default. With both, the lengths are the mask's counts."""
 
     lengths: Value | None = None
     mask: Value | None = None
@@ -122,8 +123,12 @@ class StackCalls:
         reading = views.reading_of(x, lengths)
         backwards = reading.reversed and len(cell.layers[0]) == 1
         if mask:
-            backwards = backwards and views.reading_of(mask).reversed
-            mask = views.squeeze(views.swap(views.reverse(mask, 0) if backwards else mask), 2)
+            flips = backwards and not lengths  # Keras's loops reverse the mask with the sequence
+            if flips and views.reading_of(mask).reversed:
+                mask = views.reverse(mask, 0)
+            elif flips:
+                backwards = False
+            mask = views.squeeze(views.swap(mask), 2)
         ordered = views.reverse(x, 0, lengths) if backwards else x
         batch_first = reading.batch_first or mask is not None
         taken, counts = views.swap(ordered) if batch_first else ordered, lengths
@@ -216,21 +221,22 @@ class StackCalls:
             )
         at.ignore(*_CUDNN_ATTRIBUTES, "dropout", "seed", "seed2")
         at.refuse_unread()
-        steps = CountedSteps(at.value(4) if op.inputs[4:] else None)
+        lengths = at.value(4) if op.inputs[4:] else None
+        steps = CountedSteps(
+            lengths, _counted_mask(lengths) if lengths and sites.keras_pieces(op) else None
+        )
         stateful = self.claim_states([(op.inputs[port], [Edge(op, port)]) for port in ports])
         return self.run_cell(
             cell, x if time_major else views.swap(x), starts, steps, stateful, round(rate, 6)
         )
 
     def _block_op(self, at: OpCall) -> Item:
-        if at.port != 6:
-            raise Unsupported("the model uses its gates, or its cell state at every step")
-        return self._run_block(at).y
+        return self._run_block(at).y if at.port == 6 else block_sequence(at)
 
     def _last_cell_state(self, at: OpCall) -> Item:
         block = OpCall(self._translator, at.op.source(0))
         if block.sizes(0)[0] != block.value(1).dims[0]:
-            raise Unsupported("the last cell state of a layer that may stop early")
+            return self._translator.translate_op(at)
         return self._run_block(block).finals[1]
 
     def _run_block(self, at: OpCall) -> StackResults:
@@ -288,6 +294,18 @@ class StackCalls:
             return True
         finally:
             translator.items = known
+
+
+def _counted_mask(lengths: Value) -> Value | None:
+    """The mask whose steps Keras counted. It asserts that padding comes last, and we cannot, so
+    the mask itself is used: that is right for any padding."""
+    graph = views.tracer_of(lengths)
+    total = graph.made_by(lengths, "ReduceSum")
+    cast = total and graph.made_by(views.first_input(total), "Cast")
+    if not (total and cast and (mask := views.first_input(cast)).dtype == BOOL and mask.rank == 2):
+        return None
+    mask = views.unsqueeze(mask, 2)
+    return views.swap(mask) if graph.numbers(total.inputs[1]) == [1] else mask
 
 
 def _cells(stack: Stack) -> list[StackPart]:

@@ -9,7 +9,13 @@ from typing import Any
 from cudnn_convert.core.arrays import FLOAT32
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.call import Handler, Item, OpCall, is_known
+from cudnn_convert.frameworks.tensorflow.model.call import (
+    Handler,
+    Item,
+    OpCall,
+    is_known,
+    sizes_item,
+)
 from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
 from cudnn_convert.graph import functional, windows
 from cudnn_convert.graph.expansions import apply
@@ -155,28 +161,40 @@ def convolve(at: OpCall, x: Value, dilations: Sequence[int] = (), pads: Pads = (
 
 def _transposed_convolution(at: OpCall) -> Item:
     """The gradient of a convolution, whose input had the shape that this op is given."""
-    kernel, x = at.value(1), at.value(2)
-    if at.attribute("data_format") != "NHWC" or at.attribute("padding") == "EXPLICIT":
-        raise Unsupported("a transposed convolution with channels first or explicit padding")
-    strides, dilations = (at.attribute(name)[1:3] for name in ("strides", "dilations"))
-    weight, x = views.transpose(kernel, [3, 2, 0, 1]), views.transpose(x, [0, 3, 1, 2])
+    kernel, x, (_, *wanted, channels) = at.value(1), at.value(2), at.sizes(0)
+    last, padding, combine = x.rank - 1, at.attribute("padding"), at.graph.combine
+    if (
+        at.attribute("data_format")[-1] != "C"
+        or padding == "EXPLICIT"
+        or channels != kernel.dims[-2]
+    ):
+        raise Unsupported("it has channels first, explicit padding or groups")
+    strides, dilations = (at.attribute(name)[1:last] for name in ("strides", "dilations"))
+    weight = views.transpose(kernel, [last, last - 1, *range(last - 1)])
+    x = views.transpose(x, [0, last, *range(1, last)])
     y = windows.transposed_convolution(x, weight, strides=strides, dilations=dilations)
-    combine, wanted = at.graph.combine, at.sizes(0)
-    if wanted[3] != kernel.dims[2]:
-        raise Unsupported("a transposed convolution in groups")
     before, after = [], []
-    for full, size in zip(dims_of(y)[2:], wanted[1:3], strict=True):
+    for full, size in zip(dims_of(y)[2:], wanted, strict=True):
         excess = combine("Sub", full, size)
-        cropped = (
-            combine("FloorDiv", combine("Max", excess, 0), 2)
-            if at.attribute("padding") == "SAME"
-            else 0
-        )
+        cropped = combine("FloorDiv", combine("Max", excess, 0), 2) if padding == "SAME" else 0
         before.append(combine("Sub", 0, cropped))
         after.append(combine("Sub", cropped, excess))
     pads = at.graph.size_vector([0, 0, *before, 0, 0, *after])
-    y = y.op("Pad", pads, y.like(0), dims=[*y.dims[:2], *wanted[1:3]])
-    return views.transpose(y, [0, 2, 3, 1])
+    y = y.op("Pad", pads, y.like(0), dims=[*y.dims[:2], *wanted])
+    return views.transpose(y, [0, *range(2, y.rank), 1])
+
+
+def _repeated_pixels(at: OpCall) -> Item:
+    """Resizing to the nearest neighbour, by whole factors."""
+    x = at.value(0)
+    at.ignore("half_pixel_centers")  # with whole factors it picks the same pixels
+    for axis, size in enumerate(at.sizes(1), 1):
+        factor = at.graph.quotient([size], dims_of(x)[axis : axis + 1])
+        if not isinstance(factor, int):
+            raise Unsupported("it resizes by a factor that is not whole")
+        count = at.translator.as_value(sizes_item(size))
+        x = x.op("Gather", at.graph.op("Range", 0, count, 1, dims=[size]) / factor, axis=axis)
+    return x
 
 
 def _pool(at: OpCall) -> Item:
@@ -220,6 +238,7 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(CONVOLUTIONS, lambda at: convolve(at, at.value(0))),
     **dict.fromkeys(("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"), _pool),
     **{f"FusedBatchNorm{version}": _fused_batch_norm for version in ("", "V2", "V3")},
-    "Conv2DBackpropInput": _transposed_convolution,
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), _transposed_convolution),
+    "ResizeNearestNeighbor": _repeated_pixels,
     "Einsum": _einsum,
 }

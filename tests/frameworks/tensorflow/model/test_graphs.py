@@ -128,6 +128,48 @@ def test_training_is_left_behind(is_fixed, tmp_path):
     check(build, tmp_path, "GRU", {"keep": np.float32(1)}, **options)
 
 
+def test_a_block_lstm_gives_its_cell_state_at_every_step(tmp_path):
+    def build():
+        x, zeros = tf.transpose(sequence(), [1, 0, 2]), tf.zeros([3, 2])
+        kernel, bias = (
+            v1.get_variable(f"lstm_fused_cell/{name}", shape)
+            for name, shape in (("kernel", [6, 8]), ("bias", [8]))
+        )
+        results = tf.raw_ops.BlockLSTM(
+            seq_len_max=tf.cast(tf.reduce_max(lengths()), tf.int64),
+            x=x,
+            cs_prev=zeros,
+            h_prev=zeros,
+            w=kernel,
+            b=bias,
+            **dict.fromkeys(("wci", "wcf", "wco"), tf.zeros(2)),
+        )
+        return results.h, results.cs
+
+    check(build, tmp_path, "LSTM Scan", {"lengths": LENGTHS})
+
+
+def test_an_input_node_may_be_a_copy_of_the_zero_state(tmp_path):
+    def build():
+        steps, state = tf.unstack(sequence(8), axis=1), tf.identity(tf.zeros([3, 2]), "state")
+        return v1.nn.static_rnn(cells.GRUCell(2), steps, state)[1]
+
+    options = {"input_nodes": ["x", "state"]}
+    check(build, tmp_path, None, {"state": X[:, 0, :2]}, **options)
+
+
+def test_a_masked_gpu_export_streams(tmp_path):
+    recorded, path = case("tf2export/masked_sequence"), tmp_path / "model.onnx"
+    report = cudnn_convert.convert(recorded.entry, path, streaming=True)
+    x, pieces = recorded.probes["model.x"].astype(np.float32), []
+    states = [np.zeros((1, len(x), recorded.probes["model.y"].shape[2]), np.float32)] * 2
+    assert len(report.states) == 2
+    for chunk in np.split(x, [2], 1):
+        y, *states = run_onnx(path, chunk, *states)
+        pieces.append(y)
+    assert_close(np.concatenate(pieces, 1), recorded.probes["model.y"])
+
+
 def test_a_cudnn_op_inside_a_loop(tmp_path):
     module = torch.nn.GRU(4, 3)
 

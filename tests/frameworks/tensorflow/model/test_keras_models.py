@@ -62,7 +62,9 @@ def spatial(layers, x):
     x = layers.Conv1DTranspose(4, 3, strides=2, padding="same")(layers.ZeroPadding1D((1, 2))(x))
     x = layers.Cropping1D((2, 0))(layers.UpSampling1D()(layers.AveragePooling1D(3, 2, "same")(x)))
     x = layers.Conv2D(4, 2, dilation_rate=2, padding="same")(layers.Reshape((-1, 2, 2))(x))
-    x = layers.GroupNormalization(2)(layers.LeakyReLU()(layers.MaxPooling2D()(x)))
+    x = layers.GroupNormalization(2)(
+        layers.LeakyReLU()(layers.MaxPooling2D()(layers.UpSampling2D()(x)))
+    )
     return layers.UnitNormalization()(layers.PReLU(shared_axes=[1, 2])(x))
 
 
@@ -105,6 +107,15 @@ def test_stateful_layers_stream(library, gpu, tmp_path):
     for chunk in np.split(X, 2, 1):
         y, *states = run_onnx(tmp_path / "model.onnx", chunk, *states)
         assert_close(y, np.asarray(model(chunk)))
+
+
+def test_a_gpu_export_skips_padding_wherever_it_is(tmp_path):
+    def build(layers, ids):
+        x = layers.Embedding(8, 4, mask_zero=True)(ids)
+        return layers.Bidirectional(layers.LSTM(3, return_sequences=True))(x)
+
+    model, source = saved(keras, build, IDS, tmp_path, gpu=True)
+    assert_converts(source, [IDS], model(IDS), "LSTM")
 
 
 def test_inputs_keep_the_order_of_the_model(tmp_path):
