@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from cudnn_convert.graph import layers
 from cudnn_convert.graph.nodes import (
-    BOOL,
     LayerCall,
     Loop,
     Node,
@@ -16,11 +15,10 @@ from cudnn_convert.graph.nodes import (
     Value,
     live_nodes,
 )
-from cudnn_convert.graph.time_rules import REDUCES, USES_LENGTH, USES_POSITION, TimeRules
+from cudnn_convert.graph.time_rules import MOVING, USES_LENGTH, USES_POSITION, TimeRules
 from cudnn_convert.graph.timings import (
     Latest,
     LooksAcrossTime,
-    MaskSum,
     Product,
     StepCount,
     Steps,
@@ -44,7 +42,6 @@ class TimeFlow:
         self.obstacles: list[tuple[str, str]] = []
         """Each layer that looks across time, and how. Later ones may follow from the first."""
         self._inputs = {x.name: x for x in graph.inputs}
-        self._padding_comes_last = graph.padding_comes_last
         self._rules = TimeRules(graph.literals)
         self._rules.timings = {x.name: Steps(axis, x.dims[axis]) for x, axis in axes.items()}
         self._follow(live_nodes(graph.nodes, graph.outputs))
@@ -52,8 +49,6 @@ class TimeFlow:
             timing = self.of(y)
             if isinstance(timing, StepCount):
                 self.obstacles.append((y.name, USES_LENGTH))
-            elif isinstance(timing, MaskSum):
-                self.obstacles.append((y.name, REDUCES))
             elif isinstance(timing, Steps) and timing.holds != "data":
                 self.obstacles.append((y.name, USES_POSITION))
 
@@ -86,8 +81,7 @@ class TimeFlow:
 
     def _timings(self, node: Node) -> Sequence[Timing | None]:
         if isinstance(node, Primitive):
-            timing = self._length_mask(node) or self._mask_sum(node) or self._rules.apply(node)
-            return [timing] * len(node.outputs)
+            return [self._length_mask(node) or self._rules.apply(node)] * len(node.outputs)
         if isinstance(node, Loop):
             return self._loop(node)
         assert isinstance(node, LayerCall)
@@ -177,20 +171,12 @@ class TimeFlow:
         axis = steps.axis + node.outputs[0].rank - positions.rank
         return replace(steps, axis=axis, holds="data") if self._counts_this_chunk(lengths) else None
 
-    def _mask_sum(self, node: Primitive) -> MaskSum | None:
-        """With holes in the mask, sums over two chunks would select other steps than one sum."""
-        if node.kind != "ReduceSum" or not self._padding_comes_last:
-            return None
-        mask = next(node.used_values())
-        steps, axes = self.of(mask), self._rules.constant(node, 1) or []
-        is_over_time = isinstance(steps, Steps) and [a % mask.rank for a in axes] == [steps.axis]
-        return MaskSum() if is_over_time and self._rules.unmoved(mask).dtype == BOOL else None
-
     def _counts_this_chunk(self, lengths: Value) -> bool:
         """Whether these lengths are the chunk's own, or an input that the caller can make so."""
-        lengths = self._rules.unmoved(lengths)
+        while (maker := self._rules.makers.get(lengths.name)) and maker.kind in MOVING:
+            lengths = next(maker.used_values())
         if timing := self.of(lengths):
-            return timing == MaskSum() or (isinstance(timing, StepCount) and timing.is_exact)
+            return isinstance(timing, StepCount) and timing.is_exact
         if lengths.name in self._inputs:
             self.lengths.add(self._inputs[lengths.name])
         return lengths.name in self._inputs

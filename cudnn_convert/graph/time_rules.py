@@ -13,7 +13,6 @@ from cudnn_convert.graph.nodes import Primitive, Value
 from cudnn_convert.graph.timings import (
     Latest,
     LooksAcrossTime,
-    MaskSum,
     Product,
     StepCount,
     Steps,
@@ -28,7 +27,6 @@ _ELEMENTWISE = frozenset(
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where
     Xor""".split()  # noqa: SIM905
 )
-REDUCES = "it pools or reduces over time"
 USES_LAST_STEP = "it uses the last step at earlier ones"
 USES_LENGTH = "it computes with the number of steps"
 USES_POSITION = "it treats steps differently by their position"
@@ -54,12 +52,6 @@ class TimeRules:
         array = self._literals.get(value.name) if value else None
         return None if array is None else array.ravel().tolist()
 
-    def unmoved(self, value: Value) -> Value:
-        """What it was before any casts and changes of shape."""
-        while (maker := self.makers.get(value.name)) and maker.kind in MOVING:
-            value = next(maker.used_values())
-        return value
-
     def apply(self, node: Primitive) -> Timing | None:
         self.makers[node.outputs[0].name] = node
         found = [timing for timing in map(self.of, node.inputs) if timing]
@@ -68,10 +60,6 @@ class TimeRules:
             return None
         if node.kind == "Shape":
             return _shape(node, steps[0]) if steps else None
-        if MaskSum() in found:
-            if node.kind not in MOVING or found[1:]:
-                raise LooksAcrossTime(REDUCES)
-            return MaskSum()
         if node.kind == "Gather" and self._takes_last_step(node):
             return Latest()
         if any(isinstance(timing, StepCount) for timing in found):
@@ -130,7 +118,8 @@ class TimeRules:
             return False
         if steps.axis != _axis(gather, table, 0):
             return False
-        maker = self.makers.get(self.unmoved(index).name)
+        while (maker := self.makers.get(index.name)) and maker.kind in MOVING:
+            index = next(maker.used_values())
         if maker and maker.kind == "Sub":
             return self.of(maker.inputs[0]) == StepCount() and self.constant(maker, 1) == [1]
         return self.constant(gather, 1) in ([-1], [(table.shape[steps.axis] or 0) - 1])
@@ -276,7 +265,7 @@ def _reduce(rules: TimeRules, node: Primitive, x: Value, steps: Steps) -> Timing
     given = node.attributes.get("axes") or rules.constant(node, 1) or range(x.rank)
     axes = [_axis(node, x, 0)] if node.kind.startswith("Arg") else [a % x.rank for a in given]
     if steps.axis in axes:
-        raise LooksAcrossTime(REDUCES)
+        raise LooksAcrossTime("it pools or reduces over time")
     return steps if node.attributes.get("keepdims", 1) else _without(steps, axes)
 
 

@@ -58,10 +58,5 @@ class StepCount:
     """Whether they are that length itself."""
 
 
-@dataclass(frozen=True)
-class MaskSum:
-    """How many of each row's steps are unmasked in this chunk. It may only serve as lengths."""
-
-
-Timing: TypeAlias = Steps | Latest | StepCount | MaskSum
+Timing: TypeAlias = Steps | Latest | StepCount
 """A value without one is the same for every chunk."""

@@ -50,8 +50,6 @@ class Graph:
         self.outputs: list[Value] = []
         self.states: list[State] = []
         """Those among the inputs and outputs that are states. They come last."""
-        self.padding_comes_last = False
-        """Whether the source rejects a mask with holes, so that its sum is each row's length."""
         self.shared: dict[object, Any] = {}
         """What an expansion made once for all calls of its layer."""
         self.readable_names: dict[str, str] = {}

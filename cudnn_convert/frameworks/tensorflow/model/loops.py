@@ -23,6 +23,7 @@ from cudnn_convert.frameworks.tensorflow.model.lifting import (
 from cudnn_convert.frameworks.tensorflow.model.tracer import Size
 from cudnn_convert.frameworks.tensorflow.read.graph import Edge, FunctionCall, Op, origin
 from cudnn_convert.frameworks.tensorflow.read.values import scalar
+from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import INT64, Loop, Primitive, Unsupported, Value, live_nodes
 
 if TYPE_CHECKING:
@@ -268,8 +269,11 @@ class _LoopTranslation:
         nodes = live_nodes([*body.nodes, *copies], results)
         used = {value for node in nodes for value in node.used_values()}
         steps = [step for step in body.sequences if step in used] or [body.counter]
+        carried = [(state.start_edge, list(map(Edge, state.exits))) for state in body.states]
+        stateful = bool(carried) and self.translator.stacks.claim_states(carried)
+        starts = [_zeros_like(state.start) if stateful else state.start for state in body.states]
         inputs = [
-            *(state.start for state in body.states),
+            *starts,
             *(body.sequences[step] for step in steps),
         ]
         outside = {size for x in (*inputs, *(used - body.varying)) for size in x.dims}
@@ -301,10 +305,15 @@ class _LoopTranslation:
                 stand_ins,
                 results,
                 len(finals),
-                False,
+                backwards=False,
+                stateful=stateful,
             )
         )
         return finals, sequences
+
+
+def _zeros_like(x: Value) -> Value:
+    return shaping.expand(x.like(0), [views.tracer_of(x).free(size) for size in x.dims])
 
 
 def _write_of(variable: LoopVariable) -> Op | None:

@@ -206,8 +206,10 @@ class KerasStacks:
         name = self.finder.free_name(name)
         tensors = [[self.tensors[key] for key in keys] for keys in directions]
         defaults = replace(self.defaults, hard_sigmoid_slope=slope)
-        stack = cells.read_layer(name, tensors, self.finder.facts.about(name), defaults, settings)
+        about = self.finder.facts.about(name)
+        stack = cells.read_layer(name, tensors, about, defaults, settings)
         if custom:
+            about.dismiss()  # no answer would make it a standard cell
             stack = replace(stack, variant=replace(stack.variant, opaque=(_UNKNOWN,)))
         ops = tuple(op for keys in directions for op in self.finder.steps.uses.get(keys[1], ()))
         runs = [self._runs(keys, stack.runs_backwards(way)) for way, keys in enumerate(directions)]

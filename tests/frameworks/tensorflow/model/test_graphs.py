@@ -3,6 +3,7 @@
 import shlex
 
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 import torch
@@ -58,7 +59,10 @@ def test_recorded_outputs(name, tmp_path):
     fetches = {recorded.about["output"]: "model.y", **recorded.about.get("fetches", {})}
     path = tmp_path / "model.onnx"
     cudnn_convert.convert(recorded.entry, path, input_nodes=[*feeds], output_nodes=[*fetches])
-    inputs = [x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for x in feeds.values()]
+    types = (port.type.tensor_type.elem_type for port in onnx.load(path).graph.input)
+    inputs = map(
+        np.ndarray.astype, feeds.values(), map(onnx.helper.tensor_dtype_to_np_dtype, types)
+    )
     for found, key in zip(run_onnx(path, *inputs), fetches.values(), strict=True):
         assert_close(found, recorded.probes[key])
 
@@ -136,6 +140,7 @@ def test_a_block_lstm_gives_its_cell_state_at_every_step(tmp_path):
             for name, shape in (("kernel", [6, 8]), ("bias", [8]))
         )
         results = tf.raw_ops.BlockLSTM(
+            cell_clip=-1,
             seq_len_max=tf.cast(tf.reduce_max(lengths()), tf.int64),
             x=x,
             cs_prev=zeros,
@@ -156,18 +161,6 @@ def test_an_input_node_may_be_a_copy_of_the_zero_state(tmp_path):
 
     options = {"input_nodes": ["x", "state"]}
     check(build, tmp_path, None, {"state": X[:, 0, :2]}, **options)
-
-
-def test_a_masked_gpu_export_streams(tmp_path):
-    recorded, path = case("tf2export/masked_sequence"), tmp_path / "model.onnx"
-    report = cudnn_convert.convert(recorded.entry, path, streaming=True)
-    x, pieces = recorded.probes["model.x"].astype(np.float32), []
-    states = [np.zeros((1, len(x), recorded.probes["model.y"].shape[2]), np.float32)] * 2
-    assert len(report.states) == 2
-    for chunk in np.split(x, [2], 1):
-        y, *states = run_onnx(path, chunk, *states)
-        pieces.append(y)
-    assert_close(np.concatenate(pieces, 1), recorded.probes["model.y"])
 
 
 def test_a_cudnn_op_inside_a_loop(tmp_path):

@@ -98,7 +98,8 @@ def test_a_frozen_graph_with_loops_and_unrolled_steps(library, tmp_path):
 @pytest.mark.parametrize(("library", "gpu"), [(keras, True), (keras, False), (tf_keras, False)])
 def test_stateful_layers_stream(library, gpu, tmp_path):
     def build(layers, x):
-        return layers.GRU(2, stateful=True)(layers.LSTM(3, stateful=True, return_sequences=True)(x))
+        x = layers.LSTM(3, stateful=True, return_sequences=True)(x)
+        return layers.GRU(2, "gelu", stateful=True)(x)  # that activation makes it a loop
 
     model, source = saved(library, build, X, tmp_path, gpu, batch=3)
     report = cudnn_convert.convert(source, tmp_path / "model.onnx")
