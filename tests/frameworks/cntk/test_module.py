@@ -50,8 +50,12 @@ def test_dropout_acts_only_in_training(tmp_path):
     assert not torch.equal(module.train()(x), module(x))
 
 
-def test_constants_do_not_train(tmp_path):
-    assert trained(to_module(case("cntk/frozen").entry, tmp_path)[1]) == set()
+def test_a_model_that_was_frozen_as_a_whole_can_train_again(tmp_path):
+    _, module = to_module(case("cntk/frozen").entry, tmp_path)
+    assert trained(module) == set(module.state_dict())
+
+
+def test_constants_beside_parameters_do_not_train(tmp_path):
     found = trained(to_module(model("lookups"), tmp_path)[1])
     assert found & {"embedding_1.weight", "embedding_2.weight"} == {"embedding_1.weight"}
 

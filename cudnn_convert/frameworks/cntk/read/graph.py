@@ -93,6 +93,11 @@ class CntkGraph:
         self.document = document
         self.variables = _by_uid(document["inputs"])
         self.functions = _by_uid(document["primitive_functions"])
+        self._trained = {
+            uid
+            for uid, variable in self.variables.items()
+            if variable["kind"] == PARAMETER and variable.get("needs_gradient", True)
+        }
         self._ports: dict[str, list[str]] = {}
         self._forwards: dict[str, str] = {}
         self._link()
@@ -139,8 +144,11 @@ class CntkGraph:
         return tensor if variable.get("kind") in (PARAMETER, CONSTANT) else None
 
     def is_trained(self, value: str) -> bool:
-        variable = self.variables.get(value, {})
-        return variable.get("kind") == PARAMETER and bool(variable.get("needs_gradient", True))
+        """A model that was frozen as a whole, for deployment, does not say what should stay so."""
+        if self._trained:
+            return value in self._trained
+        weight = self.weight(value)
+        return weight is not None and weight.size > 1
 
     def is_loop(self, group: list[CntkNode]) -> bool:
         return len(group) > 1 or group[0].output in group[0].inputs
