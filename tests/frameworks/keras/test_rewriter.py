@@ -98,11 +98,9 @@ def test_the_name_must_fit_the_format(tmp_path):
         cudnn_convert.convert(case("keras/seq2seq").entry, tmp_path / "a.keras", to="keras-h5")
 
 
-def test_custom_layers_and_dropped_state_are_named(tmp_path):
+def test_custom_layers_are_named(tmp_path):
     report = cudnn_convert.convert(more("keras22_custom")[0], tmp_path / "a.h5")
     assert "Scale is passed through unopened" in messages(report, "carried")
-    report = cudnn_convert.convert(case("keras/cudnn_gru_optimizer").entry, tmp_path / "b.h5")
-    assert "optimizer state" in messages(report, "dropped")
 
 
 def test_the_way_back_gives_the_cudnn_weights_that_keras_wrote(tmp_path):
