@@ -48,3 +48,10 @@ def test_an_array_of_data_does_not_need_cudnn(tmp_path, array):
     assert not cudnn_convert.inspect(tmp_path / "x.npy", fail_on_cudnn=True).needs_cudnn
     with pytest.raises(cudnn_convert.Refused, match="describe it with --set"):
         cudnn_convert.convert(tmp_path / "x.npy", tmp_path / "out.npz")
+
+
+def test_the_hidden_files_of_macos_are_no_second_checkpoint(tmp_path):
+    for part in case("tensorflow/tf115_bilstm").folder.glob("model.ckpt.*"):
+        shutil.copy(part, tmp_path)
+        (tmp_path / f"._{part.name}").write_bytes(b"\0\5\26\7")
+    assert {stack.cell for stack in cudnn_convert.load(tmp_path).stacks} == {"lstm"}

@@ -59,7 +59,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         symbol_path.write_bytes(symbol.encode())
         final = options.destination.parent / symbol_path.name
         epochs = [p.name for p in files.params_of(final) if p.name != params_path.name]
-        if epochs and final.exists() and (changed or options.dtype):
+        if epochs and final.exists() and final.read_bytes() != symbol.encode():
             message = f"is replaced, and no longer fits {listed(epochs)}"
             written.notes.append(Note("caution", final.name, message))
     elif symbol_path == destination:

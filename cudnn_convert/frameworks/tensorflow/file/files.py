@@ -120,7 +120,8 @@ def _training_folder(folder: Path, state: Path, facts: Facts) -> Files:
 
 
 def _chosen_step(folder: Path, problem: str, facts: Facts) -> Files:
-    found = {prefix_of(path).name for path in folder.iterdir() if is_part(path) or is_table(path)}
+    visible = folder.glob("[!.]*")  # macOS puts a ._NAME beside each file that it copies
+    found = {prefix_of(path).name for path in visible if is_part(path) or is_table(path)}
     stems = {name.rstrip("0123456789") for name in found}
     if len(stems) != 1:
         choice = f"name one of {listed(sorted(found))}" if found else "it holds no checkpoint"
