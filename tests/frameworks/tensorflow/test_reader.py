@@ -176,3 +176,10 @@ def test_a_loop_after_the_stack_is_other_computation(tmp_path):
     (tmp_path / "loop.pb").write_bytes(graph.as_graph_def().SerializeToString())
     assert not cudnn_convert.load(tmp_path / "bare.pb").other_computation
     assert cudnn_convert.load(tmp_path / "loop.pb").other_computation
+
+
+def test_bare_variables_do_not_show_which_half_of_a_bidirectional_runs_backwards():
+    recorded = case("tensorflow/objects_keras3")
+    report = cudnn_convert.inspect(recorded.entry, facts=recorded.facts)
+    (both,) = (stack.name for stack in report.stacks if stack.bidirectional)
+    assert (both, "go_backwards") in [(fact.where, fact.key) for fact in report.open_facts]

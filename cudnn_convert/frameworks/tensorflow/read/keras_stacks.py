@@ -207,6 +207,10 @@ class KerasStacks:
         tensors = [[self.tensors[key] for key in keys] for keys in directions]
         defaults = replace(self.defaults, hard_sigmoid_slope=slope)
         about = self.finder.facts.about(name)
+        if len(directions) == 2 and "go_backwards" not in settings and not custom:
+            found_in = "the go_backwards argument of the layer inside the Bidirectional"
+            backwards = about.ask("go_backwards", (False, True), found_in)
+            settings = settings | {"go_backwards": backwards}
         stack = cells.read_layer(name, tensors, about, defaults, settings)
         if custom:
             about.dismiss()  # no answer would make it a standard cell
