@@ -19,7 +19,7 @@ _MISTAKES = (
     (b"Rar!", "a RAR archive: unpack it first"),
     (b"GGUF", "a GGUF file, which is not a supported format"),
 )
-_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p\d|\(*[}\]]q|\(*c[\w.]+\n\w+\n")
 _PICKLE_MARKS = (
     (
         re.compile(rb"joblib\.numpy_pickle"),
@@ -27,6 +27,11 @@ _PICKLE_MARKS = (
         "with joblib and save it with pickle.dump",
     ),
 )
+
+
+def is_pickle(head: bytes) -> bool:
+    """The length of a safetensors header may start like a pickle, but its upper half is zero."""
+    return bool(_PICKLE.match(head)) and head[4:9] != b"\0\0\0\0{"
 
 
 class Probe:
@@ -57,7 +62,7 @@ class Probe:
             return "in PyTorch's tar form of 2016: load and save it with a later PyTorch"
         if self.head[4:8] == b"TFL3":
             return "a TFLite model, which is not a supported format"
-        if _PICKLE.match(self.head):
+        if is_pickle(self.head):
             return next((what for mark, what in _PICKLE_MARKS if mark.search(self.data)), None)
         return next((what for magic, what in _MISTAKES if self.head.startswith(magic)), None)
 

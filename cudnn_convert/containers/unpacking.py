@@ -13,7 +13,7 @@ from typing import IO
 from cudnn_convert.containers.limits import check_expansion, check_limit
 from cudnn_convert.errors import EnvironmentFault, UnreadableSource
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
+_COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 _ENDING = re.compile(r"(?<=.)((\.tar)?\.(gz|bz2|xz)|\.(zip|tar|tgz|tbz2?|txz))$", re.IGNORECASE)
 _TAR_MARK = slice(257, 262)
 _MOST_MEMBERS = 100_000

@@ -74,3 +74,11 @@ def test_an_extension_must_not_promise_another_format(tmp_path, name, advice):
 def test_any_other_name_keeps_the_format(tmp_path, name):
     report = cudnn_convert.convert(case("keras/cudnn_lstm_model").entry, tmp_path / name)
     assert report.target.format == "keras-h5"
+
+
+@pytest.mark.parametrize("start", [b"\x80\x02", b"\x80\x05", b"\x1f\x8b", b"}q"])
+def test_a_safetensors_header_whose_length_looks_like_another_format(tmp_path, start):
+    header = b'{"weight_hh":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+    padded = header.ljust(int.from_bytes(start, "little"))
+    (tmp_path / "model").write_bytes(start + bytes(6) + padded + bytes(4))
+    assert cudnn_convert.inspect(tmp_path / "model").source.format == "safetensors"

@@ -9,17 +9,12 @@ from pathlib import Path
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.format import Format, Parts
 from cudnn_convert.checkpoint.settings import BOOLEAN, Key, at_least
-from cudnn_convert.containers.probe import Probe
+from cudnn_convert.containers.probe import Probe, is_pickle
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 CONFIG, WEIGHTS, METADATA = "config.json", "model.weights.h5", "metadata.json"
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p\d|\(*c[\w.]+\n\w+\n")
 _PICKLED_MODEL = (rb"_unpickle_model", rb"deserialize_model_from_bytecode", rb"keras\.engine\.")
 """How Keras 3, tf.keras and Keras 2.2 name what would rebuild a pickled model."""
-
-
-def is_pickle(head: bytes) -> bool:
-    return bool(_PICKLE_START.match(head))
 
 
 def _version(text: str) -> str:

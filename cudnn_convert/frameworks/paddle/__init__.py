@@ -11,7 +11,7 @@ from cudnn_convert.checkpoint.format import Format, Parts
 from cudnn_convert.checkpoint.named_layers import LAYER_KEY
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL
 from cudnn_convert.containers.limits import MAX_TEXT_BYTES
-from cudnn_convert.containers.probe import Probe
+from cudnn_convert.containers.probe import Probe, is_pickle
 
 NAME_TABLE = "StructuredToParameterName@@"
 """The last entry of a pickled state dict. It has each tensor's own name, like linear_0.w_0."""
@@ -32,11 +32,6 @@ def _recognise(probe: Probe) -> bool:
         return _is_paddle_header(json.loads(bytes(probe.data[8 : 8 + length])))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return False  # the next reader of safetensors reports the damage
-
-
-def is_pickle(head: bytes) -> bool:
-    """The length of a safetensors header may start like a pickle, but its upper half is zero."""
-    return bool(re.match(rb"\x80[\x02-\x05]", head)) and head[4:9] != b"\0\0\0\0{"
 
 
 def _is_pickled_state(probe: Probe) -> bool:

@@ -16,12 +16,13 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers import safetensors
 from cudnn_convert.containers.binary import map_file
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
+from cudnn_convert.containers.probe import is_pickle
 from cudnn_convert.containers.unpickle import Instance, as_array, as_mapping, load_pickle
 from cudnn_convert.core.arrays import Array, contiguous, dtype_named, is_bfloat16
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.frameworks.paddle import NAME_TABLE, is_pickle
+from cudnn_convert.frameworks.paddle import NAME_TABLE
 
 _SLICE_TABLE = "UnpackBigParamInfor@@"
 _OPTIMIZER_KEY = re.compile(

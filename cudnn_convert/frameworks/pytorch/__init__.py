@@ -11,11 +11,10 @@ from pathlib import Path
 from cudnn_convert.checkpoint.format import Format, Parts
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL
 from cudnn_convert.checkpoint.settings import Key
-from cudnn_convert.containers.probe import Probe
+from cudnn_convert.containers.probe import Probe, is_pickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _INDEX = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|pt|pth)"')
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p\d|\(*[}\]]q|\(*c[\w.]+\n\w+\n")
 _PICKLED_WEIGHTS = re.compile(rb"_load_from_bytes|_rebuild_tensor|weight_hh")
 _TRAINER_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth")
 FLAT_PROGRAM = "serialized_exported_program.json"
@@ -32,7 +31,7 @@ def _is_pickled(probe: Probe) -> bool:
 
 def _is_plain_pickle(probe: Probe) -> bool:
     """Of tensors, or of arrays with torch.nn's names. Other frameworks pickle arrays too."""
-    found = _PICKLE_START.match(probe.head) and _PICKLED_WEIGHTS.search(probe.data)
+    found = is_pickle(probe.head) and _PICKLED_WEIGHTS.search(probe.data)
     return bool(found and not probe.mistake())
 
 

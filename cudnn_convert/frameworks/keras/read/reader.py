@@ -13,10 +13,10 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.archive import Archive
 from cudnn_convert.containers.binary import followed, inside, map_file
 from cudnn_convert.containers.hdf5 import Hdf5, WeightsFile
-from cudnn_convert.containers.probe import refuse_mistake
+from cudnn_convert.containers.probe import is_pickle, refuse_mistake
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UnreadableSource, UsageError, reading
-from cudnn_convert.frameworks.keras import CONFIG, HDF5_MAGIC, METADATA, WEIGHTS, is_pickle
+from cudnn_convert.frameworks.keras import CONFIG, HDF5_MAGIC, METADATA, WEIGHTS
 from cudnn_convert.frameworks.keras.file import extras, legacy, store
 from cudnn_convert.frameworks.keras.file.keras1.config import is_keras_1_config, parse_keras_1
 from cudnn_convert.frameworks.keras.file.keras1.weights import (
