@@ -30,8 +30,7 @@ def converted(tmp_path):
 @pytest.mark.parametrize("recorded", cases("torch7"), ids=str)
 def test_torch_computes_what_torch7_did(recorded, tmp_path):
     _, model = to_module(recorded.entry, tmp_path, dtype="float32")
-    takes_ids = isinstance(next(model.children()), nn.Embedding)
-    x = recorded.probes["model.x"].astype(np.int64 if takes_ids else np.float32)
+    x = recorded.probes["model.x"].astype(np.float32)  # ids too, as Torch7 takes them
     assert_close(run_module(model, x)[0], recorded.probes["model.y"], recorded.tolerance)
 
 

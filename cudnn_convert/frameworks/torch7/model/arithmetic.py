@@ -40,7 +40,8 @@ def linear(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 def _indices(walk: ModuleWalk, ids: Value, first: int) -> Value:
     """Counted from 0."""
     walk.ids.append(ids)
-    return ids.cast(INT64) - first if first else ids.cast(INT64)
+    whole = ids.op("Cast", to=INT64)  # even of integers, so that PyTorch code takes floats too
+    return whole - first if first else whole
 
 
 def _never_negative(indices: Value, count: int) -> Value:
