@@ -77,5 +77,5 @@ def _make_folder(folder: Path, made: list[Path]) -> None:
     made += [path for path in (*reversed(folder.parents), folder) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as fault:
-        raise EnvironmentFault(f"cannot make the folder {folder}: {fault.strerror}") from fault
+    except OSError as error:
+        raise EnvironmentFault(f"cannot make the folder {folder}: {error.strerror}") from error

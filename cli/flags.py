@@ -24,8 +24,8 @@ def each(parse: Callable[[str], object]) -> Callable[[click.Context, click.Param
     def callback(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[object]:
         try:
             return [parse(text) for text in texts]
-        except UsageError as fault:
-            raise click.UsageError(str(fault)) from None
+        except UsageError as error:
+            raise click.UsageError(str(error)) from None
 
     return callback
 

@@ -39,23 +39,23 @@ def stop_on_signals() -> None:
 def attempt(source: str, job: Callable[[], Report]) -> Report:
     try:
         return job()
-    except Exception as fault:
-        return failure(source, fault)
+    except Exception as error:
+        return failure(source, error)
 
 
-def failure(source: str, fault: Exception) -> Report:
+def failure(source: str, error: Exception) -> Report:
     if os.environ.get("CUDNN_CONVERT_DEBUG"):
-        traceback.print_exception(fault)
-    if isinstance(fault, MemoryError):
-        fault = EnvironmentFault("out of memory")
-    if isinstance(fault, OSError) and fault.strerror:
-        fault = EnvironmentFault(f"cannot use {fault.filename or source}: {fault.strerror}")
-    if isinstance(fault, ConvertError):
-        report = fault.report or Report(FileReport(source))
-        report.fail(fault)
+        traceback.print_exception(error)
+    if isinstance(error, MemoryError):
+        error = EnvironmentFault("out of memory")
+    if isinstance(error, OSError) and error.strerror:
+        error = EnvironmentFault(f"cannot use {error.filename or source}: {error.strerror}")
+    if isinstance(error, ConvertError):
+        report = error.report or Report(FileReport(source))
+        report.fail(error)
         return report
     message = (
-        f"a bug in cudnn-convert ({type(fault).__name__}: {fault}). "
+        f"a bug in cudnn-convert ({type(error).__name__}: {error}). "
         "Please report it; CUDNN_CONVERT_DEBUG=1 prints the traceback"
     )
     return Report(

@@ -1,4 +1,4 @@
-"""The entry point, and what becomes of faults that no command handled."""
+"""The entry point, and what becomes of errors that no command handled."""
 
 from __future__ import annotations
 
@@ -67,12 +67,12 @@ def _run() -> int:
     terminal = Terminal(as_json="--json" in sys.argv[1:])
     try:
         return int(command.main(prog_name="cudnn-convert", standalone_mode=False) or 0)
-    except click.ClickException as fault:
-        fault.show()
+    except click.ClickException as error:
+        error.show()
         if terminal.as_json:
-            terminal.print_json(failure("", UsageError(fault.format_message())).to_json())
+            terminal.print_json(failure("", UsageError(error.format_message())).to_json())
         return UsageError.exit_code
-    except Exception as fault:
-        report = failure("", fault)
+    except Exception as error:
+        report = failure("", error)
         terminal.show(report)
         return report.exit_code

@@ -23,8 +23,8 @@ def scratch_folder() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
             yield Path(folder)
-    except OSError as fault:
-        raise EnvironmentFault(f"cannot pass the data through a pipe: {fault}") from fault
+    except OSError as error:
+        raise EnvironmentFault(f"cannot pass the data through a pipe: {error}") from error
 
 
 def with_source(source: Path, job: Callable[[Path], Report]) -> Report:

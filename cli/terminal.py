@@ -98,7 +98,7 @@ class Terminal:
     def _print(self, text: str) -> None:
         try:
             click.echo(text, nl=False, err=self.data_on_stdout)
-        except OSError as fault:
+        except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if not isinstance(fault, BrokenPipeError):  # as under `| head`, which has seen enough
-                raise EnvironmentFault(f"cannot print the report: {fault.strerror}") from fault
+            if not isinstance(error, BrokenPipeError):  # as under `| head`, which has seen enough
+                raise EnvironmentFault(f"cannot print the report: {error.strerror}") from error

@@ -68,7 +68,7 @@ _SECONDS_BEFORE_VERDICT = 1.0
 def verify(a: Path, b: Path | None, as_json: bool, quiet: bool, **options: Any) -> int:
     """Does A have the stacks and the other weights of B, or compute what was recorded?
 
-    On a mismatch the exit code is 1, and the fault is named if undoing it makes the outputs agree.
+    On a mismatch the exit code is 1, and the error is named if undoing it makes the outputs agree.
     """
     from cudnn_convert.checks.verify.request import Request, Side
     from cudnn_convert.jobs import verify as job

@@ -1,4 +1,4 @@
-"""The faults that a user can meet, each with its exit code. Anything else is a bug of ours."""
+"""The errors that a user can meet, each with its exit code. Anything else is a bug of ours."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _PARSERS = frozenset(
 
 
 class ConvertError(Exception):
-    """Base of every fault that has a cause outside this program."""
+    """Base of every error that has a cause outside this program."""
 
     exit_code: ClassVar[int]
     kind: ClassVar[str]
@@ -89,25 +89,25 @@ def reading(what: object) -> Iterator[None]:
         yield
     except ConvertError:
         raise
-    except OSError as fault:
-        raise UnreadableSource(f"cannot read {what}: {fault.strerror or fault}") from fault
-    except MemoryError as fault:
-        raise UnreadableSource(f"{what} needs more memory than this process may use") from fault
-    except Exception as fault:
-        cause = f"{type(fault).__name__}: {str(fault)[:300]}"
-        if module := _own_origin(fault):
+    except OSError as error:
+        raise UnreadableSource(f"cannot read {what}: {error.strerror or error}") from error
+    except MemoryError as error:
+        raise UnreadableSource(f"{what} needs more memory than this process may use") from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        if module := _own_origin(error):
             raise Refused(
                 f"cudnn-convert does not understand something in {what} ({cause}, in {module}). "
                 "If its own framework loads the file, this is a bug: please report it"
-            ) from fault
-        raise UnreadableSource(f"{what} is damaged or of an unknown kind ({cause})") from fault
+            ) from error
+        raise UnreadableSource(f"{what} is damaged or of an unknown kind ({cause})") from error
 
 
-def _own_origin(fault: Exception) -> str | None:
+def _own_origin(error: Exception) -> str | None:
     """Our module that raised the error, unless a library did so as it parsed the file."""
-    if type(fault).__module__ != "builtins" or isinstance(fault, UnicodeError | EOFError):
+    if type(error).__module__ != "builtins" or isinstance(error, UnicodeError | EOFError):
         return None
-    frames = [frame for frame, _ in traceback.walk_tb(fault.__traceback__)]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [str(frame.f_globals.get("__name__")) for frame in frames]
     ours = [index for index, name in enumerate(modules) if name.startswith(f"{__package__}.")]
     called = {name.partition(".")[0] for name in modules[ours[-1] + 1 :]}

@@ -52,6 +52,6 @@ def in_library(what: str) -> Iterator[None]:
             yield
     except (ConvertError, MemoryError):
         raise
-    except Exception as fault:
-        cause = " ".join(str(fault).split())[:400]
-        raise CheckFailed(f"{what} failed ({type(fault).__name__}: {cause})") from fault
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise CheckFailed(f"{what} failed ({type(error).__name__}: {cause})") from error

@@ -33,8 +33,8 @@ def read_back(
         told |= {(s.stack, s.key): s for s in _settings_for(placed.expected or stack, placed)}
     try:
         return target.read(path, Facts(told.values()))
-    except (UnreadableSource, Refused) as fault:
-        raise CheckFailed(f"the output cannot be read back: {fault}") from fault
+    except (UnreadableSource, Refused) as error:
+        raise CheckFailed(f"the output cannot be read back: {error}") from error
 
 
 def check_parameters(stacks: Sequence[Stack], written: Written, output: Checkpoint) -> None:

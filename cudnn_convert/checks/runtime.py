@@ -129,7 +129,9 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
 def _fed(port: Port, x: Array) -> Array:
     fits = port.shape is None or (
         len(port.shape) == x.ndim
-        and all(due in (None, size) for due, size in zip(port.shape, x.shape, strict=True))
+        and all(
+            expected in (None, size) for expected, size in zip(port.shape, x.shape, strict=True)
+        )
     )
     fed = x.astype(port.dtype)
     if not fits or (port.dtype.kind in "biu" and not np.array_equal(fed, x)):

@@ -56,9 +56,9 @@ class Archive:
         self._data, self._what = data, what
         try:
             self._zip = zipfile.ZipFile(ViewFile(data))
-        except zipfile.BadZipFile as fault:
+        except zipfile.BadZipFile as error:
             raise UnreadableSource(
-                f"{what} is a zip that is cut off or damaged ({fault})"
+                f"{what} is a zip that is cut off or damaged ({error})"
             ) from None
         self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
         self.comment = self._zip.comment

@@ -62,7 +62,7 @@ class Cursor:
     def take(self, count: int) -> memoryview:
         if not 0 <= count <= self.remaining or self.position < 0:
             raise UnreadableSource(
-                f"{self.what} is cut off or damaged: {count:,} bytes are due at "
+                f"{self.what} is cut off or damaged: {count:,} bytes are expected at "
                 f"offset {self.position:,}, but it ends at {len(self.data):,}"
             )
         self.position += count
@@ -101,14 +101,14 @@ def strided_view(
 ) -> Array:
     """A tensor's view of a flat storage; offset and strides count elements."""
     check_limit(len(shape), MAX_RANK, "a tensor's rank")
-    fault = f"a tensor of shape {list(shape)}, strides {list(strides)} and offset {offset}"
+    error = f"a tensor of shape {list(shape)}, strides {list(strides)} and offset {offset}"
     if len(shape) != len(strides) or min((offset, *shape, *strides)) < 0:
-        raise UnreadableSource(f"{fault} is impossible")
+        raise UnreadableSource(f"{error} is impossible")
     if 0 in shape:
         return np.empty(shape, storage.dtype)
     last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     if last >= storage.size:
-        raise UnreadableSource(f"{fault} reaches past its storage of {storage.size:,} elements")
+        raise UnreadableSource(f"{error} reaches past its storage of {storage.size:,} elements")
     check_expansion(math.prod(shape) * storage.itemsize, storage.nbytes, "a strided tensor")
     steps = [
         step * storage.itemsize * (size > 1) for size, step in zip(shape, strides, strict=True)

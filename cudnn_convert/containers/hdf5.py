@@ -163,8 +163,8 @@ class _Survey:
         self._allow(STEP_SECONDS)
         try:
             file = h5py.File(ViewFile(self._data), "r")
-        except OSError as fault:
-            raise UnreadableSource(f"{self._what} is cut off or damaged: {fault}") from None
+        except OSError as error:
+            raise UnreadableSource(f"{self._what} is cut off or damaged: {error}") from None
         return self._group(h5g.open(file.id, b"/"), b"", 0), self._indirect
 
     def _group(self, handle: Any, path: bytes, depth: int) -> Group:
@@ -211,8 +211,8 @@ class _Survey:
         try:
             if isinstance(handle, h5d.DatasetID):
                 dataset = self._dataset(handle, path)
-        except UnreadableSource as fault:
-            dataset = replace(dataset, problem=str(fault))
+        except UnreadableSource as error:
+            dataset = replace(dataset, problem=str(error))
         return replace(dataset, attribute_names=_attribute_names(handle))
 
     def _dataset(self, handle: Any, path: bytes) -> Dataset:

@@ -161,22 +161,22 @@ class Staging:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Staging]:
-    """Removes all that was not published, and reports the disk's faults as the environment's."""
+    """Removes all that was not published, and reports the disk's errors as the environment's."""
     root, staging = None, None
     try:
         with _signals_deferred():
             root = Path(tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=destination.parent))
         staging = Staging(root, destination)
         yield staging
-    except OSError as fault:
-        cause = os.strerror(fault.errno) if fault.errno else str(fault)
-        if fault.errno == errno.ENOENT and not destination.parent.is_dir():
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        if error.errno == errno.ENOENT and not destination.parent.is_dir():
             cause = f"the folder {destination.parent} does not exist"
         if root and staging and staging.holds_old_data:
             cause += f"; what it held before is in {root / 'old'}"
-        raise EnvironmentFault(f"cannot write {destination}: {cause}") from fault
-    except MemoryError as fault:
-        raise EnvironmentFault(f"cannot write {destination}: out of memory") from fault
+        raise EnvironmentFault(f"cannot write {destination}: {cause}") from error
+    except MemoryError as error:
+        raise EnvironmentFault(f"cannot write {destination}: out of memory") from error
     finally:
         with _signals_deferred():
             if root and not (staging and staging.holds_old_data):

@@ -36,8 +36,8 @@ def read_tensors(path: Path, metadata: dict[str, str]) -> dict[str, Tensor]:
             metadata.update(file.metadata() or {})
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             entries = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-    except SafetensorError as fault:
-        raise UnreadableSource(f"{path} is cut off or damaged ({fault})") from None
+    except SafetensorError as error:
+        raise UnreadableSource(f"{path} is cut off or damaged ({error})") from None
     # The library has checked that the tensors follow the header in this order with no gap.
     cursor = Cursor(map_file(path), str(path))
     cursor.take(cursor.integer("Q"))
@@ -58,8 +58,8 @@ def save(tensors: Mapping[str, Tensor], destination: Path, metadata: Mapping[str
     try:
         # The library writes raw memory, so a transposed view would come out scrambled.
         save_file(load_all(tensors, destination.parent), destination, {"format": "pt", **metadata})
-    except SafetensorError as fault:
-        raise EnvironmentFault(f"cannot write {destination.name}: {fault}") from fault
+    except SafetensorError as error:
+        raise EnvironmentFault(f"cannot write {destination.name}: {error}") from error
     _sort_metadata(destination)
 
 

@@ -56,8 +56,8 @@ def _answer(what: str, job: Callable[[Allow], object], pipe: BinaryIO) -> NoRetu
         try:
             with reading(what):
                 result = job(lambda seconds: signal.setitimer(signal.ITIMER_PROF, seconds))
-        except ConvertError as fault:
-            result = fault
+        except ConvertError as error:
+            result = error
         signal.setitimer(signal.ITIMER_PROF, 0)
         pickle.dump(result, pipe)
         pipe.flush()

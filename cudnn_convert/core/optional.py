@@ -19,8 +19,8 @@ def require(package: str, purpose: str) -> ModuleType:
     """Imports an optional package, or says how to install it."""
     try:
         return importlib.import_module(package)
-    except ImportError as fault:
+    except ImportError as error:
         raise EnvironmentFault(
-            f"{purpose} needs the package {package} ({fault}). "
+            f"{purpose} needs the package {package} ({error}). "
             f"Install it with: python -m pip install {_REQUIREMENTS[package]}"
-        ) from fault
+        ) from error

@@ -259,7 +259,7 @@ class Stack:
 def _check_layer(name: str, shape: Shape, index: int, layer: Sequence[CellWeights]) -> None:
     if len(layer) != shape.directions:
         raise Refused(f"{name}: layer {index} has {len(layer)} of {shape.directions} directions")
-    due = {
+    shapes = {
         "w": ("input matrix", (shape.gate_rows, shape.layer_input_size(index))),
         "r": ("recurrent matrix", (shape.gate_rows, shape.state_size)),
         "bw": ("input bias", (shape.gate_rows,)),
@@ -271,7 +271,7 @@ def _check_layer(name: str, shape: Shape, index: int, layer: Sequence[CellWeight
         if shape.proj_size and (weights.projection is None or shape.cell != "lstm"):
             raise Refused(f"{name}: a projection needs an LSTM, and a matrix in every layer")
         for part, tensor in weights.tensors().items():
-            label, expected = due[part]
+            label, expected = shapes[part]
             if not is_float(tensor.dtype):
                 raise Refused(f"{name}: the {label} is {tensor.dtype.name}, not floating-point")
             if tensor.shape != expected:

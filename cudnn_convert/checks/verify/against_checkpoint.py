@@ -123,8 +123,8 @@ def _load_b(side: Side, a: Checkpoint, report: VerifyReport) -> Checkpoint:
     try:
         b = side.load()
         b.stacks += [_with_partners_shape(buffer, b, a, b.notes) for buffer in b.buffers]
-    except (UsageError, Refused) as fault:
-        raise type(fault)(_for_b(str(fault))) from fault
+    except (UsageError, Refused) as error:
+        raise type(error)(_for_b(str(error))) from error
     described.describe(b)
     report.stacks_b = described.stacks
     report.notes += [replace(n, where=_in_b(n.where), message=_for_b(n.message)) for n in b.notes]

@@ -29,8 +29,8 @@ def judge(
     budget, ending = Budget(), []
     try:
         find_causes(budget)
-    except (MemoryError, ConvertError) as fault:
-        reason = "out of memory" if isinstance(fault, MemoryError) else fault
+    except (MemoryError, ConvertError) as error:
+        reason = "out of memory" if isinstance(error, MemoryError) else error
         ending.append(f"the search for a cause was given up: {reason}")
     if budget.spent and any(not (c.ok or c.diagnoses) for c in report.comparisons):
         ending.append("the search for a cause was cut short, because it would take too long")
@@ -59,8 +59,8 @@ def check_in_library(checkpoint: Checkpoint) -> list[Note]:
     lines = open_lines([fact for fact in facts if fact.key not in harmless], str(checkpoint.path))
     try:
         notes = check_file(checkpoint)
-    except CheckFailed as fault:
-        raise CheckFailed("\n".join([str(fault), *lines])) from fault
+    except CheckFailed as error:
+        raise CheckFailed("\n".join([str(error), *lines])) from error
     if lines:
         raise Refused("\n".join(["the result of the run depends on open facts", *lines]))
     return notes
