@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import cudnn_convert
 from cudnn_convert import CheckFailed, Refused, UsageError
-from cudnn_convert.frameworks.pytorch.write import safetensors as writer
+from cudnn_convert.containers import safetensors as writer
 from cudnn_convert.rnn.stack import Shape
 from tests.modules import arrays_of, torch_module
 
@@ -121,7 +121,7 @@ def test_one_stack_renamed_to_nothing_loads_into_a_bare_module(source, tmp_path)
         ({"layout": "cudnn"}, UsageError, "no cudnn layout"),
         ({"stacks": ["nobody"]}, UsageError, "the source has net.rnn, net.rnn_1"),
         ({"rename": {"net.rnn": "net.rnn_1"}}, UsageError, "the same name"),
-        ({"target_forget_bias": 1}, UsageError, "applies only to TensorFlow"),
+        ({"target_forget_bias": 1}, UsageError, "applies only to tensorflow"),
         ({"to": "caffe"}, UsageError, "not a format"),
     ],
 )

@@ -36,7 +36,8 @@ def altered(source, folder, change):
 
 def with_attributes(source, folder, op, **attrs):
     def change(document):
-        next(node for node in document["nodes"] if node["op"] == op)["attrs"].update(attrs)
+        node = next(node for node in document["nodes"] if node["op"] == op)
+        node.setdefault("attrs", {}).update(attrs)
 
     return altered(source, folder, change)
 
