@@ -34,10 +34,12 @@ Row = tuple[str, Cost, str, Cost]
 
 
 def small_keras(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
-    out = folder / "out.h5"
-    commands = [CUDNN_CONVERT, "convert"], [sys.executable, "-c", TF_KERAS]
-    ours, peer = side_by_side([[*c, SMALL_MODEL, out] for c in commands], options.runs, out)
-    yield "A small CuDNNLSTM `.h5`, rewritten", ours, "tf-keras: load and save", peer
+    works = {"h5": "rewritten", "onnx": "whole to ONNX", "py": "whole to PyTorch source"}
+    commands = [[CUDNN_CONVERT, "convert", "-f", SMALL_MODEL, folder / f"out.{e}"] for e in works]
+    commands.append([sys.executable, "-c", TF_KERAS, SMALL_MODEL, folder / "peer.h5"])
+    *costs, peer = side_by_side(commands, options.runs)
+    for work, ours in zip(works.values(), costs, strict=True):
+        yield f"A small CuDNNLSTM `.h5`, {work}", ours, "tf-keras: load and save", peer
 
 
 def large_cntk(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -92,7 +94,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for work, ours, label, peer in works[name](Path(folder), options):
                 ratio = ours.seconds / peer.seconds
-                print(f"| {work} | {ours} | {label} | {peer} | {ratio:.2f} |", flush=True)
+                print(f"| {work} | {ours} | {label} | {peer} | {ratio:.3f} |", flush=True)
 
 
 if __name__ == "__main__":
