@@ -164,6 +164,8 @@ class KerasCall:
         policy = self.option("dtype")
         if isinstance(policy, dict):
             policy = policy.get("config", {}).get("name")
+        if self.layer.kind == "Embedding" and policy == "int32":
+            policy = None  # Keras 2.0 states the type of the ids here
         if policy and self.layer.weights and not _FLOAT_POLICY.fullmatch(str(policy)):
             raise Unsupported(f"the dtype policy {policy}")
         unread = [

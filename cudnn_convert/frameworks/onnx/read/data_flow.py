@@ -34,7 +34,7 @@ _FREE_VISITS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
-class Edge:
+class OnnxValue:
     """What is known of a value."""
 
     tensor: Tensor | None = None
@@ -62,7 +62,7 @@ class Visit:
     name: str
     kind: str
     """With its domain, unless that is the standard one."""
-    inputs: Sequence[Edge | None]
+    inputs: Sequence[OnnxValue | None]
     attributes: Mapping[str, Any]
     main_node: onnx.NodeProto | None = None
     """The node itself, if it lies in the main graph."""
@@ -74,7 +74,7 @@ class Visit:
             return len({edge and (edge.elements or edge) for edge in self.inputs}) == 1
         return self.kind in MOVES or self.kind == "Cast"
 
-    def input(self, slot: int) -> Edge | None:
+    def input(self, slot: int) -> OnnxValue | None:
         return self.inputs[slot] if slot < len(self.inputs) else None
 
     def source(self, slot: int) -> Visit | None:
@@ -91,7 +91,7 @@ class Visit:
         return [int(number) for number in tensor.load().reshape(-1)]
 
 
-Scope = ChainMap[str, Edge | None]
+Scope = ChainMap[str, OnnxValue | None]
 """None is an optional input that a function's caller left out."""
 
 
@@ -108,7 +108,7 @@ class DataFlow:
         self._document = document
         self._shapes = shapes
         self._functions = {(f.domain, f.name, f.overload): f for f in document.model.functions}
-        self._folded: dict[object, list[Edge]] = {}
+        self._folded: dict[object, list[OnnxValue]] = {}
         self._count = 0
         self._graph(None, ChainMap(), {}, "", 0)
         self.outputs = self.visits[-1].inputs
@@ -120,10 +120,10 @@ class DataFlow:
         passed: Mapping[str, Any],
         prefix: str,
         depth: int,
-        ports: Sequence[Edge] = (),
+        ports: Sequence[OnnxValue] = (),
     ) -> None:
         graph = self._document.model.graph if subgraph is None else subgraph
-        edges = itertools.chain(ports, (Edge() for _ in graph.input))
+        edges = itertools.chain(ports, (OnnxValue() for _ in graph.input))
         scope = outer.new_child(dict(zip((p.name for p in graph.input), edges, strict=False)))
         for proto, tensor in self._document.initializers(subgraph):
             name = text(proto.name)
@@ -132,15 +132,15 @@ class DataFlow:
         self._nodes(graph.node, scope, passed, prefix, depth)
         self.visits.append(Visit("", "", [scope.get(port.name) for port in graph.output], {}))
 
-    def _unread(self, name: str, proto: onnx.TensorProto) -> Edge:
+    def _unread(self, name: str, proto: onnx.TensorProto) -> OnnxValue:
         (self.texts if proto.data_type == onnx.TensorProto.STRING else self.unread).append(name)
-        return Edge()
+        return OnnxValue()
 
-    def _store(self, name: str, tensor: Tensor) -> Edge:
+    def _store(self, name: str, tensor: Tensor) -> OnnxValue:
         if name in self.stored:  # subgraphs and calls may repeat a name
             name = unique_name(f"{name}_{len(self.stored)}", self.stored)
         self.stored[name] = tensor
-        return Edge(tensor, (name,))
+        return OnnxValue(tensor, (name,))
 
     def _nodes(
         self,
@@ -156,7 +156,7 @@ class DataFlow:
         check_limit(self._count, limit, "the number of nodes, with functions expanded,")
         for node in sorted(nodes, key=lambda node: node.op_type != "Constant"):
             name = prefix + text(node.name or next(filter(None, node.output), node.op_type))
-            inputs = [scope.get(source, Edge()) if source else None for source in node.input]
+            inputs = [scope.get(source, OnnxValue()) if source else None for source in node.input]
             attributes = self._attributes(node.attribute, passed)
             if node.op_type == "Shape" and not depth and node.input[0] in self._shapes:
                 whole = np.array(self._shapes[node.input[0]], np.int64)
@@ -165,7 +165,7 @@ class DataFlow:
                 inner: Scope = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
                 given = self._attributes(function.attribute_proto, {}) | attributes
                 self._nodes(function.node, inner, given, f"{name}/", depth + 1)
-                results = [inner.get(result) or Edge() for result in function.output]
+                results = [inner.get(result) or OnnxValue() for result in function.output]
             else:
                 standard = node.domain in ("", "ai.onnx")
                 kind = text(node.op_type) if standard else f"{node.domain!s}.{node.op_type!s}"
@@ -192,7 +192,7 @@ class DataFlow:
                 found[text(attribute.name)] = value
         return found
 
-    def _results(self, visit: Visit, node: onnx.NodeProto) -> list[Edge]:
+    def _results(self, visit: Visit, node: onnx.NodeProto) -> list[OnnxValue]:
         first, count = visit.input(0), len(node.output)
         if visit.kind == "Identity" and first:
             return [first]
@@ -201,11 +201,11 @@ class DataFlow:
         if visit.kind in FOLDABLE and first and (results := self._fold(visit, count)):
             return results
         if visit.moves and first and first.sizes:
-            numbers = replace(visit, inputs=[Edge(first.sizes), *visit.inputs[1:]])
+            numbers = replace(visit, inputs=[OnnxValue(first.sizes), *visit.inputs[1:]])
             pieces = [edge.tensor for edge in self._fold(numbers, count) if edge.tensor]
             if pieces and not any(map(is_weight, pieces)):
                 return [_sizes(piece.load()) for piece in pieces]
-        result = Edge(producer=visit)
+        result = OnnxValue(producer=visit)
         if visit.kind == "ConstantOfShape":
             result = replace(result, elements=fill_of(visit.attributes))
         elif first and visit.moves:
@@ -217,20 +217,20 @@ class DataFlow:
         self.visits.append(visit)
         return [replace(result, slot=slot) for slot in range(count)]
 
-    def _constant(self, node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Edge:
+    def _constant(self, node: onnx.NodeProto, attributes: Mapping[str, Any]) -> OnnxValue:
         name, tensor = text(node.output[0]), attributes.get("value")
         for key, dtype in (("value_int", np.int64), ("value_float", np.float32)):
             if (numbers := attributes.get(key, attributes.get(f"{key}s"))) is not None:
                 tensor = Tensor.of(np.array(numbers, dtype))
         if not isinstance(tensor, Tensor):
             held = [a.t for a in node.attribute if a.name in ("value", "sparse_value")]
-            return self._unread(name, held[0]) if held else Edge()
+            return self._unread(name, held[0]) if held else OnnxValue()
         if tensor.size > (1 if is_float(tensor.dtype) else 32):
             return self._store(name, tensor)
         content = tensor.dtype, tensor.shape, tensor.load().tobytes()
-        return self._folded.setdefault(content, [Edge(tensor)])[0]
+        return self._folded.setdefault(content, [OnnxValue(tensor)])[0]
 
-    def _fold(self, visit: Visit, count: int) -> list[Edge]:
+    def _fold(self, visit: Visit, count: int) -> list[OnnxValue]:
         """Equal nodes on equal inputs give the same tensors, so that shared weights stay shared."""
         present = [edge for edge in visit.inputs if edge]
         loaded = present[:1] if visit.kind in MOVES else present  # indices are read here, once
@@ -252,18 +252,20 @@ class DataFlow:
             stored = tuple(dict.fromkeys(name for edge in present for name in edge.stored))
             for tensor in tensors:
                 check_expansion(tensor.nbytes, self._document.size, f"the constant {visit.name}")
-            self._folded[key] = [Edge(t, stored, work + t.nbytes, chain) for t in tensors]
+            self._folded[key] = [OnnxValue(t, stored, work + t.nbytes, chain) for t in tensors]
         return self._folded[key]
 
 
-def _sizes(numbers: Array) -> Edge:
-    return Edge(sizes=Tensor.of(numbers)) if UNKNOWN in numbers else Edge(Tensor.of(numbers))
+def _sizes(numbers: Array) -> OnnxValue:
+    return (
+        OnnxValue(sizes=Tensor.of(numbers)) if UNKNOWN in numbers else OnnxValue(Tensor.of(numbers))
+    )
 
 
-def _loop_ports(visit: Visit) -> list[Edge]:
+def _loop_ports(visit: Visit) -> list[OnnxValue]:
     """The first inputs of a node's body, up to the last state."""
-    state = Edge(carried_by=visit.name)
+    state = OnnxValue(carried_by=visit.name)
     if visit.kind == "Loop":
-        return [Edge(), Edge(), *(state for _ in visit.inputs[2:])]
+        return [OnnxValue(), OnnxValue(), *(state for _ in visit.inputs[2:])]
     sequences = visit.attributes.get("num_scan_inputs", 0) if visit.kind == "Scan" else None
     return [] if sequences is None else [state for _ in visit.inputs[sequences:]]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import OnnxFile
-from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Edge, Visit
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, OnnxValue, Visit
 from cudnn_convert.graph.layers import BatchNorm, Conv, Embedding, Layer, LayerNorm, Linear
 
 _ATTRIBUTES = {
@@ -28,7 +28,7 @@ def other_layers(flow: DataFlow, document: OnnxFile, taken: Iterable[str]) -> li
     has_norm = any(visit.kind.endswith("Normalization") for visit in visits)
     shapes = document.inferred_shapes() if has_norm else {}
 
-    def is_stored(edge: Edge) -> bool:
+    def is_stored(edge: OnnxValue) -> bool:
         """Whether it is all of one stored tensor, perhaps transposed."""
         tensor = edge.tensor
         if tensor is None or len(edge.stored) != 1 or not is_float(tensor.dtype):
@@ -66,7 +66,7 @@ def other_layers(flow: DataFlow, document: OnnxFile, taken: Iterable[str]) -> li
     return list(layers.values())
 
 
-def _behind_reshapes(edge: Edge) -> Visit | None:
+def _behind_reshapes(edge: OnnxValue) -> Visit | None:
     """Exporters may restore the leading axes between a product and its bias."""
     visit = edge.producer
     source = visit.input(0) if visit and visit.kind in ("Reshape", "Squeeze") else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Edge, Visit
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, OnnxValue, Visit
 from cudnn_convert.frameworks.onnx.read.nodes import CELLS
 from cudnn_convert.frameworks.onnx.read.reversal import joined_directions
 
@@ -35,13 +35,13 @@ def other_computation(flow: DataFlow) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def is_zero(edge: Edge | None) -> bool:
+def is_zero(edge: OnnxValue | None) -> bool:
     """Whether an initial state is absent or all zeros."""
     values = edge and (edge.tensor or edge.elements)
     return edge is None or bool(values and not values.load().any())
 
 
-def _unless_sequence(edge: Edge | None) -> Iterator[str]:
+def _unless_sequence(edge: OnnxValue | None) -> Iterator[str]:
     if _stacks_behind(edge):
         return
     edge = _untransposed(edge)
@@ -58,14 +58,14 @@ def _same_stack(first: Visit, second: Visit) -> bool:
     return bool(names[0] and names[1] and names[0][1] == names[1][1])
 
 
-def _untransposed(edge: Edge | None) -> Edge | None:
+def _untransposed(edge: OnnxValue | None) -> OnnxValue | None:
     """Whether time or the batch comes first is each format's own convention."""
     while edge and edge.producer and edge.producer.attributes.get("perm") == [1, 0, 2]:
         edge = edge.producer.input(0)
     return edge
 
 
-def _stacks_behind(edge: Edge | None) -> list[Visit]:
+def _stacks_behind(edge: OnnxValue | None) -> list[Visit]:
     """The recurrent nodes whose output sequence this is, with all their directions in order."""
     edge = _untransposed(edge)
     visit = edge.producer if edge else None
@@ -81,13 +81,13 @@ def _stacks_behind(edge: Edge | None) -> list[Visit]:
     return nodes if halves == every_direction and is_one_stack else []
 
 
-def _sequence_of(edge: Edge | None) -> Visit | None:
+def _sequence_of(edge: OnnxValue | None) -> Visit | None:
     """The recurrent node whose Y this is."""
     visit = edge.producer if edge and edge.slot == 0 else None
     return visit if visit and visit.kind in CELLS else None
 
 
-def _direction_of(edge: Edge | None) -> tuple[Visit, int] | None:
+def _direction_of(edge: OnnxValue | None) -> tuple[Visit, int] | None:
     """The recurrent node and the direction, if this is one direction of its Y."""
     visit = edge.producer if edge else None
     recurrent = _sequence_of(visit.input(0)) if visit else None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from cudnn_convert.frameworks.onnx.read.data_flow import Edge, Visit
+from cudnn_convert.frameworks.onnx.read.data_flow import OnnxValue, Visit
 from cudnn_convert.frameworks.onnx.read.nodes import CELLS
 
 _STEPWISE = {
@@ -18,7 +18,7 @@ _STEPWISE = {
 
 
 class _Sequence(NamedTuple):
-    edge: Edge | None
+    edge: OnnxValue | None
     time_axis: int
     rank: int
     is_reversed: bool
@@ -113,7 +113,7 @@ def _with_axes(at: _Sequence, removed: list[int]) -> list[_Sequence]:
     return [at._replace(time_axis=kept[at.time_axis], rank=rank)]
 
 
-def joined_directions(reshape: Visit) -> Edge | None:
+def joined_directions(reshape: Visit) -> OnnxValue | None:
     """The Y of a recurrent node, if this is the Reshape that puts its directions side by side."""
     moved = reshape.source(0)
     if not moved or moved.attributes.get("perm") not in ([0, 2, 1, 3], [2, 0, 1, 3]):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Edge, Visit
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, OnnxValue, Visit
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
 from cudnn_convert.rnn.cells.terms import Cut, Part, Term
@@ -55,7 +55,7 @@ def written_out_cells(flow: DataFlow, refusals: list[str]) -> list[WrittenOutCel
     return cells
 
 
-def _carries_state(step: CellStep, returned: dict[Edge, None]) -> bool:
+def _carries_state(step: CellStep, returned: dict[OnnxValue, None]) -> bool:
     starts = _regrouped(step.previous)
     is_given = all(_regroups(edge) or not (edge.producer or edge.tensor) for edge in starts)
     # Any layer with two inputs has a plain cell's arithmetic, so that one needs a name as well.
@@ -63,13 +63,13 @@ def _carries_state(step: CellStep, returned: dict[Edge, None]) -> bool:
     return is_given and is_cell and all(state in returned for state in step.states)
 
 
-def _regroups(edge: Edge) -> bool:
+def _regroups(edge: OnnxValue) -> bool:
     return bool(edge.producer and edge.producer.kind in _REGROUPING)
 
 
-def _regrouped(edges: Iterable[Edge | None]) -> dict[Edge, None]:
+def _regrouped(edges: Iterable[OnnxValue | None]) -> dict[OnnxValue, None]:
     """These values, and those that they are only stacked or cut from."""
-    found: dict[Edge, None] = {}
+    found: dict[OnnxValue, None] = {}
     pending = list(edges)
     while pending:
         if (edge := pending.pop()) and edge not in found:
@@ -109,7 +109,7 @@ def _weight_slots(step: CellStep) -> dict[Visit, list[int]]:
     return slots
 
 
-def _term(edge: Edge) -> Term:
+def _term(edge: OnnxValue) -> Term:
     if (tensor := edge.tensor) and is_float(tensor.dtype):
         return terms.vector(edge, float(tensor.load().flat[0]) if tensor.size == 1 else None)
     visit = edge.producer

@@ -186,3 +186,13 @@ def test_an_unknown_option_is_never_ignored(index, tmp_path):
     path = edited("plain_hard_sigmoid", tmp_path, lambda ls: ls[index]["config"].update(gain=0))
     with pytest.raises(cudnn_convert.Refused, match="gain=0"):
         cudnn_convert.convert(path, tmp_path / "model.onnx")
+
+
+def test_keras_2_0_gives_an_embedding_the_type_of_its_ids(tmp_path):
+    source = edited(
+        "cudnn_lstm_model", tmp_path, lambda found: found[0]["config"].update(dtype="int32")
+    )
+    cudnn_convert.convert(source, tmp_path / "model.onnx")
+    probes = case("keras/cudnn_lstm_model").probes
+    (y,) = run_onnx(tmp_path / "model.onnx", probes["model.x"].astype("int32"))
+    assert_close(y, probes["model.y"])
