@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudnn_convert.containers.probe import Probe
+from cudnn_convert.containers.probe import Probe, refuse_mistake
 from cudnn_convert.containers.unpacking import is_archive, safe_path, unpack, without_ending
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import NoCheckpoint, UnreadableSource, UsageError, reading
@@ -91,6 +91,13 @@ def _candidates(
     return named or found
 
 
+def _refuse_failed_download(paths: Sequence[Path]) -> None:
+    """After one, the parts of a model no longer show that they belong together."""
+    for path in paths:
+        with reading(path):
+            refuse_mistake(path)
+
+
 def _is_nested(found: Found) -> bool:
     """An archive beside a checkpoint is more often data, or the same model packed."""
     return found.path.is_file() and is_archive(Probe(found.path).head)
@@ -99,6 +106,7 @@ def _is_nested(found: Found) -> bool:
 def _only_one_in_folder(folder: Path, format_name: str | None, ignored: Collection[Path]) -> Path:
     found = _candidates(folder, format_name, ignored)
     if len(found) > 1:
+        _refuse_failed_download([each.path for each in found])
         names = listed([str(each.path) for each in found], 20)
         raise UsageError(
             f"{folder} holds more than one checkpoint: {names}. Name one, or convert them all "
@@ -120,6 +128,7 @@ def _chosen_member(
             )
         return chosen
     if len(found) > 1:
+        _refuse_failed_download(found)
         raise UsageError(
             f"{archive} holds more than one checkpoint; choose: {_flags(found, folder)}"
         )

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,3 +56,11 @@ def test_the_hidden_files_of_macos_are_no_second_checkpoint(tmp_path):
         shutil.copy(part, tmp_path)
         (tmp_path / f"._{part.name}").write_bytes(b"\0\5\26\7")
     assert {stack.cell for stack in cudnn_convert.load(tmp_path).stacks} == {"lstm"}
+
+
+def test_a_saved_model_of_lfs_pointers_is_not_several_checkpoints(tmp_path):
+    folder = shutil.copytree(case("tensorflow/saved_model_cudnn_lstm").entry, tmp_path / "model")
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(cudnn_convert.UnreadableSource, match="git lfs pull"):
+        cudnn_convert.load(folder)

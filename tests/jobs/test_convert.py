@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import cudnn_convert
 from cudnn_convert import CheckFailed, Refused, UsageError
 from cudnn_convert.containers import safetensors as writer
+from cudnn_convert.frameworks.pytorch.write import safetensors as state_writer
 from cudnn_convert.rnn.stack import Shape
 from tests.modules import arrays_of, torch_module
 
@@ -62,13 +63,13 @@ def test_a_grus_candidate_biases_may_not_be_summed(source, tmp_path, monkeypatch
 
 
 def test_a_writer_that_loses_the_direction_is_caught(source, tmp_path, monkeypatch):
-    state_of = writer.torch_state
+    state_of = state_writer.torch_state
 
     def faulty(export, **options):
         stacks = [replace(stack, go_backwards=False) for stack in export.stacks]
         return state_of(replace(export, stacks=stacks), **options)
 
-    monkeypatch.setattr(writer, "torch_state", faulty)
+    monkeypatch.setattr(state_writer, "torch_state", faulty)
     with pytest.raises(CheckFailed, match="other direction"):
         cudnn_convert.convert(source, tmp_path / "out.safetensors", facts=["go_backwards=true"])
 
