@@ -96,3 +96,14 @@ class Written:
     """Names beside the destination that would be misread as part of it: an old `.meta`."""
     graph: Builder | None = None
     """What was written, if the target holds a graph."""
+
+
+def state_dict_notes(stack: Stack) -> list[Note]:
+    """For a target whose layers always have biases, and run forwards or both ways."""
+    notes = []
+    if not stack.has_bias:
+        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
+    if stack.go_backwards:
+        message = "runs backwards: flip its input along time, and its output back"
+        notes.append(Note("surroundings", stack.name, message))
+    return notes

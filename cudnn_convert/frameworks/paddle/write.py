@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from cudnn_convert.checkpoint.export import Export, Placed, Written
+from cudnn_convert.checkpoint.export import Export, Placed, Written, state_dict_notes
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.scopes import stack_name
 from cudnn_convert.core.arrays import FLOAT32
@@ -91,12 +91,7 @@ def _cell_class(stack: Stack) -> str:
 
 
 def _stack_notes(stack: Stack) -> list[Note]:
-    notes = []
-    if not stack.has_bias:
-        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
-    if stack.go_backwards:
-        message = "runs backwards: flip its input along time, and its output back"
-        notes.append(Note("surroundings", stack.name, message))
+    notes = state_dict_notes(stack)
     if stack.dtype != FLOAT32:
         message = f"is {stack.dtype.name}: build the model in that type, or pass --dtype float32"
         notes.append(Note("hint", stack.name, message))

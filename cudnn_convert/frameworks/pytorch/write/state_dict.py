@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cudnn_convert.checkpoint.export import Export, Placed, Written
+from cudnn_convert.checkpoint.export import Export, Placed, Written, state_dict_notes
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
@@ -54,7 +54,7 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
         written.stacks.append(
             Placed(prefix, for_report(stack_constructor(stack, stack.batch_first)), (found_as,))
         )
-        written.notes += _stack_notes(stack)
+        written.notes += state_dict_notes(stack)
     named = [
         (_join(_dotted(layer.name), role), tensor)
         for layer in export.layers
@@ -103,16 +103,6 @@ def stack_tensors(stack: Stack) -> dict[str, Tensor]:
             if tensor:
                 tensors[f"{leaf}_l{layer}{'_reverse' * direction}"] = tensor
     return tensors
-
-
-def _stack_notes(stack: Stack) -> list[Note]:
-    notes = []
-    if not stack.has_bias:
-        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
-    if stack.go_backwards:
-        message = "runs backwards: flip its input along time, and its output back"
-        notes.append(Note("surroundings", stack.name, message))
-    return notes
 
 
 def _dotted(path: str) -> str:
