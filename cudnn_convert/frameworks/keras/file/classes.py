@@ -96,6 +96,24 @@ _ALWAYS_STATED = {
 """Users gave their own classes these names before Keras did, and .h5 records no module."""
 STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count"})
 """The roles that are never trainable."""
+RENORM_STATISTICS = ("moving_stddev", "renorm_mean", "renorm_stddev")
+"""Only training uses them."""
+
+ACTIVATION_KEYS = ("activation", "recurrent_activation")
+ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("linear", "relu", "elu", "selu", "tanh", "sigmoid", "hard_sigmoid"), (2,)),
+    **dict.fromkeys(("softmax", "softplus", "softsign"), (2,)),
+    "exponential": (2, 2, 3),
+    "swish": (2, 4),
+    # TensorFlow 2.3, which has none of these, signs its files 2.4.0 as TensorFlow 2.4 does.
+    **dict.fromkeys(("silu", "gelu", "leaky_relu", "relu6", "log_softmax"), (2, 5)),
+    "mish": (2, 12),
+    **dict.fromkeys(("hard_silu", "hard_swish", "celu", "glu", "hard_shrink", "hard_tanh"), (3,)),
+    **dict.fromkeys(("log_sigmoid", "soft_shrink", "sparse_plus", "sparse_sigmoid"), (3,)),
+    **dict.fromkeys(("sparsemax", "squareplus", "tanh_shrink", "threshold"), (3,)),
+}
+"""The release from which Keras takes each name for its own function."""
+
 
 _OPERATIONS = {
     "core": "Cast ConvertToTensor Slice StopGradient Unstack",

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -24,8 +24,7 @@ _OF_LEGACY_ROOT = re.compile(
 _OF_LEGACY_LAYER = re.compile(r"weight_names[0-9]*")
 
 
-@dataclass(frozen=True)
-class Extra:
+class Extra(NamedTuple):
     """A dataset, a group with all that is in it, or one attribute of the object at `path`."""
 
     path: str
@@ -37,8 +36,7 @@ class Extra:
         return f"the attribute {self.attribute}" + (f" of {self.path}" if self.path else "")
 
 
-@dataclass(frozen=True)
-class Extras:
+class Extras(NamedTuple):
     file: Hdf5
     items: tuple[Extra, ...]
 
@@ -113,7 +111,6 @@ def copy_into(output: h5py.File, extras: Extras) -> None:
     """Each goes to the path that it had. The library reads the source only in a child process."""
     if not extras.items:
         return
-
     extras.file.check()
 
     def extract(allow: Allow) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ from typing import Any, Literal
 from cudnn_convert.checkpoint.checkpoint import ParsedFile
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.keras import METADATA
+from cudnn_convert.frameworks.keras.file.classes import CODE_LAYERS
 from cudnn_convert.frameworks.keras.file.extras import Extras
 from cudnn_convert.frameworks.keras.read.cells import Defaults
-from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -124,9 +126,45 @@ class KerasLayer:
         return str(self.envelope.get("module")).startswith(("keras.src.ops", "keras.ops"))
 
     @property
+    def is_custom(self) -> bool:
+        """Opaque, and neither an operation, a Lambda nor a BatchNormalization with renorm."""
+        is_known = self.builtin or self.class_name in (*CODE_LAYERS, "BatchNormalization")
+        return not (is_known or self.is_operation)
+
+    @property
+    def states_input(self) -> bool:
+        return any(layer.kind == "InputLayer" for layer in self.layers)
+
+    @property
+    def halves(self) -> list[KerasLayer]:
+        """A Bidirectional's two layers, or else the layer itself."""
+        return self.layers if self.kind == "Bidirectional" else [self]
+
+    @property
+    def returns_sequences(self) -> bool:
+        return bool(self.halves[0].config.get("return_sequences"))
+
+    @property
+    def uses_hard_sigmoid(self) -> bool:
+        return '"hard_sigmoid"' in json.dumps(self.config)
+
+    @property
+    def built_shape(self) -> Any:
+        """The shape of the input that it was built for, where the config records one."""
+        built = self.envelope.get("build_config")
+        return built.get("input_shape") if isinstance(built, dict) else None
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
         """Its own weights by role."""
         return {weight.role: weight.tensor for weight in self.weights}
+
+    def by_name(self) -> dict[str, KerasLayer]:
+        return {layer.name: layer for layer in self.layers}
+
+    def all_weights(self) -> list[Weight]:
+        """Its own and those of every layer below it."""
+        return [weight for layer in self.walk() for weight in layer.weights]
 
     def walk(self) -> Iterator[KerasLayer]:
         """Itself and all below it, parents first."""
@@ -171,8 +209,11 @@ class KerasFile(ParsedFile):
     """What an application added to a .keras archive's metadata."""
     extras: list[Extras] = field(default_factory=list)
     """What an application stored beside the model, for each HDF5 file."""
-    records: dict[KerasLayer, list[Layer]] = field(default_factory=dict)
-    """The typed form of each ordinary layer."""
+
+    @property
+    def archive_extras(self) -> list[str]:
+        """The names of what only a .keras archive can hold."""
+        return [*self.assets, *(f"{key} in {METADATA}" for key in self.metadata)]
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -187,21 +228,29 @@ class KerasFile(ParsedFile):
         return numbers if stated else (self.major, 15)
 
 
-def ports_in(value: Any) -> list[Port]:
-    """The tensors in nested lists and dicts, in the order in which Keras flattens them."""
+def leaves(value: Any) -> list[Any]:
+    """What is in nested lists and dicts, in the order in which Keras flattens them."""
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value)]
     if isinstance(value, list):
-        return [port for item in value for port in ports_in(item)]
-    return [value] if isinstance(value, Port) else []
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change) for item in value]
+    return change(value)
+
+
+def ports_in(value: Any) -> list[Port]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Port)]
 
 
 def map_ports(value: Any, change: Callable[[Port], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: map_ports(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_ports(item, change) for item in value]
-    return change(value) if isinstance(value, Port) else value
+    return map_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, Port) else leaf)
 
 
 def rewire(

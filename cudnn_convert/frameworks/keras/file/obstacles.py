@@ -4,25 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from cudnn_convert.frameworks.keras import on_demand
 from cudnn_convert.frameworks.keras.file.classes import CUDNN
-from cudnn_convert.frameworks.keras.file.known import ONLY_IN_KERAS_2
+from cudnn_convert.frameworks.keras.file.compatibility import ONLY_IN_KERAS_2
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, ports_in
-from cudnn_convert.frameworks.keras.read.masks import UNITES_MASKS
-from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import uses_hard_sigmoid
-from cudnn_convert.frameworks.keras.rewrite.mask_calls import fragile_readers
+from cudnn_convert.frameworks.keras.masks import has_masks
 
 
 def keras_3_obstacles(model: KerasLayer) -> list[str]:
     """Each completes "it has ..."."""
     found = [obstacle for layer in model.walk() for obstacle in _obstacles_in(layer)]
-    if fragile_readers(model, since=UNITES_MASKS):
+    if has_masks(model) and on_demand.mask_releases.differ_in_keras_3(model):
         found.append("masks that Keras 3 passes on by other rules")
     return list(dict.fromkeys(found))
 
 
 def _obstacles_in(layer: KerasLayer) -> Iterator[str]:
     config = layer.config
-    if uses_hard_sigmoid(layer):
+    if layer.uses_hard_sigmoid:
         yield "hard_sigmoid, which is another function in Keras 3"
     if layer.kind in CUDNN:
         yield "CuDNN layers"

@@ -13,8 +13,8 @@ import h5py
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.containers.archive import new_member
 from cudnn_convert.errors import UsageError
-from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
-from cudnn_convert.frameworks.keras.file import extras, legacy, store
+from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS, on_demand
+from cudnn_convert.frameworks.keras.file import extras, legacy
 from cudnn_convert.frameworks.keras.file.bidirectional import keep_wrapped_layers_alive
 from cudnn_convert.frameworks.keras.file.hdf5_write import new_file, put_names, put_tensor, put_text
 from cudnn_convert.frameworks.keras.file.model import KerasFile
@@ -54,7 +54,7 @@ def save(document: KerasFile, destination: Path, form: Form) -> None:
     weights = destination.with_name("weights") if form is Form.ARCHIVE else destination
     with new_file(weights) as file:
         if form is not Form.LISTS:
-            store.write_tree(file, document)
+            on_demand.store.write_tree(file, document)
         elif config:
             put_text(file, "keras_version", document.version)
             put_text(file, "backend", document.backend)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from cudnn_convert.containers.json_text import parse_json
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.frameworks.keras.file.call_order import check_wiring, damaged, used_ports
 from cudnn_convert.frameworks.keras.file.classes import (
+    ACTIVATION_KEYS,
+    ACTIVATIONS_SINCE,
     CHILD_KEYS,
     OPERATION_MODULES,
     RECURRENT,
@@ -15,8 +19,6 @@ from cudnn_convert.frameworks.keras.file.classes import (
     is_builtin,
     operation_envelope,
 )
-from cudnn_convert.frameworks.keras.file.graph import calls_in_order
-from cudnn_convert.frameworks.keras.file.known import ACTIVATIONS_SINCE
 from cudnn_convert.frameworks.keras.file.model import (
     Call,
     KerasLayer,
@@ -72,7 +74,7 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     if class_name == "Sequential" and isinstance(config, list):
         config = {"layers": config}
     if not isinstance(class_name, str) or not isinstance(config, dict):
-        raise UnreadableSource(f"the model's config is damaged: {str(entry)[:80]} is no layer")
+        raise damaged(f"{str(entry)[:80]} is no layer")
     config = dict(config)
     if class_name == "Model" and "input_layers" in config:
         class_name = "Functional"
@@ -93,7 +95,7 @@ def _layer(entry: Any, major: int) -> KerasLayer:
     )
     if "batch_input_shape" in config and layer.kind == "InputLayer":
         config["batch_shape"] = config.pop("batch_input_shape")
-    for key in ("activation", "recurrent_activation"):
+    for key in ACTIVATION_KEYS:
         function = config[key].get("config") if isinstance(config.get(key), dict) else None
         unknown = isinstance(function, str) and function not in ACTIVATIONS_SINCE
         if unknown and config[key] == users_function(str(function)):
@@ -115,7 +117,7 @@ def _children(layer: KerasLayer, major: int) -> None:
     first_key = CHILD_KEYS[layer.kind][0]
     entries = layer.config.pop(first_key, None)
     if entries is None:
-        raise UnreadableSource(f"the model's config is damaged: {layer.name} has no {first_key}")
+        raise damaged(f"{layer.name} has no {first_key}")
     entries = entries if first_key.endswith("s") else [entries]
     layer.layers = [_layer(entry, major) for entry in entries]
     if layer.kind == "Bidirectional":
@@ -132,8 +134,7 @@ def _children(layer: KerasLayer, major: int) -> None:
 
 def _add_input(model: KerasLayer) -> None:
     """Before TensorFlow 2.2 or so, the first layer holds the shape of a Sequential's input."""
-    built = model.config.pop("build_input_shape", None)
-    built = built or (model.envelope.get("build_config") or {}).get("input_shape")
+    built = model.config.pop("build_input_shape", None) or model.built_shape
     if not model.layers or model.layers[0].kind == "InputLayer":
         return
     first = model.layers[0]
@@ -150,9 +151,9 @@ def _add_input(model: KerasLayer) -> None:
 
 
 def _wire(model: KerasLayer, entries: list[Any], major: int) -> None:
-    by_name = {layer.name: layer for layer in model.layers}
+    by_name = model.by_name()
     if len(by_name) != len(model.layers):
-        raise UnreadableSource(f"the model's config is damaged: {model.name} uses a name twice")
+        raise damaged(f"{model.name} uses a name twice")
     for layer, entry in zip(model.layers, entries, strict=True):
         nodes = filter(None, entry.get("inbound_nodes") or ())
         layer.calls = [_call(layer, node, by_name) for node in nodes]
@@ -163,25 +164,26 @@ def _wire(model: KerasLayer, entries: list[Any], major: int) -> None:
     if major < 3:
         _count_calls_from_zero(model)
     else:
+        # Keras 3 counts a nested functional model's construction as a call, but only here.
+        nested = {layer.name for layer in model.layers if layer.kind == "Functional"}
         model.outputs = map_ports(
             model.outputs,
-            lambda port: _shifted(port, min(port.call, by_name[port.layer].kind == "Functional")),
+            lambda port: _shifted(port, 1) if port.call > 0 and port.layer in nested else port,
         )
-    calls_in_order(model)
+    check_wiring(model)
 
 
 def _count_calls_from_zero(model: KerasLayer) -> None:
     """In Keras 2 a nested model's call 0 is its own construction, if it was built with an input."""
     offsets = {layer.name: 1 for layer in model.layers if layer.is_model or not layer.builtin}
-    used = [port for layer in model.layers for call in layer.calls for port in call.ports]
-    for port in (*used, *ports_in(model.outputs)):
+    for port in used_ports(model):
         if not port.call:
             offsets.pop(port.layer, None)
     rewire(model, lambda port: _shifted(port, offsets.get(port.layer, 0)))
 
 
 def _shifted(port: Port, offset: int) -> Port:
-    return Port(port.layer, port.call - offset, port.output, port.spec)
+    return replace(port, call=port.call - offset)
 
 
 def _call(layer: KerasLayer, node: Any, by_name: dict[str, KerasLayer]) -> Call:
@@ -196,7 +198,7 @@ def _call(layer: KerasLayer, node: Any, by_name: dict[str, KerasLayer]) -> Call:
         if isinstance(value, dict):
             return {key: argument(item) for key, item in value.items()}
         if not isinstance(value, list) or not value:
-            raise UnreadableSource(f"the model's config is damaged: {value!r:.80} is no tensor")
+            raise damaged(f"{value!r:.80} is no tensor")
         if not isinstance(value[0], str):
             return [argument(item) for item in value]
         kwargs.update(_references(value[3], by_name) if value[3:] else {})
@@ -221,7 +223,7 @@ def with_keywords(layer: KerasLayer, call: Call) -> Call:
 def _port(reference: Any, spec: Any = None) -> Port:
     reference = _keras_tensors(reference)  # Keras 3 may tag it as a tuple
     if [type(part) for part in reference] != [str, int, int]:
-        raise UnreadableSource(f"the model's config is damaged: {reference!r:.80} is no tensor")
+        raise damaged(f"{reference!r:.80} is no tensor")
     return Port(reference[0], reference[1], reference[2], spec)
 
 

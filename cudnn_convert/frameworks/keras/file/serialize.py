@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from cudnn_convert.frameworks.keras.file.classes import CHILD_KEYS, CODE_LAYERS, RECURRENT
-from cudnn_convert.frameworks.keras.file.known import ACTIVATIONS_SINCE
+from cudnn_convert.frameworks.keras.file.classes import (
+    ACTIVATION_KEYS,
+    ACTIVATIONS_SINCE,
+    CHILD_KEYS,
+    CODE_LAYERS,
+    RECURRENT,
+)
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
 from cudnn_convert.frameworks.keras.file.obstacles import keras_3_obstacles
 from cudnn_convert.frameworks.keras.file.parse import (
@@ -49,7 +54,7 @@ def _entry(
     elif layer.builtin and major == 3:
         entry |= {"module": _MODULES.get(class_name, "keras.layers")}
         entry.setdefault("registered_name", None)
-        for key in ("activation", "recurrent_activation"):
+        for key in ACTIVATION_KEYS:
             if isinstance(name := config.get(key), str) and name not in ACTIVATIONS_SINCE:
                 config[key] = users_function(name)
         if class_name != "InputLayer" and isinstance(config.get("dtype"), str):

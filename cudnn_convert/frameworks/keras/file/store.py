@@ -24,10 +24,6 @@ _PLACES = {
 }
 
 
-def is_store(root: Group) -> bool:
-    return any("vars" in group.groups for _, group in root.walk())
-
-
 def tidied(root: Group) -> tuple[Group, bool]:
     """The tree under today's names and without training state, and whether it had any."""
     tidy, trained = Group(), False

@@ -11,7 +11,7 @@ import numpy as np
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.keras.file.classes import CONV_LSTM, CONVOLUTIONS
-from cudnn_convert.frameworks.keras.file.known import without_equivalent
+from cudnn_convert.frameworks.keras.file.compatibility import without_equivalent
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port
 from cudnn_convert.frameworks.keras.file.parse import name_paths
 

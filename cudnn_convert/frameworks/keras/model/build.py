@@ -15,6 +15,8 @@ from cudnn_convert.core.arrays import FLOAT32, DType
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
+from cudnn_convert.frameworks.keras.masks.flow import MaskFlow
+from cudnn_convert.frameworks.keras.masks.padded_steps import repeating_layers
 from cudnn_convert.frameworks.keras.model.calls import (
     KerasTensor,
     ModelContext,
@@ -25,12 +27,8 @@ from cudnn_convert.frameworks.keras.model.placeholder_facts import choose_masks,
 from cudnn_convert.frameworks.keras.model.placeholders import output_names
 from cudnn_convert.frameworks.keras.model.releases import with_release
 from cudnn_convert.frameworks.keras.model.wiring import input_layers, run_model
-from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
-from cudnn_convert.frameworks.keras.rewrite.old_releases import (
-    ask_about_activations,
-    repeating_layers,
-)
+from cudnn_convert.frameworks.keras.rewrite.old_releases import ask_about_activations
 from cudnn_convert.graph.nodes import Dims, Unsupported, live_nodes
 
 _MOST_TRIALS = 8

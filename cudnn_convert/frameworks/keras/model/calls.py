@@ -11,9 +11,11 @@ from typing import Any
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
+from cudnn_convert.frameworks.keras.file.legacy import frozen_layers
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, leaves
 from cudnn_convert.frameworks.keras.model.recorded_shapes import RecordedOutput, recorded_outputs
 from cudnn_convert.frameworks.keras.read.extra_weights import as_builtin
+from cudnn_convert.frameworks.keras.read.records import Records, read_records
 from cudnn_convert.graph.layers import Layer
 from cudnn_convert.graph.nodes import BOOL, Dims, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
@@ -96,6 +98,10 @@ class ModelContext:
     """Cached, so that a shared layer keeps one copy of its weights."""
 
     @cached_property
+    def records(self) -> Records:
+        return read_records(self.document)
+
+    @cached_property
     def stacks(self) -> dict[str, Stack]:
         return {stack.name: stack for stack in self.builder.source.stacks}
 
@@ -114,9 +120,9 @@ class ModelContext:
         of anything around it counts too.
         """
         root = self.document.model
-        flagged = [layer for layer in root.walk() if not layer.config.get("trainable", True)]
+        flagged = {layer for layer in root.walk() if layer.config.get("trainable") is False}
         if self.document.major == 2 or root in flagged:
-            flagged = [inner for layer in flagged for inner in layer.walk()]
+            flagged = frozen_layers(root)
         return {layer for layer in flagged if not layer.layers}
 
 
@@ -129,7 +135,7 @@ class KerasCall:
     def __init__(
         self, context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self.records = context.document.records.get(layer, [])
+        self.records = context.records.get(layer, [])
         """Its typed form, if the reader made one."""
         layer = context.known_form(layer)
         self.context, self.layer, self.args = context, layer, args
@@ -155,9 +161,8 @@ class KerasCall:
 
     def refuse_constants(self) -> None:
         """Where tensors are expected, `flat` would skip anything else."""
-        if not _only_tensors(
-            [self.args, self.kwargs.get("initial_state"), self.kwargs.get("mask")]
-        ):
+        given = leaves([self.args, self.kwargs.get("initial_state"), self.kwargs.get("mask")])
+        if not all(isinstance(leaf, KerasTensor) or _is_unset(leaf) for leaf in given):
             raise Unsupported("a constant among its inputs")
 
     def refuse_unread(self) -> None:
@@ -263,18 +268,8 @@ def keeping_mask(function: Callable[[KerasCall], Value], since: int = 0) -> Laye
 
 
 def flat(nested: Any) -> list[KerasTensor]:
-    """In the order in which Keras flattens lists and dicts. Anything else is no tensor."""
-    if isinstance(nested, KerasTensor):
-        return [nested]
-    if isinstance(nested, dict):
-        nested = [nested[key] for key in sorted(nested)]
-    return [tensor for item in nested for tensor in flat(item)] if isinstance(nested, list) else []
-
-
-def _only_tensors(nested: Any) -> bool:
-    if isinstance(nested, dict | list):
-        return all(map(_only_tensors, nested.values() if isinstance(nested, dict) else nested))
-    return isinstance(nested, KerasTensor) or _is_unset(nested)
+    """The tensors in nested lists and dicts."""
+    return [leaf for leaf in leaves(nested) if isinstance(leaf, KerasTensor)]
 
 
 def _is_unset(value: object) -> bool:

@@ -25,9 +25,6 @@ from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import Dropout
 from cudnn_convert.graph.nodes import Unsupported, Value
 
-RENAMED_ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
-"""Keras 2 saves TensorFlow's own functions under these names."""
-
 
 def is_activation_layer(given: object) -> bool:
     """Whether an `activation` in a config is one of Keras's layers, such as LeakyReLU(0.1)."""
@@ -51,7 +48,6 @@ def activate(at: KerasCall, x: Value, key: str = "activation") -> Value:
         inner.refuse_unread()
         return y
     name = activation_name(given) or ""
-    name = RENAMED_ACTIVATIONS.get(name, name)
     if name == "hard_sigmoid":
         return x.op("HardSigmoid", alpha=at.context.document.defaults.hard_sigmoid_slope, beta=0.5)
     if name in functional.ACTIVATIONS:

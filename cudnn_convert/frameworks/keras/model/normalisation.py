@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from cudnn_convert.core.arrays import FLOAT32
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.keras.file.classes import RENORM_STATISTICS
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, LayerFunction, keeping_mask
 from cudnn_convert.frameworks.keras.model.elementwise import constant, number, stated_axes
-from cudnn_convert.frameworks.keras.read.extra_weights import RENORM_STATISTICS
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import GroupNorm, LayerNorm

@@ -9,7 +9,7 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, flat
-from cudnn_convert.frameworks.keras.read.others import short_role
+from cudnn_convert.frameworks.keras.read.other_weights import short_role
 from cudnn_convert.graph import expansions
 from cudnn_convert.graph.layers import Placeholder
 from cudnn_convert.graph.nodes import BOOL, Dims, ShapeError, Value

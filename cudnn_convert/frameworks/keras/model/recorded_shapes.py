@@ -48,7 +48,7 @@ def _mentions(
             yield layer, 0, following
             following = _built_for(layer) or (following if layer.kind in ELEMENTWISE else None)
     elif parent.kind == "Functional":
-        by_name = {layer.name: layer for layer in parent.layers}
+        by_name = parent.by_name()
         for port in ports_in(parent.outputs):
             yield by_name[port.layer], port.output, None
         for layer in parent.layers:

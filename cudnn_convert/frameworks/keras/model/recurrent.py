@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cudnn_convert.checkpoint.builder import MISSING
+from cudnn_convert.frameworks.keras.file.classes import ACTIVATION_KEYS
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction, flat
 from cudnn_convert.frameworks.keras.model.elementwise import (
-    RENAMED_ACTIVATIONS,
     activate,
     dropped_out,
     is_activation_layer,
@@ -206,8 +206,8 @@ def _rate(at: KerasCall, stack: Stack, key: str) -> float:
 def _with_activation_layers(at: KerasCall, stack: Stack) -> tuple[Stack, functional.Activations]:
     """To a stack, an activation such as LeakyReLU(0.1) is opaque. A loop can apply that layer."""
     cell, variant = _part(at, halves_of(stack)[0].holder), stack.variant
-    activations = {old: functional.ACTIVATIONS[new] for old, new in RENAMED_ACTIVATIONS.items()}
-    for key in ("activation", "recurrent_activation"):
+    activations = {}
+    for key in ACTIVATION_KEYS:
         if is_activation_layer(cell.option(key)):
             activations[key] = functools.partial(activate, cell, key=key)
             opaque = tuple(cause for cause in variant.opaque if cause != f"a custom {key}")

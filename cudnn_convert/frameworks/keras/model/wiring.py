@@ -10,8 +10,8 @@ import numpy as np
 
 from cudnn_convert.checkpoint.builder import MISSING
 from cudnn_convert.containers.limits import check_limit
+from cudnn_convert.frameworks.keras.file.call_order import bound_inputs, calls_as_run
 from cudnn_convert.frameworks.keras.file.classes import RECURRENT, is_namesake
-from cudnn_convert.frameworks.keras.file.graph import bound_inputs, calls_as_run
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
 from cudnn_convert.frameworks.keras.model import (
@@ -49,7 +49,7 @@ _STEPWISE = {
 def input_layers(model: KerasLayer) -> list[KerasLayer]:
     """A Sequential without one uses that of a model at its start, or else a blank one."""
     if model.kind == "Functional":
-        by_name = {layer.name: layer for layer in model.layers}
+        by_name = model.by_name()
         return [by_name[port.layer] for port in ports_in(model.inputs)]
     if model.layers and model.layers[0].is_model:
         return input_layers(model.layers[0])

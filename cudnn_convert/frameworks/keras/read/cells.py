@@ -23,7 +23,9 @@ CUDNN_LAYOUT = Layout(gru_gates="zrn", matrices="reshaped", biases="joined")
 ROLES = ("kernel", "recurrent_kernel", "bias")
 CUDNN_SETTINGS = {"activation": "tanh", "recurrent_activation": "sigmoid", "reset_after": True}
 """The config with which a plain layer computes what a CuDNN layer does."""
-_OWN_FUNCTIONS = re.compile(r"(tf_)?keras\.(src\.)?activations|tensorflow\.python\.ops\.")
+_KERAS_FUNCTIONS = r"(tf_)?keras\.(src\.)?activations|tensorflow\.python\.ops\."
+_TENSORFLOW_NAMES = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
+"""Keras 2 saves TensorFlow's own functions under these names."""
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,14 @@ def store_cell(stack: Stack, weights: CellWeights, layout: LayoutName) -> list[T
 
 def activation_name(value: object) -> str | None:
     """The name of an activation in a config; None for a function or layer of the user's."""
+    if value is None:
+        return "linear"
     if isinstance(value, dict) and value.get("class_name") == "function":
-        built_in = _OWN_FUNCTIONS.match(str(value.get("module")))
-        name = str(value.get("config"))
-        return name if built_in or name == "log_softmax_v2" else None  # Keras 2 loses its module
-    return "linear" if value is None else value if isinstance(value, str) else None
+        is_keras_function = re.match(_KERAS_FUNCTIONS, str(value.get("module")))
+        # Keras 2 loses the module of log_softmax.
+        if is_keras_function or value.get("config") == "log_softmax_v2":
+            value = str(value.get("config"))
+    return _TENSORFLOW_NAMES.get(value, value) if isinstance(value, str) else None
 
 
 def _equations(
@@ -137,14 +142,13 @@ def _equations(
         return name or "custom"
 
     gates, reset_before = "sigmoid", False
-    if cell != "rnn_tanh":
+    if cell == "rnn_tanh" and "activation" not in config:
+        candidate = facts.plain_activation("tanh", "the layer's activation argument")
+    else:
         candidate = activation("activation", ACTIVATIONS)
+    if cell != "rnn_tanh":
         usual_gates = defaults.recurrent_activation, "sigmoid", "hard_sigmoid"
         gates = activation("recurrent_activation", usual_gates)
-    elif "activation" in config:
-        candidate = activation("activation", ACTIVATIONS)
-    else:
-        candidate = facts.plain_activation("tanh", "the layer's activation argument")
     if cell == "gru" and "reset_after" in config:
         reset_before = not config["reset_after"]
     elif cell == "gru":

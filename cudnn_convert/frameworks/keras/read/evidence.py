@@ -15,7 +15,7 @@ from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.parse import load_json
 from cudnn_convert.frameworks.keras.read.cells import CUDNN_LAYOUT, stored_form
 from cudnn_convert.frameworks.keras.read.ranks import input_ranks
-from cudnn_convert.frameworks.keras.read.sizes import size_mismatch
+from cudnn_convert.frameworks.keras.read.sizes import check_sizes
 from cudnn_convert.frameworks.keras.read.stacks import stack_locations
 
 _LAYER_SETTINGS = (
@@ -58,6 +58,7 @@ def _matching_files(
                 if b'"class_name"' not in probe.head or len(probe.data) > MAX_TEXT_BYTES:
                     continue
                 described = describe(load_json(probe.data.tobytes(), str(file)))
+                check_sizes(described.model)
                 if _is_same_model(described, bare):
                     yield file, _settings(described)
         except ConvertError:
@@ -67,26 +68,22 @@ def _matching_files(
 def _is_same_model(described: KerasFile, bare: KerasFile) -> bool:
     """Stricter than Keras, which pairs by order and converts between CuDNN and plain layers."""
     model = described.model
-    if not model.is_model or size_mismatch(model):
+    if not model.is_model:
         return False
     if bare.states_generation and described.major != bare.major:
         return False
     if bare.container == "legacy":
-        groups = {group.name for group in bare.model.layers if _has_weights(group)}
-        names_agree = groups == {layer.name for layer in model.layers if _has_weights(layer)}
+        groups = {group.name for group in bare.model.layers if group.all_weights()}
+        names_agree = groups == {layer.name for layer in model.layers if layer.all_weights()}
     else:
         labels = set(bare.model.labels.values())
         layers = (layer for each in model.walk() if each.is_model for layer in each.layers)
-        names_agree = not labels or all(a.name in labels for a in layers if _has_weights(a))
+        names_agree = not labels or all(a.name in labels for a in layers if a.all_weights())
     return names_agree and all(
         (layer.kind in CUDNN) == (stored_form("", list(layer.tensors.values()))[1] is CUDNN_LAYOUT)
         for layer in model.walk()
         if layer.kind in CELL_OF
     )
-
-
-def _has_weights(layer: KerasLayer) -> bool:
-    return any(inner.weights for inner in layer.walk())
 
 
 def _settings(described: KerasFile) -> Shown:

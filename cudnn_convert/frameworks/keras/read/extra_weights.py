@@ -9,9 +9,6 @@ from cudnn_convert.frameworks.keras.file.classes import is_builtin, roles_of
 from cudnn_convert.frameworks.keras.file.legacy import split_name
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
 
-RENORM_STATISTICS = ("moving_stddev", "renorm_mean", "renorm_stddev")
-"""Only training uses them."""
-
 
 def as_builtin(layer: KerasLayer) -> KerasLayer:
     """For LoRA and renorm in an .h5, whose names tell the weights apart. Others stay opaque."""

@@ -10,7 +10,7 @@ def replicated_model(model: KerasLayer) -> KerasLayer | None:
     nested = [layer for layer in model.layers if layer.is_model]
     if model.kind != "Functional" or len(nested) != 1 or len(nested[0].calls) < 2:
         return None
-    inner, by_name = nested[0], {layer.name: layer for layer in model.layers}
+    inner, by_name = nested[0], model.by_name()
     parts, inputs, outputs = len(inner.calls), ports_in(model.inputs), ports_in(model.outputs)
 
     def slices(port: Port, whole: Port, part: int) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from cudnn_convert.frameworks.keras.file.call_order import calls_in_order
 from cudnn_convert.frameworks.keras.file.classes import CONV_LSTM, ELEMENTWISE, MERGES, RECURRENT
-from cudnn_convert.frameworks.keras.file.graph import calls_in_order
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, ports_in
 
 _SAME_RANK = {

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
 
+from cudnn_convert.frameworks.keras.file.call_order import graph_of
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONVOLUTIONS
+from cudnn_convert.frameworks.keras.file.legacy import ConfigMismatch
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 
 
-def size_mismatch(model: KerasLayer) -> str | None:
-    """The first size that differs, which shows that the config is another model's."""
+def check_sizes(model: KerasLayer) -> None:
+    """A size that differs shows that the config is another model's."""
     widths = dict(_input_widths(model))
     for layer in model.walk():
         stated = layer.config | {"inputs": widths.get(layer)}
         for key, size in _sizes(layer).items():
             if isinstance(stated.get(key), int | list) and stated[key] != size:
-                return f"{layer.path} has {key}={stated[key]}, but its weights are for {size}"
-    return None
+                raise ConfigMismatch(
+                    f"{layer.path} has {key}={stated[key]}, but its weights are for {size}"
+                )
 
 
 def _sizes(layer: KerasLayer) -> dict[str, object]:
@@ -40,13 +42,7 @@ def _sizes(layer: KerasLayer) -> dict[str, object]:
 
 def _input_widths(model: KerasLayer) -> Iterator[tuple[KerasLayer, object]]:
     """Of the layers that take an input directly."""
-    inputs = {layer.name: layer for layer in model.layers if layer.kind == "InputLayer"}
-    if model.kind == "Sequential":
-        fed = [(before.name, layer) for before, layer in pairwise(model.layers)]
-    else:
-        calls = ((call, layer) for layer in model.layers for call in layer.calls)
-        fed = [(call.inputs[0].layer, layer) for call, layer in calls if call.inputs]
-    for name, layer in fed:
-        if name in inputs and (shape := inputs[name].config.get("batch_shape")):
-            halves = layer.layers if layer.kind == "Bidirectional" else [layer]
-            yield from ((half, shape[-1]) for half in halves)
+    shapes = {layer.name: layer.config.get("batch_shape") for layer in model.layers}
+    for layer, _, call in graph_of(model)[0]:
+        if call.inputs and (shape := shapes.get(call.inputs[0].layer)):
+            yield from ((half, shape[-1]) for half in layer.halves)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
@@ -16,6 +16,7 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONV_LSTM, CUDNN, RECURRENT
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
+from cudnn_convert.frameworks.keras.masks import masked_layers
 from cudnn_convert.frameworks.keras.read.cells import (
     CUDNN_LAYOUT,
     CUDNN_SETTINGS,
@@ -25,7 +26,6 @@ from cudnn_convert.frameworks.keras.read.cells import (
     read_layer,
     stored_form,
 )
-from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.rnn.stack import Layers, Stack
 
 IDLE = "cudnn_convert_backwards_only"
@@ -35,8 +35,7 @@ EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
 _FACT_KEYS = (*EQUATION_KEYS, "go_backwards")
 
 
-@dataclass(frozen=True)
-class Half:
+class Half(NamedTuple):
     """One direction of a stack. `Stack.sites` is a tuple of these."""
 
     runner: KerasLayer
@@ -59,8 +58,7 @@ class Half:
         return stated | self.holder.shown
 
 
-@dataclass(frozen=True)
-class StackLocation:
+class StackLocation(NamedTuple):
     """Where a stack is, or what looks like one."""
 
     name: str
@@ -77,7 +75,7 @@ def halves_of(stack: Stack) -> tuple[Half, ...]:
 
 def read_stacks(checkpoint: Checkpoint, document: KerasFile, facts: Facts) -> None:
     """Fills the checkpoint's stacks, refusals and `gpu_only`, and each layer's `stacks`."""
-    masked = MaskFlow.of(document.model).masked
+    masked = masked_layers(document.model)
     shared: dict[tuple[Tensor, ...], Layers] = {}
     for site in stack_locations(document.model):
         name, halves = site.name, site.halves
@@ -120,9 +118,7 @@ def stack_locations(model: KerasLayer) -> Iterator[StackLocation]:
     names = UniqueNames()
     for layer, outer in _recurrent_layers(model, None):
         both = layer.kind == "Bidirectional" and not idle_half(layer)
-        runners = [layer]
-        if layer.kind == "Bidirectional":
-            runners = layer.layers if both else layer.layers[1:]
+        runners = layer.halves if both else layer.halves[-1:]
         cells = [[Half(each, cell) for cell in each.walk() if not cell.layers] for each in runners]
         if both and len(cells[0]) == len(cells[1]) == 1 and _mirrored(cells[0][0], cells[1][0]):
             yield StackLocation(names.claim(layer.path), layer, outer, (cells[0][0], cells[1][0]))
@@ -144,9 +140,8 @@ def idle_half(layer: KerasLayer) -> KerasLayer | None:
 def _mirrored(forward: Half, backward: Half) -> bool:
     settings = forward.settings
     shapes = [[w.tensor.shape for w in half.holder.weights] for half in (forward, backward)]
-    return shapes[0] == shapes[1] and backward.settings == settings | {
-        "go_backwards": not settings.get("go_backwards")
-    }
+    turned = settings | {"go_backwards": not settings.get("go_backwards")}
+    return shapes[0] == shapes[1] and backward.settings == turned
 
 
 def _stack(name: str, halves: tuple[Half, ...], document: KerasFile, facts: Facts) -> Stack:
@@ -214,7 +209,7 @@ def _known_settings(
 
 
 def _surroundings(layer: KerasLayer, outer: KerasLayer | None, masked: bool) -> Iterator[str]:
-    config = layer.layers[0].config if layer.kind == "Bidirectional" else layer.config
+    config = layer.halves[0].config
     merge = layer.config.get("merge_mode", "concat")
     if merge != "concat" and not idle_half(layer):
         yield f"its directions are merged by {merge}" if merge else "its directions stay apart"

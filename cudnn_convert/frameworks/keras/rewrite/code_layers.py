@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.frameworks.keras.file.call_order import calls_in_order
 from cudnn_convert.frameworks.keras.file.classes import OPERATION_LAYERS, operation_envelope
-from cudnn_convert.frameworks.keras.file.graph import calls_in_order
-from cudnn_convert.frameworks.keras.file.known import lacks
+from cudnn_convert.frameworks.keras.file.compatibility import lacks
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, ports_in
-from cudnn_convert.frameworks.keras.rewrite.added import Additions
+from cudnn_convert.frameworks.keras.rewrite.additions import Additions
 from cudnn_convert.frameworks.keras.rewrite.node_defs import as_function
 
 _FUNCTION_KEYS = ("function", "output_shape", "mask")

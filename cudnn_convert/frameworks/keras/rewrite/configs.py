@@ -11,6 +11,7 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import (
+    ACTIVATION_KEYS,
     ATTENTION,
     CELL_OF,
     CLASS_BY_SNAKE_CASE,
@@ -23,8 +24,7 @@ from cudnn_convert.frameworks.keras.file.classes import (
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, stand_in
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
 from cudnn_convert.frameworks.keras.read.cells import activation_name
-from cudnn_convert.frameworks.keras.rewrite.added import Additions
-from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import uses_hard_sigmoid
+from cudnn_convert.frameworks.keras.rewrite.additions import Additions
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("time_major", "ragged", "optional", "keepdims", "causal"), False),
@@ -42,14 +42,13 @@ _NEVER_NEEDED = re.compile(
     r".*_initializer|batch_input_shape|renorm_.*|fused|lora_.*|(query|key|value)_shape"
     r"|enable_caching_device|flash_attention|softmax_robust_masking"
 )
-_RENAMED_ACTIVATIONS = {"silu": "swish", "softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
 _WITHOUT_TRAINABLE = re.compile(r"SpatialDropout[123]D|Discretization")
 """Keras 3.16 takes no `trainable` for these, not even from earlier releases of Keras 3."""
 
 
 def is_needless(layer: KerasLayer, key: str, major: int) -> bool:
     """Whether a rewrite may drop a key of a known class, and still compute the same."""
-    rescaled = key.endswith("_constraint") and uses_hard_sigmoid(layer)
+    rescaled = key.endswith("_constraint") and layer.uses_hard_sigmoid
     causal = key == "causal" or (key == "padding" and _is_causal_separable(layer))
     return rescaled or (causal and major == 3) or _says_nothing(layer, key, major)
 
@@ -154,12 +153,11 @@ def _adapt_values(layer: KerasLayer, major: int) -> None:
     if layer.kind == "Bidirectional":
         for half in layer.layers:
             half.config.pop("zero_output_for_mask", None)  # the wrapper sets it
-    for key in ("activation", "recurrent_activation"):
+    for key in ACTIVATION_KEYS:
         value = config.get(key)
         if value and (name := activation_name(value)):
             # A stack is compared with its source by this name, which tf-keras takes too.
-            kept = name == "silu" and layer.kind in CELL_OF
-            config[key] = name if kept else _RENAMED_ACTIVATIONS.get(name, name)
+            config[key] = "swish" if name == "silu" and layer.kind not in CELL_OF else name
         elif isinstance(value, dict) and value.get("class_name") in CLASS_BY_SNAKE_CASE.values():
             inner = KerasLayer(value["class_name"], "", dict(value["config"]))
             if isinstance(inner.config.get("dtype"), dict):
@@ -227,7 +225,7 @@ def _call_for_keras_2(layer: KerasLayer, call: Call) -> Call:
 
 def supply_input(model: KerasLayer) -> Iterator[Note]:
     """Keras 2.2 forgets the shape of a Sequential's InputLayer, and cannot load its own file."""
-    if model.kind != "Sequential" or any(layer.kind == "InputLayer" for layer in model.layers):
+    if model.kind != "Sequential" or model.states_input:
         return
     # These leave the shape as it is; an outer layer is met before the layers inside it.
     neutral = ELEMENTWISE | {"Sequential", "Masking", "Bidirectional", "RNN", "StackedRNNCells"}

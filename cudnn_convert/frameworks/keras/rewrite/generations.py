@@ -8,24 +8,20 @@ from collections.abc import Iterator
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.notes import Note
-from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras import on_demand
 from cudnn_convert.frameworks.keras.file import naming
-from cudnn_convert.frameworks.keras.file.classes import snake_case
-from cudnn_convert.frameworks.keras.file.graph import bound_inputs, layers_by_depth
-from cudnn_convert.frameworks.keras.file.known import refuse_unknown, refuse_without_equivalent
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
-from cudnn_convert.frameworks.keras.read.cells import KERAS_3, TF_2
-from cudnn_convert.frameworks.keras.read.masks import ENDS_MASKS, UNITES_MASKS, MaskFlow
-from cudnn_convert.frameworks.keras.rewrite import (
-    code_layers,
-    configs,
-    mask_calls,
-    old_releases,
-    precision,
+from cudnn_convert.frameworks.keras.file.call_order import bound_inputs, layers_by_depth
+from cudnn_convert.frameworks.keras.file.classes import CODE_LAYERS, snake_case
+from cudnn_convert.frameworks.keras.file.compatibility import (
+    refuse_unknown,
+    refuse_without_equivalent,
 )
-from cudnn_convert.frameworks.keras.rewrite.custom_masks import refuse_own_masks
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, ports_in
+from cudnn_convert.frameworks.keras.masks import has_masks
+from cudnn_convert.frameworks.keras.read.cells import KERAS_3, TF_2
+from cudnn_convert.frameworks.keras.rewrite import configs, old_releases, precision
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import keep_hard_sigmoid
-from cudnn_convert.frameworks.keras.rewrite.masked_rows import keep_masked_rows
 
 _VERSIONS = {2: "2.15.0", 3: "3.4.0"}
 """What a model from the other generation is signed with: a release whose rules it now follows."""
@@ -40,7 +36,6 @@ def adapt_model(
         yield from configs.supply_input(model)
     refuse_without_equivalent(model)
     crossing = document.major != major or document.from_keras_1
-    _ask_release(document, facts)
     for layer in model.walk() if document.container == "legacy" else ():
         if not layer.builtin and layer.config.get("lora_rank"):
             raise Refused(f"{layer.path} has LoRA, which an .h5 holds unmerged: save it as .keras")
@@ -48,18 +43,18 @@ def adapt_model(
         raise Refused(f"{difference}. Write .onnx or .safetensors")
     yield from old_releases.ask_about_activations(document, facts)
     if document.major < major:
-        yield from code_layers.translate(model)
+        if any(layer.class_name in CODE_LAYERS for layer in model.walk()):
+            yield from on_demand.code_layers.translate(model)
         yield from configs.pad_causal_layers(model)
-    refuse_own_masks(document, major, facts)
-    masks = MaskFlow.of(model, document.release)
-    repeating = old_releases.repeating_layers(document, masks, facts)
+    masks = None
+    if has_masks(model) or any(layer.is_custom for layer in model.walk()):
+        masks = on_demand.mask_releases.SourceMasks(document, major, facts)
     _list_dict_arguments(document)
     slope = (KERAS_3 if major == 3 else TF_2).hard_sigmoid_slope
     yield from keep_hard_sigmoid(model, document.defaults.hard_sigmoid_slope / slope, dtype)
     yield from configs.adapt_configs(model, document.major, major)
-    yield from old_releases.keep_padded_steps(document, masks, repeating, major)
-    yield from keep_masked_rows(model, masks, major)
-    yield from mask_calls.keep_masks(model, masks, major)
+    if masks:
+        yield from masks.restore()
     precision.state_dtype(model)
     yield from naming.rename(model)
     for layer in model.walk():
@@ -69,24 +64,10 @@ def adapt_model(
     if crossing:
         refuse_unknown(model, major)
     # That signature leaves padded steps open, and the initializers that determined them are gone.
-    if crossing or (document.version == "2.2.4-tf" and masks.shows_padding):
+    if crossing or (document.version == "2.2.4-tf" and masks and masks.flow.shows_padding):
         document.version = _VERSIONS[major]
     if document.backend == "theano":
         document.backend = "tensorflow"  # the reader has flipped the kernels
-
-
-def _ask_release(document: KerasFile, facts: Facts) -> None:
-    """The `to_json` of Keras 3 names no version. It is asked for if the masks depend on it."""
-    if document.version != "3":
-        return
-    first = MaskFlow.of(document.model, UNITES_MASKS)
-    others = (MaskFlow.of(document.model, at, first.formulas) for at in ((3, 0), ENDS_MASKS))
-    if any(map(first.disagreements, others)):
-        found_in = "keras.__version__ where the model was saved, whose rules for masks count"
-        version = facts.about("").ask("keras_version", ("3.15", "3.16", "3.3"), found_in)
-        if not version.startswith("3."):
-            raise UsageError(f"keras_version={version} contradicts the file, of Keras 3")
-        document.version = version
 
 
 def _list_dict_arguments(document: KerasFile) -> None:
@@ -114,7 +95,7 @@ def _reorder(model: KerasLayer) -> Iterator[Note]:
     kept = set(needed)
     for layer in model.layers:
         if layer not in kept:
-            if any(inner.weights or inner.found for inner in layer.walk()):
+            if layer.all_weights():
                 raise Refused(f"{layer.path} has weights, but no output of the model depends on it")
             yield Note("dropped", layer.path, "no output depends on it")
     model.layers = needed

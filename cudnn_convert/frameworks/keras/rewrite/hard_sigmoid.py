@@ -5,7 +5,6 @@ Scaling what goes into it makes the one compute the other.
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 
@@ -15,26 +14,22 @@ from cudnn_convert.core.arrays import FLOAT64, Array, DType, cast
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONV_LSTM
+from cudnn_convert.frameworks.keras.file.classes import ACTIVATION_KEYS, CELL_OF, CONV_LSTM
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, stand_in
 from cudnn_convert.frameworks.keras.read.cells import PLAIN, activation_name
-from cudnn_convert.frameworks.keras.training.optimizers import GRADIENT_POWERS
 
+_GRADIENT_POWERS = {"m": 1, "momentum": 1, "mean": 1, "norm": 1, "v": 2, "vhat": 2, "delta": 0}
+"""Each slot of an optimizer, with the power of the gradient in it."""
 _WEIGHT_PENALTY = re.compile(r"(?!activity_).*_regularizer")
-
-
-def uses_hard_sigmoid(layer: KerasLayer) -> bool:
-    return '"hard_sigmoid"' in json.dumps(layer.config)
 
 
 def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> Iterator[Note]:
     """`ratio` is the old slope over the new one. Scaled weights are rounded once, to `dtype`."""
     if abs(ratio - 1) < 1e-6:
         return
-    for layer in list(filter(uses_hard_sigmoid, model.walk())):
+    for layer in [layer for layer in model.walk() if layer.uses_hard_sigmoid]:
         own, gates = (
-            activation_name(layer.config.get(key)) == "hard_sigmoid"
-            for key in ("activation", "recurrent_activation")
+            activation_name(layer.config.get(key)) == "hard_sigmoid" for key in ACTIVATION_KEYS
         )
         if not layer.builtin or not (own or gates):
             raise Refused(
@@ -55,7 +50,7 @@ def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> I
                     weight.tensor = _scaled(layer.path, weight.tensor, factors, dtype)
                     # A weight that is larger by a factor has a gradient that is smaller by it.
                     weight.slots = {
-                        name: _scaled(layer.path, slot, factors ** -GRADIENT_POWERS[name], None)
+                        name: _scaled(layer.path, slot, factors ** -_GRADIENT_POWERS[name], None)
                         for name, slot in weight.slots.items()
                     }
         message = f"its {what} scaled by {ratio:.4g}, so that hard_sigmoid computes what it did"

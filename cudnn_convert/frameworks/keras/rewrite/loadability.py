@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.frameworks.keras.file.classes import CUDNN, is_namesake
-from cudnn_convert.frameworks.keras.file.known import ONLY_IN_KERAS_2
+from cudnn_convert.frameworks.keras.file.compatibility import ONLY_IN_KERAS_2
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.file.obstacles import keras_3_obstacles
 from cudnn_convert.frameworks.keras.file.output import Form

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_convert.frameworks.keras.file.classes import snake_case
-from cudnn_convert.frameworks.keras.file.known import lacks
+from cudnn_convert.frameworks.keras.file.compatibility import lacks
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, ports_in
 
 _FUNCTIONS: dict[str, str] = {

@@ -14,13 +14,13 @@ from cudnn_convert.checkpoint.export import Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, reading
-from cudnn_convert.frameworks.keras import METADATA
+from cudnn_convert.frameworks.keras import on_demand
 from cudnn_convert.frameworks.keras.file.model import KerasFile
 from cudnn_convert.frameworks.keras.file.output import Form, form_for, save
+from cudnn_convert.frameworks.keras.masks import masked_layers
 from cudnn_convert.frameworks.keras.read.cells import CUDNN_SETTINGS, bias_step_note
-from cudnn_convert.frameworks.keras.read.masks import MaskFlow
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
-from cudnn_convert.frameworks.keras.read.others import named_layers
+from cudnn_convert.frameworks.keras.read.other_weights import named_layers
 from cudnn_convert.frameworks.keras.read.stacks import (
     EQUATION_KEYS,
     Half,
@@ -32,7 +32,6 @@ from cudnn_convert.frameworks.keras.rewrite import precision, relayout, unchange
 from cudnn_convert.frameworks.keras.rewrite.generations import adapt_model
 from cudnn_convert.frameworks.keras.rewrite.loadability import loading_notes
 from cudnn_convert.frameworks.keras.rewrite.structure import check_structure
-from cudnn_convert.frameworks.keras.training.keep import Training
 from cudnn_convert.rnn.stack import LayoutName, Stack
 
 __all__ = ["check_structure", "rewrite"]
@@ -56,7 +55,9 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     with reading(source.path):
         document, sites = _working_copy(source.document, source.stacks)
         dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
-        training = Training(document, keeps_dtype=dtype is None)
+        training = None
+        if document.training:
+            training = on_demand.training.Training(document, keeps_dtype=dtype is None)
         notes += _unwrap(document)
         notes += _change_layout(document, sites, layout)
         if document.model.is_model:
@@ -70,7 +71,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         return unchanged.copy(source, source.document, destination)
     if untouched := unchanged.untouched_training_state(source.document, document, form):
         document.extras = [*document.extras, untouched]
-    else:
+    elif training:
         with reading(source.path):
             notes += training.give_to(document, form)
     if document.compile_config:
@@ -128,9 +129,8 @@ def _untranslated(document: KerasFile) -> list[str]:
 
 
 def _refuse_lost_members(document: KerasFile, form: Form) -> None:
-    members = [*document.assets, *(f"{key} in {METADATA}" for key in document.metadata)]
-    if members and form is not Form.ARCHIVE:
-        raise Refused(f"only .keras holds the model's {listed(members)}")
+    if document.archive_extras and form is not Form.ARCHIVE:
+        raise Refused(f"only .keras holds the model's {listed(document.archive_extras)}")
     if escaping := [
         name for name in document.assets if re.search(r"^/|(^|[/\\])\.\.([/\\]|$)", name)
     ]:
@@ -161,7 +161,7 @@ def _unwrap(document: KerasFile) -> Iterator[Note]:
 def _change_layout(
     document: KerasFile, sites: dict[Stack, list[Half]], layout: LayoutName
 ) -> Iterator[Note]:
-    masked = MaskFlow.of(document.model).masked if layout == "cudnn" else set()
+    masked = masked_layers(document.model) if layout == "cudnn" else set()
     idle = {layer.layers[1]: layer.layers[0] for layer in filter(idle_half, document.model.walk())}
     custom = {
         inner: layer

@@ -11,33 +11,25 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import CheckFailed
+from cudnn_convert.frameworks.keras import on_demand
+from cudnn_convert.frameworks.keras.file.call_order import layers_by_depth
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CUDNN, OPERATION_LAYERS
 from cudnn_convert.frameworks.keras.file.extras import fingerprints
-from cudnn_convert.frameworks.keras.file.graph import layers_by_depth
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Port, ports_in
 from cudnn_convert.frameworks.keras.file.naming import new_names
 from cudnn_convert.frameworks.keras.read.cells import activation_name
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
-from cudnn_convert.frameworks.keras.rewrite.added import ADDED, original_ports
-from cudnn_convert.frameworks.keras.rewrite.code_layers import lambda_for_keras_3
+from cudnn_convert.frameworks.keras.rewrite.additions import ADDED, original_ports
 from cudnn_convert.frameworks.keras.rewrite.configs import is_needless, with_todays_names
 from cudnn_convert.frameworks.keras.rewrite.old_releases import OWN
 from cudnn_convert.frameworks.keras.rewrite.relayout import CUDNN_KEYS, is_norm_constraint
 
 _SET_BY_US = ("dtype", "trainable", "zero_output_for_mask", "batch_input_shape", "rng_type")
-_SYNONYMS = {
-    "alpha": "negative_slope",
-    "theta": "threshold",
-    "silu": "swish",
-    "softmax_v2": "softmax",
-    "log_softmax_v2": "log_softmax",
-}
+_SYNONYMS = {"alpha": "negative_slope", "theta": "threshold", "silu": "swish"}
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
-    before, after = source.document, output.document
-    assert isinstance(before, KerasFile)
-    assert isinstance(after, KerasFile)
+    before, after = source.parsed(KerasFile), output.parsed(KerasFile)
     if source.path.is_file() and filecmp.cmp(source.path, output.path, shallow=False):
         return
     _compare_extras(before, after)
@@ -55,7 +47,7 @@ def _compare_extras(before: KerasFile, after: KerasFile) -> None:
     """What an application stored beside the model is looked up at its old path."""
     for beside in before.extras:
         expected = fingerprints(beside)
-        found = fingerprints(replace(beside, file=after.extras[0].file))
+        found = fingerprints(beside._replace(file=after.extras[0].file))
         if lost := [str(extra) for extra in expected if found.get(extra) != expected[extra]]:
             raise CheckFailed(f"the rewrite lost or changed {listed(lost)}")
     for name, load in before.assets.items():
@@ -92,7 +84,7 @@ def _compare(old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str], maj
     if old.class_name in OPERATION_LAYERS and new.is_operation:
         return
     if old.class_name == "Lambda" and major == 3:
-        old = replace(old, config=lambda_for_keras_3(old.config))
+        old = replace(old, config=on_demand.code_layers.lambda_for_keras_3(old.config))
     swapped = not CUDNN.isdisjoint((old.kind, new.kind)) and new.kind in CELL_OF
     replaced = (old.kind, new.kind) in (("Sequential", "Functional"), ("ThresholdedReLU", "ReLU"))
     _demand(old.class_name == new.class_name or swapped or replaced, "the class", old)
@@ -120,7 +112,7 @@ def _paired_layers(
     old: KerasLayer, new: KerasLayer, names: dict[KerasLayer, str]
 ) -> list[tuple[KerasLayer, KerasLayer]]:
     """A missing input may come, masks' operations come or go, and what no output needs go."""
-    counterparts = {layer.name: layer for layer in new.layers}
+    counterparts = new.by_name()
     needed = set(layers_by_depth(old) if old.kind == "Functional" else old.layers)
     layers = [
         layer
@@ -129,7 +121,7 @@ def _paired_layers(
         or (layer in needed and not (layer.is_operation or layer.class_name in OPERATION_LAYERS))
     ]
     renamed = {layer.name: names[layer] for layer in old.layers}
-    if all(layer.kind != "InputLayer" for layer in old.layers):
+    if not old.states_input:
         supplied = [layer for layer in new.layers if layer.kind == "InputLayer"]
         old = replace(old, layers=[*supplied, *old.layers])
     expected, found = _wiring(old, renamed), _wiring(new, {})
@@ -152,7 +144,8 @@ def _is_layer(value: Any) -> bool:
 
 def _plain(value: Any) -> str:
     """The same for the forms in which the generations of Keras spell one value."""
-    value = activation_name(value) or value if isinstance(value, dict) else value
+    if isinstance(value, dict | str):
+        value = activation_name(value) or value
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     text = str(with_todays_names(value)).removeprefix(OWN)
     return _SYNONYMS.get(text, text)

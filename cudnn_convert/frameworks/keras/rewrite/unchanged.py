@@ -13,16 +13,15 @@ from cudnn_convert.containers.archive import new_member
 from cudnn_convert.containers.binary import inside, map_file
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS
+from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS, on_demand
 from cudnn_convert.frameworks.keras.file import legacy
 from cudnn_convert.frameworks.keras.file.extras import Extra, Extras
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.file.output import Form
 from cudnn_convert.frameworks.keras.file.serialize import serialize
+from cudnn_convert.frameworks.keras.masks import has_masks
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
 from cudnn_convert.frameworks.keras.rewrite import old_releases, relayout
-from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import uses_hard_sigmoid
-from cudnn_convert.frameworks.keras.rewrite.mask_calls import fragile_readers
 
 _FORMS = {
     "archive": Form.ARCHIVE,
@@ -52,7 +51,7 @@ def may_be_copied(source: Checkpoint, document: KerasFile, form: Form, options: 
     if document.major == 3:
         # .h5 is the form for Keras 2: such a file is translated, unless that loses something.
         return bool(document.training)
-    has_input = model.kind != "Sequential" or any(a.kind == "InputLayer" for a in model.layers)
+    has_input = model.kind != "Sequential" or model.states_input
     return has_input and not _keras_3_computes_otherwise(document)
 
 
@@ -80,7 +79,7 @@ def untouched_training_state(before: KerasFile, after: KerasFile, form: Form) ->
 
 
 def _tensors(model: KerasLayer) -> list[Tensor]:
-    return [weight.tensor for layer in model.walk() for weight in layer.weights]
+    return [weight.tensor for weight in model.all_weights()]
 
 
 def _is_misread(layer: KerasLayer) -> bool:
@@ -96,10 +95,10 @@ def _is_misread(layer: KerasLayer) -> bool:
 
 def _keras_3_computes_otherwise(document: KerasFile) -> bool:
     model = document.model
-    return bool(
+    return (
         document.backend == "theano"
-        or any(uses_hard_sigmoid(layer) or _is_misread(layer) for layer in model.walk())
-        or fragile_readers(model)
+        or any(layer.uses_hard_sigmoid or _is_misread(layer) for layer in model.walk())
+        or (has_masks(model) and on_demand.mask_releases.depend_on_release(document))
         or old_releases.depends_on_release(document)
     )
 

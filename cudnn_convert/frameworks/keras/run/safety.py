@@ -13,7 +13,7 @@ import h5py
 
 from cudnn_convert.checkpoint.library import NotRunnable
 from cudnn_convert.core.notes import listed
-from cudnn_convert.frameworks.keras.file.classes import is_namesake
+from cudnn_convert.frameworks.keras.file.classes import ACTIVATION_KEYS, is_namesake
 
 _OWN_MODULE = re.compile(
     r"keras(\.src)?(\.(legacy\.)?(layers|models|engine|ops|initializers|regularizers|constraints"
@@ -67,7 +67,7 @@ def _code_in(config: Any, keras: Any) -> Iterator[str]:
                 continue
             if any(isinstance(entry.get(key), str) for key in ("vocabulary", "idf_weights")):
                 yield "a vocabulary file"
-            for key in ("activation", "recurrent_activation"):
+            for key in ACTIVATION_KEYS:
                 if isinstance(name := entry.get(key), str) and not _is_activation(name, keras):
                     yield f"the activation {name}"
             pending += entry.values()

@@ -6,8 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-GRADIENT_POWERS = {"m": 1, "momentum": 1, "mean": 1, "norm": 1, "v": 2, "vhat": 2, "delta": 0}
-"""Each slot, with the power of the gradient in it."""
 _SLOTS = {
     "SGD": "momentum",
     "RMSprop": "v",

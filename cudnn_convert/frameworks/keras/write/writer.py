@@ -15,7 +15,7 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.file.graph import layers_by_depth
+from cudnn_convert.frameworks.keras.file.call_order import layers_by_depth
 from cudnn_convert.frameworks.keras.file.model import Call, KerasFile, KerasLayer, Port, Weight
 from cudnn_convert.frameworks.keras.file.naming import legal_name
 from cudnn_convert.frameworks.keras.file.output import VERSIONS, form_for, save

@@ -10,24 +10,16 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import RECURRENT
+from cudnn_convert.frameworks.keras.file.compatibility import without_equivalent
 from cudnn_convert.frameworks.keras.file.keras1.layers import (
     OMITS_ORDERING,
     Config,
     NoEquivalent,
     translate_layer,
 )
-from cudnn_convert.frameworks.keras.file.known import without_equivalent
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 from cudnn_convert.frameworks.keras.file.parse import parse_model
-from cudnn_convert.frameworks.keras.read.masks import MaskFlow, makes_mask, returns_sequences
-
-
-def is_keras_1_config(config: Config) -> bool:
-    """The first releases did not sign it. Every input has an `input_dtype`, and Keras 2's none."""
-    if "keras_version" in config:
-        return str(config["keras_version"]).startswith("1.")
-    text = json.dumps(config)
-    return '"input_dtype": ' in text and '"dtype": ' not in text
+from cudnn_convert.frameworks.keras.masks import makes_mask, masked_layers
 
 
 def parse_keras_1(config: Config, version: str, notes: list[Note]) -> KerasLayer:
@@ -143,11 +135,13 @@ def _limit_distributed_masks(model: KerasLayer) -> None:
     for wrapper in wrappers:
         if wrapper.layers[0].kind == "Embedding":
             wrapper.layers[0].config["mask_zero"] = False
-    masked = MaskFlow.of(model).masked
+    masked = masked_layers(model)
     for wrapper in wrappers:
         inside = list(wrapper.walk())
         recurrent = [layer for layer in inside if layer.kind in RECURRENT]
-        lets_out = any(map(makes_mask, inside)) and all(map(returns_sequences, recurrent))
+        lets_out = any(map(makes_mask, inside)) and all(
+            each.returns_sequences for each in recurrent
+        )
         if lets_out or (wrapper in masked and recurrent):
             raise Refused(
                 f"{wrapper.path} is a TimeDistributed of Keras 1, which passes no mask into or "

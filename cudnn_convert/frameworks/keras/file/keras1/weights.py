@@ -7,16 +7,13 @@ from itertools import groupby
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONVOLUTIONS
+from cudnn_convert.frameworks.keras.file.keras1 import WEIGHT_NAME
 from cudnn_convert.frameworks.keras.file.legacy import units_of
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
 from cudnn_convert.frameworks.keras.read.cells import PLAIN, ROLES
 from cudnn_convert.rnn.layout import join_gates
 from cudnn_convert.rnn.stack import Cell
 
-_NAME = re.compile(
-    r"([^/]+?)_([WUb](?:_[icfozrh]|_carry)?|gamma|beta|running_mean|running_std|alphas)"
-    r"(?:_[0-9]+)?(?::0)?"
-)
 _GATES: dict[Cell, dict[str, str]] = {
     "lstm": {"i": "i", "c": "g", "f": "f", "o": "o"},
     "gru": {"z": "z", "r": "r", "h": "n"},
@@ -28,20 +25,10 @@ _OTHER_ROLES = {"W": "kernel", "b": "bias", "alphas": "alpha", "gamma": "gamma",
 }
 
 
-def _names(stored: KerasLayer) -> list[str]:
-    return [weight.name for layer in stored.layers for weight in layer.weights]
-
-
-def are_keras_1_weights(stored: KerasLayer, version: str) -> bool:
-    """`save_weights` wrote no version."""
-    if version:
-        return version.startswith("1.")
-    return any(_NAME.fullmatch(name) for name in _names(stored))
-
-
 def backend_of(stored: KerasLayer) -> str:
     """Keras 1 does not state it, but TensorFlow ends every name in `:0`."""
-    return "tensorflow" if any(name.endswith(":0") for name in _names(stored)) else "theano"
+    has_endings = any(weight.name.endswith(":0") for weight in stored.all_weights())
+    return "tensorflow" if has_endings else "theano"
 
 
 def translate_weights(stored: KerasLayer, model: KerasLayer) -> None:
@@ -67,12 +54,12 @@ def translate_weights(stored: KerasLayer, model: KerasLayer) -> None:
 
 
 def _owner(weight: Weight) -> str:
-    match = _NAME.fullmatch(weight.name)
+    match = re.fullmatch(WEIGHT_NAME, weight.name)
     return match[1] if match else ""
 
 
 def _translated(weights: list[Weight], layer: KerasLayer | None) -> dict[str, Tensor] | None:
-    tensors = {_NAME.sub(r"\2", weight.name): weight.tensor for weight in weights}
+    tensors = {re.sub(WEIGHT_NAME, r"\2", weight.name): weight.tensor for weight in weights}
     if len(tensors) < len(weights) or (layer and not layer.builtin):
         return None
     if layer is None:

@@ -26,7 +26,7 @@ class Training:
         self._optimizer: Optimizer | None = None
         self._counters: state.Counters | None = None
         self._problem = "only a whole model holds them"
-        if not document.training or not document.model.is_model:
+        if not document.model.is_model:
             return
         text = document.extras[0].file.root.text("training_config")
         stated = document.model.envelope.get("compile_config")
@@ -48,8 +48,6 @@ class Training:
 
     def give_to(self, document: KerasFile, form: Form) -> Iterator[Note]:
         """Fills the rewritten model's `compile_config` and `optimizer_state`."""
-        if not document.training:
-            return
         notes: list[Note] = []
         try:
             if not self._optimizer or form is Form.TREE:

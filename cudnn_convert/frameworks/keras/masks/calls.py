@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras.file.call_order import calls_in_order
 from cudnn_convert.frameworks.keras.file.classes import ATTENTION, CUDNN, call_arguments
-from cudnn_convert.frameworks.keras.file.graph import calls_in_order
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
-from cudnn_convert.frameworks.keras.read.mask_terms import Mask
-from cudnn_convert.frameworks.keras.read.masks import (
+from cudnn_convert.frameworks.keras.masks.additions import MaskAdditions
+from cudnn_convert.frameworks.keras.masks.empty_rows import affected_calls
+from cudnn_convert.frameworks.keras.masks.flow import (
     ENDS_MASKS,
     KERAS_2,
     UNITES_MASKS,
@@ -20,26 +22,19 @@ from cudnn_convert.frameworks.keras.read.masks import (
     Use,
     inputs_of,
 )
-from cudnn_convert.frameworks.keras.rewrite.added import (
-    Additions,
-    can_be_functional,
-    make_functional,
-)
-from cudnn_convert.frameworks.keras.rewrite.masked_rows import affected_calls
+from cudnn_convert.frameworks.keras.masks.formulas import Mask
 
 _ROUNDS = 4
 """A correction changes what later layers get, so the flow is followed again after each round."""
 _ZEROES_MASKED_WEIGHTS: Release = (3, 10)
 
 
-def fragile_readers(model: KerasLayer, since: Release = (3, 0)) -> list[KerasLayer]:
-    """The layers that some release of Keras 3, left to itself, masks otherwise than Keras 2."""
+def masks_change(model: KerasLayer, since: Release) -> bool:
+    """Whether a release of Keras 3 from `since` on would mask any layer otherwise than Keras 2."""
     source = MaskFlow.of(model)
     flows = [MaskFlow.of(model, at, source.formulas) for at in (since, UNITES_MASKS, ENDS_MASKS)]
-    uses = [use for flow in flows for use in source.disagreements(flow)]
-    uses += affected_calls(model, source)
     attention = [*_attention_on_padding(source), *_causal_attention_on_padding(source)]
-    return list(dict.fromkeys([*(use.layer for use in uses), *attention]))
+    return any(map(source.disagreements, flows)) or bool(affected_calls(model, source) or attention)
 
 
 def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note]:
@@ -61,12 +56,12 @@ def keep_masks(model: KerasLayer, source: MaskFlow, major: int) -> Iterator[Note
     for use, masks in source.taken.items():
         if use.layer.kind in CUDNN and any(masks) and source.release >= (3,):
             raise Refused(f"{use.layer.path} is masked, and CuDNN layers take no mask")
-    if (source.release >= _ZEROES_MASKED_WEIGHTS) != (major == 3):
-        for layer in _attention_on_padding(source):
-            raise _refusal(layer, major, "would give other weights where all is masked")
-    if (source.release >= ENDS_MASKS) != (major == 3):
-        for layer in _causal_attention_on_padding(source):
-            raise _refusal(layer, major, "would give other weights where all is masked")
+    for since, layers in (
+        (_ZEROES_MASKED_WEIGHTS, _attention_on_padding(source)),
+        (ENDS_MASKS, _causal_attention_on_padding(source)),
+    ):
+        if layers and (source.release >= since) != (major == 3):
+            raise _refusal(layers[0], major, "would give other weights where all is masked")
     for each in model.walk():
         if major == 2 and each.kind == "Functional":
             needed = {layer for layer, _ in calls_in_order(each)}
@@ -94,16 +89,17 @@ def _attention_on_padding(flow: MaskFlow) -> list[KerasLayer]:
     ]
 
 
-def _causal_attention_on_padding(flow: MaskFlow) -> Iterator[KerasLayer]:
+def _causal_attention_on_padding(flow: MaskFlow) -> list[KerasLayer]:
     """A query that sees only padded values gets another result from 3.16, unless it is masked."""
+    layers = []
     for use in flow.taken:
         layer, masks = use.layer, flow.read_by(use)
         if layer.kind in ("Attention", "AdditiveAttention") and masks[1:] and layer.calls:
-            causal = layer.calls[use.call].kwargs.get("use_causal_mask") or layer.config.get(
-                "causal"
-            )
-            if causal and masks[1] and masks[0] is not masks[1]:
-                yield layer
+            kwargs = layer.calls[use.call].kwargs
+            is_causal = kwargs.get("use_causal_mask") or layer.config.get("causal")
+            if is_causal and masks[1] and masks[0] is not masks[1]:
+                layers.append(layer)
+    return layers
 
 
 def _forget_recorded_masks(model: KerasLayer) -> None:
@@ -115,12 +111,20 @@ def _forget_recorded_masks(model: KerasLayer) -> None:
                 del call.kwargs["mask"]
 
 
+def _make_functional(model: KerasLayer) -> None:
+    """For a Sequential that starts with its input."""
+    for before, layer in pairwise(model.layers):
+        layer.calls = [Call([Port(before.name)])]
+    model.class_name, model.envelope = "Functional", {}
+    model.inputs, model.outputs = Port(model.layers[0].name), Port(model.layers[-1].name)
+
+
 class _MaskEditor:
     """Changes calls so that they take the masks that they took in the source."""
 
     def __init__(self, model: KerasLayer, source: MaskFlow, major: int) -> None:
         self._top, self._source, self._major = model, source, major
-        self._additions: dict[KerasLayer, Additions] = {}
+        self._additions: dict[KerasLayer, MaskAdditions] = {}
         self.notes: list[Note] = []
 
     def spell_out(self, only: KerasLayer | None = None) -> None:
@@ -137,10 +141,10 @@ class _MaskEditor:
         for use, masks in self._source.taken.items():
             model = use.model_in(self._top)
             needed = use in around and any(flow.taken.get(use) != masks for flow in flows)
-            if not (needed or use in wrong) or not can_be_functional(model):
+            if not (needed or use in wrong) or not model.states_input:
                 continue
             if model.kind == "Sequential":
-                make_functional(model)
+                _make_functional(model)
                 message = "is now a functional model, so that each layer gets the mask that it had"
                 self.notes.append(Note("changed", model.path or model.name, message))
                 if self._major == 3:
@@ -189,10 +193,10 @@ class _MaskEditor:
         for key in {"query", "value", "key"} & call.kwargs.keys():
             call.kwargs[key] = map_ports(call.kwargs[key], lambda x: changes.get(x, x))
 
-    def _additions_to(self, use: Use) -> Additions:
+    def _additions_to(self, use: Use) -> MaskAdditions:
         model = use.model_in(self._top)
         if model not in self._additions:
-            self._additions[model] = Additions(model)
+            self._additions[model] = MaskAdditions(model)
         return self._additions[model]
 
     def _port(self, use: Use, mask: Mask) -> Port | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cudnn_convert.frameworks.keras.file.graph import NumberedCall
+from cudnn_convert.frameworks.keras.file.call_order import NumberedCall
 from cudnn_convert.frameworks.keras.file.model import Port
 
 Scope = tuple[NumberedCall, ...]

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.file.known import is_keras_class
+from cudnn_convert.frameworks.keras.file.compatibility import is_keras_class
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
-from cudnn_convert.frameworks.keras.read.masks import (
-    ENDS_MASKS,
-    KERAS_2,
-    MaskFlow,
-    Release,
-    is_custom,
-)
+from cudnn_convert.frameworks.keras.masks.flow import ENDS_MASKS, KERAS_2, MaskFlow, Release
 
 
 def refuse_own_masks(document: KerasFile, major: int, facts: Facts) -> None:
@@ -21,7 +15,7 @@ def refuse_own_masks(document: KerasFile, major: int, facts: Facts) -> None:
         return
     target = KERAS_2 if major == 2 else ENDS_MASKS
     for layer in document.model.walk():
-        is_users = is_custom(layer) and not is_keras_class(layer)
+        is_users = layer.is_custom and not is_keras_class(layer)
         if not is_users or not (reader := _first_affected(document, layer, target)):
             continue
         found_in = f"a compute_mask method of {layer.class_name} that returns a mask of its own"

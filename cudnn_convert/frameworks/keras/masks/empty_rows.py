@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import RECURRENT
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port, rewire
-from cudnn_convert.frameworks.keras.read.masks import ENDS_MASKS, MaskFlow, Use
-from cudnn_convert.frameworks.keras.rewrite.added import Additions
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port
+from cudnn_convert.frameworks.keras.masks.additions import MaskAdditions
+from cudnn_convert.frameworks.keras.masks.flow import ENDS_MASKS, MaskFlow, Use
 
 _GIVES_ZEROS_SINCE = {"Softmax": (3, 10), "Attention": ENDS_MASKS, "AdditiveAttention": ENDS_MASKS}
 
@@ -40,7 +40,7 @@ def _is_zero_anyway(model: KerasLayer, use: Use, flow: MaskFlow) -> bool:
     if call.kwargs.get("return_attention_scores"):
         return False
     values = call.inputs[1]
-    source = next(layer for layer in model.layers if layer.name == values.layer)
+    source = model.by_name()[values.layer]
     skips_all = (
         source.kind in RECURRENT
         and flow.read_by(Use(use.scope, source, values.call)) == (value_mask,)
@@ -53,20 +53,20 @@ def _is_zero_anyway(model: KerasLayer, use: Use, flow: MaskFlow) -> bool:
 def keep_masked_rows(top: KerasLayer, flow: MaskFlow, major: int) -> Iterator[Note]:
     """`flow` is that of the release that wrote the model."""
     for use in affected_calls(top, flow):
-        layer, model = use.layer, use.model_in(top)
+        layer = use.layer
         gave_zeros = flow.release >= _GIVES_ZEROS_SINCE[layer.kind]
         if gave_zeros == (major == 3):
             continue
-        additions = Additions(model)
+        additions = MaskAdditions(use.model_in(top))
         masks = flow.read_by(use)
         ports = [additions.mask(mask, flow.ports[use.scope]) if mask else None for mask in masks]
         has_masks = all(port for port, mask in zip(ports, masks, strict=True) if mask)
         if major == 2 or not (layer.calls and has_masks):
             raise _refusal(layer, major)
         if layer.kind == "Softmax":
-            _even_softmax(model, use, additions, *ports)
+            _even_softmax(use, additions, *ports)
         else:
-            _even_attention(model, use, additions, *ports)
+            _even_attention(use, additions, *ports)
         message = "operations after it keep its equal weights for a row that is entirely masked"
         yield Note("changed", layer.path, message)
 
@@ -78,7 +78,7 @@ def _refusal(layer: KerasLayer, major: int) -> Refused:
     )
 
 
-def _even_softmax(model: KerasLayer, use: Use, additions: Additions, mask: Port | None) -> None:
+def _even_softmax(use: Use, additions: MaskAdditions, mask: Port | None) -> None:
     add, config = additions.operation, use.layer.config
     scores, axis = use.layer.calls[use.call].inputs[0], config.get("axis", -1)
     if not isinstance(axis, int):
@@ -89,33 +89,20 @@ def _even_softmax(model: KerasLayer, use: Use, additions: Additions, mask: Port 
     is_half = "float16" in str(config.get("dtype"))
     hidden = add("Multiply", scores, 0.0) if is_half else add("Add", scores, -1e9)
     even = add("Softmax", hidden, axis=axis)
-    _replace_unless(model, additions, Port(use.layer.name, use.call), is_open, even)
+    additions.substitute(use.output, add("Where", is_open, use.output, even))
 
 
 def _even_attention(
-    model: KerasLayer,
-    use: Use,
-    additions: Additions,
-    query_mask: Port | None,
-    value_mask: Port | None,
+    use: Use, additions: MaskAdditions, query_mask: Port | None, value_mask: Port | None
 ) -> None:
     add, call = additions.operation, use.layer.calls[use.call]
     is_open = add("ExpandDims", add("Any", value_mask, axis=-1, keepdims=True), axis=-1)
     if call.kwargs.get("return_attention_scores"):
         scores = Port(use.layer.name, use.call, 1)
         even = add("Softmax", add("ZerosLike", scores), axis=-1)
-        _replace_unless(model, additions, scores, is_open, even)
+        additions.substitute(scores, add("Where", is_open, scores, even))
     if query_mask:
-        is_open = add(
-            "LogicalOr", is_open, add("ExpandDims", add("LogicalNot", query_mask), axis=-1)
-        )
+        is_padding = add("ExpandDims", add("LogicalNot", query_mask), axis=-1)
+        is_open = add("LogicalOr", is_open, is_padding)
     mean = add("Mean", call.inputs[1], axis=-2, keepdims=True)
-    _replace_unless(model, additions, Port(use.layer.name, use.call), is_open, mean)
-
-
-def _replace_unless(
-    model: KerasLayer, additions: Additions, output: Port, condition: Port, other: Port
-) -> None:
-    """The model's own layers and outputs get `other` for `output` where the condition is false."""
-    chosen = additions.operation("Where", condition, output, other)
-    rewire(model, lambda port: chosen if port == output else port, except_in=additions.layers)
+    additions.substitute(use.output, add("Where", is_open, use.output, mean))

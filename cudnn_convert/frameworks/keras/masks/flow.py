@@ -8,16 +8,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
+from cudnn_convert.frameworks.keras.file.call_order import bound_inputs, graph_of
 from cudnn_convert.frameworks.keras.file.classes import (
     ATTENTION,
-    CODE_LAYERS,
     ELEMENTWISE,
     MERGES,
     RECURRENT,
 )
-from cudnn_convert.frameworks.keras.file.graph import bound_inputs, calls_as_run
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
-from cudnn_convert.frameworks.keras.read.mask_terms import Formulas, Mask, Place, Scope
+from cudnn_convert.frameworks.keras.file.model import (
+    Call,
+    KerasLayer,
+    Port,
+    leaves,
+    map_ports,
+    ports_in,
+)
+from cudnn_convert.frameworks.keras.masks import has_masks, has_own_mask_code, makes_mask
+from cudnn_convert.frameworks.keras.masks.formulas import Formulas, Mask, Place, Scope
 
 Release = tuple[int, ...]
 Masks = tuple[Mask | None, ...]
@@ -41,6 +48,11 @@ class Use(NamedTuple):
     scope: Scope
     layer: KerasLayer
     call: int
+
+    @property
+    def output(self) -> Port:
+        """Its first."""
+        return Port(self.layer.name, self.call)
 
     def model_in(self, top: KerasLayer) -> KerasLayer:
         """The model or wrapper directly around the call."""
@@ -85,7 +97,7 @@ class MaskFlow:
     ) -> MaskFlow:
         """Flows can be compared if they share their `formulas`."""
         flow = MaskFlow(release, formulas or Formulas(), suspects)
-        if model.is_model and (suspects or any(map(_may_start_mask, model.walk()))):
+        if model.is_model and (suspects or has_masks(model)):
             flow._expose(flow._through_model(model, (), []))
         return flow
 
@@ -112,7 +124,7 @@ class MaskFlow:
     def _through_model(
         self, model: KerasLayer, scope: Scope, given: Sequence[_MaskedTensor]
     ) -> list[_MaskedTensor]:
-        calls, inputs, outputs = _graph_of(model)
+        calls, inputs, outputs = graph_of(model)
         shapes = {layer.name: layer.config.get("batch_shape") for layer in model.layers}
         known = dict(zip(inputs, given, strict=False))
 
@@ -196,14 +208,10 @@ class MaskFlow:
         if layer.kind == "Embedding":
             rank = xs[0].rank and xs[0].rank + 1
         elif layer.kind in RECURRENT:
-            rank = 3 if returns_sequences(layer) and "Conv" not in layer.kind else None
+            rank = 3 if layer.returns_sequences and "Conv" not in layer.kind else None
         halves = 2 if layer.config.get("merge_mode", "") is None else 1
-        return [
-            _MaskedTensor(
-                Place(use.scope, Port(layer.name, use.call, i)), rank, mask, None, fillers
-            )
-            for i in range(halves)
-        ]
+        places = (Place(use.scope, Port(layer.name, use.call, i)) for i in range(halves))
+        return [_MaskedTensor(place, rank, mask, fillers=fillers) for place in places]
 
     def _taken(self, layer: KerasLayer, attached: Masks, keywords: dict[str, Any]) -> Masks:
         if layer.kind == "MultiHeadAttention":
@@ -216,7 +224,7 @@ class MaskFlow:
         given = keywords["mask"]
         if isinstance(given, dict):
             by_name = layer.is_model and self.release < (3,)
-            given = bound_inputs(layer, given, self.release) if by_name else _by_key(given)
+            given = bound_inputs(layer, given, self.release) if by_name else leaves(given)
         listed = given if isinstance(given, list) else [given]
         masks = [mask if isinstance(mask, Mask) else None for mask in listed]
         masks += [None] * len(attached)
@@ -232,12 +240,12 @@ class MaskFlow:
                 return formulas.make("Unknown", use)
             differs = formulas.make("NotEqual", xs[0].place, value, rank=xs[0].rank)
             return formulas.any_feature(differs) if layer.kind == "Masking" else differs
-        if layer in self.suspects or _has_own_mask_code(layer) or (is_custom(layer) and any(masks)):
+        if layer in self.suspects or has_own_mask_code(layer) or (layer.is_custom and any(masks)):
             return formulas.make("Unknown", use, *masks)
         if layer.kind in MERGES:
             return self._merged(use, masks)
         if layer.kind in RECURRENT:
-            return masks[0] if returns_sequences(layer) and self.release < ENDS_MASKS else None
+            return masks[0] if layer.returns_sequences and self.release < ENDS_MASKS else None
         if self.release < (3,) and layer.kind in _PASSING_ONLY_IN_KERAS_3:
             return None
         if layer.kind == "MultiHeadAttention" and self.release < (2, 10):
@@ -256,7 +264,8 @@ class MaskFlow:
             return self.formulas.combine(operation, present) if keras_2 or complete else None
         # Joined along time. A mask lacks its tensor's last axis.
         if complete and (axis < 0 or not _is_distributed(use.scope)):
-            return self.formulas.make("Concatenate", axis + (axis < 0), *present, rank=rank)
+            mask_axis = axis + 1 if axis < 0 else axis
+            return self.formulas.make("Concatenate", mask_axis, *present, rank=rank)
         if keras_2 and not complete:
             self.rejected.add(use)
         return self.formulas.make("Unknown", use, keras_2, *masks)
@@ -271,7 +280,8 @@ class MaskFlow:
         if of_step or not mask:
             return of_step
         # A step whose inner sequence is all padding is padding.
-        rank = mask.rank or 2 + any(each.kind in _SKIP_PADDING for each in inner.walk())
+        takes_sequences = any(each.kind in _SKIP_PADDING for each in inner.walk())
+        rank = mask.rank or (3 if takes_sequences else 2)
         for _ in range(2, rank):
             mask = self.formulas.any_feature(mask)
         return mask
@@ -290,7 +300,7 @@ class MaskFlow:
             else:
                 skipped = mask if attends or layer.kind in _SKIP_PADDING else None
                 self.shows_padding |= {filler for filler, own in x.fillers if own is not skipped}
-        if masks[0] and (layer.kind == "MultiHeadAttention" or returns_sequences(layer)):
+        if masks[0] and (layer.kind == "MultiHeadAttention" or layer.returns_sequences):
             kept.add((layer, masks[0]))
         return frozenset(kept)
 
@@ -298,28 +308,13 @@ class MaskFlow:
         self.shows_padding |= {layer for tensor in tensors for layer, _ in tensor.fillers}
 
 
-def _graph_of(
-    model: KerasLayer,
-) -> tuple[list[tuple[KerasLayer, int, Call]], list[Port], list[Port]]:
-    """Calls in order, inputs and outputs, of a Sequential too."""
-    if model.kind == "Functional":
-        calls = [(layer, index, layer.calls[index]) for layer, index in calls_as_run(model)]
-        return calls, ports_in(model.inputs), ports_in(model.outputs)
-    layers = [layer for layer in model.layers if layer.kind != "InputLayer"]
-    start = model.layers[0].name if len(layers) < len(model.layers) else ""
-    chain = [Port(start), *(Port(layer.name) for layer in layers)]
-    calls = [(layer, 0, Call([port])) for layer, port in zip(layers, chain, strict=False)]
-    return calls, chain[:1], chain[-1:]
-
-
 def inputs_of(layer: KerasLayer, call: Call, release: Release) -> list[Port]:
     """The tensors whose masks count for a call."""
     if layer.is_model:
         return ports_in(bound_inputs(layer, call.args[0] if call.args else [], release))
     if layer.kind == "MultiHeadAttention":
-        return ports_in([call.args, [call.kwargs.get(key) for key in ("query", "value", "key")]])[
-            :3
-        ]
+        named = [call.kwargs.get(key) for key in ("query", "value", "key")]
+        return ports_in([call.args, named])[:3]
     return call.inputs
 
 
@@ -331,10 +326,9 @@ def reads_mask(layer: KerasLayer, release: Release) -> bool:
         return (2, 13) <= release < (3,)
     if layer.class_name == "Lambda":
         return _may_take_mask(layer.config.get("function"))
-    since = {"Softmax": (2, 5), "MultiHeadAttention": (2, 10)}.get(layer.kind)
-    return (
-        release >= since if since else layer.kind in _SKIP_PADDING | ATTENTION or is_custom(layer)
-    )
+    if since := {"Softmax": (2, 5), "MultiHeadAttention": (2, 10)}.get(layer.kind):
+        return release >= since
+    return layer.kind in _SKIP_PADDING | ATTENTION or layer.is_custom
 
 
 def _may_take_mask(function: Any) -> bool:
@@ -346,33 +340,5 @@ def _may_take_mask(function: Any) -> bool:
     return b"mask" in base64.decodebytes(str(function[0]).encode() + b"==")
 
 
-def returns_sequences(layer: KerasLayer) -> bool:
-    runner = layer.layers[0] if layer.kind == "Bidirectional" else layer
-    return bool(runner.config.get("return_sequences"))
-
-
-def is_custom(layer: KerasLayer) -> bool:
-    opaque = not layer.builtin and layer.class_name not in CODE_LAYERS and not layer.is_operation
-    return opaque and layer.class_name != "BatchNormalization"  # opaque with renorm
-
-
-def makes_mask(layer: KerasLayer) -> bool:
-    masks_zero = layer.class_name == "Embedding" and bool(layer.config.get("mask_zero"))
-    return masks_zero or layer.kind == "Masking"
-
-
-def _has_own_mask_code(layer: KerasLayer) -> bool:
-    return not layer.builtin and bool(layer.config.get("mask_zero") or layer.config.get("mask"))
-
-
-def _may_start_mask(layer: KerasLayer) -> bool:
-    given = any(ports_in(call.kwargs.get("mask")) for call in layer.calls)
-    return given or makes_mask(layer) or _has_own_mask_code(layer)
-
-
 def _is_distributed(scope: Scope) -> bool:
     return any(layer.kind == "TimeDistributed" for layer, _ in scope)
-
-
-def _by_key(values: dict[str, Any]) -> list[Any]:
-    return [values[key] for key in sorted(values)]

@@ -3,14 +3,37 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
+from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port, ports_in
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, ports_in
 
 NumberedCall = tuple[KerasLayer, int]
 """A layer and the index of one of its calls."""
+
+
+def damaged(problem: str) -> UnreadableSource:
+    return UnreadableSource(f"the model's config is damaged: {problem}")
+
+
+def check_wiring(model: KerasLayer) -> None:
+    """Every tensor that a functional model mentions must come from a call, and without a loop."""
+    inputs, outputs, by_name = ports_in(model.inputs), ports_in(model.outputs), model.by_name()
+    if not inputs or not outputs:
+        raise damaged(f"{model.name} lacks an input or output")
+    for port in (*inputs, *used_ports(model)):
+        layer = by_name.get(port.layer)
+        count = 0 if layer is None else 1 if layer.kind == "InputLayer" else len(layer.calls)
+        if not 0 <= port.call < count or port.output < 0:
+            raise damaged(f"{model.name} has no call {port.call} of a layer {port.layer}")
+    _traverse(model)
+
+
+def used_ports(model: KerasLayer) -> list[Port]:
+    """The tensors that a functional model's layers take, and its outputs."""
+    taken = [port for layer in model.layers for call in layer.calls for port in call.ports]
+    return taken + ports_in(model.outputs)
 
 
 def calls_in_order(model: KerasLayer) -> list[NumberedCall]:
@@ -37,9 +60,23 @@ def calls_as_run(model: KerasLayer) -> list[NumberedCall]:
     return sorted((node for node in depth if node[0].calls), key=lambda node: -depth[node])
 
 
+def graph_of(
+    model: KerasLayer,
+) -> tuple[list[tuple[KerasLayer, int, Call]], list[Port], list[Port]]:
+    """Calls in order, inputs and outputs, of a Sequential too."""
+    if model.kind == "Functional":
+        calls = [(layer, index, layer.calls[index]) for layer, index in calls_as_run(model)]
+        return calls, ports_in(model.inputs), ports_in(model.outputs)
+    layers = [layer for layer in model.layers if layer.kind != "InputLayer"]
+    start = model.layers[0].name if len(layers) < len(model.layers) else ""
+    chain = [Port(start), *(Port(layer.name) for layer in layers)]
+    calls = [(layer, 0, Call([port])) for layer, port in zip(layers, chain, strict=False)]
+    return calls, chain[:1], chain[-1:]
+
+
 def _depths(model: KerasLayer, finished: list[NumberedCall]) -> dict[NumberedCall, int]:
     """How far each call is from the outputs, in the order in which Keras meets them."""
-    by_name = {layer.name: layer for layer in model.layers}
+    by_name = model.by_name()
     depth: dict[NumberedCall, int] = defaultdict(int)
     of_layer: dict[KerasLayer, int] = defaultdict(int)
     for layer, index in reversed(finished):
@@ -71,38 +108,20 @@ def _leaves(value: Any) -> list[Any]:
 
 def _traverse(model: KerasLayer) -> tuple[list[NumberedCall], list[KerasLayer]]:
     """Depth first from the outputs: calls as they are finished, and layers as they are met."""
-    by_name = {layer.name: layer for layer in model.layers}
-
-    def nodes(ports: list[Port]) -> Iterator[NumberedCall]:
-        for port in ports:
-            layer = by_name.get(port.layer)
-            count = len(layer.calls) or layer.kind == "InputLayer" if layer else 0
-            if layer is None or not 0 <= port.call < count or port.output < 0:
-                raise UnreadableSource(
-                    f"the model's config is damaged: {model.name} has no call {port.call} "
-                    f"of a layer {port.layer}"
-                )
-            yield layer, port.call
-
-    ends = ports_in(model.inputs), ports_in(model.outputs)
-    if not all(ends):
-        raise UnreadableSource(
-            f"the model's config is damaged: {model.name} lacks an input or output"
-        )
-    list(nodes([*ends[0], *(p for each in model.layers for c in each.calls for p in c.ports)]))
-    finished: dict[NumberedCall, None] = {}
+    by_name = model.by_name()
     visited: dict[KerasLayer, None] = {}
-    trail: dict[NumberedCall | None, Iterator[NumberedCall]] = {None: nodes(ends[1])}
-    while trail:
-        current = next(reversed(trail))
-        node = next(trail[current], None)
-        if node is None:
-            trail.popitem()
-            finished |= {current: None} if current else {}
-        elif node in trail:
-            raise UnreadableSource(f"the model's config is damaged: {node[0].name} feeds itself")
-        elif node not in finished:
-            layer, index = node
-            visited[layer] = None
-            trail[node] = nodes(layer.calls[index].ports if layer.calls else [])
-    return list(finished), list(visited)
+
+    def makers(ports: list[Port]) -> list[NumberedCall]:
+        return [(by_name[port.layer], port.call) for port in ports]
+
+    def visit(call: NumberedCall) -> list[NumberedCall]:
+        layer, index = call
+        visited[layer] = None
+        return makers(layer.calls[index].ports) if layer.calls else []
+
+    finished = []
+    for call, *loop in strong_components(makers(ports_in(model.outputs)), visit):
+        if loop or call in visit(call):
+            raise damaged(f"{call[0].name} feeds itself")
+        finished.append(call)
+    return finished, list(visited)

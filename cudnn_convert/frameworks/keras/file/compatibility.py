@@ -8,7 +8,13 @@ from __future__ import annotations
 import re
 
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.keras.file.classes import OPERATION_LAYERS, call_arguments
+from cudnn_convert.frameworks.keras.file.classes import (
+    ACTIVATIONS_SINCE,
+    OPERATION_LAYERS,
+    RENORM_STATISTICS,
+    call_arguments,
+)
+from cudnn_convert.frameworks.keras.file.legacy import split_name
 from cudnn_convert.frameworks.keras.file.model import KerasLayer
 
 ONLY_IN_KERAS_2 = OPERATION_LAYERS | {
@@ -17,7 +23,7 @@ ONLY_IN_KERAS_2 = OPERATION_LAYERS | {
     *("BatchNormalizationV1", "SyncBatchNormalization", "ConvRNN2D", "PeepholeLSTMCell"),
     *("DropoutWrapper", "ResidualWrapper", "DeviceWrapper"),
 }
-_OPAQUE_IN_KERAS_3 = re.compile(
+_OPAQUE_IN_KERAS_3 = (
     r"Lambda|(Group(ed)?Query|MultiHead)Attention|(RMS|Spectral|Batch)Normalization|Pipeline"
     r"|(Ternary|Einsum)?Dense|(Reversible)?Embedding|Conv[123]D|Adaptive(Average|Max)Pooling[123]D"
     r"|(Mel|STFT)Spectrogram|Resizing|CenterCrop|TextVectorization|(String|Integer)Lookup"
@@ -25,21 +31,6 @@ _OPAQUE_IN_KERAS_3 = re.compile(
 )
 """Keras 3's own classes, for an .h5 in which no module tells. Some are opaque when quantized."""
 _ALIKE_IN_BOTH = ("CategoryEncoding", "Hashing")
-_RENORM_WEIGHTS = ["moving_stddev", "renorm_mean", "renorm_stddev"]
-
-ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("linear", "relu", "elu", "selu", "tanh", "sigmoid", "hard_sigmoid"), (2,)),
-    **dict.fromkeys(("softmax", "softplus", "softsign"), (2,)),
-    "exponential": (2, 2, 3),
-    "swish": (2, 4),
-    # TensorFlow 2.3, which has none of these, signs its files 2.4.0 as TensorFlow 2.4 does.
-    **dict.fromkeys(("silu", "gelu", "leaky_relu", "relu6", "log_softmax"), (2, 5)),
-    "mish": (2, 12),
-    **dict.fromkeys(("hard_silu", "hard_swish", "celu", "glu", "hard_shrink", "hard_tanh"), (3,)),
-    **dict.fromkeys(("log_sigmoid", "soft_shrink", "sparse_plus", "sparse_sigmoid"), (3,)),
-    **dict.fromkeys(("sparsemax", "squareplus", "tanh_shrink", "threshold"), (3,)),
-}
-"""The release from which Keras takes each name for its own function."""
 
 _WINDOW = "kernel_size strides padding data_format dilation_rate activation use_bias"
 _CELL = "activation recurrent_activation use_bias unit_forget_bias dropout recurrent_dropout"
@@ -102,7 +93,9 @@ def is_keras_class(layer: KerasLayer) -> bool:
     name, module = layer.class_name, layer.envelope.get("module")
     if module:
         return str(module).startswith(("keras.", "tf_keras."))
-    return name in (*ONLY_IN_KERAS_2, *_ALIKE_IN_BOTH) or bool(_OPAQUE_IN_KERAS_3.fullmatch(name))
+    return name in (*ONLY_IN_KERAS_2, *_ALIKE_IN_BOTH) or bool(
+        re.fullmatch(_OPAQUE_IN_KERAS_3, name)
+    )
 
 
 def refuse_unknown(model: KerasLayer, major: int) -> None:
@@ -122,13 +115,13 @@ def _lacking_class(layer: KerasLayer, major: int) -> str | None:
     if layer.builtin:
         return None
     if major == 2:
-        own = str(module).startswith("keras.") if module else _OPAQUE_IN_KERAS_3.fullmatch(name)
+        own = str(module).startswith("keras.") if module else re.fullmatch(_OPAQUE_IN_KERAS_3, name)
         if layer.is_operation:
             return f"the operation {name} of keras.ops"
         return f"this form of {name}" if own and name not in _ALIKE_IN_BOTH else None
     if name == "BatchNormalization":
-        roles = [re.sub(r".*/|(_[0-9]+)?:.*", "", weight.name) for weight in layer.weights]
-        return None if roles[-3:] == _RENORM_WEIGHTS else "this form of renorm"
+        roles = tuple(split_name(weight.name)[1] for weight in layer.weights)
+        return None if roles[-3:] == RENORM_STATISTICS else "this form of renorm"
     return f"the class {name}" if name in ONLY_IN_KERAS_2 else None
 
 
@@ -162,10 +155,7 @@ def _lacking_argument(layer: KerasLayer, major: int) -> str | None:
 
 def _is_cut_wrongly(layer: KerasLayer) -> bool:
     """Keras 2 cuts the list of weights in the middle, although frozen ones come last."""
-    forward, backward = (
-        [weight.tensor.shape for inner in half.walk() for weight in inner.weights]
-        for half in layer.layers
-    )
+    forward, backward = ([w.tensor.shape for w in half.all_weights()] for half in layer.layers)
     is_frozen = [half.config.get("trainable") is False for half in layer.layers]
     swapped = is_frozen == [True, False] and forward != backward
     return swapped or len(forward) > len(backward)
