@@ -69,6 +69,12 @@ def _layer_cases():
         "linear": (nn.Linear(4, 4), layers.Linear, {}, (2, 4)),
         "unbiased": (nn.Linear(4, 3, bias=False), layers.Linear, {}, (2, 4)),
         "embedding": (nn.Embedding(5, 5), layers.Embedding, {}, None),
+        "limited": (
+            nn.Embedding(5, 4, max_norm=2.4, norm_type=1),
+            layers.Embedding,
+            {"max_norm": 2.4, "norm_type": 1.0},
+            None,
+        ),
         "grouped": (
             nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), groups=2),
             layers.Conv,
@@ -100,7 +106,7 @@ def _layer_cases():
     }
     for name, (module, kind, settings, shape) in cases.items():
         weights = {
-            key.rpartition(".")[2]: Tensor.of(value.uniform_(0.2, 1).numpy())
+            key.rpartition(".")[2]: Tensor.of(value.uniform_(0.2, 1).numpy().copy())
             for key, value in module.state_dict().items()
             if value.ndim
         }

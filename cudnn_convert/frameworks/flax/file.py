@@ -24,8 +24,8 @@ CHUNK_BYTES = 1 << 30
 """Flax cuts larger arrays up, since MessagePack limits the size of a value."""
 
 
-def read_leaves(path: Path) -> dict[tuple[str, ...], Tensor | None]:
-    """By their keys. None stands for a value that is no array."""
+def read_leaves(path: Path) -> dict[tuple[str, ...], object]:
+    """By their keys. An array is a `Tensor`."""
     try:
         root = msgpack.unpackb(map_file(path), ext_hook=_extension, strict_map_key=False)
         if not isinstance(root, dict):
@@ -42,12 +42,12 @@ def _extension(code: int, data: bytes) -> Array | None:
     return np.frombuffer(values, dtype_named(str(type_name))).reshape(shape)
 
 
-def _leaves(node: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor | None]]:
+def _leaves(node: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
     check_limit(len(keys), MAX_DEPTH, "the nesting of a Flax tree")
     if isinstance(node, list):
         node = dict(enumerate(node))
     if not isinstance(node, dict):
-        yield keys, Tensor.of(node) if isinstance(node, np.ndarray) else None
+        yield keys, Tensor.of(node) if isinstance(node, np.ndarray) else node
     elif _CHUNKED in node:
         flat = np.concatenate(_in_order(node["chunks"]))
         yield keys, Tensor.of(flat.reshape(_in_order(node["shape"])))

@@ -78,7 +78,9 @@ def _variables(checkpoint: Checkpoint) -> dict[str, Tensor]:
     for keys, tensor in leaves.items():
         if is_train_state and keys[0] in _TRAINING_STATE:
             dropped.append(keys[0])
-        elif tensor is None:
+        elif isinstance(tensor, int | float):  # a model may need a mean or a scale for its inputs
+            dropped.append(f"{'/'.join(keys)}={tensor}")
+        elif not isinstance(tensor, Tensor):
             dropped.append("/".join(keys))
         else:
             # A TrainState's params may be the whole dict of collections.
@@ -86,7 +88,7 @@ def _variables(checkpoint: Checkpoint) -> dict[str, Tensor]:
             if tensors.setdefault(name, tensor) is not tensor:
                 raise Refused(f"{checkpoint.path} has two arrays that are called {name}")
     if dropped:
-        message = f"not weights: {listed(list(dict.fromkeys(dropped)))}"
+        message = f"not weights: {listed(list(dict.fromkeys(dropped)), 500)}"
         checkpoint.notes.append(Note("dropped", "", message))
     return tensors
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.checkpoint.export import Export, Placed, Written
+import numpy as np
+
+from cudnn_convert.checkpoint.export import Export, Placed, Written, state_dict_notes
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.scopes import stack_name
-from cudnn_convert.core.arrays import FLOAT64
+from cudnn_convert.core.arrays import FLOAT64, Array, cast
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
@@ -42,6 +44,9 @@ def write(export: Export, destination: Path, options: Options) -> Written:
     others = [("params", _path(name), tensor) for name, tensor in export.tensors.items()]
     for layer in export.layers:
         written.modules[_path(layer.name)] = str(constructor(layer))
+        if isinstance(layer, layers.Embedding) and layer.max_norm is not None:
+            message = f"its rows are shortened to its max_norm of {layer.max_norm:g}"
+            written.notes.append(Note("merged", layer.name, message))
         for leaf, tensor in _layer_tensors(layer).items():
             collection = "batch_stats" if leaf in ("mean", "var") else "params"
             others.append((collection, _path(layer.name, leaf), tensor))
@@ -112,10 +117,9 @@ def _cell_tensors(stack: Stack, weights: CellWeights) -> dict[str, Tensor]:
 
 
 def _stack_notes(stack: Stack) -> list[Note]:
-    notes = []
-    if not stack.has_bias:
-        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
-    elif any(weights.bw and weights.br for _, _, weights in stack.cells()):
+    # nn.RNN runs backwards by itself, so nothing needs flipping.
+    notes = state_dict_notes(replace(stack, go_backwards=False))
+    if any(weights.bw and weights.br for _, _, weights in stack.cells()):
         notes.append(Note("merged", stack.name, "its two biases are summed"))
     if (scale := _gate_scale(stack)) != 1:
         message = f"its gates' weights are multiplied by {scale:g}, for Flax's hard sigmoid"
@@ -126,7 +130,7 @@ def _stack_notes(stack: Stack) -> list[Note]:
 def _layer_tensors(layer: layers.Layer) -> dict[str, Tensor]:
     match layer:
         case layers.Embedding():
-            return {"embedding": layer.weight}
+            return {"embedding": _within_max_norm(layer)}
         case layers.Linear() | layers.Conv() | layers.ConvTranspose():
             kernel = layer.weight.transpose(*range(2, layer.weight.ndim), 1, 0)
             return {"kernel": kernel} | ({"bias": layer.bias} if layer.bias else {})
@@ -134,3 +138,16 @@ def _layer_tensors(layer: layers.Layer) -> dict[str, Tensor]:
             slope = layer.weight
             return {"negative_slope": slope.reshape() if slope.size == 1 else slope}
     return {_NORM_LEAVES[role]: tensor for role, tensor in layer.state.items()}
+
+
+def _within_max_norm(layer: layers.Embedding) -> Tensor:
+    """nn.Embed has no max_norm, so the table holds what a look-up would give."""
+    table, limit = layer.weight, layer.max_norm
+    if limit is None:
+        return table
+
+    def shortened(rows: Array) -> Array:
+        lengths = np.linalg.norm(rows.astype(FLOAT64), layer.norm_type, axis=1, keepdims=True)
+        return cast(rows * np.where(lengths > limit, limit / (lengths + 1e-7), 1), table.dtype)
+
+    return table.derive(shortened, table.shape)

@@ -35,9 +35,8 @@ def _recognise(probe: Probe) -> bool:
 
 
 def _is_pickled_state(probe: Probe) -> bool:
-    if _NAMED_TENSOR.search(probe.head) or NAME_TABLE.encode() in bytes(
-        probe.data[-_TABLE_WITHIN:]
-    ):
+    has_name_table = NAME_TABLE.encode() in bytes(probe.data[-_TABLE_WITHIN:])
+    if has_name_table or _NAMED_TENSOR.search(probe.head):
         return True
     # paddle.load also takes a plain dict of arrays, which only its file's name tells from others.
     return probe.path.suffix.lower() == ".pdparams" and b"numpy" in probe.head

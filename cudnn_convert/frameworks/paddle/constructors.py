@@ -33,7 +33,8 @@ def constructor(layer: layers.Layer) -> str:
             return call_text("nn.Linear", *size[::-1], bias_attr=None if layer.bias else False)
         case layers.Embedding():
             # No padding_idx: Paddle's gives zeros for that row, whatever it holds.
-            return call_text("nn.Embedding", *size)
+            norm_type = None if layer.norm_type == 2 else layer.norm_type
+            return call_text("nn.Embedding", *size, max_norm=layer.max_norm, norm_type=norm_type)
         case layers.Conv() | layers.ConvTranspose():
             return _convolution(layer)
         case layers.BatchNorm():

@@ -25,6 +25,8 @@ from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.paddle import NAME_TABLE
 
 _SLICE_TABLE = "UnpackBigParamInfor@@"
+_MOST_NUMBERS = 128
+"""Of a dropped value that a note spells out."""
 _OPTIMIZER_KEY = re.compile(
     r"LR_Scheduler$|_(moment[12]?|beta[12]_pow_acc|velocity|mean_square|_avg_squared_grad)_[0-9]+$"
 )
@@ -86,7 +88,7 @@ def _read_pickle(root: object, checkpoint: Checkpoint) -> StateDict:
     for path, value in _leaves(entries):
         own_name, array = _named_array(value)
         if array is None:
-            dropped.append(".".join(path))
+            dropped.append(".".join(path) + _small_value(value))
         else:
             weights[path] = own_name, array
     # As in {"model": state_dict, "epoch": 3}.
@@ -102,8 +104,17 @@ def _read_pickle(root: object, checkpoint: Checkpoint) -> StateDict:
         if own_name:
             state.own_names[name] = own_name
     if dropped:
-        checkpoint.notes.append(Note("dropped", "", f"not weights: {listed(dropped)}"))
+        checkpoint.notes.append(Note("dropped", "", f"not weights: {listed(dropped, 500)}"))
     return state
+
+
+def _small_value(value: object) -> str:
+    """For a note. A model may need a mean or a scale for its inputs."""
+    numbers = value if isinstance(value, list | tuple) else [value]
+    if len(numbers) <= _MOST_NUMBERS and all(isinstance(number, int | float) for number in numbers):
+        return f"={value}"
+    scalar = as_array(value)
+    return "" if scalar is None else f"={scalar[()]!s}"
 
 
 def _own_names(table: object) -> dict[str, str]:
@@ -130,10 +141,16 @@ def _leaves(root: dict[Any, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
             continue
         for key, value in entries.items():
             inner = dict(enumerate(value)) if isinstance(value, list) else as_mapping(value)
-            if inner and not all(isinstance(item, int | float | str) for item in inner.values()):
+            if inner and not _is_one_value(value, inner):
                 pending.append(((*path, str(key)), inner))
             else:
                 yield (*path, str(key)), value
+
+
+def _is_one_value(value: object, inner: dict[Any, Any]) -> bool:
+    """Such as a list of labels or a vocabulary, whose entries a note need not name."""
+    is_plain = all(isinstance(item, int | float | str) for item in inner.values())
+    return is_plain and (isinstance(value, list) or len(inner) > _MOST_NUMBERS)
 
 
 def _named_array(value: object) -> tuple[str, Array | None]:

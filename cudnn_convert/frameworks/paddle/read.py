@@ -30,7 +30,7 @@ _STRAY = re.compile(
 def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path)
     state = read_file(checkpoint)
-    finder = _StackFinder(state, facts)
+    finder = _PaddleStacks(state, facts)
     for scope, find in finder.places.items():
         try:
             checkpoint.stacks += find(scope)
@@ -55,7 +55,7 @@ def _class_of(state: StateDict, name: str) -> str:
     return match[1] if match else ""
 
 
-class _StackFinder:
+class _PaddleStacks:
     """What no stack takes stays in `rest`."""
 
     def __init__(self, state: StateDict, facts: Facts) -> None:

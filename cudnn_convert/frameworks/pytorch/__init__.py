@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.format import Format, Parts
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL
-from cudnn_convert.checkpoint.settings import Key
+from cudnn_convert.checkpoint.settings import Key, one_of
 from cudnn_convert.containers.probe import Probe, is_pickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -57,8 +57,10 @@ def is_legacy(head: bytes) -> bool:
 def is_index(probe: Probe) -> bool:
     """The JSON file that lists the shards of a checkpoint."""
     named = probe.path.name.lower().endswith(".bin.index.json") and probe.path.is_file()
+    if named:
+        return not probe.mistake()
     is_json = probe.head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
-    return bool(not probe.mistake() if named else is_json and _INDEX.search(probe.head))
+    return is_json and bool(_INDEX.search(probe.head))
 
 
 def _lacks_tensors(probe: Probe) -> bool:
@@ -115,7 +117,10 @@ NPZ = Format(
     Parts(__name__, read="read.npz", write="write.npz", run="run"),
     layouts=("gemm",),
     family="torch.nn",
-    fact_keys={"spectral_dim": Key({"0": 0, "1": 1}.__getitem__, "0 or 1")},
+    fact_keys={
+        "spectral_dim": Key({"0": 0, "1": 1}.__getitem__, "0 or 1"),
+        "saved_by": one_of(["pytorch", "paddle"]),
+    },
     can_stay_open=WEIGHT_NEUTRAL,
     carries=True,
     takes_layers=True,

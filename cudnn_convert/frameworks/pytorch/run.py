@@ -12,7 +12,7 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
 from cudnn_convert.core.arrays import FLOAT64, Array
 from cudnn_convert.core.optional import require
-from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS
+from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, member_name
 from cudnn_convert.rnn.stack import Stack
 
 NEEDS_CPU_FORM = False
@@ -74,7 +74,7 @@ class TorchWeights:
             prefix = f"{stack.name}." if f"{stack.name}.{keys[0]}" in self._state else ""
             return {key: self._state[prefix + key] for key in keys}
         return {
-            f"{PARTS[part]}_l{layer}{'_reverse' * direction}": tensor.load().astype(FLOAT64)
+            member_name(PARTS[part], layer, direction): tensor.load().astype(FLOAT64)
             for layer, direction, weights in stack.cells()
             for part, tensor in weights.tensors().items()
         }

@@ -126,5 +126,13 @@ def single_files():
     paddle.save(state, str(HERE / "layers/bfloat16.pdparams"))
 
 
+def like_pytorchs():
+    model = model_of(cell=nn.GRUCell(3, 4), out=nn.Linear(4, 4))
+    paddle.save(model.state_dict(), str(HERE / "layers/square.safetensors"), safetensors=True)
+    x = noise(2, 4)
+    np.savez(HERE / "layers/square.npz", x=x, y=model["out"](paddle.to_tensor(x)).numpy())
+
+
 for write in (whole_layers, wrappers, ordinary_layers, training_checkpoint, single_files):
     write()
+like_pytorchs()

@@ -3,13 +3,15 @@ from pathlib import Path
 
 import msgpack
 import pytest
+import torch
 
 import cudnn_convert
 from cudnn_convert import Refused, UnreadableSource
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.frameworks.flax import file
-from tests.cases import assert_recorded_outputs, case
+from tests.cases import assert_close, assert_recorded_outputs, case
 from tests.frameworks.exported import Trials
+from tests.frameworks.torch7.assembling import chain, module, save
 
 TRAIN_STATE = case("flax/train_state")
 
@@ -32,6 +34,22 @@ def test_torchs_weights_become_what_flax_saved(tmp_path):
     assert msgpack.unpackb((tmp_path / "out.msgpack").read_bytes()) == {"params": saved["params"]}
     assert report.stacks[0].usage == "nn.RNN(nn.GRUCell(4), reverse=True, keep_order=True)"
     assert "msgpack_restore(open('out.msgpack'" in report.notes[-1].message
+
+
+def test_an_embeddings_max_norm_is_applied_to_its_table(tmp_path):
+    table = torch.nn.Embedding(9, 4)
+    root = module("LookupTable", weight=table.weight.clone(), maxNorm=1.5)
+    save(chain(root), tmp_path / "in.t7")
+    cudnn_convert.convert(tmp_path / "in.t7", tmp_path / "out.msgpack")
+    (found,) = file.read_leaves(tmp_path / "out.msgpack").values()
+    table.max_norm = 1.5
+    assert_close(found.load(), table(torch.arange(9)).detach())
+
+
+def test_a_dropped_number_is_in_the_report(tmp_path):
+    tree = msgpack.unpackb(TRAIN_STATE.entry.read_bytes()) | {"mean": -4.25}
+    (tmp_path / "in.msgpack").write_bytes(msgpack.packb(tree))
+    assert "mean=-4.25" in str(cudnn_convert.inspect(tmp_path / "in.msgpack").notes[0])
 
 
 def test_deep_stacks_and_chunks_come_back(tmp_path, monkeypatch):

@@ -134,6 +134,39 @@ def test_torchs_cells_under_like_names_are_not_claimed(tmp_path):
     assert source_format(tmp_path / "a.safetensors").name == "safetensors"
 
 
+def test_a_file_that_torch_could_have_written_too_is_open(tmp_path):
+    source, recorded = LAYERS / "square.safetensors", np.load(LAYERS / "square.npz")
+    with pytest.raises(Refused, match=r"(?s)out\.weight transposed.*--from paddle.*saved_by"):
+        cudnn_convert.convert(source, tmp_path / "out.pt")
+    with pytest.raises(Refused, match="pass --from paddle"):
+        cudnn_convert.convert(source, tmp_path / "out.pt", facts={"saved_by": "paddle"})
+    cudnn_convert.convert(source, tmp_path / "out.pt", source_format="paddle")
+    weight, bias = (torch.load(tmp_path / "out.pt")[f"out.{leaf}"] for leaf in ("weight", "bias"))
+    assert_close(nn.functional.linear(torch.from_numpy(recorded["x"]), weight, bias), recorded["y"])
+    cudnn_convert.convert(source, tmp_path / "same.pt", facts={"saved_by": "pytorch"}, strict=True)
+    assert torch.equal(torch.load(tmp_path / "same.pt")["out.weight"], weight.T)
+
+
+@pytest.mark.parametrize(
+    ("sign", "metadata"),
+    [(nn.Linear(4, 2), None), (nn.GRU(4, 4), None), (nn.BatchNorm1d(4), None), (None, "pt")],
+)
+def test_any_sign_of_torch_decides_it(sign, metadata, tmp_path):
+    model = nn.ModuleDict({"cell": nn.GRUCell(3, 4), "out": nn.Linear(4, 4), "sign": sign})
+    arrays = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    save_file(arrays, tmp_path / "in.safetensors", metadata and {"format": metadata})
+    cudnn_convert.convert(tmp_path / "in.safetensors", tmp_path / "out.pt", strict=True)
+    assert torch.equal(torch.load(tmp_path / "out.pt")["out.weight"], model["out"].weight)
+
+
+def test_dropped_numbers_are_in_the_report(tmp_path):
+    saved = {"model": unpickled(case("paddle/tagger").entry), "mean": np.float32(2.1)}
+    saved |= {"norm": {"std": [1.5, 2]}, "words": {f"word{n}": n for n in range(999)}}
+    (tmp_path / "in.pdparams").write_bytes(pickle.dumps(saved))
+    note = cudnn_convert.inspect(tmp_path / "in.pdparams", source_format="paddle").notes[0]
+    assert note.message == "not weights: mean=2.1, words, norm.std=[1.5, 2]"
+
+
 @pytest.mark.skipif("PADDLE_PYTHON" not in os.environ, reason="PADDLE_PYTHON is not set")
 def test_in_paddle(tmp_path):
     trials = Trials(tmp_path)

@@ -80,6 +80,27 @@ def test_scores_and_random_states_beside_a_model_are_dropped(tmp_path, model):
     assert_equal(found, model.state_dict(prefix="net."))
 
 
+def test_the_report_has_each_small_number_that_is_dropped(tmp_path, model):
+    scalars = {f"scale{n}": torch.tensor(n + 0.1) for n in range(30)}
+    others = {"mean": -4.25, "std": np.float32(2.1), "bounds": (1, 2.5), "epoch": 2}
+    others["cfg"] = {"norm": {"mean": [0.5, 1.5]}, "token": "secret", "std": torch.ones(2)}
+    others["vocabulary"] = {f"word{n}": n for n in range(999)}
+    report, found = export(saved(tmp_path, {"net": model.state_dict(), **scalars, **others}))
+    assert_equal(found, model.state_dict(prefix="net."))
+    text = notes(report, "dropped")
+    expected = ["mean=-4.25", "std=2.1", "bounds=[1, 2.5]", "cfg.norm.mean=[0.5, 1.5]"]
+    expected += ["cfg.std=[1.0, 1.0]", "vocabulary", *(f"scale{n}={n}.1," for n in range(30))]
+    assert [entry for entry in expected if entry not in text] == []
+    assert "secret" not in text
+    assert "word0" not in text
+
+
+def test_the_report_has_a_modules_unregistered_numbers(tmp_path):
+    module = torch.nn.GRU(2, 3)
+    module.register_buffer("mean", torch.tensor([0.25, 4.0]), persistent=False)
+    assert "mean=[0.25, 4.0]" in notes(export(saved(tmp_path, module))[0], "dropped")
+
+
 def test_a_plain_dict_of_weights_stays_whatever_its_name(tmp_path, model):
     parts = {
         "score": {"W": torch.ones(3, 3), "b": torch.ones(3)},

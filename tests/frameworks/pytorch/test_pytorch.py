@@ -152,7 +152,7 @@ def test_a_runnable_export_does_not_lose_a_modules_activation(tmp_path):
 def test_values_that_are_no_tensors_are_reported(tmp_path, model):
     torch.save({"net": model.state_dict(), "labels": ["yes", "no"], "epoch": 3}, tmp_path / "in.pt")
     (note,) = cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pt").notes
-    assert (note.kind, note.message) == ("dropped", "2 values without tensors: labels, epoch")
+    assert (note.kind, note.message) == ("dropped", "2 values without tensors: labels, epoch=3")
 
 
 @FORMS

@@ -87,3 +87,43 @@ def test_an_unknown_parametrization_is_refused(tmp_path, after_weight_norm):
     parametrize.register_parametrization(module, NAME, nn.Tanh())
     with pytest.raises(Refused, match="remove_parametrizations"):
         export(saved(tmp_path, module.state_dict()))
+
+
+class TwoParts(nn.Module):
+    """A scale of the given shape times a matrix, without weight norm's division."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, scale, matrix):
+        return scale * matrix
+
+    def right_inverse(self, weight):
+        return torch.full(self.shape, 0.5), weight
+
+
+@pytest.mark.parametrize("shape", [(24, 6), (1, 1)])
+def test_two_parts_in_shapes_that_weight_norm_never_has_are_refused(tmp_path, shape):
+    module = parametrize.register_parametrization(nn.LSTM(3, 6), NAME, TwoParts(shape))
+    with pytest.raises(Refused, match="remove_parametrizations"):
+        export(saved(tmp_path, module.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda module, path: torch.jit.trace(module, X, check_trace=False).save(path),
+        lambda module, path: torch.export.save(torch.export.export(module, (X,)), path),
+    ],
+    ids=["traced", "exported"],
+)
+def test_a_compiled_module_shows_the_class_of_its_parametrization(tmp_path, save):
+    path, facts = tmp_path / "in.pt2", {"standard_cell": True}
+    module = wrapped(nn.LSTM, PARAMETRIZATIONS["weight norm, parametrized"])
+    save(nn.Sequential(module), path)
+    assert_same_output(export(path, facts=facts, rename={"0": "rnn"})[1], module, nn.LSTM)
+    own = parametrize.register_parametrization(nn.LSTM(3, 6), NAME, TwoParts((24, 1)))
+    save(nn.Sequential(own), path)
+    with pytest.raises(Refused, match="remove_parametrizations"):
+        export(path, facts=facts)

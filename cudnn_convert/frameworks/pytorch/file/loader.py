@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 import warnings
@@ -93,7 +92,7 @@ class _SavedFile:
         self._storage_keys.add(key)
         storage = load(("storage", kind, key, "cpu", count, *rest))
         type_name = str(kind.dtype).removeprefix("torch.")
-        return TorchStorage(type_name, functools.partial(self._bytes_of, storage), self._check)
+        return TorchStorage(type_name, lambda: self._bytes_of(storage), lambda: self._check(key))
 
     def _room_for(self, key: str) -> int:
         if not self._archive:
@@ -105,9 +104,7 @@ class _SavedFile:
         data: Array = empty.set_(storage._untyped_storage).numpy()
         return data
 
-    def _check(self) -> None:
-        """All members, once."""
-        archive, self._archive = self._archive, None
-        if archive:
-            for member in archive.members:
-                check_member(archive, member)
+    def _check(self, key: str) -> None:
+        if self._archive:
+            for member in ("data.pkl", f"data/{key}"):
+                check_member(self._archive, f"{zip_root(self._archive)}/{member}")

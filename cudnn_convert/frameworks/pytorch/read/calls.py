@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from dataclasses import dataclass
 
@@ -11,7 +10,8 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.pytorch.file.metadata import Described
-from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, ROOT_NAME, Evidence
+from cudnn_convert.frameworks.pytorch.read.evidence import ROOT_NAME, Evidence
+from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, member_name
 from cudnn_convert.rnn.stack import GATES
 
 OPERATORS = frozenset({*GATES, *(f"{cell}_cell" for cell in GATES)})
@@ -42,11 +42,11 @@ class RecurrentCall:
             parts += [PARTS["bw"], PARTS["br"]]
         if self.operator.endswith("_cell"):
             return parts
-        directions = ("", "_reverse") if self.bidirectional else ("",)
+        directions = (0, 1) if self.bidirectional else (0,)
         if len(self.weights) > len(parts) * len(directions) * self.num_layers:
             parts.append(PARTS["projection"])
         layers = range(min(self.num_layers, len(self.weights)))
-        return [f"{p}_l{n}{end}" for n, end, p in itertools.product(layers, directions, parts)]
+        return [member_name(part, n, way) for n in layers for way in directions for part in parts]
 
 
 def add_constants(

@@ -18,8 +18,9 @@ from cudnn_convert.frameworks.pytorch.read.calls import (
     RecurrentCall,
     add_constants,
 )
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
 from cudnn_convert.frameworks.pytorch.read.pickle_contents import TORCH_RECURRENT, PickleContents
-from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, is_stack_member
+from cudnn_convert.frameworks.pytorch.read.state_dict import is_stack_member
 
 _Json = dict[str, Any]
 _CELL_WEIGHTS = ("w_ih", "w_hh", "b_ih", "b_hh")

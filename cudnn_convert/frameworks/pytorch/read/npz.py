@@ -10,7 +10,8 @@ from cudnn_convert.containers.archive import Archive
 from cudnn_convert.containers.binary import map_file
 from cudnn_convert.containers.npy import read_npz, read_remark
 from cudnn_convert.frameworks.pytorch.file import metadata
-from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, read_state
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
+from cudnn_convert.frameworks.pytorch.read.state_dict import read_state
 
 MARK = f"{metadata.KEY}:"
 """Our metadata is the zip's comment: as a member it would get in `load_state_dict`'s way."""

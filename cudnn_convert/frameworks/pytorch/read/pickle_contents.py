@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
-from cudnn_convert.containers.unpickle import Instance, as_mapping
+from cudnn_convert.containers.unpickle import Instance, as_array, as_mapping
 from cudnn_convert.containers.unreadable import unreadable_tensor
+from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
@@ -18,8 +20,9 @@ from cudnn_convert.frameworks.pytorch import is_legacy
 from cudnn_convert.frameworks.pytorch.file import metadata
 from cudnn_convert.frameworks.pytorch.file.metadata import Described
 from cudnn_convert.frameworks.pytorch.file.tensors import PickledTensors, is_parameter
-from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, is_stack_member
-from cudnn_convert.frameworks.pytorch.read.training import KeyPath, training_records
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
+from cudnn_convert.frameworks.pytorch.read.state_dict import is_stack_member
+from cudnn_convert.frameworks.pytorch.read.training import KeyPath, is_bookkeeping, training_records
 from cudnn_convert.rnn.stack import GATES
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, Instance)
@@ -35,6 +38,9 @@ _WEIGHT_HOOKS = tuple(
 )
 """They only compute a weight from its stored parts."""
 _STATE_KEY = re.compile(r"(^|\.)(weight|bias)(_(ih|hh|g|v|orig)(_\w+)?)?$")
+_MOST_NUMBERS = 128
+"""Of a dropped value that a note spells out: enough for the means of a mel spectrum."""
+_MOST_ENTRIES = 500
 
 
 class PickleContents:
@@ -47,7 +53,7 @@ class PickleContents:
         self._models: set[KeyPath] = set()
         self._tensors: dict[str, Tensor] = {}
         self._unregistered: dict[str, Tensor] = {}
-        self._values: list[str] = []
+        self._values: dict[KeyPath, object] = {}
         self._in_progress: set[int] = set()
         self._without_tensors: set[int] = set()
         self._modules: set[int] = set()
@@ -56,23 +62,32 @@ class PickleContents:
     def weights(self, root: object) -> dict[str, Tensor]:
         """Adds a note for everything else that the pickle holds."""
         self._visit(root, ())
-        self._drop_training_records(root)
+        tensors = {path: self._tensors[name] for path, name in self._names.items()}
+        top_keys = [_step(key) for key, _ in _children(root)]
+        names = [self._names[path] for path in training_records(tensors, self._models, top_keys)]
+        records = {name: self._tensors.pop(name) for name in names}
+        self._dropped_tensors(records, "of the training, not of the model")
         kept = set(self._tensors.values())
-        if loose := [name for name, tensor in self._unregistered.items() if tensor not in kept]:
-            count = counted(len(loose), "tensor")
-            self._dropped("", f"{count} that no state dict would hold: {listed(loose)}")
-        if values := self._values:
-            self._dropped("", f"{counted(len(values), 'value')} without tensors: {listed(values)}")
+        loose = {name: tensor for name, tensor in self._unregistered.items() if tensor not in kept}
+        self._dropped_tensors(loose, "that no state dict would hold")
+        if self._values:
+            entries: list[str] = []
+            for path, value in self._values.items():
+                is_shown = len(entries) < _MOST_ENTRIES
+                entries += _with_numbers(path, value) if is_shown else [".".join(path)]
+            count = counted(len(entries), "value")
+            self._dropped("", f"{count} without tensors: {listed(entries, _MOST_ENTRIES)}")
         return self._tensors
 
-    def _drop_training_records(self, root: object) -> None:
-        tensors = {path: self._tensors[name] for path, name in self._names.items()}
-        keys = [_step(key) for key, _ in _children(root)]
-        if names := [self._names[p] for p in training_records(tensors, self._models, keys)]:
-            count = counted(len(names), "tensor")
-            self._dropped("", f"{count} of the training, not of the model: {listed(names, 20)}")
-        for name in names:
-            del self._tensors[name]
+    def _dropped_tensors(self, tensors: dict[str, Tensor], reason: str) -> None:
+        """A model may need a mean or a scale for its inputs, so the note has each small value."""
+        entries = [
+            f"{name}={_numbers_text(tensor.load())}" if 0 < tensor.size <= _MOST_NUMBERS else name
+            for name, tensor in tensors.items()
+        ]
+        if entries:
+            count = counted(len(entries), "tensor")
+            self._dropped("", f"{count} {reason}: {listed(entries, _MOST_ENTRIES)}")
 
     def _dropped(self, where: str, what: str) -> None:
         self._checkpoint.notes.append(Note("dropped", where, what))
@@ -135,15 +150,15 @@ class PickleContents:
             # A checkpoint may hold an optimizer's entries beside the model's.
             children = [pair for pair in entries.items() if pair[0] not in _OPTIMIZER_KEYS]
         self._read_metadata(state, path)
-        found = {
-            (index, key): self._visit(child, (*path, _step(key)), registered)
-            for index, (key, child) in enumerate(children)
-        }
-        if not (is_optimizer or any(found.values())):
+        plain = [
+            (key, child)
+            for key, child in children
+            if not self._visit(child, (*path, _step(key)), registered)
+        ]
+        if len(plain) == len(children) and not is_optimizer:
             return False
         if registered:
-            plain = (key for (_, key), has_tensors in found.items() if not has_tensors)
-            self._values += [".".join((*path, _step(k))) for k in plain if k != "_metadata"]
+            self._values |= {(*path, _step(k)): child for k, child in plain if k != "_metadata"}
         return True
 
     def _module(self, module: Instance, state: dict[Any, Any], path: KeyPath) -> None:
@@ -177,6 +192,43 @@ class PickleContents:
         ours = (as_mapping(table.get("")) or {}).get(metadata.KEY)
         for name, described in metadata.decode(ours).items():
             self._evidence.described[".".join(filter(None, (*path, name)))] = described
+
+
+def _with_numbers(path: KeyPath, value: object, depth: int = 2) -> list[str]:
+    """Entries of a note on a dropped value, such as `norm.mean=0.5`.
+
+    Text is only named: training arguments may hold a password, and reports end up in logs.
+    """
+    name = ".".join(path)
+    if (number := _number(value)) is not None:
+        return [f"{name}={number}"]
+    children = list(itertools.islice(_children(value), _MOST_NUMBERS + 1))
+    if not 0 < len(children) <= _MOST_NUMBERS or is_bookkeeping(path[0]):
+        return [name]
+    if isinstance(value, list | tuple):
+        numbers = [text for _, child in children if (text := _number(child)) is not None]
+        return [f"{name}=[{', '.join(numbers)}]" if len(numbers) == len(children) else name]
+    if not depth:
+        return [name]
+    inner = [
+        text
+        for key, child in children
+        for text in _with_numbers((*path, _step(key)), child, depth - 1)
+    ]
+    return inner if any("=" in text for text in inner) else [name]
+
+
+def _number(value: object) -> str | None:
+    """A Python or NumPy number as text."""
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 64):
+        return str(value)
+    scalar = as_array(value)
+    return None if scalar is None else _numbers_text(scalar)
+
+
+def _numbers_text(array: Array) -> str:
+    """With as many digits as its type needs."""
+    return f"[{', '.join(map(_numbers_text, array))}]" if array.ndim else str(array[()])
 
 
 def _is_weight(entry: tuple[Any, Any]) -> bool:

@@ -19,10 +19,11 @@ from cudnn_convert.frameworks.pytorch import (
     pickled_entry_in,
 )
 from cudnn_convert.frameworks.pytorch.file.loader import load_saved
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
 from cudnn_convert.frameworks.pytorch.read.exported import read_exported
 from cudnn_convert.frameworks.pytorch.read.pickle_contents import PickleContents
 from cudnn_convert.frameworks.pytorch.read.shards import read_shards, refuse_lone_shard
-from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, read_state
+from cudnn_convert.frameworks.pytorch.read.state_dict import read_state
 from cudnn_convert.frameworks.pytorch.read.torchscript import read_torchscript
 
 

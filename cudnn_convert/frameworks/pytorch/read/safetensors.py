@@ -11,18 +11,22 @@ from cudnn_convert.containers.binary import followed, map_file
 from cudnn_convert.containers.safetensors import read_tensors
 from cudnn_convert.frameworks.pytorch import safetensors_entry_in
 from cudnn_convert.frameworks.pytorch.file import metadata
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
 from cudnn_convert.frameworks.pytorch.read.shards import read_shards, refuse_lone_shard
-from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence, read_state
+from cudnn_convert.frameworks.pytorch.read.state_dict import read_state
+from cudnn_convert.frameworks.pytorch.read.strays import ask_if_saved_by_paddle
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     found = safetensors_entry_in(path)
     entry = followed(path, found) if found else path
     sharded = any(map_file(entry)[4:8])  # the top of a header's length is zero; an index is text
-    checkpoint = Checkpoint(path, form="sharded" * sharded)
+    checkpoint = Checkpoint(path, form="sharded" if sharded else "")
     read_file = partial(read_tensors, metadata=checkpoint.metadata)
     tensors = read_shards(entry, read_file) if sharded else read_file(entry)
     described = metadata.decode(checkpoint.metadata.pop(metadata.KEY, None))
     read_state(checkpoint, tensors, facts, Evidence(described))
+    if not (sharded or described or checkpoint.refusals) and "format" not in checkpoint.metadata:
+        ask_if_saved_by_paddle(checkpoint, tensors, facts)
     refuse_lone_shard(checkpoint, entry)
     return checkpoint

@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 from cudnn_convert.checkpoint.buffers import read_buffer
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.checkpoint.scopes import Scopes, stack_name
 from cudnn_convert.checkpoint.settings import KEYS, set_flags
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch.file.metadata import Described
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
 from cudnn_convert.frameworks.pytorch.read.strays import paddle_refusal, stray_refusal
 from cudnn_convert.frameworks.pytorch.read.wrappers import Unwrapper
 from cudnn_convert.rnn.stack import PLAIN_CELL, Cell, CellWeights, Stack, Variant
@@ -29,8 +30,6 @@ PARTS = {
     "br": "bias_hh",
     "projection": "weight_hr",
 }
-ROOT_NAME = "rnn"
-"""For a stack whose tensors have no prefix."""
 
 _MEMBER = re.compile(
     rf"(?:(?P<prefix>.*)\.)?(?P<part>{'|'.join(PARTS.values())})"
@@ -46,20 +45,6 @@ _OUTER_PREFIX = re.compile(r"((state_dict|model_state_dict|model_state|module|_o
 _Cells = dict[tuple[int, int], dict[str, Tensor]]
 
 
-@dataclass
-class Evidence:
-    """What a file says about its stacks besides their tensors, by their prefixes."""
-
-    described: dict[str, Described] = field(default_factory=dict)
-    """By our metadata or by a pickled module."""
-    own_code: dict[str, str] = field(default_factory=dict)
-    """The user's code that a pickled module runs, such as "the class net.MyLSTM"."""
-    modules: list[str] = field(default_factory=list)
-    """The paths of all modules, also of those without tensors."""
-    spectral_dims: dict[str, int] = field(default_factory=dict)
-    """The `dim` of a pickled module's spectral norm, by the weight's name."""
-
-
 def read_state(
     checkpoint: Checkpoint, tensors: Mapping[str, Tensor], facts: Facts, evidence: Evidence
 ) -> None:
@@ -72,9 +57,7 @@ def read_state(
     groups: dict[str, _Cells] = defaultdict(lambda: defaultdict(dict))
     single_cells = set()
     state = _without_slots(checkpoint, tensors)
-    checkpoint.notes += Unwrapper(
-        state, evidence.modules, evidence.spectral_dims, lambda p: facts.about(p or ROOT_NAME)
-    ).unwrap_all()
+    checkpoint.notes += Unwrapper(state, evidence, facts).unwrap_all()
     for name, tensor in state.items():
         member = _MEMBER.fullmatch(name)
         if not member:
@@ -90,9 +73,9 @@ def read_state(
         checkpoint.refusals.append(refusal)
     # A single integer, such as a count of steps, is no part of a cell.
     weights = [name for name, t in checkpoint.tensors.items() if t.ndim or is_float(t.dtype)]
-    extras = _by_prefix([*weights, *groups, *evidence.modules], groups)
+    scopes = Scopes({*weights, *groups, *evidence.modules} - {""}, ".")
     for prefix in dict.fromkeys([*(key for key in described if key in groups), *groups]):
-        name = prefix or unique_name(ROOT_NAME, groups)
+        name = stack_name(prefix, groups)
         try:
             stack = _stack(name, groups[prefix], facts.about(name), described.get(prefix))
         except Refused as error:
@@ -100,13 +83,20 @@ def read_state(
             continue
         own_code = evidence.own_code.get(prefix)
         if own_code or prefix not in described:
-            stack = _unless_custom(stack, facts.about(name), extras[prefix], own_code)
+            # What else lies in the stack's module, such as a custom cell's layer norms.
+            extras = [other.removeprefix(f"{prefix}.") for other in scopes.under(prefix)]
+            stack = _unless_custom(stack, facts.about(name), extras, own_code)
         checkpoint.stacks.append(stack)
         if prefix in single_cells:
             message = "a single cell, exported as a stack of one layer: its names gain _l0"
             checkpoint.export_notes.append(Note("changed", name, message))
     _read_buffers(checkpoint, facts, alone=len(tensors) == 1)
     _hint_at_prefixes(checkpoint)
+
+
+def member_name(part: str, layer: int, direction: int) -> str:
+    """As in `weight_ih_l0_reverse`."""
+    return f"{part}_l{layer}_reverse" if direction else f"{part}_l{layer}"
 
 
 def is_stack_member(name: str) -> bool:
@@ -124,18 +114,6 @@ def _without_slots(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dic
 def _is_slot(name: str) -> bool:
     """A model may have a buffer of such a name too, but a slot's path names what it belongs to."""
     return bool(_SLOT.search(name) and _SLOT_OWNER.search(name))
-
-
-def _by_prefix(names: Iterable[str], stacks: Container[str]) -> dict[str, list[str]]:
-    """What lies inside each stack's own module, such as a custom cell's layer norms."""
-    found: dict[str, list[str]] = defaultdict(list)
-    for name in dict.fromkeys(names):
-        prefix = name
-        while prefix:
-            prefix = prefix.rpartition(".")[0]
-            if prefix in stacks:
-                found[prefix].append(name.removeprefix(f"{prefix}."))
-    return found
 
 
 def _unless_custom(
@@ -156,7 +134,8 @@ def _unless_custom(
 
 
 def _stack(name: str, cells: _Cells, facts: StackFacts, described: Described | None) -> Stack:
-    depth, directions = (1 + max(key[axis] for key in cells) for axis in (0, 1))
+    depth = 1 + max(layer for layer, _ in cells)
+    directions = 1 + max(direction for _, direction in cells)
     present = {"weight_ih", "weight_hh"}.union(*cells.values())
     if present & {"bias_ih", "bias_hh"}:
         present |= {"bias_ih", "bias_hh"}
@@ -165,7 +144,7 @@ def _stack(name: str, cells: _Cells, facts: StackFacts, described: Described | N
         for direction in range(directions):
             found = cells.get((layer, direction), {})
             if missing := sorted(present - found.keys()):
-                names = listed([f"{part}_l{layer}{'_reverse' * direction}" for part in missing])
+                names = listed([member_name(part, layer, direction) for part in missing])
                 raise Refused(f"{name} is not a complete stack: it lacks {names}")
             parts = {part: found[leaf] for part, leaf in PARTS.items() if leaf in found}
             layers[layer].append(CellWeights(**parts))

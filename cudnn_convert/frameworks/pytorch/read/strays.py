@@ -1,11 +1,14 @@
-"""Recognises recurrent weights that make no torch.nn stack, so that none is merely carried."""
+"""Recognises weights that only look like torch.nn's, so that they are not merely carried."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import listed
+from cudnn_convert.core.tensor import Tensor
 
 _WRAPPED = re.compile(
     r"(weight_(ih|hh|hr)|bias_(ih|hh))(_l\d+(_reverse)?)?(_g|_v|_orig|_mask|\.original)"
@@ -22,6 +25,7 @@ _FOREIGN = {
 }
 _PADDLE_CELL = re.compile(r"(?P<stack>(.*\.)?)(?P<layer>\d+)\.cell(_fw|_bw)?\.weight_hh", re.DOTALL)
 _PADDLE_NORM = ("weight", "bias", "_mean", "_variance")
+_ONLY_IN_TORCH = re.compile(r"weight_hh_l\d|\.running_var$")
 
 
 def stray_refusal(names: Collection[str]) -> str | None:
@@ -68,3 +72,29 @@ def paddle_refusal(names: Collection[str], stated_format: str | None) -> str | N
         f"these are PaddlePaddle's weights, as shown by {listed(signs, 2)}. Their shapes are not "
         "torch.nn's: pass --from paddle, which reads one file from paddle.save"
     )
+
+
+def ask_if_saved_by_paddle(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], facts: Facts
+) -> None:
+    """For bare cells beside square Linears, Paddle and PyTorch write the same safetensors file."""
+    if not checkpoint.stacks or any(map(_ONLY_IN_TORCH.search, tensors)):
+        return
+    either_way_round = []
+    for name, matrix in checkpoint.tensors.items():
+        layer, _, leaf = name.rpartition(".")
+        if leaf != "weight" or matrix.ndim != 2:
+            continue
+        rows, columns = matrix.shape
+        if rows != columns and f"{layer}.bias" in tensors:
+            return  # Paddle's reader would have claimed the file if this Linear were transposed
+        if rows == columns:  # an oblong matrix would not load the wrong way round
+            either_way_round.append(name)
+    if not either_way_round:
+        return
+    found_in = (
+        f"the code that saved the file, because Paddle would store {listed(either_way_round, 2)} "
+        "transposed. If it calls paddle.save, pass --from paddle instead"
+    )
+    if facts.about("").ask("saved_by", ("pytorch",), found_in) == "paddle":
+        checkpoint.refusals.append("to read PaddlePaddle's weights, pass --from paddle")

@@ -20,8 +20,8 @@ from cudnn_convert.frameworks.pytorch.read.calls import (
     RecurrentCall,
     add_constants,
 )
+from cudnn_convert.frameworks.pytorch.read.evidence import Evidence
 from cudnn_convert.frameworks.pytorch.read.pickle_contents import TORCH_RECURRENT, PickleContents
-from cudnn_convert.frameworks.pytorch.read.state_dict import Evidence
 
 _ASSIGNMENT = re.compile(r"^ +([\w, ]+) = (.*)$", re.MULTILINE)
 _CALL = re.compile(rf"\btorch\.(?:{'|'.join(sorted(OPERATORS))})\(")

@@ -57,5 +57,10 @@ def training_records(
     return [path for path, tensor in tensors.items() if is_dropped(path, tensor)]
 
 
+def is_bookkeeping(key: str) -> bool:
+    """Whether a key at the top of a checkpoint names the state of its training loop."""
+    return bool(_BOOKKEEPING.fullmatch(key))
+
+
 def _is_record(path: KeyPath) -> bool:
-    return bool(_ARGUMENTS.fullmatch(path[0]) or _BOOKKEEPING.fullmatch(path[0]))
+    return bool(_ARGUMENTS.fullmatch(path[0])) or is_bookkeeping(path[0])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from cudnn_convert.checkpoint.facts import StackFacts
+from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.arrays import FLOAT64, Array, cast, is_float
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.pytorch.read.evidence import ROOT_NAME, Evidence
 
 _WRAPPED = re.compile(
     r"(?P<module>(?:.*?\.)??)(?:parametrizations\.)?"
@@ -19,6 +20,9 @@ _WRAPPED = re.compile(
     r"(?:(?:_g|_v|_u|_orig|_mask|_raw)+|\.original[01]?(?:_orig)?)",
     re.DOTALL,
 )
+_TORCHS_PARAMETRIZATIONS = {
+    f"the class torch.nn.utils.parametrizations.{name}" for name in ("_WeightNorm", "_SpectralNorm")
+}
 _MOST_WRAPPERS = 3
 """Around one weight, such as pruning of a weight norm's direction."""
 
@@ -33,16 +37,9 @@ class _Effective:
 class Unwrapper:
     """Replaces the parts in `tensors`. Those of a wrapper that it does not know stay there."""
 
-    def __init__(
-        self,
-        tensors: dict[str, Tensor],
-        modules: list[str],
-        spectral_dims: Mapping[str, int],
-        facts_of: Callable[[str], StackFacts],
-    ) -> None:
-        """`modules` loses the parametrizations' paths. `facts_of` takes a stack's prefix."""
-        self._tensors, self._modules = tensors, modules
-        self._spectral_dims, self._facts_of = spectral_dims, facts_of
+    def __init__(self, tensors: dict[str, Tensor], evidence: Evidence, facts: Facts) -> None:
+        """`evidence.modules` loses the paths of the parametrizations that are computed."""
+        self._tensors, self._evidence, self._facts = tensors, evidence, facts
         self._computed: dict[object, Tensor] = {}
 
     def unwrap_all(self) -> list[Note]:
@@ -62,7 +59,7 @@ class Unwrapper:
                 message += "; the stored copy is discarded"
             self._tensors[name] = found.tensor
             inner = (f"{module}parametrizations", holder, f"{holder}.0")
-            self._modules[:] = [path for path in self._modules if path not in inner]
+            self._evidence.modules = [path for path in self._evidence.modules if path not in inner]
             notes.append(Note("merged", name, message))
         return notes
 
@@ -102,6 +99,10 @@ class Unwrapper:
     def _parametrized(self, module: str, weight: str) -> _Effective | None:
         holder = f"parametrizations.{weight}."
         start = module + holder
+        # A compiled module names the class. A state dict has only names and shapes to show it.
+        own_code = self._evidence.own_code.get(f"{start}0")
+        if own_code and own_code not in _TORCHS_PARAMETRIZATIONS:
+            return None
         original, g, v, left, right = (
             self._stored(module, holder + leaf, 1)
             for leaf in ("original", "original0", "original1", "0._u", "0._v")
@@ -113,14 +114,16 @@ class Unwrapper:
         else:
             return None
         # Anything more there belongs to a further parametrization.
-        inside = {name for name in (*self._tensors, *self._modules) if name.startswith(start)}
+        names = (*self._tensors, *self._evidence.modules, *self._evidence.own_code)
+        inside = {name for name in names if name.startswith(start)}
         return found if found and inside <= {*found.parts, f"{start}0"} else None
 
     def _weight_norm(self, v: _Effective, g: _Effective) -> _Effective | None:
-        shape, kept = v.tensor.shape, g.tensor.shape or (1,) * v.tensor.ndim
-        if len(kept) != len(shape) or any(
-            k not in (1, n) for k, n in zip(kept, shape, strict=True)
-        ):
+        """g is one number, or has one for each position on a single axis of v."""
+        shape = v.tensor.shape
+        axes = range(len(shape))
+        along_one_axis = [tuple(shape[i] if i == dim else 1 for i in axes) for dim in axes]
+        if g.tensor.shape not in ((), *along_one_axis):
             return None
         return self._compute("weight norm", _weight_normed, v, g)
 
@@ -131,12 +134,12 @@ class Unwrapper:
         dims = [dim for dim, fit in enumerate((shape, shape[::-1])) if fit == lengths]
         if len(shape) != 2 or not dims:
             return None
-        dim = dims[0] if len(dims) == 1 else self._spectral_dims.get(module + leaf)
+        dim = dims[0] if len(dims) == 1 else self._evidence.spectral_dims.get(module + leaf)
         if dim is None:
             dim = _shown_dim(original.tensor, u.tensor, v.tensor)
         if dim is None:
-            found_in = "the dim argument of spectral_norm"
-            dim = self._facts_of(module.removesuffix(".")).ask("spectral_dim", (0, 1), found_in)
+            about = self._facts.about(module.removesuffix(".") or ROOT_NAME)
+            dim = about.ask("spectral_dim", (0, 1), "the dim argument of spectral_norm")
         rows, columns = (v, u) if dim else (u, v)
         return self._compute("spectral norm", _spectral_normed, original, rows, columns)
 

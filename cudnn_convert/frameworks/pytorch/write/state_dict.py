@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cudnn_convert.checkpoint.export import Export, Placed, Written, state_dict_notes
+from cudnn_convert.checkpoint.scopes import stack_name
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch.file import metadata
-from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, ROOT_NAME, is_stack_member
+from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, is_stack_member, member_name
 from cudnn_convert.frameworks.pytorch.write.constructors import (
     constructor,
     for_report,
@@ -50,7 +51,7 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
             message = "shares another stack's weights; this format holds a copy for each"
             written.notes.append(Note("changed", stack.name, message))
         tensors |= {_join(prefix, leaf): t for leaf, t in converted[stack.layers].items()}
-        found_as = prefix or unique_name(ROOT_NAME, stacks)
+        found_as = stack_name(prefix, stacks)
         written.stacks.append(
             Placed(prefix, for_report(stack_constructor(stack, stack.batch_first)), (found_as,))
         )
@@ -71,10 +72,8 @@ def torch_state(export: Export, *, keeps_sharing: bool) -> TorchState:
             )
         others[name] = tensors[name] = tensor
     written.tensors = others
-    written.modules = {
-        _dotted(layer.name): for_report(constructor(layer)) for layer in export.layers
-    }
     for layer in export.layers:
+        written.modules[_dotted(layer.name)] = for_report(constructor(layer))
         if advice := missing_padding(layer):
             written.notes.append(Note("surroundings", layer.name, advice))
         if settings := unknown_settings(layer):
@@ -101,7 +100,7 @@ def stack_tensors(stack: Stack) -> dict[str, Tensor]:
         stored = apply_layout(Layout(), stack, weights)
         for leaf, tensor in zip(PARTS.values(), vars(stored).values(), strict=True):
             if tensor:
-                tensors[f"{leaf}_l{layer}{'_reverse' * direction}"] = tensor
+                tensors[member_name(leaf, layer, direction)] = tensor
     return tensors
 
 
