@@ -18,6 +18,7 @@ from cudnn_convert.core.background import Background
 from cudnn_convert.errors import EnvironmentFault, UsageError
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_SECONDS_BETWEEN_SYNCS = 0.05
 
 
 def refuse_existing(path: Path, force: bool) -> None:
@@ -55,15 +56,28 @@ class Staging:
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
-        """Puts the finished output on the disk while the block reads it.
+        """Keeps the disk busy with the output while the block writes and checks it.
 
         `publish` syncs again, which is then quick. An error is raised here, because the system
         reports it only once.
         """
-        # On Windows, a file that is open to be synced is closed to some libraries' readers.
-        files = list(filter(Path.is_file, self._new.rglob("*"))) if os.name == "posix" else []
-        sync = Background(lambda: list(map(_sync, files)))
-        yield
+        done = threading.Event()
+
+        def sync_until_done() -> None:
+            # Without a thread of its own it would never end. On Windows, a file that is open to
+            # be synced is closed to some libraries.
+            is_possible = threading.current_thread() is not caller and os.name == "posix"
+            while is_possible and not done.wait(_SECONDS_BETWEEN_SYNCS):
+                with suppress(FileNotFoundError):  # a library has renamed its temporary file
+                    for path in filter(Path.is_file, self._new.rglob("*")):
+                        _sync(path)
+
+        caller = threading.current_thread()
+        sync = Background(sync_until_done)
+        try:
+            yield
+        finally:
+            done.set()
         sync.wait()
 
     def publish(self, obsolete: Sequence[str], force: bool) -> None:

@@ -23,7 +23,7 @@ from cudnn_convert.containers.publish import refuse_existing, staged
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, EnvironmentFault, Refused, UsageError
 from cudnn_convert.frameworks import FORMATS, REFERENCE
-from cudnn_convert.frameworks.detect import source_format, target_format
+from cudnn_convert.frameworks.detect import source_format
 from cudnn_convert.frameworks.loading import fact_notes, load_checkpoint
 from cudnn_convert.frameworks.locating import Located
 from cudnn_convert.jobs.command_line import convert_command
@@ -31,6 +31,7 @@ from cudnn_convert.jobs.destinations import output_name
 from cudnn_convert.jobs.flags import checked_options
 from cudnn_convert.jobs.remap import chosen_stacks, prepare_export
 from cudnn_convert.jobs.sources import source_of
+from cudnn_convert.jobs.target import target_format
 from cudnn_convert.jobs.unchanged import copy_checkpoint, is_copy, needs_nothing
 from cudnn_convert.rnn.stack import Stack
 
@@ -98,21 +99,21 @@ def _convert(found: Located, destination: Path, given: Options, report: Report) 
         _refuse_warnings(report, options)
 
     with staged(destination) as staging:
-        options.progress("writing")
-        try:
-            stacks, written = _write(mode, source, target, staging.path, options)
-        except Refused:
-            if not source.refusals:
-                refuse_open_facts()  # a placeholder may be all that the writer refused
-            raise
-        _record(report, source, written, options)
-        refuse_open_facts()
-        _refuse_warnings(report, options)
-        staging.check(written.obsolete, options.force)
+        with staging.syncing():
+            options.progress("writing")
+            try:
+                stacks, written = _write(mode, source, target, staging.path, options)
+            except Refused:
+                if not source.refusals:
+                    refuse_open_facts()  # a placeholder may be all that the writer refused
+                raise
+            _record(report, source, written, options)
+            refuse_open_facts()
+            _refuse_warnings(report, options)
+            staging.check(written.obsolete, options.force)
 
-        if options.verify or options.runtime:
-            options.progress("checking")
-            with staging.syncing():
+            if options.verify or options.runtime:
+                options.progress("checking")
                 _check(mode, source, stacks, written, staging.path, options, report)
 
         options.progress("publishing")

@@ -3,6 +3,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 
 import pytest
 
@@ -169,8 +170,9 @@ def test_an_error_of_the_early_sync_stops_the_job(tmp_path, monkeypatch, has_thr
         pytest.raises(EnvironmentFault, match=os.strerror(errno.EIO)),
         staged(tmp_path / "model") as staging,
     ):
-        staging.path.write_text("new")
         with staging.syncing():
-            assert staging.path.read_text() == "new"
+            staging.path.write_text("new")
+            while has_threads and errors:
+                time.sleep(0.01)
         staging.publish([], force=False)
     assert not list(tmp_path.iterdir())
