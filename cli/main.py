@@ -48,14 +48,15 @@ class _Commands(UserDict[str, Any]):
 def command() -> None:
     """Make recurrent networks that were trained with cuDNN run on a CPU or in another framework."""
     reserve_standard_output()
-    gc.freeze()  # spares a worker copying the modules' pages, and the exit walking them
+    gc.freeze()  # spares a worker copying the modules' pages
 
 
 def main() -> NoReturn:
     try:
         stop_on_signals()
         tolerate_closed_standard_error()
-        sys.exit(_run())
+        # All is flushed and removed by now, and tearing down NumPy is a tenth of a small job.
+        os._exit(_run())
     except Stopped as stop:
         # Temporary files are gone by now. Dying of the signal tells a calling shell to stop too.
         signal.signal(stop.signal, signal.SIG_DFL)

@@ -7,12 +7,12 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.core.record import record
 from cudnn_convert.errors import EnvironmentFault
 
 from .render import note_lines, plain, report_lines
@@ -47,7 +47,7 @@ def reserve_standard_output() -> None:
         os.dup2(2, 1)
 
 
-@dataclass(frozen=True)
+@record
 class Terminal:
     as_json: bool = False
     quiet: bool = False

@@ -15,13 +15,13 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from cudnn_convert.checkpoint.report import Report
 from cudnn_convert.containers.publish import STOP_SIGNALS, remove_leftovers
+from cudnn_convert.core.record import record
 from cudnn_convert.errors import ConvertError, EnvironmentFault, UnreadableSource
 from cudnn_convert.frameworks.locating import unpacking_prefix
 
@@ -32,7 +32,7 @@ _TICK_SECONDS = 0.25
 _GRACE_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     source: str
     run: Callable[[Callable[[str], None]], Report]

@@ -1,5 +1,6 @@
 """Moves recurrent weights between cuDNN's layout and the layouts that run on a CPU."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
@@ -15,11 +16,11 @@ from cudnn_convert.errors import (
     UsageError,
 )
 from cudnn_convert.jobs.api import convert, inspect, load, verify
-from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import Stack
 
 if TYPE_CHECKING:
     from cudnn_convert.checks.verify.report import Comparison, Diagnosis, VerifyReport
+    from cudnn_convert.jobs.inspect import InspectReport
 
 __version__ = "0.2.0"
 
@@ -47,9 +48,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The records of `verify`, which the other jobs start faster without."""
+    """The reports of `inspect` and `verify`, which the other jobs start faster without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from cudnn_convert.checks.verify import report
-
-    return getattr(report, name)
+    module = "jobs.inspect" if name == "InspectReport" else "checks.verify.report"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import Note
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import BufferShape, Stack
 
 
-@dataclass(frozen=True)
+@record
 class Buffer:
     """A packed cuDNN buffer whose shape is not settled."""
 

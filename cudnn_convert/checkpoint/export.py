@@ -11,6 +11,7 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import DType, holds, is_float, nearest_dtype
 from cudnn_convert.core.notes import Note
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UsageError
 from cudnn_convert.graph.layers import Layer
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from cudnn_convert.checkpoint.builder import Builder
 
 
-@dataclass(frozen=True)
+@record
 class Export:
     """The weights to write, with --rename, --dtype and --stacks-only already applied."""
 
@@ -65,7 +66,7 @@ class Export:
         return self.converted(choose)
 
 
-@dataclass(frozen=True)
+@record
 class Placed:
     """Where one stack went."""
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.checkpoint.settings import Key
 from cudnn_convert.containers.probe import Probe
 from cudnn_convert.core.arrays import Array, DType
+from cudnn_convert.core.record import record
 from cudnn_convert.errors import reading
 from cudnn_convert.rnn.stack import LayoutName
 
@@ -62,8 +63,7 @@ class Runner(Protocol):
         """Opens the file in its real library."""
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     """Modules of a framework's package, imported on demand. None is an ability that it lacks."""
 
     package: str
@@ -86,7 +86,7 @@ def _same_name(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Format:
     name: str
     summary: str

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.checkpoint.settings import one_of
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.graph.layers import (
     BatchNorm,
@@ -33,7 +34,7 @@ _WINDOW = frozenset({"strides", "pads", "dilations", "groups"})
 _EPSILON = frozenset({"epsilon"})
 
 
-@dataclass(frozen=True)
+@record
 class Naming:
     """How a framework names the weights of its ordinary layers."""
 

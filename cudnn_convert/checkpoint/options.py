@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.core.arrays import FLOAT32, Array, DType
+from cudnn_convert.core.record import record
 from cudnn_convert.rnn.stack import LayoutName
 
 Recorded: TypeAlias = Path | Array | Sequence[Array]
@@ -19,7 +19,7 @@ def _silent(stage: str) -> None:
     """The library reports progress to nobody unless asked."""
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """Each field is the command's flag of the same name."""
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from cudnn_convert.core.record import record
 from cudnn_convert.errors import UsageError
 from cudnn_convert.rnn.stack import BIAS_MODES, GATES, PLAIN_CELL
 
@@ -22,7 +21,7 @@ _ACTIVATIONS = (
 """By their names in Keras."""
 
 
-@dataclass(frozen=True)
+@record
 class Key:
     """The values that one --set key takes."""
 
@@ -75,8 +74,7 @@ KEYS: dict[str, Key] = {
 """The facts of a stack in any format. A format declares further keys of its own."""
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     """One `[STACK:]KEY=VALUE`."""
 
     stack: str | None
@@ -92,6 +90,8 @@ class Setting:
             raise UsageError(f"--set takes [STACK:]KEY=VALUE, not {text!r}")
         key = key.strip().lower()
         if key not in keys:
+            import difflib
+
             near = "".join(f"; did you mean {k}?" for k in difflib.get_close_matches(key, keys, 1))
             raise UsageError(f"--set knows the keys {', '.join(keys)}, not {key!r}{near}")
         try:

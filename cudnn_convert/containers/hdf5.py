@@ -7,8 +7,8 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import h5py
 import numpy as np
@@ -42,8 +42,7 @@ def seconds_for(size: int) -> float:
     return STEP_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(NamedTuple):
     path: bytes
     dtype: DType | None
     """None for text and whatever else is no number."""
@@ -212,8 +211,8 @@ class _Survey:
             if isinstance(handle, h5d.DatasetID):
                 dataset = self._dataset(handle, path)
         except UnreadableSource as error:
-            dataset = replace(dataset, problem=str(error))
-        return replace(dataset, attribute_names=_attribute_names(handle))
+            dataset = dataset._replace(problem=str(error))
+        return dataset._replace(attribute_names=_attribute_names(handle))
 
     def _dataset(self, handle: Any, path: bytes) -> Dataset:
         creation, stored_type, shape = handle.get_create_plist(), handle.get_type(), handle.shape

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import re
 import stat
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -80,6 +79,8 @@ def _members(archive: Path, folder: Path) -> Iterator[tuple[str, IO[bytes]]]:
 
 
 def _zip_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    import zipfile
+
     with zipfile.ZipFile(archive) as zipped:
         for info in zipped.infolist():
             if info.flag_bits & 1:

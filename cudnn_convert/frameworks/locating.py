@@ -7,18 +7,18 @@ import shlex
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from cudnn_convert.containers.probe import Probe, refuse_mistake
 from cudnn_convert.containers.unpacking import is_archive, safe_path, unpack, without_ending
 from cudnn_convert.core.notes import listed
+from cudnn_convert.core.record import record
 from cudnn_convert.errors import NoCheckpoint, UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks.detect import source_format
 from cudnn_convert.frameworks.folders import Found, list_sources
 
 
-@dataclass(frozen=True)
+@record
 class Located:
     named: Path
     """As the user gave it."""

@@ -7,9 +7,10 @@ whole model. `expansions.py` says what each computes.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, field, fields, replace
 from typing import Any, Literal, Self, TypeAlias
 
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.rnn.stack import Stack
 
@@ -17,8 +18,9 @@ Pads: TypeAlias = Sequence[int | tuple[int, int]] | Literal["same"]
 """By axis, one number for both ends or (before, after). "same" is TensorFlow's rule."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record
 class Layer:
+    _: KW_ONLY
     name: str = ""
     """Its path in the source. Empty for a part of the layer that is being built."""
     sources: tuple[str, ...] = ()
@@ -60,7 +62,7 @@ class Layer:
         return replace(self, **changed)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Linear(Layer):
     """Along the last axis."""
 
@@ -69,7 +71,7 @@ class Linear(Layer):
     bias: Tensor | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Embedding(Layer):
     """Ids start at 0, and floating-point ones are truncated."""
 
@@ -82,7 +84,7 @@ class Embedding(Layer):
     norm_type: float = 2.0
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Conv(Layer):
     """On (batch, channels, *space). Empty settings mean 1, or no padding."""
 
@@ -95,7 +97,7 @@ class Conv(Layer):
     groups: int = 1
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class ConvTranspose(Layer):
     weight: Tensor
     """(inputs, outputs / groups, *kernel)"""
@@ -109,7 +111,7 @@ class ConvTranspose(Layer):
     """What is added to the end of the output."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Pool(Layer):
     """On (batch, channels, *space). Empty strides mean 1."""
 
@@ -123,7 +125,7 @@ class Pool(Layer):
     """Whether an average counts the padding. It never counts the overhang."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class BatchNorm(Layer):
     """All four weights are vectors."""
 
@@ -139,7 +141,7 @@ class BatchNorm(Layer):
     """Which of torch.nn's classes an export names. A call goes by its input."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class LayerNorm(Layer):
     """The weights have the sizes of the axes, which are in ascending order."""
 
@@ -149,7 +151,7 @@ class LayerNorm(Layer):
     axes: Sequence[int] = (-1,)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class GroupNorm(Layer):
     """With a group for each channel it is instance normalisation."""
 
@@ -160,20 +162,20 @@ class GroupNorm(Layer):
     axis: int = 1
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class PReLU(Layer):
     weight: Tensor
     """One slope, or one for each position on the axis."""
     axis: int = 1
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Activation(Layer):
     function: str
     """A key of `functional.ACTIVATIONS`."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Dropout(Layer):
     """Noise that only training adds, scaled so that inference changes nothing."""
 
@@ -185,7 +187,7 @@ class Dropout(Layer):
     """Along these, a value is dropped everywhere or nowhere."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Recurrent(Layer):
     """A whole stack. Its call takes `RecurrentInputs`."""
 
@@ -205,7 +207,7 @@ class Recurrent(Layer):
     """Those of the stack's that only the source's framework has, as functions of a value."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class PackSteps(Layer):
     """Moves each row's unmasked steps to its front, so that lengths can stand for a mask.
 
@@ -213,7 +215,7 @@ class PackSteps(Layer):
     """
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class UnpackSteps(Layer):
     """Moves a recurrent layer's outputs back to the steps that `PackSteps` took its inputs from.
 
@@ -226,7 +228,7 @@ class UnpackSteps(Layer):
     """Whether a masked step repeats the latest output. If not, it gives zeros."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Placeholder(Layer):
     """A layer of the user's own code, which they have to write again."""
 

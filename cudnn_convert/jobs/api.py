@@ -21,13 +21,12 @@ from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks import parse_setting
 from cudnn_convert.frameworks.loading import load_checkpoint
 from cudnn_convert.frameworks.locating import located
-from cudnn_convert.jobs import inspect as inspection
-from cudnn_convert.jobs.inspect import InspectReport
 from cudnn_convert.rnn.stack import LayoutName
 
 if TYPE_CHECKING:
     from cudnn_convert.checkpoint.options import Recorded
     from cudnn_convert.checks.verify.report import VerifyReport
+    from cudnn_convert.jobs.inspect import InspectReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
 FactsLike: TypeAlias = Mapping[str, object] | Iterable[str]
@@ -146,7 +145,9 @@ def inspect(
     fail_on_cudnn: bool = False,
 ) -> InspectReport:
     """Says what a checkpoint holds. Only `check_values` loads weights."""
-    return inspection.inspect(
+    from cudnn_convert.jobs import inspect as job
+
+    return job.inspect(
         Path(source),
         source_format=source_format,
         member=member,

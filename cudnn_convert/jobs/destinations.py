@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from cudnn_convert.checkpoint.format import Format
 from cudnn_convert.containers.unpacking import without_ending
+from cudnn_convert.core.record import record
 from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import format_named
 from cudnn_convert.frameworks.folders import Found
@@ -20,7 +20,7 @@ _EXTENSION = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     source: Path
     destination: Path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -63,7 +64,9 @@ def rows_of(stack: Stack) -> list[list[StackCell]]:
 
 
 def seeded_input(steps: int, batch: int, size: int, dtype: DType) -> Array:
-    return np.random.default_rng(0).standard_normal((steps, batch, size)).astype(dtype)
+    """Evenly spread between -2 and 2. Importing numpy.random would slow every small job."""
+    noise = np.frombuffer(random.Random(0).randbytes(2 * steps * batch * size), "<i2")
+    return np.asarray(noise.reshape(steps, batch, size) / 2**14, dtype)
 
 
 def nudged(arrays: Mapping[str, Array], size: float) -> dict[str, Array]:

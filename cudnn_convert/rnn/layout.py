@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT64, Array, DType, cast, copy_into
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.stack import GATES, Cell, CellWeights, Stack
@@ -39,7 +40,7 @@ class Layout:
         return 0 if self.matrices == "rows" else 1
 
 
-@dataclass(frozen=True)
+@record
 class Stored:
     """One direction of one layer as a layout stores it."""
 

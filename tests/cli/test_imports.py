@@ -12,6 +12,7 @@ MODEL = Path(__file__).parents[2] / "examples/cudnn-lstm.h5"
 NEVER = (
     *("torch", "tensorflow", "keras", "onnx", "onnxruntime", "google.protobuf", "ml_dtypes"),
     *("safetensors", "rich", "tarfile", "asyncio", "concurrent.futures"),
+    *("numpy.random", "hashlib"),
     "cudnn_convert.checks.verify",
     "cudnn_convert.checks.runtime",
     "cudnn_convert.checks.whole_model",
@@ -19,8 +20,6 @@ NEVER = (
     "cudnn_convert.frameworks.keras.model",
 )
 ONLY_TO_CONVERT = (
-    "numpy.random",
-    "hashlib",
     "cudnn_convert.checkpoint.options",
     "cudnn_convert.jobs.convert",
     "cudnn_convert.checks",
