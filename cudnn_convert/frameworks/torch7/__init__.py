@@ -31,10 +31,10 @@ def _recognise(probe: Probe) -> bool:
 
 
 def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
-    from cudnn_convert.frameworks.torch7.rewrite.suggestion import has_cpu_classes
+    from cudnn_convert.frameworks.torch7.rewrite.plan_for_cpu import can_be_planned
 
     bare_buffer = checkpoint.stacks and not checkpoint.has_graph
-    return None if checkpoint.refusals or bare_buffer or not has_cpu_classes(checkpoint) else ".t7"
+    return None if checkpoint.refusals or bare_buffer or not can_be_planned(checkpoint) else ".t7"
 
 
 TORCH7 = Format(

@@ -10,8 +10,8 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.decode import decode
 from cudnn_convert.frameworks.torch7.file.encode import encode
 from cudnn_convert.frameworks.torch7.file.objects import Encoding, LuaInstance, Table
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
-from cudnn_convert.frameworks.torch7.write.modules import Factory, longs
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
+from cudnn_convert.frameworks.torch7.write.factory import Factory, longs
 
 
 def lua(value, on_gpu=False):

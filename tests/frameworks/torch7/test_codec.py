@@ -123,7 +123,7 @@ def test_depth_costs_no_recursion(tmp_path):
         (ints(3, 1, 1 << 30), "objects are announced"),
         (ints(3, 1, 1, 9, 0), "unknown tag 9"),
         (ints(3, 1, 1, 2, -5, 0), "cut off"),
-        (instance(1, b"my.Thing") + ints(77, 0), "my.Thing saves itself in a way of its own"),
+        (instance(1, b"my.Thing") + ints(77, 0), "my.Thing has its own write method"),
         (
             instance(1, b"nn.Sequential") + ints(3, 2, 1, 2) + text(b"modules") + ints(5, 1),
             "no module",

@@ -216,7 +216,7 @@ def altered_fast_lstm():
             ),
             "changes its state in place",
         ),
-        (lambda: module("my.ConvLSTM", weight=torch.ones(2, 2)), "not known"),
+        (lambda: module("my.ConvLSTM", weight=torch.ones(2, 2)), "unknown recurrent class"),
         (lambda: module("GRU", input_dim=5, weight=torch.ones(12, 21)), "no known cell"),
         (lambda: seq_lstm(nn.LSTM(5, 7), updateOutput=LuaFunction(8, b"", [None])), "Lua code"),
         (

@@ -15,11 +15,11 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.torch7.file import objects
 from cudnn_convert.frameworks.torch7.file.objects import (
+    AsciiNumber,
     Encoding,
     LuaFunction,
     LuaInstance,
     LuaNode,
-    Spelled,
     Storage,
     Table,
     TensorView,
@@ -27,16 +27,15 @@ from cudnn_convert.frameworks.torch7.file.objects import (
 
 _INT, _DOUBLE = struct.Struct("<i"), struct.Struct("<d")
 _LINE = re.compile(rb"([^\n]*)\n")
-_FAMILIAR = ("nn.", "cudnn.", "nngraph.", "graph.", "tds")
 
 
 def decode(data: memoryview, what: str) -> tuple[Any, Encoding]:
     """The file's one object. Nothing states the width of a long, so both are tried."""
     if bytes(data[1:2]) == b"\n":
-        return _Parser(_Text(data, what)).parse(), Encoding(ascii=True)
+        return _Parser(_AsciiReader(data, what)).parse(), Encoding(ascii=True)
     failures = []
     for width in (8, 4):
-        source = _Binary(data, what, width)
+        source = _BinaryReader(data, what, width)
         try:
             return _Parser(source).parse(), Encoding(long_bytes=width)
         except UnreadableSource as error:
@@ -44,7 +43,7 @@ def decode(data: memoryview, what: str) -> tuple[Any, Encoding]:
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-class _Binary(Cursor):
+class _BinaryReader(Cursor):
     def __init__(self, data: memoryview, what: str, long_bytes: int = 8) -> None:
         super().__init__(data, what)
         self.long = "q" if long_bytes == 8 else "i"
@@ -54,7 +53,7 @@ class _Binary(Cursor):
             f"{self.what} is cut off or damaged: {why} before offset {self.position:,}"
         )
 
-    def small(self) -> int:
+    def int32(self) -> int:
         value: int = _INT.unpack(self.take(4))[0]
         return value
 
@@ -75,20 +74,20 @@ class _Binary(Cursor):
         return Tensor.of(self.array(dtype.newbyteorder("<"), [count])), None
 
 
-class _Text(_Binary):
+class _AsciiReader(_BinaryReader):
     def line(self) -> memoryview:
         match = _LINE.match(self.data, self.position)
         if not match:
             raise self.damaged("it ends inside a line")
         return self.take(match.end() - self.position)[:-1]
 
-    def small(self) -> int:
+    def int32(self) -> int:
         return self.longs(1)[0]
 
     def number(self) -> float:
         text = bytes(self.line())
         try:
-            value = Spelled(text)
+            value = AsciiNumber(text)
         except ValueError:
             raise self.damaged("expected a number") from None
         value.text = text
@@ -125,21 +124,21 @@ class _Text(_Binary):
 
 
 class _Parser:
-    def __init__(self, source: _Binary) -> None:
+    def __init__(self, source: _BinaryReader) -> None:
         self.source = source
         self.seen: dict[int, LuaNode] = {}
-        self.stranger = ""
+        self.unknown_class = ""
         """The latest class that may have a format of its own."""
 
     def parse(self) -> Any:
         try:
             root = self._root()
             if self.source.remaining:
-                raise self.source.damaged("its object ends, though the file goes on,")
+                raise self.source.damaged("the file goes on after its object, which ends")
         except UnreadableSource as error:
-            if not self.stranger:
+            if not self.unknown_class:
                 raise
-            hint = f"or else its class {self.stranger[:80]} saves itself in a way of its own"
+            hint = f"or else its class {self.unknown_class[:80]} has its own write method"
             raise UnreadableSource(f"{error}; {hint}") from error
         return root
 
@@ -165,37 +164,37 @@ class _Parser:
     def _next(self) -> tuple[Any, int]:
         """A value, and how many of the values after it belong to it."""
         source = self.source
-        tag = source.small()
+        tag = source.int32()
         if tag == objects.STRING:
             return self._string(), 0
         if tag == objects.NUMBER:
             return source.number(), 0
         if tag == objects.BOOLEAN:
-            return source.small() == 1, 0
+            return source.int32() == 1, 0
         if tag == objects.NIL:
             return None, 0
         if tag == objects.PLAIN_FUNCTION:
-            return LuaFunction(tag, bytes(source.raw(source.small()))), 1
+            return LuaFunction(tag, bytes(source.raw(source.int32()))), 1
         if tag not in (objects.TABLE, objects.INSTANCE, *objects.FUNCTIONS):
             raise source.damaged(f"there is the unknown tag {tag}")
-        index = source.small()
+        index = source.int32()
         if index in self.seen:
             return self.seen[index], 0
         check_limit(len(self.seen), MAX_OBJECTS, "the number of objects")
         node: LuaNode
         if tag == objects.TABLE:
-            node, count = Table(), 2 * source.small()
+            node, count = Table(), 2 * source.int32()
         elif tag == objects.INSTANCE:
             node, count = self._instance()
         else:
-            node, count = LuaFunction(tag, bytes(source.raw(source.small()))), 1
+            node, count = LuaFunction(tag, bytes(source.raw(source.int32()))), 1
         if not 0 <= count <= source.remaining // 2:
             raise source.damaged(f"{count:,} objects are announced")
         self.seen[index] = node
         return node, count
 
     def _string(self) -> str:
-        return str(self.source.raw(self.source.small()), "utf-8", "surrogateescape")
+        return str(self.source.raw(self.source.int32()), "utf-8", "surrogateescape")
 
     def _instance(self) -> tuple[LuaNode, int]:
         source = self.source
@@ -203,7 +202,7 @@ class _Parser:
         if name.startswith("V "):
             name, version = self._string(), name
         if element := objects.TENSOR_CLASSES.get(name):
-            rank = source.small()
+            rank = source.int32()
             if not 0 <= rank <= MAX_RANK:
                 raise source.damaged(f"a tensor has {rank:,} axes")
             size, stride, (offset,) = source.longs(rank), source.longs(rank), source.longs(1)
@@ -211,8 +210,8 @@ class _Parser:
         if element := objects.STORAGE_CLASSES.get(name):
             data, text = source.elements(element.dtype, source.longs(1)[0])
             return Storage(element, data, version, text), 0
-        if not name.startswith(_FAMILIAR):
-            self.stranger = name
+        if not name.startswith((*objects.STOCK_PACKAGES, "tds")):
+            self.unknown_class = name
         instance = LuaInstance(name, [], version)
         if name in objects.COUNTED_CLASSES:
             return instance, source.longs(1)[0] * objects.COUNTED_CLASSES[name]
@@ -221,7 +220,7 @@ class _Parser:
         has_header = name == "nn.GPU" or (
             name == "nn.DataParallelTable" and instance.version_number >= 2
         )
-        return instance, 1 + has_header
+        return instance, 2 if has_header else 1
 
     def _close(self, node: LuaNode, values: list[Any]) -> None:
         if isinstance(node, Table):

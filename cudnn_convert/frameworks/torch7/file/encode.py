@@ -11,11 +11,11 @@ import numpy as np
 from cudnn_convert.core.arrays import Array, as_bytes, chunks
 from cudnn_convert.frameworks.torch7.file import objects
 from cudnn_convert.frameworks.torch7.file.objects import (
+    AsciiNumber,
     Encoding,
     LuaFunction,
     LuaInstance,
     LuaNode,
-    Spelled,
     Storage,
     Table,
     TensorView,
@@ -25,7 +25,7 @@ _END = object()
 
 
 def encode(root: Any, file: IO[bytes], encoding: Encoding) -> None:
-    sink = _Text(file, 8) if encoding.ascii else _Binary(file, encoding.long_bytes)
+    sink = _AsciiWriter(file, 8) if encoding.ascii else _BinaryWriter(file, encoding.long_bytes)
     indices: dict[LuaNode, int] = {}
     pending: list[Iterator[Any]] = [iter([root])]
     while pending:
@@ -33,36 +33,38 @@ def encode(root: Any, file: IO[bytes], encoding: Encoding) -> None:
         if value is _END:
             pending.pop()
         elif isinstance(value, str):
-            sink.small(objects.STRING)
+            sink.int32(objects.STRING)
             sink.string(value)
         elif isinstance(value, bool):
-            sink.small(objects.BOOLEAN)
-            sink.small(int(value))
+            sink.int32(objects.BOOLEAN)
+            sink.int32(int(value))
         elif isinstance(value, int | float):
-            sink.small(objects.NUMBER)
+            sink.int32(objects.NUMBER)
             sink.number(value)
         elif value is None:
-            sink.small(objects.NIL)
+            sink.int32(objects.NIL)
         elif _announce(value, sink, indices):
             _write_head(value, sink)
             pending.append(objects.references(value))
 
 
-def _announce(node: LuaNode, sink: _Binary, indices: dict[LuaNode, int]) -> bool:
+def _announce(node: LuaNode, sink: _BinaryWriter, indices: dict[LuaNode, int]) -> bool:
     """Writes the tag and the index. Says whether the node itself has to follow."""
-    tag = objects.TABLE if isinstance(node, Table) else objects.INSTANCE
-    tag = node.tag if isinstance(node, LuaFunction) else tag
-    sink.small(tag)
+    if isinstance(node, LuaFunction):
+        tag = node.tag
+    else:
+        tag = objects.TABLE if isinstance(node, Table) else objects.INSTANCE
+    sink.int32(tag)
     if tag == objects.PLAIN_FUNCTION:
         return True
     is_new = node not in indices
-    sink.small(indices.setdefault(node, len(indices) + 1))
+    sink.int32(indices.setdefault(node, len(indices) + 1))
     return is_new
 
 
-def _write_head(node: LuaNode, sink: _Binary) -> None:
+def _write_head(node: LuaNode, sink: _BinaryWriter) -> None:
     if isinstance(node, Table):
-        sink.small(len(node))
+        sink.int32(len(node))
         return
     if isinstance(node, LuaFunction):
         sink.string(node.code)
@@ -75,7 +77,7 @@ def _write_head(node: LuaNode, sink: _Binary) -> None:
             sink.longs([len(node.body) // objects.COUNTED_CLASSES[node.name]])
     elif isinstance(node, TensorView):
         sink.string(node.element.class_name("Tensor"))
-        sink.small(len(node.size))
+        sink.int32(len(node.size))
         for values in (node.size, node.stride, [node.offset]):
             sink.longs(values)
     else:
@@ -84,12 +86,12 @@ def _write_head(node: LuaNode, sink: _Binary) -> None:
         sink.elements(node)
 
 
-class _Binary:
+class _BinaryWriter:
     def __init__(self, file: IO[bytes], long_bytes: int) -> None:
         self.write = file.write
         self.long = "q" if long_bytes == 8 else "i"
 
-    def small(self, value: int) -> None:
+    def int32(self, value: int) -> None:
         self.write(struct.pack("<i", value))
 
     def number(self, value: float) -> None:
@@ -103,7 +105,7 @@ class _Binary:
 
     def string(self, value: str | bytes) -> None:
         data = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
-        self.small(len(data))
+        self.int32(len(data))
         self.raw(data)
 
     def elements(self, storage: Storage) -> None:
@@ -112,12 +114,12 @@ class _Binary:
         self.raw(as_bytes(array.astype(dtype.newbyteorder("<"), copy=False)))
 
 
-class _Text(_Binary):
-    def small(self, value: int) -> None:
+class _AsciiWriter(_BinaryWriter):
+    def int32(self, value: int) -> None:
         self.write(b"%d\n" % value)
 
     def number(self, value: float) -> None:
-        self.raw(value.text if isinstance(value, Spelled) else b"%.17g" % value)
+        self.raw(value.text if isinstance(value, AsciiNumber) else b"%.17g" % value)
 
     def longs(self, values: Sequence[int]) -> None:
         self.raw(b" ".join(b"%d" % value for value in values))
@@ -134,11 +136,11 @@ class _Text(_Binary):
             super().elements(storage)
         else:
             for index, chunk in enumerate(chunks(storage.data.load())):
-                self.write(b" " + _spelled(chunk) if index else _spelled(chunk))
+                self.write(b" " + _as_text(chunk) if index else _as_text(chunk))
             self.write(b"\n")
 
 
-def _spelled(values: Array) -> bytes:
+def _as_text(values: Array) -> bytes:
     real = b"%.17g" if values.dtype.itemsize == 8 else b"%.9g"
     pattern = real if values.dtype.kind == "f" else b"%d"
     return b" ".join([pattern] * len(values)) % tuple(values.tolist())

@@ -44,7 +44,7 @@ TENSOR_CLASSES = {element.class_name("Tensor"): element for element in _ALL_ELEM
 STORAGE_CLASSES = {element.class_name("Storage"): element for element in _ALL_ELEMENTS}
 
 
-class Spelled(float):
+class AsciiNumber(float):
     """A number of an ASCII file, with the digits that it was written in."""
 
     text: bytes
@@ -87,7 +87,7 @@ class Storage:
     data: Tensor
     version: str | None = "V 1"
     text: memoryview | None = None
-    """The elements as an ASCII file spelled them."""
+    """The elements as an ASCII file wrote them."""
     windows: dict[object, Tensor] = field(default_factory=dict, init=False)
     """So that tied weights are one `Tensor`."""
 
@@ -136,7 +136,7 @@ class TensorView:
 
 @dataclass(eq=False, repr=False, slots=True)
 class LuaInstance:
-    """An object of any other class. Its getters blame the file for a field that makes no sense."""
+    """An object of any other class. Its getters report a field of the wrong type as damage."""
 
     name: str
     body: list[Any] = field(default_factory=list)
@@ -153,6 +153,10 @@ class LuaInstance:
     def version_number(self) -> int:
         digits = (self.version or "").removeprefix("V ")
         return int(digits) if digits.isdecimal() else 0
+
+    @property
+    def is_cudnn(self) -> bool:
+        return self.name.startswith("cudnn.")
 
     def get(self, key: str) -> Any:
         return self.fields.get(key)
@@ -190,6 +194,11 @@ class LuaInstance:
             raise self.damaged(f"its {key} is missing or has the wrong rank")
         return tensor
 
+    def is_on_gpu(self, key: str) -> bool:
+        """Whether the field holds a Cuda tensor, which may be empty."""
+        value = self.get(key)
+        return isinstance(value, TensorView) and value.element.on_gpu
+
     def entries(self, key: str) -> list[Any]:
         value = self.get(key)
         return value.sequence() if isinstance(value, Table) else []
@@ -219,11 +228,12 @@ class LuaInstance:
         return UnreadableSource(f"a {self.name} is damaged or of an unknown release: {why}")
 
 
+STOCK_PACKAGES = ("nn.", "cudnn.", "nngraph.", "graph.")
+"""The rnn packages put their classes into nn too."""
 COUNTED_CLASSES = {"tds.Vec": 1, "tds.Hash": 2, "tds_hash": 2}
 """These write a count, and then so many objects for each entry."""
 
 LuaNode: TypeAlias = Table | LuaInstance | LuaFunction | TensorView | Storage
-NODES = (Table, LuaInstance, LuaFunction, TensorView, Storage)
 
 
 def references(node: LuaNode) -> Iterator[Any]:

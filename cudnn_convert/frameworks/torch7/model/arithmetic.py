@@ -8,25 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
-from cudnn_convert.frameworks.torch7.model.containers import sample_axes
-from cudnn_convert.frameworks.torch7.model.walk import Converter, ModuleWalk, as_tensor
+from cudnn_convert.frameworks.torch7.model.reshaping import element_count
+from cudnn_convert.frameworks.torch7.model.walk import Converter, ModuleWalk, as_tensor, sample_axes
+from cudnn_convert.frameworks.torch7.read.classes import is_inert_dropout
+from cudnn_convert.frameworks.torch7.read.containers import flattened
+from cudnn_convert.frameworks.torch7.read.cudnn_differences import is_undefined_at
 from cudnn_convert.frameworks.torch7.read.layers import BATCH_NORMS, kind_of, paddings, per_axis
-from cudnn_convert.frameworks.torch7.read.wiring import flattened, is_inert_dropout
-from cudnn_convert.frameworks.torch7.rewrite.cudnn_pooling import is_undefined_at
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.expansions import apply
-from cudnn_convert.graph.layers import (
-    Dropout,
-    Pool,
-    PReLU,
-)
+from cudnn_convert.graph.layers import Dropout, Pool, PReLU
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
 
 def pointwise(function: Callable[[LuaInstance, Value], Value]) -> Converter:
-    return lambda walk, module, x: function(module, walk.real(x))
+    return lambda walk, module, x: function(module, walk.as_float(x))
 
 
 def activation(name: str) -> Converter:
@@ -90,20 +86,18 @@ def temporal_max_pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value
 
 
 def pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    window, on_gpu = per_axis(module, "k", None, 1), module.name.startswith("cudnn.")
-    plain = module.name == "nn.VolumetricAveragePooling"
-    if on_gpu and is_undefined_at(module, as_tensor(x).shape):
+    x, window, strides = as_tensor(x), per_axis(module, "k"), per_axis(module, "d")
+    pads, ceil = paddings(module), module.flag("ceil_mode")
+    if module.name == "nn.VolumetricAveragePooling":  # it has neither
+        pads, ceil = (), False
+    if module.is_cudnn and is_undefined_at(module, x.shape):
         hint = "; give --input-shape" if None in x.shape[-len(window) :] else ""
         raise Unsupported(f"in ceil mode, its last window can overhang the input {x}{hint}")
-    if module.flag("ceil_mode") and not plain and not any(paddings(module)):
-        _refuse_empty_windows(as_tensor(x), window, per_axis(module, "d", None, 1))
+    if ceil and not any(pads):
+        _refuse_empty_windows(x, window, strides)
+    count_pads = module.is_cudnn or module.flag("count_include_pad", True)
     layer = Pool(
-        "max" if "Max" in module.name else "average",
-        window,
-        per_axis(module, "d", None, 1),
-        pads=() if plain else paddings(module),
-        ceil=module.flag("ceil_mode") and not plain,
-        count_pads=on_gpu or module.flag("count_include_pad", True),
+        "max" if "Max" in module.name else "average", window, strides, pads, ceil, count_pads
     )
     y = walk.batched(x, len(window) + 2, partial(apply, layer))
     sums = module.name == "nn.SpatialAveragePooling" and not module.flag("divide")
@@ -113,7 +107,7 @@ def pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 def _refuse_empty_windows(x: Value, window: Sequence[int], strides: Sequence[int]) -> None:
     """Without padding, ceil mode keeps a last window even if it starts past the input."""
     for size, k, d in zip(reversed(x.shape), reversed(window), reversed(strides), strict=False):
-        if d > k and (size is None or -((k - size) // d) * d >= size):
+        if d > k and (size is None or math.ceil((size - k) / d) * d >= size):
             raise Unsupported("in ceil mode, its last window can be empty; give --input-shape")
 
 
@@ -127,7 +121,7 @@ def adaptive_pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
             if count > 1 and (size is None or count > 1000):
                 raise Unsupported("its windows depend on the input's size; give --input-shape")
             bounds = [
-                (i * size // count, -(-(i + 1) * size // count)) if size else ()
+                (i * size // count, math.ceil((i + 1) * size / count)) if size else ()
                 for i in range(count)
             ]
             parts = (shaping.cut(x, axis, *ends) for ends in bounds)
@@ -139,8 +133,8 @@ def adaptive_pooling(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 
 def batch_norm(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """nn gives a lone sample a batch axis, and leaves it there."""
-    rank, x = BATCH_NORMS[kind_of(module)], walk.real(x)
-    x = shaping.unsqueeze(x, 0) if x.rank == rank - 1 and not (walk.needs_batch or walk.loop) else x
+    rank, x = BATCH_NORMS[kind_of(module)], walk.as_float(x)
+    x = shaping.unsqueeze(x, 0) if x.rank == rank - 1 and walk.allows_lone_sample else x
     layer = walk.document.layers.read(module)
     channels = layer.weights["running_mean"].size
     if x.rank != rank or x.shape[1] not in (None, channels):
@@ -159,12 +153,11 @@ def response_norm(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 
 def softmax(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """Three axes are one image, not a batch of sequences."""
-    x, log, volume = walk.real(x), "Log" in module.name, "Volumetric" in module.name
+    x, log, volume = walk.as_float(x), "Log" in module.name, "Volumetric" in module.name
     if x.rank not in ((4, 5) if volume else (1, 2, 3, 4)):
         raise ShapeError(f"it cannot take {x}")
     is_batch = x.rank == 5 if volume else x.rank in (2, 4)
-    channels = 1 if is_batch else 0
-    walk.axis(x, 1, x.rank - channels)
+    channels = walk.axis(x, 1, sample_axes=x.rank - 1 if is_batch else x.rank)
     if walk.needs_batch and not is_batch:
         raise ShapeError(f"it would normalise {x} across the batch")
     x = -x if module.name == "nn.SoftMin" else x
@@ -174,53 +167,41 @@ def softmax(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     return shaping.reshape(whole_sample, shaping.sizes(x))
 
 
-def reduction(kind: str) -> Converter:
-    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-        x = walk.real(x)
-        axis = walk.axis(x, module.integer("dimension", 1), sample_axes(module))
-        keep = x.rank == 1 or not module.flag("squeeze", True)
-        return functional.reduce(x, "Mean" if module.flag("sizeAverage") else kind, [axis], keep)
-
-    return convert
+def reduction(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
+    x, kind = walk.as_float(x), "Mean" if module.flag("sizeAverage") else kind_of(module)
+    axis = walk.axis(x, module.integer("dimension", 1), sample_axes(module))
+    return functional.reduce(x, kind, [axis], keep=x.rank == 1 or not module.flag("squeeze", True))
 
 
-def learned(key: str, operator: str) -> Converter:
+def learned(key: str, operator: str, walk: ModuleWalk, module: LuaInstance, given: Any) -> Value:
     """Broadcasts a parameter of the input's rank; otherwise it covers one flattened sample."""
-
-    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-        return combined(walk.real(x), module.tensor(key))
-
-    def combined(x: Value, weight: Tensor) -> Value:
-        pairs = zip(weight.shape, x.shape, strict=False)
-        if weight.size == 1:
-            return x.op(operator, functional.named(x, weight.reshape(1), key))
-        if weight.ndim == x.rank and all(size is None or own in (1, size) for own, size in pairs):
-            return x.op(operator, functional.named(x, weight, key))
-        lone = None not in x.shape and math.prod(size or 1 for size in x.shape) == weight.size
-        rows = shaping.regroup(x, int(not lone), x.rank, [weight.size])
-        y = rows.op(operator, functional.named(x, weight.reshape(weight.size), key))
-        return shaping.reshape(y, shaping.sizes(x))
-
-    return convert
+    x, weight = walk.as_float(given), module.tensor(key)
+    if weight.size == 1:
+        return x.op(operator, functional.named(x, weight.reshape(1), key))
+    pairs = zip(weight.shape, x.shape, strict=False)
+    if weight.ndim == x.rank and all(size is None or own in (1, size) for own, size in pairs):
+        return x.op(operator, functional.named(x, weight, key))
+    is_lone = element_count(x) == weight.size
+    rows = shaping.regroup(x, 0 if is_lone else 1, x.rank, [weight.size])
+    y = rows.op(operator, functional.named(x, weight.reshape(weight.size), key))
+    return shaping.reshape(y, shaping.sizes(x))
 
 
 def prelu(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     layer = walk.document.layers.read(module)
     assert isinstance(layer, PReLU)
-    return apply(layer if as_tensor(x).rank > 1 else replace(layer, axis=0), walk.real(x))
+    return apply(layer if as_tensor(x).rank > 1 else replace(layer, axis=0), walk.as_float(x))
 
 
 def gated_linear_unit(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axis = walk.axis(as_tensor(x), module.integer("dim", -1))
-    value, gate = walk.builder.multi("Split", 2, walk.real(x), axis=axis)
+    value, gate = walk.builder.multi("Split", 2, walk.as_float(x), axis=axis)
     return value * gate.op("Sigmoid")
 
 
 def constant(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    value, axes = (
-        walk.builder.weight(module.tensor("value"), "value", trainable=False),
-        sample_axes(module, "nInputDim"),
-    )
+    value = walk.builder.weight(module.tensor("value"), "value", trainable=False)
+    axes = sample_axes(module, "nInputDim")
     first = as_tensor(flattened(x)[0])
     if axes is not None and first.rank > axes:
         return shaping.expand(value, [shaping.sizes(first)[0], *shaping.sizes(value)])
@@ -231,15 +212,18 @@ def constant(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 
 def dropout(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """The older classes scale at inference and not in training, which is dropout and a factor."""
-    x, rate = walk.real(x), module.number("p", 0.5)
+    x, rate = walk.as_float(x), module.number("p", 0.5)
     count = {"nn.SpatialDropout": 2, "nn.VolumetricDropout": 3}.get(module.name, 0)
     shared_axes = range(-min(count, x.rank), 0)
-    y = apply(Dropout(rate, shared_axes=shared_axes, name=walk.name(module)), x)
+    y = apply(Dropout(rate, shared_axes=shared_axes, name=walk.document.name(module)), x)
     return y if is_inert_dropout(module) else y * (1 - rate)
 
 
 def white_noise(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    y = apply(Dropout(module.number("std", 0.1), "noise", name=walk.name(module)), walk.real(x))
+    y = apply(
+        Dropout(module.number("std", 0.1), "noise", name=walk.document.name(module)),
+        walk.as_float(x),
+    )
     return y + mean if (mean := module.number("mean", 0)) else y
 
 

@@ -17,9 +17,10 @@ from cudnn_convert.frameworks.torch7.model.inputs import input_nest, solve_ranks
 from cudnn_convert.frameworks.torch7.model.recurrent import LOOPS, each_step, has_cells
 from cudnn_convert.frameworks.torch7.model.table import LAYERS
 from cudnn_convert.frameworks.torch7.model.walk import ModuleWalk, mapped
-from cudnn_convert.frameworks.torch7.read.document import Torch7File
-from cudnn_convert.frameworks.torch7.read.paths import is_module, key_text
-from cudnn_convert.frameworks.torch7.read.wiring import flattened
+from cudnn_convert.frameworks.torch7.read.classes import is_module
+from cudnn_convert.frameworks.torch7.read.containers import flattened
+from cudnn_convert.frameworks.torch7.read.object_map import key_text
+from cudnn_convert.frameworks.torch7.read.torch7_file import Torch7File
 from cudnn_convert.graph.nodes import INT64, Value
 
 
@@ -62,7 +63,9 @@ def _readable_names(walk: ModuleWalk, model: LuaInstance) -> dict[str, str]:
         if stack or not module.children():
             position += 1
             name = f"{name}_{position}"
-        for path in (walk.name(module), stack.name) if stack else (walk.name(module),):
+        for path in (
+            (walk.document.name(module), stack.name) if stack else (walk.document.name(module),)
+        ):
             names[path] = own if own and isinstance(own, str) else name
     return names
 
@@ -83,7 +86,7 @@ def _run(
         for index, value in enumerate(outputs, 1):
             builder.output(f"output{index}" if len(outputs) > 1 else "output", value)
 
-    builder.layer(walk.name(model), model.name, whole, mapped(new_input, nest))
+    builder.layer(walk.document.name(model), model.name, whole, mapped(new_input, nest))
 
 
 def _is_stepwise(walk: ModuleWalk, model: LuaInstance) -> bool:
@@ -91,7 +94,7 @@ def _is_stepwise(walk: ModuleWalk, model: LuaInstance) -> bool:
     if not has_cells(walk, [model]) or any(m.name in LOOPS for m in walk.within(model)):
         return False
     message = "it took one step a call; the converted model takes all steps, with time first"
-    walk.builder.notes.append(Note("changed", walk.name(model), message))
+    walk.builder.notes.append(Note("changed", walk.document.name(model), message))
     return True
 
 
@@ -99,9 +102,8 @@ def _chosen_model(document: Torch7File, key: str | None) -> LuaInstance:
     places = document.object_map.places
     outermost = [
         module
-        for module in document.modules()
-        if "Criterion" not in module.name
-        and not any(is_module(place.node) for place in places[module].ancestors())
+        for module in document.model_modules()
+        if not any(is_module(place.node) for place in places[module].ancestors())
     ]
     depth = min((places[module].depth for module in outermost), default=0)
     models = [module for module in outermost if places[module].depth == depth]

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.recurrent import each_step, has_cells
 from cudnn_convert.frameworks.torch7.model.walk import (
-    Converter,
     ModuleWalk,
     Zipped,
     as_tensor,
-    is_blank,
+    is_padding,
     mapped,
+    sample_axes,
 )
-from cudnn_convert.frameworks.torch7.read import wiring
+from cudnn_convert.frameworks.torch7.read.containers import (
+    ROUTES,
+    as_list,
+    flattened,
+    narrow_bounds,
+    python_index,
+    run_graph,
+    sequential,
+)
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 
@@ -25,34 +31,30 @@ _LONGEST_TABLE = 16
 """A longer one is held as one value, like a table of steps."""
 
 
-def sample_axes(module: LuaInstance, key: str = "nInputDims") -> int | None:
-    return module.integer(key, least=0) if module.flag(key) else None
-
-
-def wired(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
+def routed(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     if isinstance(x, Zipped) and not module.children() and module.name != "nn.Identity":
         raise Unsupported("it takes a table of steps that are tables")
-    return wiring.WIRING[module.name](walk.apply, module, x)
+    return ROUTES[module.name](walk.apply, module, x)
 
 
-def sequential(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-    return wiring.sequential(walk.apply, module, x)
+def in_a_row(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
+    return sequential(walk.apply, module, x)
 
 
 def parallel_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-    return wired(walk, module, _listed(walk, x, len(module.children())))
+    return routed(walk, module, _steps_as_list(walk, x, len(module.children())))
 
 
 def graph(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     def table(value: Any, count: int) -> list[Any]:
-        return wiring.as_list(_listed(walk, value, count), count)
+        return as_list(_steps_as_list(walk, value, count), count)
 
-    return wiring.run_graph(walk.apply, module, x, table)
+    return run_graph(walk.apply, module, x, table)
 
 
-def _listed(walk: ModuleWalk, x: Any, count: int) -> Any:
+def _steps_as_list(walk: ModuleWalk, x: Any, count: int) -> Any:
     """A table of steps one by one, now that their number is known."""
-    return [_step(walk, x, index) for index in range(count)] if _steps(walk, x) else x
+    return [_step(walk, x, index) for index in range(count)] if _is_steps(walk, x) else x
 
 
 def _step(walk: ModuleWalk, steps: Any, index: int) -> Any:
@@ -60,7 +62,7 @@ def _step(walk: ModuleWalk, steps: Any, index: int) -> Any:
     return list(step) if isinstance(step, list) else step
 
 
-def _steps(walk: ModuleWalk, x: Any) -> bool:
+def _is_steps(walk: ModuleWalk, x: Any) -> bool:
     """Whether a table module has been given a table of steps."""
     if isinstance(x, Value) and walk.loop:
         raise ShapeError("it takes a table, not a tensor")
@@ -68,29 +70,28 @@ def _steps(walk: ModuleWalk, x: Any) -> bool:
 
 
 def select_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-    if not _steps(walk, x):
-        return wired(walk, module, x)
-    return _step(walk, x, wiring.python_index(module.integer("index")))
+    if not _is_steps(walk, x):
+        return routed(walk, module, x)
+    return _step(walk, x, python_index(module.integer("index")))
 
 
 def narrow_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-    if not _steps(walk, x):
-        return wired(walk, module, x)
-    start = module.integer("offset", least=1) - 1
-    stop = start + module.integer("length", 1, 1)
+    if not _is_steps(walk, x):
+        return routed(walk, module, x)
+    start, stop = narrow_bounds(module)
     return mapped(lambda value: walk.memory.view(shaping.cut(value, 0, start, stop), value), x)
 
 
 def reverse_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-    if _steps(walk, x):
+    if _is_steps(walk, x):
         return mapped(lambda value: walk.memory.view(shaping.reverse(value, 0), value), x)
-    return wiring.as_list(x)[::-1]
+    return as_list(x)[::-1]
 
 
 def zip_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-    if all(isinstance(column, Value | Zipped) for column in wiring.as_list(x)):
+    if all(isinstance(column, Value | Zipped) for column in as_list(x)):
         return Zipped(list(column) if isinstance(column, list) else column for column in x)
-    return wired(walk, module, x)
+    return routed(walk, module, x)
 
 
 def split_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
@@ -107,14 +108,14 @@ def split_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
 
 def join_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     dimension, axes = module.integer("dimension"), sample_axes(module)
-    if _steps(walk, x):
+    if _is_steps(walk, x):
         axis = walk.axis(shaping.select(as_tensor(x), 0, 0), dimension, axes)
         return shaping.regroup(shaping.move(x, 0, axis), axis, axis + 2)
-    return _joined(walk, wiring.as_list(x), dimension, axes)
+    return _joined(walk, as_list(x), dimension, axes)
 
 
 def _joined(walk: ModuleWalk, parts: list[Any], dimension: int, axes: int | None = None) -> Value:
-    values = [walk.real(part) for part in wiring.as_list(parts)]
+    values = [walk.as_float(part) for part in as_list(parts)]
     return shaping.concat(values, walk.axis(values[0], dimension, axes))
 
 
@@ -122,7 +123,7 @@ def concat(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     outputs = walk.current([walk.apply(branch, x) for branch in module.children()])
     dimension = module.integer("dimension")
     if module.name == "nn.DepthConcat":
-        parts = [walk.real(output) for output in wiring.as_list(outputs)]
+        parts = [walk.as_float(output) for output in as_list(outputs)]
         outputs = _centred(parts, walk.axis(parts[0], dimension))
     return _joined(walk, outputs, dimension)
 
@@ -164,28 +165,26 @@ def parallel(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     return _joined(walk, walk.current(outputs), module.integer("outputDimension"))
 
 
-def merge(operator: str, reduction: str | None) -> Converter:
+def merge(
+    operator: str, reduction: str | None, walk: ModuleWalk, module: LuaInstance, x: Any
+) -> Value:
     """Torch7 pairs elements by their order, and never broadcasts."""
-
-    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-        if _steps(walk, x):
-            if reduction:
-                return functional.reduce(walk.real(x), reduction, [0])
-            x = [_step(walk, x, 0), _step(walk, x, 1)]
-        first, *others = map(walk.real, wiring.as_list(x, None if reduction else 2))
-        # That determines the rank of one input by that of another.
-        has_several = len(walk.builder.inputs) > 1
-        if walk.needs_batch and has_several and any(other.rank != first.rank for other in others):
-            raise ShapeError("its inputs differ in their number of axes")
-        alike = (
-            other
-            if other.dims == first.dims and None not in first.dims
-            else shaping.reshape(other, shaping.sizes(first))
-            for other in others
+    if _is_steps(walk, x):
+        if reduction:
+            return functional.reduce(walk.as_float(x), reduction, [0])
+        x = [_step(walk, x, 0), _step(walk, x, 1)]
+    first, *others = map(walk.as_float, as_list(x, None if reduction else 2))
+    # That determines the rank of one input by that of another.
+    has_several = len(walk.builder.inputs) > 1
+    if walk.needs_batch and has_several and any(other.rank != first.rank for other in others):
+        raise ShapeError("its inputs differ in their number of axes")
+    total = first
+    for other in others:
+        is_alike = other.dims == first.dims and None not in first.dims
+        total = total.op(
+            operator, other if is_alike else shaping.reshape(other, shaping.sizes(first))
         )
-        return functools.reduce(lambda total, other: total.op(operator, other), alike, first)
-
-    return convert
+    return total
 
 
 def map_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
@@ -195,10 +194,10 @@ def map_table(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     has_statistics = len(module.children()) > 1 and any(m.view("running_mean") for m in inner)
     if not module.flag("shared", True) or has_statistics or has_cells(walk, [layer]):
         raise Unsupported("each of its copies has weights, statistics or a state of its own")
-    if _steps(walk, x):
+    if _is_steps(walk, x):
         return each_step(walk, layer, x)
     outputs = []
-    for entry in wiring.as_list(x):
+    for entry in as_list(x):
         outputs.append(walk.apply(layer, entry))
         walk.memory.cloned(inner)
     return outputs
@@ -220,11 +219,11 @@ def mask_zero(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
         raise Unsupported("it takes a mask through setZeroMask, which is no input")
     if module.name == "nn.TrimZero" and has_cells(walk, [module]):
         raise Unsupported("it changes the batch of a recurrent layer from step to step")
-    first = as_tensor(wiring.flattened(x)[0])
+    first = as_tensor(flattened(x)[0])
     batch_axes = first.rank - module.integer("nInputDim", least=0)
-    if batch_axes not in (int(walk.needs_batch or bool(walk.loop)), 1):
+    if batch_axes not in ((0, 1) if walk.allows_lone_sample else (1,)):
         raise ShapeError(f"its input {first} is no batch of what it states")
-    blank = is_blank(first, range(batch_axes, first.rank))
+    blank = is_padding(first, range(batch_axes, first.rank))
 
     def cleared(y: Value) -> Value:
         return shaping.unsqueeze(blank, *range(batch_axes, y.rank)).op("Where", y.like(0), y)
@@ -232,34 +231,39 @@ def mask_zero(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     return mapped(cleared, walk.apply(module.child(), x))
 
 
-def with_resized_views(folding: tuple[str, ...], unfolding: tuple[str, ...]) -> Converter:
+def with_resized_views(
+    folding: tuple[str, ...],
+    unfolding: tuple[str, ...],
+    walk: ModuleWalk,
+    module: LuaInstance,
+    x: Any,
+) -> Any:
     """For the classes that fold time into the batch with views which they resize at each call."""
+    if as_tensor(x).rank != (2 if module.name == "nn.LanguageModel" else 3):
+        raise ShapeError(f"its input {x} is no batch of sequences")
+    sizes = shaping.sizes(x)[:2]
 
-    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
-        if as_tensor(x).rank != (2 if module.name == "nn.LanguageModel" else 3):
-            raise ShapeError(f"its input {x} is no batch of sequences")
-        sizes = shaping.sizes(x)[:2]
+    def fold(y: Value) -> Value:
+        return shaping.regroup(shaping.regroup(y, 2, y.rank), 0, 2)
 
-        def resize(keys: tuple[str, ...], function: Callable[[Value], Value]) -> None:
-            for key in keys:
-                walk.resized |= dict.fromkeys(module.entries(key) or [module.get(key)], function)
+    def unfold(y: Value) -> Value:
+        return shaping.reshape(y, [*sizes, shaping.product(shaping.sizes(y)[1:])])
 
-        resize(folding, lambda y: shaping.regroup(shaping.regroup(y, 2, y.rank), 0, 2))
-        resize(
-            unfolding, lambda y: shaping.reshape(y, [*sizes, shaping.product(shaping.sizes(y)[1:])])
-        )
-        inner = module.get("net")
-        return (
-            walk.apply(inner, x) if isinstance(inner, LuaInstance) else sequential(walk, module, x)
-        )
-
-    return convert
+    for key in (*folding, *unfolding):
+        for view in module.entries(key) or [module.get(key)]:
+            walk.resized[view] = fold if key in folding else unfold
+    inner = module.get("net")
+    return walk.apply(inner, x) if isinstance(inner, LuaInstance) else in_a_row(walk, module, x)
 
 
 def matrix_product(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    a, b = map(walk.real, wiring.as_list(x, 2))
+    a, b = map(walk.as_float, as_list(x, 2))
     vector = module.name == "nn.MV"
-    if a.rank not in (2, 3) or b.rank != a.rank - vector or (walk.loop and a.rank == 2):
+    if (
+        a.rank not in (2, 3)
+        or b.rank != (a.rank - 1 if vector else a.rank)
+        or (walk.loop and a.rank == 2)
+    ):
         raise ShapeError(f"it cannot multiply {a} and {b}")
     a = shaping.swap(a, -1, -2) if module.flag("transA") or module.flag("trans") else a
     if vector:
@@ -274,16 +278,16 @@ def _summed(walk: ModuleWalk, x: Value) -> Value:
 
 
 def dot_product(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    return _summed(walk, merge("Mul", None)(walk, module, x))
+    return _summed(walk, merge("Mul", None, walk, module, x))
 
 
 def cosine_distance(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    first, second = (dot_product(walk, module, [v, v]) + 1e-12 for v in wiring.as_list(x, 2))
+    first, second = (dot_product(walk, module, [v, v]) + 1e-12 for v in as_list(x, 2))
     return dot_product(walk, module, x) / first.op("Sqrt") / second.op("Sqrt")
 
 
 def pairwise_distance(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    distance, p = merge("Sub", None)(walk, module, x).op("Abs"), module.number("norm")
+    distance, p = merge("Sub", None, walk, module, x).op("Abs"), module.number("norm")
     if not 0 < p < math.inf:
         raise Unsupported(f"its norm is {p:g}")
     return _summed(walk, distance.op("Pow", distance.like(p))).op("Pow", distance.like(1 / p))

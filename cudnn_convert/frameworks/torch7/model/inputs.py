@@ -9,22 +9,15 @@ from typing import Any
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.ranks import Ranks, search_ranks, shapes_fit
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.table import MERGES
 from cudnn_convert.frameworks.torch7.model.walk import Zipped
-from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
-from cudnn_convert.frameworks.torch7.read.wiring import (
-    DEVICE_WRAPPERS,
-    MAX_NESTING,
-    TRANSPARENT,
-    graph_entry,
-    graph_nodes,
-    graph_sources,
-)
+from cudnn_convert.frameworks.torch7.read.classes import CHAINS, MASKING
+from cudnn_convert.frameworks.torch7.read.containers import MAX_NESTING, GraphNode, graph_nodes
 
 _MOST_INPUTS = 64
 _HOW = "with --input-shape, once per input and with the batch axis, as in --input-shape '?,?,40'"
-_PASSING_ON = ("nn.Sequential", "nn.Repeater", *MASKING, *TRANSPARENT, *DEVICE_WRAPPERS)
+_PASSING_ON = (*CHAINS, *MASKING, "nn.Repeater")
 _DISTANCES = ("nn.CosineDistance", "nn.PairwiseDistance")
 
 
@@ -66,24 +59,21 @@ def _nest(module: LuaInstance, given: int, outer: list[LuaInstance], seen: set[L
 
 def _graph_nest(graph: LuaInstance, of: Callable[[list[LuaInstance]], list[Any]]) -> Any:
     """Follows the input through the nodes that split it or pass it on, to the first layers."""
-    entry, nodes = graph_entry(graph), graph_nodes(graph)
-    readers: dict[Table, list[Table]] = {entry: []}
-    nests: dict[Table, Any] = {}
-    for data in nodes:
-        sources, layer = graph_sources(data), data.get("module")
-        if len(sources) == 1 and sources[0] in readers and data not in readers:
-            readers[sources[0]].append(data)
-            if isinstance(layer, LuaInstance) and layer.name != "nn.Identity":
-                nests[data] = of([layer])[0]
+    nodes = graph_nodes(graph)
+    entry = next(node for node in nodes if node.is_input)
+    readers: dict[GraphNode, list[GraphNode]] = {entry: []}
+    nests: dict[GraphNode, Any] = {}
+    for node in nodes:
+        if len(node.sources) == 1 and node.sources[0] in readers and node is not entry:
+            readers[node.sources[0]].append(node)
+            if node.module and node.module.name != "nn.Identity":
+                nests[node] = of([node.module])[0]
             else:
-                readers[data] = []
-    for data, after in reversed(readers.items()):
-        parts = {reader.get("selectindex"): nests[reader] for reader in after}
-        count = data.get("nSplitOutputs")
-        if isinstance(count, float) and 0 < count <= len(nodes):
-            nests[data] = [parts.get(index + 1) for index in range(int(count))]
-        else:
-            nests[data] = _widest([nests[reader] for reader in after])
+                readers[node] = []
+    for node, after in reversed(readers.items()):
+        parts = {reader.picks: nests[reader] for reader in after}
+        entries = [parts.get(index + 1) for index in range(node.splits_into)]
+        nests[node] = entries or _widest([nests[reader] for reader in after])
     return nests[entry]
 
 

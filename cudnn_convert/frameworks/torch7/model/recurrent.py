@@ -13,18 +13,24 @@ from typing import Any
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.walk import (
-    OWN_STEPS,
+    STEP_CELLS,
     ModuleWalk,
     StepBatch,
     Zipped,
     as_tensor,
-    is_blank,
+    is_padding,
     mapped,
 )
-from cudnn_convert.frameworks.torch7.read import wiring
-from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers, start_state, step_of
+from cudnn_convert.frameworks.torch7.read.classes import LOOKUP_TABLES
+from cudnn_convert.frameworks.torch7.read.containers import as_list, flattened, unchained
+from cudnn_convert.frameworks.torch7.read.cpu_cells import (
+    remembers,
+    start_state,
+    state_shape,
+    step_of,
+)
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import refuse_packed
-from cudnn_convert.frameworks.torch7.read.sites import site_of
+from cudnn_convert.frameworks.torch7.read.stack_site import by_cell, site_of
 from cudnn_convert.graph import loops, shaping
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
@@ -36,14 +42,14 @@ _DEPENDING_ON_AXES = (
     *("nn.Sum", "nn.Mean", "nn.Max", "nn.Min", *LOOPS),
 )
 """These may give something else when all steps come as one batch, so they run step by step."""
-_TAKING_IDS = ("nn.LookupTable", "nn.LookupTableMaskZero", "nn.OneHot", "OneHot")
+_TAKING_IDS = (*LOOKUP_TABLES, "nn.OneHot", "OneHot")
 
 
 def steps_of(walk: ModuleWalk, x: Any) -> Any:
     """A table of steps in the form in which we hold one."""
     if isinstance(x, Value | Zipped):
         return x
-    steps = [as_tensor(step) for step in wiring.as_list(x)]
+    steps = [as_tensor(step) for step in as_list(x)]
     whole = shaping.concat([shaping.unsqueeze(step, 0) for step in steps], 0)
     for step in steps:
         walk.memory.part(step, whole)
@@ -52,7 +58,7 @@ def steps_of(walk: ModuleWalk, x: Any) -> Any:
 
 def _in_one_step(walk: ModuleWalk, modules: list[LuaInstance]) -> list[LuaInstance]:
     """All that these call, short of the insides of cells and of other loops."""
-    return [inner for m in modules for inner in walk.within(m, (*LOOPS, *OWN_STEPS))]
+    return [inner for m in modules for inner in walk.within(m, (*LOOPS, *STEP_CELLS))]
 
 
 def has_cells(walk: ModuleWalk, modules: list[LuaInstance]) -> bool:
@@ -69,7 +75,7 @@ def _depends_on_axes(walk: ModuleWalk, modules: list[LuaInstance]) -> bool:
 
 def _are_lone(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> bool:
     """Whether the steps are samples without a batch axis."""
-    first = as_tensor(wiring.flattened(x)[0])
+    first = as_tensor(flattened(x)[0])
     names = {inner.name for module in modules for inner in walk.within(module)}
     return first.rank == 2 and names.isdisjoint(_TAKING_IDS)
 
@@ -77,18 +83,20 @@ def _are_lone(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> bool:
 def each_step(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     """What nn.Sequencer does."""
     if walk.loop:
-        raise Unsupported("a loop over steps beside a cell of another")
-    first = as_tensor(wiring.flattened(x)[0])
+        raise Unsupported("it loops over steps inside another loop that has a recurrent cell")
+    first = as_tensor(flattened(x)[0])
     if first.rank < 2 or (walk.needs_batch and _are_lone(walk, [module], x)):
         raise ShapeError(f"its input {first} is no batch of sequences")
-    runs = [wiring.unchained(module, walk.stacks)]
+    runs = [unchained(module, walk.stacks)]
     if _depends_on_axes(walk, runs[0]):
         runs = [[*run] for _, run in itertools.groupby(runs[0], lambda m: has_cells(walk, [m]))]
     y, outer_states = [*x] if isinstance(x, list) else x, {*walk.memory.states}
     walk.repeating += 1
     for run in runs:
-        scans = _depends_on_axes(walk, run) and not has_cells(walk, run)
-        y = _scanned(walk, run, y) if scans else _folded(walk, run, y)
+        if _depends_on_axes(walk, run) and not has_cells(walk, run):
+            y = _step_by_step(walk, run, y)
+        else:
+            y = _as_one_batch(walk, run, y)
     walk.repeating -= 1
     walk.memory.states = outer_states
     return Zipped(y) if isinstance(y, list) else y
@@ -100,8 +108,8 @@ def _in_a_row(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
     return walk.current(x)
 
 
-def _folded(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
-    sizes = shaping.sizes(wiring.flattened(x)[0])
+def _as_one_batch(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
+    sizes = shaping.sizes(flattened(x)[0])
     loop = walk.loop = StepBatch(sizes[:1] if _are_lone(walk, modules, x) else sizes[:2])
     y = _in_a_row(walk, modules, mapped(lambda v: walk.memory.view(loop.fold(v), v), x))
     walk.loop = None
@@ -112,18 +120,18 @@ def _scan(
     walk: ModuleWalk, step: Callable[[Any, list[Value]], Any], x: Any, states: list[Value]
 ) -> Any:
     """`step` maps one step of `x` and the states to outputs, of which the first are new states."""
-    sequences, nests = wiring.flattened(x), []
+    sequences, nests = flattened(x), []
 
     def body(before: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
         for item, sequence in zip(items, sequences, strict=True):
             walk.memory.view(item, sequence)
             walk.scanned[item.name] = sequence.name
         nests.append(step(_refilled(x, items), before))
-        outputs = wiring.flattened(nests[0])
+        outputs = flattened(nests[0])
         return outputs[: len(states)], outputs
 
     outputs = loops.scan(body, states, sequences, stateful=walk.remembering and bool(states))[1]
-    for inner, outer in zip(wiring.flattened(nests[0]), outputs, strict=True):
+    for inner, outer in zip(flattened(nests[0]), outputs, strict=True):
         walk.memory.view(outer, inner)
     return _refilled(nests[0], outputs)
 
@@ -133,7 +141,7 @@ def _refilled(nest: Any, values: list[Value]) -> Any:
     return mapped(lambda _: next(remaining), nest)
 
 
-def _scanned(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
+def _step_by_step(walk: ModuleWalk, modules: list[LuaInstance], x: Any) -> Any:
     return _scan(walk, lambda step, _: _in_a_row(walk, modules, step), x, [])
 
 
@@ -164,7 +172,7 @@ def bi_sequencer_lm(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
     return walk.apply(parts[2], halves)
 
 
-def own_step(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
+def unknown_cell(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """A cell that makes no stack, as a loop over the modules of its step."""
     loop = walk.loop
     if loop is None:
@@ -172,28 +180,28 @@ def own_step(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     if any(start_state(module)):
         raise Unsupported("it is no known cell, and starts from a stored state")
     x, walk.loop = mapped(lambda v: walk.memory.view(loop.unfold(v), v), x), None
-    y = (_with_first_step if module.name == "nn.Recurrent" else _from_zeros)(walk, module, x, loop)
+    if module.name == "nn.Recurrent":
+        y = _with_first_step(walk, module, x)
+    else:
+        y = _from_zeros(walk, module, x, loop)
     walk.loop = loop
     return loop.fold(y)
 
 
 def _from_zeros(walk: ModuleWalk, module: LuaInstance, x: Any, loop: StepBatch) -> Value:
-    is_number = isinstance(module.get("outputSize"), int | float)
-    sizes = module.sizes("outputSize") or module.entries("outputSize")
-    sizes = [module.number("outputSize")] if is_number else sizes
-    if not sizes or not all(isinstance(size, int | float) and size >= 1 for size in sizes):
+    if not (sizes := state_shape(module)):
         raise Unsupported("its state is not one tensor")
-    zeros = shaping.expand(walk.builder.literal(0.0), [*loop.sizes[1:], *map(int, sizes)])
+    zeros = shaping.expand(walk.builder.literal(0.0), [*loop.sizes[1:], *sizes])
     count = 2 if module.name.endswith("LSTM") else 1
 
     def step(item: Any, states: list[Value]) -> list[Value]:
         y = _in_a_row(walk, [step_of(module)], [item, *states])
-        return [as_tensor(state) for state in (wiring.as_list(y, 2) if count == 2 else [y])]
+        return [as_tensor(state) for state in (as_list(y, 2) if count == 2 else [y])]
 
     return as_tensor(_scan(walk, step, x, [zeros] * count)[0])
 
 
-def _with_first_step(walk: ModuleWalk, module: LuaInstance, x: Any, _: StepBatch) -> Value:
+def _with_first_step(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """nn.Recurrent has another module for its first step."""
     initial = module.get("initialModule")
     if not isinstance(initial, LuaInstance):
@@ -234,7 +242,7 @@ def known_stack(walk: ModuleWalk, module: LuaInstance, x: Any) -> Any:
         batch_first=site.batch_first,
         initial_h=[*h, *spare][: len(spare)],
         initial_c=[*c, *spare][: len(spare)],
-        reset=is_blank(x, [-1]) if site.mask else None,
+        reset=is_padding(x, [-1]) if site.mask else None,
         dropout=site.dropout,
         stateful=stateful and not takes_states,
     ).y
@@ -253,18 +261,13 @@ def _with_states(walk: ModuleWalk, stack: Stack, x: Any) -> tuple[Value, list[Va
     site = site_of(stack)
     weight = partial(walk.builder.weight, label="initial_state", trainable=False)
     if not isinstance(x, list) or site.sequencer:
-        h, c = (
-            [weight(s.slice(i, i + 1).reshape(*s.shape[1:])) for i in range(s.shape[0])]
-            if s
-            else []
-            for s in (site.initial_h, site.initial_c)
-        )
-        return walk.real(steps_of(walk, x)), h, c
+        h, c = (list(map(weight, by_cell(state))) for state in (site.initial_h, site.initial_c))
+        return walk.as_float(steps_of(walk, x)), h, c
     is_one_way = not stack.shape.bidirectional and not stack.go_backwards
     takes_states = stack.layout == "gemm" and is_one_way and not site.stepwise
     if not takes_states or not 2 <= len(x) <= 1 + stack.state_count:
         raise ShapeError("it takes a tensor, not this table")
-    *states, sequence = map(walk.real, x)
+    *states, sequence = map(walk.as_float, x)
     if any(state.rank != 2 for state in states):
         raise ShapeError("an initial state is (batch, size)")
     return sequence, states[-1:], states[:-1]

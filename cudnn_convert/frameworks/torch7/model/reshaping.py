@@ -7,10 +7,9 @@ from typing import Any
 
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table, TensorView
-from cudnn_convert.frameworks.torch7.model.containers import sample_axes
 from cudnn_convert.frameworks.torch7.model.uncertain_axes import Question
-from cudnn_convert.frameworks.torch7.model.walk import Converter, ModuleWalk, as_tensor
-from cudnn_convert.frameworks.torch7.read.wiring import python_index
+from cudnn_convert.frameworks.torch7.model.walk import ModuleWalk, as_tensor, sample_axes
+from cudnn_convert.frameworks.torch7.read.containers import python_index
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
@@ -18,8 +17,8 @@ _BATCH_FOUND_IN = "whether this layer gets several samples at once, or give all 
 _SIZE_FOUND_IN = "whether this nn.Squeeze finds a free axis of size 1, or give all of --input-shape"
 
 
-def _count(x: Value, start: int = 0) -> int | None:
-    """Of the elements in the axes from `start` on, if none of those is free."""
+def element_count(x: Value, start: int = 0) -> int | None:
+    """In the axes from `start` on, if none of those is free."""
     sizes = x.shape[start:]
     return None if None in sizes else math.prod(size or 1 for size in sizes)
 
@@ -39,11 +38,11 @@ def view(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     leading = 0 if axes is None else x.rank - axes
     if leading < 0:
         raise ShapeError(f"its input {x} has fewer than {axes} axes")
-    if -1 in size or _count(x, leading) == math.prod(size):
+    if -1 in size or element_count(x, leading) == math.prod(size):
         y = shaping.regroup(x, leading, x.rank, size)
         return shaping.regroup(y, 0, leading) if leading > 1 else y
-    is_one_sample = _count(x, 1) == math.prod(size)
-    if leading == 0 and _count(x) is None:
+    is_one_sample = element_count(x, 1) == math.prod(size)
+    if leading == 0 and element_count(x) is None:
         # Torch7 adds no batch axis where it would have the size 1.
         question = Question(module, "adds_batch_axis", True, _BATCH_FOUND_IN)
         adds, last = walk.axes.answer(question), module.view("output")
@@ -53,7 +52,8 @@ def view(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         if adds is False:
             return shaping.reshape(x, size)
         if adds is None:
-            (walk.axes.ask if may_include_batch else walk.axes.ask_if_it_matters)(question)
+            ask = walk.axes.ask if may_include_batch else walk.axes.ask_if_it_matters
+            ask(question)
     return shaping.regroup(x, 1, x.rank, size) if is_one_sample else shaping.reshape(x, [-1, *size])
 
 
@@ -61,14 +61,14 @@ def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     """Between orders of axes that letters name, as from "bhwc" to "bchw" or to "bf"."""
     old, new = str(module.get("inputShape")), str(module.get("outputShape"))
     if old == new == "b*":
-        return walk.real(x)
+        return walk.as_float(x)
     if as_tensor(x).rank != len(old) or "b" not in old:
         raise ShapeError(f"it takes the axes {old}, not {x}")
     if sorted(old) == sorted(new) and len({*old}) == len(old):
-        return shaping.transpose(walk.real(x), [old.index(letter) for letter in new])
+        return shaping.transpose(walk.as_float(x), [old.index(letter) for letter in new])
     if new != "bf":
         raise Unsupported(f"it turns the axes {old} into {new}")
-    return shaping.regroup(shaping.swap(walk.real(x), 0, old.index("b")), 1, len(old))
+    return shaping.regroup(shaping.swap(walk.as_float(x), 0, old.index("b")), 1, len(old))
 
 
 def copy(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
@@ -86,13 +86,13 @@ def reshape(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     x, batched = as_tensor(x), module.get("batchMode")
     if batched is None:
         batched = x.shape[0] == 1 or not _takes_whole(walk, module, x, size)
-    return shaping.regroup(x, int(batched is not False), x.rank, size)
+    return shaping.regroup(x, 0 if batched is False else 1, x.rank, size)
 
 
 def _takes_whole(walk: ModuleWalk, module: LuaInstance, x: Value, size: list[int]) -> bool:
     """Whether the sizes of an nn.Reshape account for its whole input, and not for one sample."""
-    if _count(x) is not None or _count(x, 1) == math.prod(size) or -1 in size:
-        return _count(x) == math.prod(size)
+    if element_count(x) is not None or element_count(x, 1) == math.prod(size) or -1 in size:
+        return element_count(x) == math.prod(size)
     question = Question(module, "adds_batch_axis", True, _BATCH_FOUND_IN)
     if (adds := walk.axes.answer(question)) is not None:
         return not adds
@@ -104,7 +104,8 @@ def _takes_whole(walk: ModuleWalk, module: LuaInstance, x: Value, size: list[int
 
 
 def collapse(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-    return shaping.regroup(x, int(as_tensor(x).rank > module.integer("nInputDim")), x.rank)
+    is_batch = as_tensor(x).rank > module.integer("nInputDim")
+    return shaping.regroup(x, 1 if is_batch else 0, x.rank)
 
 
 def transpose(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
@@ -146,7 +147,7 @@ def squeeze(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         return shaping.squeeze(x, axis) if removes else x
     if None in x.shape[1:]:
         raise Unsupported("which axes it removes depends on their sizes; give --input-shape")
-    first = int(axes is not None and x.rank == axes + 1)
+    first = 1 if axes == x.rank - 1 else 0
     ones = [axis for axis in range(first, x.rank) if x.shape[axis] == 1]
     if not first and x.shape[0] is None:
         question = Question(module, "removes_axis", False, _SIZE_FOUND_IN)
@@ -179,7 +180,7 @@ def unsqueeze(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 
 def replicate(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axes = sample_axes(module, "ndim")
-    offset = int(axes is not None and as_tensor(x).rank > axes)
+    offset = 1 if axes is not None and as_tensor(x).rank > axes else 0
     axis = walk.axis(as_tensor(x), module.integer("dim", 1) + offset, extra=1)
     sizes = shaping.sizes(x)
     sizes.insert(axis, module.integer("nfeatures", least=1))
@@ -192,7 +193,7 @@ def reverse_sequence(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
 
 def padding(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     axes = sample_axes(module, "nInputDim")
-    offset = int(axes is not None and as_tensor(x).rank != axes)
+    offset = 0 if axes in (None, as_tensor(x).rank) else 1
     axis = walk.axis(as_tensor(x), module.integer("dim") + offset)
     amount, inset = module.integer("pad"), module.integer("index", 1, 1) - 1
     pads = [(max(-amount, 0), max(amount, 0)), *[(0, 0)] * (x.rank - axis - 1)]
@@ -200,20 +201,18 @@ def padding(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     if not inset:
         return shaping.pad(x, pads, fill)
     at = -inset if amount > 0 else inset
-    parts = [shaping.cut(x, axis, None, at), shaping.cut(x, axis, at)]
-    parts[amount < 0] = shaping.pad(parts[amount < 0], pads, fill)
-    return shaping.concat(parts, axis)
+    head, tail = shaping.cut(x, axis, None, at), shaping.cut(x, axis, at)
+    if amount < 0:
+        return shaping.concat([head, shaping.pad(tail, pads, fill)], axis)
+    return shaping.concat([shaping.pad(head, pads, fill), tail], axis)
 
 
-def spatial_padding(mode: str) -> Converter:
-    def convert(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
-        top, bottom, left, right = (module.integer(f"pad_{side}") for side in "tblr")
-        if mode != "constant" and min(top, bottom, left, right) < 0:
-            raise Unsupported("it crops")
-        pads = [(top, bottom), (left, right)]
-        return walk.batched(x, 4, lambda x: shaping.pad(x, pads, mode=mode))
-
-    return convert
+def spatial_padding(mode: str, walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
+    top, bottom, left, right = (module.integer(f"pad_{side}") for side in "tblr")
+    if mode != "constant" and min(top, bottom, left, right) < 0:
+        raise Unsupported("it crops")
+    pads = [(top, bottom), (left, right)]
+    return walk.batched(x, 4, lambda x: shaping.pad(x, pads, mode=mode))
 
 
 def upsample(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:

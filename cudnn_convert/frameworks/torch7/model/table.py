@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 from cudnn_convert.frameworks.torch7.model import arithmetic, containers, recurrent, reshaping
 from cudnn_convert.frameworks.torch7.model.arithmetic import (
     activation,
     learned,
     pointwise,
-    reduction,
 )
 from cudnn_convert.frameworks.torch7.model.walk import (
-    OWN_STEPS,
     STACK,
+    STEP_CELLS,
     Converter,
     as_tensor,
     mapped,
 )
-from cudnn_convert.frameworks.torch7.read.cpu_cells import MASKING
+from cudnn_convert.frameworks.torch7.read.classes import BATCH_BRNNS, LOOKUP_TABLES, MASKING
+from cudnn_convert.frameworks.torch7.read.containers import ROUTES
 from cudnn_convert.frameworks.torch7.read.layers import (
     BATCH_NORMS,
     CONVOLUTIONS,
     POOLINGS,
     root_offset,
 )
-from cudnn_convert.frameworks.torch7.read.wiring import WIRING
 from cudnn_convert.graph import functional
 
 
@@ -38,14 +38,14 @@ def _both(function: Converter, kinds: Iterable[str]) -> dict[str, Converter]:
 
 
 MERGES: dict[str, Converter] = {
-    "nn.CAddTable": containers.merge("Add", "Sum"),
-    "nn.CMulTable": containers.merge("Mul", "Prod"),
-    "nn.CMaxTable": containers.merge("Max", "Max"),
-    "nn.CMinTable": containers.merge("Min", "Min"),
-    "nn.CSubTable": containers.merge("Sub", None),
-    "nn.CDivTable": containers.merge("Div", None),
+    "nn.CAddTable": partial(containers.merge, "Add", "Sum"),
+    "nn.CMulTable": partial(containers.merge, "Mul", "Prod"),
+    "nn.CMaxTable": partial(containers.merge, "Max", "Max"),
+    "nn.CMinTable": partial(containers.merge, "Min", "Min"),
+    "nn.CSubTable": partial(containers.merge, "Sub", None),
+    "nn.CDivTable": partial(containers.merge, "Div", None),
 }
-_FOLDING = containers.with_resized_views(("view_in",), ("view_out",))
+_FOLDING = partial(containers.with_resized_views, ("view_in",), ("view_out",))
 _SOFTMAXES = [
     f"{space}{log}SoftMax" for space in ("", "Spatial", "Volumetric") for log in ("", "Log")
 ]
@@ -53,13 +53,13 @@ _SOFTMAXES = [
 LAYERS: dict[str, Converter] = {
     # Recurrence
     STACK: recurrent.known_stack,
-    **dict.fromkeys(OWN_STEPS, recurrent.own_step),
+    **dict.fromkeys(STEP_CELLS, recurrent.unknown_cell),
     "nn.Sequencer": recurrent.sequencer,
     "nn.Repeater": recurrent.repeater,
     "nn.BiSequencerLM": recurrent.bi_sequencer_lm,
     # Containers and tables
-    **dict.fromkeys(WIRING, containers.wired),
-    **_nn(containers.sequential, "LayerNormalization", "Maxout"),
+    **dict.fromkeys(ROUTES, containers.routed),
+    **_nn(containers.in_a_row, "LayerNormalization", "Maxout"),
     **_nn(containers.concat, "Concat", "DepthConcat"),
     "nn.gModule": containers.graph,
     "nn.Parallel": containers.parallel,
@@ -67,9 +67,9 @@ LAYERS: dict[str, Converter] = {
     "nn.MapTable": containers.map_table,
     "nn.Bottle": containers.bottle,
     **dict.fromkeys(MASKING, containers.mask_zero),
-    **dict.fromkeys(("cudnn.BatchBRNN", "cudnn.BatchBRNNReLU", "nn.TemporalAdapter"), _FOLDING),
-    "nn.LanguageModel": containers.with_resized_views(
-        ("view1", "bn_view_in"), ("view2", "bn_view_out")
+    **dict.fromkeys((*BATCH_BRNNS, "nn.TemporalAdapter"), _FOLDING),
+    "nn.LanguageModel": partial(
+        containers.with_resized_views, ("view1", "bn_view_in"), ("view2", "bn_view_out")
     ),
     "nn.SplitTable": containers.split_table,
     "nn.JoinTable": containers.join_table,
@@ -94,9 +94,9 @@ LAYERS: dict[str, Converter] = {
     "nn.Replicate": reshaping.replicate,
     "nn.SeqReverseSequence": reshaping.reverse_sequence,
     "nn.Padding": reshaping.padding,
-    "nn.SpatialZeroPadding": reshaping.spatial_padding("constant"),
-    "nn.SpatialReflectionPadding": reshaping.spatial_padding("reflect"),
-    "nn.SpatialReplicationPadding": reshaping.spatial_padding("edge"),
+    "nn.SpatialZeroPadding": partial(reshaping.spatial_padding, "constant"),
+    "nn.SpatialReflectionPadding": partial(reshaping.spatial_padding, "reflect"),
+    "nn.SpatialReplicationPadding": partial(reshaping.spatial_padding, "edge"),
     "nn.SpatialUpSamplingNearest": reshaping.upsample,
     "nn.Copy": reshaping.copy,
     "nn.Convert": reshaping.convert,
@@ -105,12 +105,12 @@ LAYERS: dict[str, Converter] = {
     "nn.ZeroGrad": lambda _, __, x: mapped(lambda y: functional.activation(y, "stop_gradient"), x),
     # Weights
     **_nn(arithmetic.linear, "Linear", "LinearNoBias"),
-    **_nn(arithmetic.lookup, "LookupTable", "LookupTableMaskZero"),
+    **dict.fromkeys(LOOKUP_TABLES, arithmetic.lookup),
     **dict.fromkeys(("nn.OneHot", "OneHot"), arithmetic.one_hot),  # the second is char-rnn's
     **_both(arithmetic.convolution, CONVOLUTIONS),
     **_both(arithmetic.batch_norm, BATCH_NORMS),
-    **_nn(learned("bias", "Add"), "Add", "CAdd"),
-    **_nn(learned("weight", "Mul"), "Mul", "CMul"),
+    **_nn(partial(learned, "bias", "Add"), "Add", "CAdd"),
+    **_nn(partial(learned, "weight", "Mul"), "Mul", "CMul"),
     "nn.PReLU": arithmetic.prelu,
     "nn.Constant": arithmetic.constant,
     # Pooling, reductions and normalisation
@@ -119,7 +119,7 @@ LAYERS: dict[str, Converter] = {
     **_nn(
         arithmetic.adaptive_pooling, "SpatialAdaptiveMaxPooling", "SpatialAdaptiveAveragePooling"
     ),
-    **{f"nn.{kind}": reduction(kind) for kind in ("Sum", "Mean", "Max", "Min")},
+    **_nn(arithmetic.reduction, "Sum", "Mean", "Max", "Min"),
     "nn.Normalize": arithmetic.normalize,
     **_both(arithmetic.response_norm, ["SpatialCrossMapLRN"]),
     **_both(arithmetic.softmax, _SOFTMAXES),

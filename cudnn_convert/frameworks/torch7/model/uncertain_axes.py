@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
-from cudnn_convert.frameworks.torch7.read.document import Torch7File
-from cudnn_convert.frameworks.torch7.read.wiring import WIRING, flattened
+from cudnn_convert.frameworks.torch7.read.containers import ROUTES, flattened
+from cudnn_convert.frameworks.torch7.read.torch7_file import Torch7File
 from cudnn_convert.graph.nodes import Value
 
 _SAMPLE_RANK_FIELDS = ("nInputDims", "numInputDims", "nInputDim", "ndim")
@@ -68,7 +68,7 @@ class UncertainAxes:
         self._tells_batches = any(map(module.flag, _SAMPLE_RANK_FIELDS))
         try:
             yield outputs
-            if self._current and module.name not in WIRING:
+            if self._current and module.name not in ROUTES:
                 self._uncertain |= {value.name: self._current for value in flattened(outputs)}
         finally:
             self._current, self._tells_batches = outer

@@ -12,22 +12,33 @@ from typing import Any, TypeAlias
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.memory import Memory
 from cudnn_convert.frameworks.torch7.model.uncertain_axes import UncertainAxes
-from cudnn_convert.frameworks.torch7.read import wiring
-from cudnn_convert.frameworks.torch7.read.document import Torch7File, stacks_by_module
-from cudnn_convert.frameworks.torch7.read.sites import site_of
-from cudnn_convert.frameworks.torch7.rewrite.cudnn_layers import check_settings
+from cudnn_convert.frameworks.torch7.read.classes import (
+    has_own_code,
+    overwrites_its_input,
+    shares_its_input,
+)
+from cudnn_convert.frameworks.torch7.read.containers import (
+    MAX_NESTING,
+    ROUTES,
+    WrongInput,
+    descendants,
+    flattened,
+    graph_nodes,
+)
+from cudnn_convert.frameworks.torch7.read.cudnn_differences import altered_setting
+from cudnn_convert.frameworks.torch7.read.stack_site import Torch7Site, site_of
+from cudnn_convert.frameworks.torch7.read.torch7_file import Torch7File
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import Primitive, ShapeError, Unsupported, Value
 
 Converter: TypeAlias = Callable[["ModuleWalk", LuaInstance, Any], Any]
 
 _REARRANGING = ("Reshape", "Transpose", "Gather", "Slice", "Squeeze", "Unsqueeze", "Pad")
-_INNER_FIELDS = {"nn.LanguageModel": "net", "nn.TemporalAdapter": "net"}
-OWN_STEPS = (
+_WITH_NET_FIELD = ("nn.LanguageModel", "nn.TemporalAdapter")
+STEP_CELLS = (
     *("nn.Recurrence", "nn.LinearRNN", "nn.LookupRNN", "nn.Recurrent"),
     *("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.MuFuRu"),
 )
@@ -59,6 +70,7 @@ class _Stopped(Exception):
 
 
 def mapped(function: Callable[[Value], Value], x: Any) -> Any:
+    """Applies the function to each value in a nest of tables."""
     return type(x)(mapped(function, part) for part in x) if isinstance(x, list) else function(x)
 
 
@@ -68,7 +80,12 @@ def as_tensor(x: Any) -> Value:
     return x
 
 
-def is_blank(x: Value, axes: Sequence[int]) -> Value:
+def sample_axes(module: LuaInstance, key: str = "nInputDims") -> int | None:
+    """How many axes a sample has, if the module was told."""
+    return module.integer(key, least=0) if module.flag(key) else None
+
+
+def is_padding(x: Value, axes: Sequence[int]) -> Value:
     """Where all elements along these axes are zero, which is how Torch7 marks padding."""
     largest = x.cast(x.graph.dtype).op("Abs")
     return (functional.reduce(largest, "Max", axes) if axes else largest).op("Equal", 0.0)
@@ -85,7 +102,9 @@ class ModuleWalk:
         self.builder, self.table = Builder(source, options), table
         self.needs_batch = needs_batch
         """Whether layers insist on a batch."""
-        self.document, self.stacks = source.parsed(Torch7File), stacks_by_module(source)
+        self.document = source.parsed(Torch7File)
+        # The checkpoint's stacks have the type that was asked for, unlike the document's.
+        self.stacks = {s.sites.module: s for s in source.stacks if isinstance(s.sites, Torch7Site)}
         self.loop: StepBatch | None = None
         self.repeating = 0
         """How many loops are around the current module, whether as one batch or step by step."""
@@ -100,27 +119,31 @@ class ModuleWalk:
         """The sequence from which each step inside a loop comes, by name."""
         self._depth = 0
 
+    @property
+    def allows_lone_sample(self) -> bool:
+        return not self.needs_batch and not self.loop
+
     def within(self, module: LuaInstance, closed: Container[str] = ()) -> Iterator[LuaInstance]:
         """The module and all that it calls, short of the insides of stacks and `closed` classes."""
-        pending, seen = [module], {module}
-        while pending:
-            yield (module := pending.pop())
-            if module in self.stacks or module.name in closed or self._refusal(module):
-                continue
-            inner = [*module.children(), module.get(_INNER_FIELDS.get(module.name, "module"))]
-            if module.name == "nn.gModule":
-                inner = [data.get("module") for data in wiring.graph_nodes(module)]
-            for child in reversed(inner):
-                # Copies for other GPUs or steps are not called.
-                is_new = isinstance(child, LuaInstance) and child not in seen
-                if is_new and self.document.is_visible(child):
-                    seen.add(child)
-                    pending.append(child)
+
+        def called(outer: LuaInstance) -> list[LuaInstance]:
+            if outer in self.stacks or outer.name in closed or self._refusal(outer):
+                return []
+            inner = [
+                *outer.children(),
+                outer.get("net" if outer.name in _WITH_NET_FIELD else "module"),
+            ]
+            if outer.name == "nn.gModule":
+                inner = [node.module for node in graph_nodes(outer)]
+            # Copies for other GPUs or steps are not called.
+            return [m for m in inner if isinstance(m, LuaInstance) and self.document.is_visible(m)]
+
+        return descendants(module, called)
 
     def list_unsupported(self, model: LuaInstance) -> None:
         """Names them all at once, whatever the input is."""
         for module in self.within(model):
-            self.builder.layer(self.name(module), module.name, self._function, module)
+            self.builder.layer(self.document.name(module), module.name, self._function, module)
 
     def id_inputs(self) -> frozenset[int]:
         """The inputs that reach a lookup with nothing but rearranging on the way."""
@@ -138,7 +161,7 @@ class ModuleWalk:
 
     def apply(self, module: LuaInstance, x: Any) -> Any:
         self._depth += 1
-        y = self.builder.layer(self.name(module), module.name, self._convert, module, x)
+        y = self.builder.layer(self.document.name(module), module.name, self._convert, module, x)
         self._depth -= 1
         if y is MISSING:
             raise _Stopped
@@ -159,23 +182,20 @@ class ModuleWalk:
 
     def batched(self, x: Any, rank: int, function: Callable[[Value], Value]) -> Value:
         """For a layer that takes a batch of this rank, or one sample of it."""
-        x = self.real(x)
-        if x.rank == rank - 1 and not self.needs_batch and not self.loop:
+        x = self.as_float(x)
+        if x.rank == rank - 1 and self.allows_lone_sample:
             return shaping.squeeze(function(shaping.unsqueeze(x, 0)), 0)
         if x.rank != rank:
             raise ShapeError(f"it takes a batch of {rank} axes, not {x}")
         return function(x)
 
-    def real(self, x: Any) -> Value:
+    def as_float(self, x: Any) -> Value:
         return as_tensor(x).cast(self.builder.dtype)
 
     def check_may_remember(self) -> None:
         """For a module that starts each call from the final state of the call before."""
         if self.repeating:
             raise Unsupported("it carries its state from one step of an outer loop to the next")
-
-    def name(self, module: LuaInstance) -> str:
-        return self.document.object_map.name(module) or "model"
 
     def _refusal(self, module: LuaInstance) -> str | None:
         """Why it makes no stack, unless the modules of its step can be converted instead."""
@@ -189,33 +209,28 @@ class ModuleWalk:
             if site_of(self.stacks[module]).mask == "given":
                 raise Unsupported("it takes a mask through setZeroMask, which is no input")
             return self.table[STACK]
-        if wiring.has_own_code(module) and module.name != "nn.Copy":
+        if has_own_code(module) and module.name != "nn.Copy":
             raise Unsupported("it carries Lua code of its own")
         if module.flag("stochastic_inference"):
             raise Unsupported("it is random at inference too")
         if module.name not in self.table:
             raise Unsupported
-        if module.name.startswith("cudnn."):
-            try:
-                check_settings(module)
-            except Refused as error:
-                raise Unsupported(f"it {error}") from None
+        if module.is_cudnn and (cause := altered_setting(module)):
+            raise Unsupported(f"it {cause}")
         return self.table[module.name]
 
     def _convert(self, module: LuaInstance, x: Any) -> Any:
-        too_many = self.builder.converted_layers > 1000 + 100 * len(
-            self.document.object_map.instances
-        )
-        if self._depth > wiring.MAX_NESTING or too_many:
+        most_calls = 1000 + 100 * len(self.document.object_map.instances)
+        if self._depth > MAX_NESTING or self.builder.converted_layers > most_calls:
             raise Unsupported("its containers are nested too deeply, or contain themselves")
         x = self.current(x)
         try:
             with self.axes.inside(module, x) as outputs:
                 y = self._function(module)(self, module, x)
                 outputs.append(y)
-        except wiring.WrongInput as cause:
+        except WrongInput as cause:
             raise ShapeError(str(cause)) from None
-        if module.name in wiring.WIRING and module not in self.stacks:
+        if module.name in ROUTES and module not in self.stacks:
             return y
         return self._in_memory(module, x, y)
 
@@ -224,15 +239,15 @@ class ModuleWalk:
         if module.name == "nn.SplitTable":
             return y
         memory, output = self.memory, mapped(self.builder.alias, y)
-        values = wiring.flattened(output)
+        values = flattened(output)
         if module.name == "nn.Replicate" and module.integer("nfeatures") > 1:
             memory.repeated.update(values)
-        if wiring.overwrites_its_input(module):
-            if wiring.flattened(x)[0] in memory.repeated and module.name != "nn.ReLU":
+        if overwrites_its_input(module):
+            if flattened(x)[0] in memory.repeated and module.name != "nn.ReLU":
                 raise Unsupported("it overwrites each element once for every copy of nn.Replicate")
-            memory.overwrite(wiring.flattened(x)[0], values[0])
-        elif wiring.shares_its_input(module) or module.name == "nn.Bottle":
-            bases = wiring.flattened(y if module.name == "nn.Bottle" else x)
+            memory.overwrite(flattened(x)[0], values[0])
+        elif shares_its_input(module) or module.name == "nn.Bottle":
+            bases = flattened(y if module.name == "nn.Bottle" else x)
             for value, base in zip(values, bases, strict=False):
                 memory.view(value, base)
         memory.called(module, values)
@@ -243,9 +258,9 @@ class ModuleWalk:
     def is_cell(self, module: LuaInstance) -> bool:
         """Whether it takes one step a call."""
         stack = self.stacks.get(module)
-        return site_of(stack).stepwise if stack else module.name in OWN_STEPS
+        return site_of(stack).stepwise if stack else module.name in STEP_CELLS
 
     def current(self, x: Any) -> Any:
         """The values as a layer that reads them now finds them."""
-        wiring.flattened(x)  # bounds the size of the nest
+        flattened(x)  # bounds the size of the nest
         return mapped(self.memory.latest, x)

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table, TensorView
-from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
-from cudnn_convert.frameworks.torch7.read.steps import recognise_step
-from cudnn_convert.frameworks.torch7.read.wiring import WrongInput
+from cudnn_convert.frameworks.torch7.read.cell_equations import recognise_step
+from cudnn_convert.frameworks.torch7.read.classes import MASKING
+from cudnn_convert.frameworks.torch7.read.containers import WrongInput
+from cudnn_convert.frameworks.torch7.read.stack_site import Torch7Site
 from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
 from cudnn_convert.rnn.stack import Cell, Stack, Variant
 
@@ -24,7 +25,6 @@ _FUSED_CELLS: dict[str, Cell] = {
     "nn.VanillaRNN": "rnn_tanh",
 }
 _ASSEMBLED_CELLS = ("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.Recurrence", "nn.LinearRNN")
-MASKING = ("nn.MaskZero", "nn.TrimZero")
 
 
 def is_cpu_cell(module: LuaInstance) -> bool:
@@ -54,7 +54,7 @@ def read_cpu_cell(module: LuaInstance, name: str) -> Stack:
         output = module.optional("_output") or module.optional("output")
         time_axis = 1 if from_torch_rnn else 0
         h, c = (_last_step(steps, time_axis) for steps in (output, module.optional("cell")))
-        site = replace(site, left_h=h, left_c=c if cell == "lstm" else None)
+        site = replace(site, last_h=h, last_c=c if cell == "lstm" else None)
     return replace(stack, variant=Variant(reset_before=cell == "gru"), sites=site)
 
 
@@ -67,20 +67,20 @@ def step_of(module: LuaInstance) -> LuaInstance:
 def _assembled(module: LuaInstance, name: str) -> Stack:
     step = step_of(module)
     masking = step if step.name in MASKING else None
+    if len(shape := state_shape(module)) != 1:
+        raise WrongInput("its state is not one vector")
     cell, variant, weights = recognise_step(
-        step.child() if masking else step, _state_size(module), module.name.endswith("LSTM")
+        step.child() if masking else step, shape[0], module.name.endswith("LSTM")
     )
     stack = Stack.build(name, cell, [[weights]])
     return replace(stack, variant=variant, sites=replace(_site(module, masking), stepwise=True))
 
 
-def _state_size(module: LuaInstance) -> int:
-    if isinstance(module.get("outputSize"), int | float):
-        return module.integer("outputSize", least=1)
-    sizes = module.sizes("outputSize") or module.entries("outputSize")
-    if len(sizes) != 1 or not isinstance(sizes[0], int | float) or not 0 < sizes[0] < 2**31:
-        raise WrongInput("its state is not one vector")
-    return int(sizes[0])
+def state_shape(module: LuaInstance) -> list[int]:
+    """Of one sample's state, or empty if the state is not one tensor."""
+    sizes = module.sizes("outputSize") or module.entries("outputSize") or [module.get("outputSize")]
+    is_shape = all(isinstance(size, int | float) and 1 <= size < 2**31 for size in sizes)
+    return list(map(int, sizes)) if is_shape else []
 
 
 def start_state(module: LuaInstance) -> tuple[Tensor | None, Tensor | None]:
@@ -98,8 +98,8 @@ def _site(module: LuaInstance, masking: LuaInstance | None) -> Torch7Site:
         remembers=remembers(module),
         initial_h=one_cell_state(h),
         initial_c=one_cell_state(c),
-        left_h=_latest(module, "outputs"),
-        left_c=_latest(module, "cells"),
+        last_h=_latest(module, "outputs"),
+        last_c=_latest(module, "cells"),
     )
 
 

@@ -11,7 +11,7 @@ from cudnn_convert.checkpoint.settings import set_flags
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
-from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
+from cudnn_convert.frameworks.torch7.read.stack_site import Torch7Site
 from cudnn_convert.rnn.packed import packed_size, unpack
 from cudnn_convert.rnn.stack import BufferShape, Cell, Shape, Stack
 
@@ -62,7 +62,7 @@ def read_cudnn_rnn(module: LuaInstance, about: StackFacts) -> Stack:
     if not has_stock_class(module):
         found_in = "an updateOutput in the Lua code of its class, which is not in the file"
         if not about.ask("standard_cell", (True, False), found_in, has_default=False):
-            raise Refused(f"{about.name} computes a cell of its own, whose code the file lacks")
+            raise Refused(f"{about.name} is a custom cell, and its Lua code is not in the file")
     if skips_input(module):
         stack = _with_skipped_input(shape, buffer, about)
     else:
@@ -79,7 +79,7 @@ def read_cudnn_rnn(module: LuaInstance, about: StackFacts) -> Stack:
     )
     if remembers and (h := module.optional("hiddenOutput")) and _fits(h, shape):
         c = module.optional("cellOutput")
-        site = replace(site, left_h=h, left_c=c if c and c.shape == h.shape else None)
+        site = replace(site, last_h=h, last_c=c if c and c.shape == h.shape else None)
     return replace(stack, layout="cudnn", origins=about.origins, sites=site)
 
 

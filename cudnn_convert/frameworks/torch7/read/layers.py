@@ -11,8 +11,8 @@ import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT64, Array, cast
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, TensorView
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
 from cudnn_convert.graph.layers import (
     BatchNorm,
     Conv,
@@ -55,18 +55,21 @@ def axes_of(module: LuaInstance) -> str:
     return "THW" if "Volumetric" in module.name else "HW"
 
 
-def per_axis(module: LuaInstance, prefix: str, default: int | None, least: int) -> tuple[int, ...]:
+def per_axis(
+    module: LuaInstance, prefix: str, default: int | None = None, least: int = 1
+) -> tuple[int, ...]:
+    """A window's setting, such as (kH, kW) for the prefix k."""
     return tuple(module.integer(prefix + axis, default, least) for axis in axes_of(module))
 
 
 def paddings(module: LuaInstance) -> tuple[int, ...]:
     if module.flag("padding"):  # early releases had one for all sides
         return (module.integer("padding", least=0),) * len(axes_of(module))
-    return per_axis(module, "pad", 0, 0)
+    return per_axis(module, "pad", default=0, least=0)
 
 
 def convolution_of(module: LuaInstance) -> Conv | ConvTranspose:
-    kind, on_gpu = kind_of(module), module.name.startswith("cudnn.")
+    kind, on_gpu = kind_of(module), module.is_cudnn
     weight, bias = module.tensor("weight"), module.optional("bias")
     if kind == "TemporalConvolution":
         # cudnn runs it as a spatial one over (time, frame), so its H is nn's W.
@@ -77,17 +80,17 @@ def convolution_of(module: LuaInstance) -> Conv | ConvTranspose:
         return Conv(frames.transpose(0, 2, 1), bias, (stride,), (padding,))
     if module.name == "nn.VolumetricFullConvolution" and "adjW" not in module.fields:
         raise module.damaged("its weights have the order of 2015; load and save it in a later nn")
-    kernel, transposed = per_axis(module, "k", None, 1), "Full" in kind
+    kernel, transposed = per_axis(module, "k"), "Full" in kind
     groups = module.integer("groups", 1, 1) if on_gpu and kind.startswith("Spatial") else 1
     planes = module.integer("nInputPlane" if transposed else "nOutputPlane", least=1)
     if planes % groups:
         raise module.damaged(f"{planes} planes make no {groups} groups")
     weight = weight.reshape(planes, weight.size // (planes * math.prod(kernel)), *kernel)
-    strides, pads = per_axis(module, "d", None, 1), paddings(module)
+    strides, pads = per_axis(module, "d"), paddings(module)
     if transposed:
-        extra = per_axis(module, "adj", 0, 0)
+        extra = per_axis(module, "adj", default=0, least=0)
         return ConvTranspose(weight, bias, strides, pads, groups=groups, extra=extra)
-    dilations = per_axis(module, "dilation", None, 1) if "Dilated" in kind else ()
+    dilations = per_axis(module, "dilation") if "Dilated" in kind else ()
     return Conv(weight, bias, strides, pads, dilations, groups)
 
 
@@ -107,10 +110,7 @@ def variance_of(module: LuaInstance) -> Tensor:
 
 def root_offset(module: LuaInstance) -> float:
     """What nn.Sqrt adds first: its eps on a GPU, and nothing on a CPU."""
-    output = module.get("output")
-    return (
-        module.number("eps", 0) if isinstance(output, TensorView) and output.element.on_gpu else 0
-    )
+    return module.number("eps", 0) if module.is_on_gpu("output") else 0
 
 
 def _linear(module: LuaInstance) -> Linear:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from cudnn_convert.checkpoint.buffers import read_buffer
@@ -14,25 +15,24 @@ from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.torch7.file.decode import decode
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Storage, Table, TensorView
+from cudnn_convert.frameworks.torch7.read.classes import (
+    DECORATORS,
+    DEVICE_WRAPPERS,
+    has_own_code,
+    is_inert_dropout,
+)
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import is_cudnn_rnn
-from cudnn_convert.frameworks.torch7.read.document import Torch7File
 from cudnn_convert.frameworks.torch7.read.layers import kind_of
-from cudnn_convert.frameworks.torch7.read.paths import key_text
-from cudnn_convert.frameworks.torch7.read.sites import site_of
-from cudnn_convert.frameworks.torch7.read.surroundings import around, other_computation
-from cudnn_convert.frameworks.torch7.read.wiring import has_own_code
+from cudnn_convert.frameworks.torch7.read.object_map import key_text
+from cudnn_convert.frameworks.torch7.read.stack_site import site_of
+from cudnn_convert.frameworks.torch7.read.torch7_file import Torch7File
+from cudnn_convert.rnn.stack import Stack
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     document = Torch7File(*decode(map_file(path), str(path)), facts)
     root, modules = document.root, document.modules()
-    noun = (
-        "table"
-        if isinstance(root, Table)
-        else "tensor"
-        if isinstance(root, TensorView)
-        else "module"
-    )
+    noun = {Table: "table", TensorView: "tensor"}.get(type(root), "module")
     checkpoint = Checkpoint(
         path,
         form=f"{noun}, {document.encoding}",
@@ -41,19 +41,21 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         refusals=[why for m, why in document.recurrent.refusals.items() if document.is_visible(m)],
         gpu_only=_gpu_only(document),
         has_graph=bool(modules),
-        other_computation=other_computation(document),
+        other_computation=_other_computation(document),
         document=document,
     )
     _add_layers(checkpoint, document, modules)
+    notes = checkpoint.export_notes
     for stack in checkpoint.stacks:
-        notes = checkpoint.export_notes
-        notes += (Note("surroundings", stack.name, what) for what in around(stack, document))
+        notes += (
+            Note("surroundings", stack.name, what) for what in _besides_cells(stack, document)
+        )
         if dropout := site_of(stack).dropout:
             message = f"dropout of {dropout:g} between its layers, which only training applies"
             notes.append(Note("dropped", stack.name, message))
     if stale := [slot.name for slot in (*document.weights.flat, *document.weights.optimizer)]:
         message = f"optimizer state and flat copies of the parameters: {listed(stale)}"
-        checkpoint.export_notes.append(Note("dropped", "", message))
+        notes.append(Note("dropped", "", message))
     if isinstance(root, TensorView) and _is_described_buffer(root, facts):
         read_buffer(checkpoint, "tensor", checkpoint.tensors.pop("tensor"), facts)
     return checkpoint
@@ -87,9 +89,7 @@ def _gpu_only(document: Torch7File) -> list[str]:
     needy = [
         module
         for module in object_map.instances
-        if module.name.startswith("cudnn.")
-        or module.name == "nn.DataParallelTable"
-        or is_cudnn_rnn(module)
+        if module.is_cudnn or module.name == "nn.DataParallelTable" or is_cudnn_rnn(module)
     ]
     visible = [module for module in needy if document.is_visible(module)]
     stacks = document.recurrent.stacks
@@ -100,7 +100,49 @@ def _gpu_only(document: Torch7File) -> list[str]:
         for node, place in object_map.places.items()
         if isinstance(node, TensorView | Storage)
         and node.element.on_gpu
-        and not (place.parent and isinstance(place.parent.node, TensorView))
+        and not isinstance(place.holder, TensorView)
     )
     tensors = [f"{name} ({counted(count, 'object')})" for name, count in sorted(on_gpu.items())]
     return [*names, *sorted(map(key_text, hidden)), *tensors]
+
+
+def _besides_cells(stack: Stack, document: Torch7File) -> Iterator[str]:
+    """What the modules of a stack do besides running its cells over a tensor, from zeros."""
+    site = site_of(stack)
+    if site.halves:
+        yield "another module merges its directions (nn.SeqBRNN sums them); an export joins them"
+    if site.mask:
+        yield "masking: its output and state are cleared at padded steps"
+    if site.remembers:
+        yield "it carries its state from one call to the next"
+    if site.module.flag("inputPacked"):
+        yield "it takes packed sequences, each with its own length"
+    if site.has_state:
+        yield "it starts from a stored state, which an export lacks"
+    elif site.module.flag("_return_grad_h0") or document.flow.gets_table(site.module):
+        yield "it takes a table, which can hold its initial state"
+
+
+def _other_computation(document: Torch7File) -> list[str]:
+    parts, label = document.recurrent.parts, document.object_map.label
+    outside = [module for module in document.model_modules() if module not in parts]
+    # Layers say more to a reader than the containers around them, so they come first.
+    active = sorted(filter(_computes, outside), key=lambda module: "modules" in module.fields)
+    extras = (
+        f"{s.name} ({what})" for s in document.stacks() for what in _besides_cells(s, document)
+    )
+    return [*extras, *map(label, active)]
+
+
+def _computes(module: LuaInstance) -> bool:
+    if has_own_code(module):
+        return True
+    if module.name in ("nn.Sequential", "nn.Sequencer", *DECORATORS):
+        # What it adds is to feed one layer to the next.
+        return sum(not _is_inert(layer) for layer in module.children()) > 1
+    return not _is_inert(module) and module.name not in ("nn.ParallelTable", *DEVICE_WRAPPERS)
+
+
+def _is_inert(module: LuaInstance) -> bool:
+    passes_on = module.name in ("nn.Identity", "nn.Contiguous") or is_inert_dropout(module)
+    return passes_on and not has_own_code(module)

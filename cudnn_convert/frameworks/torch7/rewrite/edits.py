@@ -12,7 +12,6 @@ from typing import Any
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import concatenate
 from cudnn_convert.frameworks.torch7.file.objects import (
-    NODES,
     TENSOR_CLASSES,
     Element,
     LuaInstance,
@@ -53,7 +52,7 @@ class Edits:
         return [(key, value) for key, value in entries if value is not None or key not in changes]
 
 
-class Copy:
+class EditedCopy:
     """The edited objects. Storages are still loaded from the source, when they are written."""
 
     def __init__(self, root: Any, edits: Edits) -> None:
@@ -65,7 +64,7 @@ class Copy:
             self._fill(self._unfilled.pop())
 
     def _copy(self, value: Any) -> Any:
-        if not isinstance(value, NODES):
+        if not isinstance(value, LuaNode):
             return value
         node = self._edits.resolve(value)
         if node not in self.copies:

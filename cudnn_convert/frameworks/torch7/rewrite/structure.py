@@ -7,7 +7,6 @@ from typing import Any
 from cudnn_convert.core.arrays import identical
 from cudnn_convert.errors import CheckFailed
 from cudnn_convert.frameworks.torch7.file.objects import (
-    NODES,
     LuaFunction,
     LuaInstance,
     LuaNode,
@@ -15,7 +14,7 @@ from cudnn_convert.frameworks.torch7.file.objects import (
     Table,
     TensorView,
 )
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
 from cudnn_convert.frameworks.torch7.rewrite.edits import Edits
 
 
@@ -42,16 +41,12 @@ class StructureCheck:
     def _pair(self, expected: Any, found: Any) -> bool:
         """Compares scalars at once. What was one object must be one, and what were two, two."""
         expected = self.edits.resolve(expected)
-        if not isinstance(expected, NODES):
+        if not isinstance(expected, LuaNode):
             same_kind = isinstance(expected, bool) == isinstance(found, bool)
-            return same_kind and bool(
-                expected == found or (expected != expected and found != found)
-            )
-        if (
-            expected not in self.partners
-            and type(expected) is type(found)
-            and found not in self.taken
-        ):
+            both_nan = expected != expected and found != found
+            return same_kind and bool(expected == found or both_nan)
+        are_new = expected not in self.partners and found not in self.taken
+        if are_new and type(expected) is type(found):
             self.partners[expected] = found
             self.taken.add(found)
             self.pending.append((expected, found))
@@ -78,19 +73,16 @@ class StructureCheck:
         element = self.edits.retype(expected.element, expected.storage or expected)
         if (element, expected.size, expected.stride) != (found.element, found.size, found.stride):
             return False
-        if (
-            not expected.storage
-            or not found.storage
-            or expected.storage.data.size == found.storage.data.size
-        ):
-            return expected.offset == found.offset and self._pair(expected.storage, found.storage)
+        before, after = expected.storage, found.storage
+        if not before or not after or before.data.size == after.data.size:
+            return expected.offset == found.offset and self._pair(before, after)
         old, new = expected.span(), found.span()  # the storage was trimmed
         if not old or not new:
             return False
-        key = expected.storage, found.storage, old, new
+        key = before, after, old, new
         known = key in self.spans
         self.spans.add(key)
-        return known or self._same_values(expected.storage, found.storage, old, new)
+        return known or self._same_values(before, after, old, new)
 
     def _same_values(
         self, expected: Storage, found: Storage, old: tuple[int, int], new: tuple[int, int]

@@ -10,10 +10,11 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
+from cudnn_convert.frameworks.torch7.read.containers import descendants
 from cudnn_convert.frameworks.torch7.read.cpu_cells import FUSED
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import BASE_CLASS, CLASSES, DIRECTIONS, MODES
-from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
-from cudnn_convert.frameworks.torch7.write.modules import Factory
+from cudnn_convert.frameworks.torch7.read.stack_site import Torch7Site, by_cell
+from cudnn_convert.frameworks.torch7.write.factory import Factory
 from cudnn_convert.rnn.layout import Layout, Stored, apply_layout, split_gates
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import CellWeights, Layers, Stack, Variant
@@ -21,6 +22,7 @@ from cudnn_convert.rnn.stack import CellWeights, Layers, Stack, Variant
 _SEQ_LSTM_SCRATCH = "cell gates buffer1 buffer2 buffer3 grad_a_buffer h0 c0 grad_c0 grad_h0 grad_x"
 _CUDNN_SCRATCH = "reserve hiddenOutput cellOutput gradHiddenInput gradCellInput"
 
+_MODE_NAMES = {cell: mode for mode, cell in MODES.items()}
 _Gates = dict[str, list[Tensor]]
 """By gate: the input matrix and bias, then the recurrent ones."""
 
@@ -42,10 +44,8 @@ class StackModules:
     def build(self, stack: Stack, site: Torch7Site, train: bool = False) -> LuaInstance:
         """Takes and gives tensors, in the order of axes that `site` has."""
         module = self._cudnn(stack, site) if self.on_gpu else self._cpu(stack, site)
-        parts = [module]
-        for part in parts:
+        for part in descendants(module):
             part.fields["train"] = train
-            parts += part.children()
         return module
 
     def _cudnn(self, stack: Stack, site: Torch7Site) -> LuaInstance:
@@ -57,7 +57,7 @@ class StackModules:
             CLASSES.get((shape.cell, shape.bidirectional), BASE_CLASS),
             *_CUDNN_SCRATCH.split(),
             **make.parameters(weight=self._packed.setdefault(stack.layers, pack(stack))),
-            mode=next(mode for mode, cell in MODES.items() if cell == shape.cell),
+            mode=_MODE_NAMES[shape.cell],
             bidirectional=DIRECTIONS[shape.bidirectional],
             numDirections=shape.directions,
             inputSize=shape.input_size,
@@ -77,7 +77,7 @@ class StackModules:
             inputPacked=False,
             persistent=False,
         )
-        for key, state in (("hiddenOutput", site.left_h), ("cellOutput", site.left_c)):
+        for key, state in (("hiddenOutput", site.last_h), ("cellOutput", site.last_c)):
             if state and site.remembers:
                 module.fields[key] = make.view(state)
         return make.reversed(module, 2 if site.batch_first else 1) if stack.go_backwards else module
@@ -94,13 +94,15 @@ class StackModules:
         make, modules = self.factory(stack.dtype), list[LuaInstance]()
         for index, layer in enumerate(stack.layers):
             if index and site.dropout:
-                modules.append(make.dropout(site.dropout))
+                modules.append(make.module("nn.Dropout", "noise", p=site.dropout, v2=True))
             halves = []
             for direction, weights in enumerate(layer):
                 cell = self._cell(stack, weights, site, index * len(layer) + direction)
                 halves.append(make.reversed(cell) if stack.runs_backwards(direction) else cell)
             both = len(halves) == 2
-            modules.append(make.sequential(make.each(*halves), make.join(3)) if both else halves[0])
+            modules.append(
+                make.sequential(make.concat_table(*halves), make.join(3)) if both else halves[0]
+            )
         # The later rnn package ignores nn.SeqLSTM's own batchfirst, silently.
         return make.transposed(*modules) if site.batch_first else make.chain(*modules)
 
@@ -108,9 +110,9 @@ class StackModules:
         self, stack: Stack, weights: CellWeights, site: Torch7Site, index: int
     ) -> LuaInstance:
         make = self.factory(stack.dtype)
-        h, c, left_h, left_c = (
-            state and state.slice(index, index + 1).reshape(*state.shape[1:])
-            for state in (site.initial_h, site.initial_c, site.left_h, site.left_c)
+        h, c, last_h, last_c = (
+            by_cell(state)[index] if state else None
+            for state in (site.initial_h, site.initial_c, site.last_h, site.last_c)
         )
         if stack.cell != "lstm":
             start = h and make.view(h)
@@ -123,17 +125,17 @@ class StackModules:
                 userPrevOutput=start,
                 startState=start,
             )
-            if left_h and site.remembers:  # as after one step
-                recurrence.fields.update(step=2, outputs=Table.of([make.view(left_h)]))
+            if last_h and site.remembers:  # as after one step
+                recurrence.fields.update(step=2, outputs=Table.of([make.view(last_h)]))
             return make.sequencer(recurrence, site.remembers)
         lstm = self._seq_lstm(stack, weights, site.remembers)
-        if left_h and site.remembers:
-            _leave_state(make, lstm, left_h, left_c)
+        if last_h and site.remembers:
+            _set_last_state(make, lstm, last_h, last_c)
         if (given := h or c) is None:
             return lstm
         states = (state or Tensor.full(given.shape, 0.0, given.dtype) for state in (c, h))
         constants = [make.module("nn.Constant", value=make.view(state)) for state in states]
-        return make.sequential(make.each(*constants, make.module("nn.Identity")), lstm)
+        return make.sequential(make.concat_table(*constants, make.module("nn.Identity")), lstm)
 
     def _seq_lstm(self, stack: Stack, weights: CellWeights, remembers: bool) -> LuaInstance:
         make, shape = self.factory(stack.dtype), stack.shape
@@ -164,11 +166,11 @@ class StackModules:
         def unit(
             gate: str, function: LuaInstance, recurrent: LuaInstance | None = None
         ) -> LuaInstance:
-            terms = make.each(driven(gate), recurrent or fed_back(gate))
+            terms = make.concat_table(driven(gate), recurrent or fed_back(gate))
             return make.sequential(terms, make.module("nn.CAddTable", gradInput=Table()), function)
 
         if stack.cell == "rnn_relu":
-            return unit("h", make.relu())
+            return unit("h", make.module("nn.ReLU", threshold=0, val=0, inplace=False))
         if stack.cell == "rnn_tanh":
             return unit("h", make.module("nn.Sigmoid" if stack.variant.activation else "nn.Tanh"))
         reset, update = (unit(gate, make.module("nn.Sigmoid")) for gate in "rz")
@@ -177,13 +179,15 @@ class StackModules:
         else:
             recurrent = make.merge("nn.CMulTable", reset, fed_back("n"))
         # From {n, z, h} to n + z * (h - n).
-        parts = make.each(unit("n", make.module("nn.Tanh"), recurrent), update, make.select(2))
+        parts = make.concat_table(
+            unit("n", make.module("nn.Tanh"), recurrent), update, make.select(2)
+        )
         difference = make.merge("nn.CSubTable", make.select(3), make.select(1))
         change = make.merge("nn.CMulTable", make.select(2), difference)
         return make.sequential(parts, make.merge("nn.CAddTable", make.select(1), change))
 
 
-def _leave_state(make: Factory, lstm: LuaInstance, h: Tensor, c: Tensor | None) -> None:
+def _set_last_state(make: Factory, lstm: LuaInstance, h: Tensor, c: Tensor | None) -> None:
     """Fills an nn.SeqLSTM as a call of one step would have, in either rnn package."""
     zeros = partial(Tensor.full, h.shape, 0.0, h.dtype)
     steps = {"output": h, "_output": h, "cell": c or zeros()}
@@ -206,8 +210,9 @@ def usage(stack: Stack, site: Torch7Site, on_gpu: bool) -> str:
     if on_gpu:
         name = CLASSES.get((shape.cell, shape.bidirectional), BASE_CLASS)
         sizes = f"{shape.input_size}, {shape.hidden_size}, {shape.num_layers}"
-        mode = next(mode for mode, cell in MODES.items() if cell == shape.cell)
-        fields = f" -- mode {mode}, {DIRECTIONS[1]}" if name == BASE_CLASS else ""
+        fields = (
+            f" -- mode {_MODE_NAMES[shape.cell]}, {DIRECTIONS[1]}" if name == BASE_CLASS else ""
+        )
         return f"{name}({sizes}{', true' if site.batch_first else ''}){fields}"
     if shape.cell == "lstm":
         projection = f", {shape.proj_size}" if shape.proj_size else ""
@@ -215,7 +220,6 @@ def usage(stack: Stack, site: Torch7Site, on_gpu: bool) -> str:
         code = f"{name}({shape.input_size}, {shape.hidden_size}{projection})"
     else:
         code = f"nn.Sequencer(nn.Recurrence({shape.cell}_step, {shape.hidden_size}, 1))"
-    count = shape.num_layers * shape.directions
-    if count == 1:
+    if stack.cell_count == 1:
         return code
-    return f"{code} -- the first of {count}, one for each layer and direction"
+    return f"{code} -- the first of {stack.cell_count}, one for each layer and direction"

@@ -10,7 +10,7 @@ from cudnn_convert.core.arrays import FLOAT32, FLOAT64, common_dtype
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.torch7.file.encode import encode
 from cudnn_convert.frameworks.torch7.file.objects import Encoding, LuaInstance, Table
-from cudnn_convert.frameworks.torch7.read.sites import Torch7Site
+from cudnn_convert.frameworks.torch7.read.stack_site import Torch7Site
 from cudnn_convert.frameworks.torch7.write.stack_modules import StackModules, usage
 
 

@@ -8,19 +8,16 @@ from dataclasses import dataclass, field
 
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, LuaNode, Table, TensorView
-from cudnn_convert.frameworks.torch7.read.paths import (
-    GRAPH_CLASSES,
-    ObjectMap,
-    ObjectPlace,
-    entries_in_order,
-    is_module,
+from cudnn_convert.frameworks.torch7.read.classes import GRAPH_CLASSES, is_module
+from cudnn_convert.frameworks.torch7.read.field_roles import (
+    TRAINED_FIELDS,
+    added_fields,
     is_scratch,
 )
-from cudnn_convert.frameworks.torch7.rewrite.additions import added_fields
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap, ObjectPlace, entries_in_order
 
 _OPTIMIZER_KEY = re.compile(r"(?i)optim(izer)?(_?(state|config)s?)?|(sgd|adam|rmsprop)_?state")
 _OPTIMIZER_FIELDS = ("evalCounter", "denom", "dfdx", "paramVariance")
-_TRAINED = ("weight", "bias", "weightO")
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,7 @@ def sort_tensors(object_map: ObjectMap, in_stacks: Container[LuaNode]) -> Sorted
 
 
 def _role(place: ObjectPlace, outer: str) -> str:
+    """Whether a node is module, scratch, optimizer or data. `outer` is the role of its holder."""
     node = place.node
     if isinstance(node, LuaInstance) and node.name.startswith(GRAPH_CLASSES):
         return "scratch"
@@ -91,7 +89,7 @@ def _flat_sizes(object_map: ObjectMap) -> set[int]:
         model = models[place.parent.node] if place.parent else None
         model = models[node] = node if model is None and is_module(node) else model
         if isinstance(node, LuaInstance) and not place.hidden:
-            for view in filter(None, map(node.view, _TRAINED)):
+            for view in filter(None, map(node.view, TRAINED_FIELDS)):
                 for scope in (model, None):
                     windows.setdefault(scope, {})[view.window] = view.count
                 if view.storage and view.storage.data.size > view.count:

@@ -7,23 +7,16 @@ from collections.abc import Iterator
 
 from cudnn_convert.containers.limits import MAX_DEPTH
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
+from cudnn_convert.frameworks.torch7.read.classes import CHAINS, gives_tensor, shares_its_input
+from cudnn_convert.frameworks.torch7.read.containers import graph_nodes
 from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
-from cudnn_convert.frameworks.torch7.read.wiring import (
-    DEVICE_WRAPPERS,
-    TRANSPARENT,
-    gives_tensor,
-    graph_nodes,
-    graph_sources,
-    shares_its_input,
-)
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
 
 _BRANCHING = ("nn.ConcatTable", "nn.Concat", "nn.DepthConcat")
-_CHAINS = ("nn.Sequential", *TRANSPARENT, *DEVICE_WRAPPERS)
 _GIVING_TABLES = ("nn.ConcatTable", "nn.ParallelTable")
 
 
-class ModuleFlow:
+class DataFlow:
     def __init__(self, object_map: ObjectMap) -> None:
         self.object_map = object_map
         self._before: dict[LuaInstance, LuaInstance | None] = {}
@@ -43,22 +36,19 @@ class ModuleFlow:
 
     def _add_graph(self, graph: LuaInstance) -> None:
         nodes = graph_nodes(graph)
-        readers = Counter(source for data in nodes for source in graph_sources(data))
-        for data in nodes:
-            layer, sources = data.get("module"), graph_sources(data)
-            if not isinstance(layer, LuaInstance) or not sources:
-                continue
-            first = sources[0].get("module")
-            self._before[layer] = first if isinstance(first, LuaInstance) else None
-            if len(sources) > 1:
-                self._joining.add(layer)
-            if readers[sources[0]] > 1:
-                self._forked.add(layer)
+        readers = Counter(source for node in nodes for source in node.sources)
+        for node in nodes:
+            if node.module and node.sources:
+                self._before[node.module] = node.sources[0].module
+                if len(node.sources) > 1:
+                    self._joining.add(node.module)
+                if readers[node.sources[0]] > 1:
+                    self._forked.add(node.module)
 
     def feeder(self, module: LuaInstance) -> LuaInstance | None:
         """The layer whose output is this module's input."""
         outer = self._with_same_input(module)[-1]
-        return None if outer in self._joining else _last(self._before.get(outer))
+        return None if outer in self._joining else _last_layer(self._before.get(outer))
 
     def gets_table(self, module: LuaInstance) -> bool:
         """Whether its input is put together from several values."""
@@ -71,15 +61,15 @@ class ModuleFlow:
         passers = (module, *filter(shares_its_input, self._upstream(module)))
         if any(m in self._forked for passer in passers for m in self._with_same_input(passer)):
             return True
-        if maker := self.maker(module):
-            if is_cpu_cell(maker) and maker.children():  # its output is its state
+        if owner := self.memory_owner(module):
+            if is_cpu_cell(owner) and owner.children():  # its output is its state
                 return True
-            return False if gives_tensor(maker) else None
+            return False if gives_tensor(owner) else None
         outermost = self._with_same_input(passers[-1])[-1]
         is_models_input = outermost not in self._before and not self.object_map.owner(outermost)
         return False if is_models_input else None
 
-    def maker(self, module: LuaInstance) -> LuaInstance | None:
+    def memory_owner(self, module: LuaInstance) -> LuaInstance | None:
         """The layer that owns the memory of this module's first input."""
         return next((m for m in self._upstream(module) if not shares_its_input(m)), None)
 
@@ -87,9 +77,9 @@ class ModuleFlow:
         """Back along first inputs, as far as they are the same memory."""
         for _ in range(MAX_DEPTH):
             outer = self._with_same_input(module)[-1]
-            before = _last(self._before.get(outer))
+            before = _last_layer(self._before.get(outer))
             if before and before.name in _GIVING_TABLES:
-                before = _last(next(iter(before.children()), None))
+                before = _last_layer(next(iter(before.children()), None))
             if before is None:
                 return
             yield (module := before)
@@ -101,15 +91,15 @@ class ModuleFlow:
         found = [module]
         while found[-1] not in self._before and len(found) < MAX_DEPTH:
             outer = self.object_map.owner(found[-1])
-            if outer is None or outer.name not in (*_CHAINS, *_BRANCHING):
+            if outer is None or outer.name not in (*CHAINS, *_BRANCHING):
                 break
             found.append(outer)
         return found
 
 
-def _last(module: LuaInstance | None) -> LuaInstance | None:
+def _last_layer(module: LuaInstance | None) -> LuaInstance | None:
     for _ in range(MAX_DEPTH):
-        if module is None or module.name not in _CHAINS or not module.children():
+        if module is None or module.name not in CHAINS or not module.children():
             break
         module = module.children()[-1]
     return module

@@ -6,27 +6,31 @@ import re
 from dataclasses import dataclass, field, replace
 
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, LuaNode
+from cudnn_convert.frameworks.torch7.read.classes import (
+    BIDIRECTIONAL_WRAPPERS,
+    has_own_code,
+    overwrites_its_input,
+)
+from cudnn_convert.frameworks.torch7.read.containers import WrongInput, descendants
 from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell, read_cpu_cell
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import (
     is_cudnn_rnn,
     read_cudnn_rnn,
     skips_input,
 )
-from cudnn_convert.frameworks.torch7.read.flow import ModuleFlow
-from cudnn_convert.frameworks.torch7.read.grouping import grouped
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
-from cudnn_convert.frameworks.torch7.read.sites import site_of, with_site
-from cudnn_convert.frameworks.torch7.read.wiring import (
-    BIDIRECTIONAL_WRAPPERS,
-    WrongInput,
-    has_own_code,
-    overwrites_its_input,
+from cudnn_convert.frameworks.torch7.read.data_flow import DataFlow
+from cudnn_convert.frameworks.torch7.read.field_roles import (
+    TRAINED_FIELDS,
+    added_fields,
+    extra_parts,
 )
-from cudnn_convert.frameworks.torch7.rewrite.additions import added_fields, extra_parts
+from cudnn_convert.frameworks.torch7.read.merge_cells import merged_stack
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
+from cudnn_convert.frameworks.torch7.read.stack_site import site_of, with_site
 from cudnn_convert.rnn.stack import Layers, Stack
 
 _ROOT_NAME = "rnn"
@@ -43,28 +47,28 @@ class RecurrentModules:
     """The sites, and all that lies within them."""
 
 
-def find_recurrent(flow: ModuleFlow, facts: Facts) -> RecurrentModules:
+def find_recurrent(flow: DataFlow, facts: Facts) -> RecurrentModules:
     found, object_map = RecurrentModules(), flow.object_map
     computed = _cells(flow, facts, found.refusals)
     # Children come after their containers, so going backwards groups from the inside out.
     for module in reversed(object_map.instances):
         if module not in computed and not has_own_code(module):
-            stack = grouped(module, lambda m: computed.get(m) if object_map.uses[m] <= 1 else None)
+            stack = merged_stack(
+                module, lambda m: computed.get(m) if object_map.uses[m] <= 1 else None
+            )
             if stack:
                 computed[module] = with_site(stack, module=module)
-    names: set[str] = set()
+    names = UniqueNames()
     for node, place in object_map.places.items():
-        holder = place.parent and place.parent.node
-        if holder in found.parts and place.key not in added_fields(holder):
+        if place.holder in found.parts and place.key not in added_fields(place.holder):
             found.parts.add(node)
         elif isinstance(node, LuaInstance) and node in computed and not _only_wraps(node):
             found.parts.add(node)
             stack = _named(computed[node], object_map)
             if not place.hidden:
-                stack = replace(stack, name=unique_name(stack.name, names))
-                names.add(stack.name)
+                stack = replace(stack, name=names.claim(stack.name))
             found.stacks[node] = stack
-    _blame_strangers(object_map, found)
+    _refuse_unknown_classes(object_map, found)
     return found
 
 
@@ -73,13 +77,13 @@ def _only_wraps(module: LuaInstance) -> bool:
 
 
 def _cells(
-    flow: ModuleFlow, facts: Facts, refusals: dict[LuaInstance, str]
+    flow: DataFlow, facts: Facts, refusals: dict[LuaInstance, str]
 ) -> dict[LuaInstance, Stack]:
     cells: dict[LuaInstance, Stack] = {}
     shared: dict[object, Layers] = {}
     originals: dict[object, StackFacts] = {}
     object_map = flow.object_map
-    overwritten = set(map(flow.maker, filter(overwrites_its_input, object_map.instances)))
+    overwritten = set(map(flow.memory_owner, filter(overwrites_its_input, object_map.instances)))
     for module in object_map.instances:
         on_gpu = is_cudnn_rnn(module)
         if not on_gpu and (not is_cpu_cell(module) or object_map.places[module].hidden):
@@ -107,24 +111,18 @@ def _cells(
             refusals[module] = str(cause)
         else:
             skipping = on_gpu and skips_input(module), about.values.get("skip_input_bias")
-            key = stack.layout, stack.shape, skipping, _windows(module)
+            key = stack.layout, stack.shape, skipping, _weight_windows(module)
             cells[module] = replace(stack, layers=shared.setdefault(key, stack.layers))
     return cells
 
 
-def _windows(cell: LuaInstance) -> tuple[object, ...]:
+def _weight_windows(cell: LuaInstance) -> tuple[object, ...]:
     """Equal for cells that share all their weights."""
     windows: list[object] = []
-    modules, seen = [cell], {cell}
-    for module in modules:
-        views = (module.view(key) for key in ("weight", "bias", "weightO"))
+    for module in descendants(cell, lambda m: [m.get("recurrentModule"), *m.entries("modules")]):
+        views = map(module.view, TRAINED_FIELDS)
         windows += [module.name, *(view and view.window for view in views)]
-        inner = [module.get("recurrentModule"), *module.entries("modules")]
-        for child in inner:
-            if isinstance(child, LuaInstance) and child not in seen:
-                seen.add(child)
-                modules.append(child)
-    return tuple(windows[1:])
+    return tuple(windows[1:])  # the cell's own class does not matter
 
 
 def _named(stack: Stack, object_map: ObjectMap) -> Stack:
@@ -142,16 +140,14 @@ def _sounds_recurrent(module: LuaInstance) -> bool:
     return bool(_RECURRENT_NAME.search(module.name)) and "output" in module.fields
 
 
-def _blame_strangers(object_map: ObjectMap, found: RecurrentModules) -> None:
-    """A class that calls itself recurrent must at least contain a stack that we know."""
+def _refuse_unknown_classes(object_map: ObjectMap, found: RecurrentModules) -> None:
+    """A class whose name sounds recurrent must at least contain a known stack."""
     explained: set[LuaNode] = {*found.stacks, *found.refusals}
     for node, place in reversed(object_map.places.items()):
         if place.hidden or (node in found.parts and node not in found.stacks):
             continue
         if isinstance(node, LuaInstance) and node not in explained and _sounds_recurrent(node):
-            found.refusals[node] = (
-                f"{object_map.label(node)} is a recurrent class that is not known"
-            )
+            found.refusals[node] = f"{object_map.label(node)} is an unknown recurrent class"
             explained.add(node)
         if node in explained and place.parent:
             explained.add(place.parent.node)

@@ -1,4 +1,4 @@
-"""Finds the containers that only wire cells into a larger stack: layers, directions, axes."""
+"""Merges cells into one stack where containers make layers or directions of them."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Table
+from cudnn_convert.frameworks.torch7.read.classes import DECORATORS, has_own_code, is_inert_dropout
 from cudnn_convert.frameworks.torch7.read.cpu_cells import one_cell_state, remembers
-from cudnn_convert.frameworks.torch7.read.sites import site_of, with_site
-from cudnn_convert.frameworks.torch7.read.wiring import TRANSPARENT, has_own_code, is_inert_dropout
+from cudnn_convert.frameworks.torch7.read.stack_site import site_of, with_site
 from cudnn_convert.rnn.stack import Stack
 
 Lookup = Callable[[LuaInstance], Stack | None]
 """The stack that a child computes, if it has no other use."""
 
 
-def grouped(container: LuaInstance, stack_of: Lookup) -> Stack | None:
+def merged_stack(container: LuaInstance, stack_of: Lookup) -> Stack | None:
     """The one stack that the container computes, or None. Its site is still a child's."""
     name = container.name
-    if name not in (*TRANSPARENT, "nn.Sequencer", "nn.ConcatTable", "nn.Concat", "nn.Sequential"):
+    if name not in (*DECORATORS, "nn.Sequencer", "nn.ConcatTable", "nn.Concat", "nn.Sequential"):
         return None
     modules = container.children()
     if any(map(has_own_code, modules)):
@@ -27,9 +27,10 @@ def grouped(container: LuaInstance, stack_of: Lookup) -> Stack | None:
     stacks = [stack_of(module) for module in modules]
     if name == "nn.Sequential":
         return _sequence(modules, stacks)
-    if name in ("nn.ConcatTable", "nn.Concat"):
-        halves = name == "nn.ConcatTable"
-        return _directions(stacks, halves) if halves or container.get("dimension") == 3 else None
+    if name == "nn.ConcatTable":
+        return _directions(stacks, halves=True)
+    if name == "nn.Concat":
+        return _directions(stacks, halves=False) if container.get("dimension") == 3 else None
     inner = stacks[0] if len(stacks) == 1 else None
     if inner is None or name != "nn.Sequencer":
         return inner
@@ -39,26 +40,26 @@ def grouped(container: LuaInstance, stack_of: Lookup) -> Stack | None:
 
 
 def _sequence(modules: list[LuaInstance], stacks: list[Stack | None]) -> Stack | None:
+    """Layers in a row, perhaps between two reversals or transposes; or a stack and its join."""
     if len(modules) == 2 and stacks[0] and site_of(stacks[0]).halves:
         return with_site(stacks[0], halves=False) if _joins_features(modules[1]) else None
     if len(modules) == 2 and stacks[1] and modules[0].name == "nn.ConcatTable" and not stacks[0]:
-        return _started(stacks[1], modules[0].children())
+        return _with_constant_state(stacks[1], modules[0].children())
     if len(modules) < 3 or stacks[0] or stacks[-1]:
         return _layers(modules, stacks)
     ends, inner = (modules[0], modules[-1]), _layers(modules[1:-1], stacks[1:-1])
-    if inner is None or site_of(inner).stepwise:
+    if inner is None or (site := site_of(inner)).stepwise or site.halves:
         return None
-    site = site_of(inner)
-    if all(_reverses(end, site.batch_first) for end in ends) and not site.halves:
+    if all(_reverses(end, site.batch_first) for end in ends):
         turned = replace(inner, go_backwards=not inner.go_backwards)
-        return with_site(turned, tabular=ends[0].name == "nn.ReverseTable")
-    if all(map(_swaps_time_and_batch, ends)) and not site.halves and inner.layout == "gemm":
+        return with_site(turned, takes_table=ends[0].name == "nn.ReverseTable")
+    if all(map(_swaps_time_and_batch, ends)) and inner.layout == "gemm":
         return with_site(inner, batch_first=not site.batch_first, sequencer=None)
     return None
 
 
 def _layers(modules: list[LuaInstance], stacks: list[Stack | None]) -> Stack | None:
-    """Like stacks in a row, with nothing but dropout between them."""
+    """Stacks of one kind in a row, with nothing but dropout between them."""
     first = stacks[0] if stacks else None
     if first is None or stacks[-1] is None:
         return None
@@ -76,22 +77,22 @@ def _layers(modules: list[LuaInstance], stacks: list[Stack | None]) -> Stack | N
     cells = tuple(layer for stack in layers for layer in stack.layers)
     merged = replace(first, layers=cells, shape=replace(first.shape, num_layers=len(cells)))
     dropout = max([site.dropout, *(module.number("p") for module in between)])
-    return with_site(merged, dropout=dropout, **_left_states(layers))
+    return with_site(merged, dropout=dropout, **_last_states(layers))
 
 
 def _directions(stacks: list[Stack | None], halves: bool) -> Stack | None:
     ahead, behind = stacks if len(stacks) == 2 else (None, None)
     if not ahead or not behind or not _alike(ahead, behind) or ahead.shape != behind.shape:
         return None
-    if ahead.go_backwards == behind.go_backwards or len([*ahead.cells()]) > 1:
+    if ahead.go_backwards == behind.go_backwards or ahead.cell_count > 1:
         return None
     layers = ((*ahead.layers[0], *behind.layers[0]),)
     both = replace(ahead, layers=layers, shape=replace(ahead.shape, bidirectional=True))
-    tabular = site_of(ahead).tabular or site_of(behind).tabular
-    return with_site(both, halves=halves, tabular=tabular, **_left_states([ahead, behind]))
+    takes_table = site_of(ahead).takes_table or site_of(behind).takes_table
+    return with_site(both, halves=halves, takes_table=takes_table, **_last_states([ahead, behind]))
 
 
-def _left_states(stacks: list[Stack]) -> dict[str, Tensor | None]:
+def _last_states(stacks: list[Stack]) -> dict[str, Tensor | None]:
     """Those of the stacks' last call, for the one stack that they make. Zeros fill any gap."""
 
     def joined(states: list[Tensor | None]) -> Tensor | None:
@@ -104,8 +105,8 @@ def _left_states(stacks: list[Stack]) -> dict[str, Tensor | None]:
 
     sites = list(map(site_of, stacks))
     return {
-        "left_h": joined([site.left_h for site in sites]),
-        "left_c": joined([site.left_c for site in sites]),
+        "last_h": joined([site.last_h for site in sites]),
+        "last_c": joined([site.last_c for site in sites]),
     }
 
 
@@ -123,7 +124,7 @@ def _alike(first: Stack, second: Stack) -> bool:
     return plain and traits(first) == traits(second)
 
 
-def _started(stack: Stack, parts: list[LuaInstance]) -> Stack | None:
+def _with_constant_state(stack: Stack, parts: list[LuaInstance]) -> Stack | None:
     """nn.SeqLSTM behind the table {c0, h0, x} of two constants and the input."""
     names = [part.name for part in parts]
     if names != ["nn.Constant", "nn.Constant", "nn.Identity"] or any(map(has_own_code, parts)):

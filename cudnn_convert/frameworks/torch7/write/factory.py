@@ -72,12 +72,12 @@ class Factory:
         """A container only where there are several."""
         return modules[0] if len(modules) == 1 else self.sequential(*modules)
 
-    def each(self, *modules: LuaInstance) -> LuaInstance:
+    def concat_table(self, *modules: LuaInstance) -> LuaInstance:
         return self.container("nn.ConcatTable", *modules, output=Table())
 
     def merge(self, name: str, *modules: LuaInstance) -> LuaInstance:
         """Runs every module on the input, and a table module on their outputs."""
-        return self.sequential(self.each(*modules), self.module(name, gradInput=Table()))
+        return self.sequential(self.concat_table(*modules), self.module(name, gradInput=Table()))
 
     def select(self, index: int) -> LuaInstance:
         return self.module("nn.SelectTable", index=index, gradInput=Table())
@@ -89,13 +89,11 @@ class Factory:
     def split_steps(self) -> LuaInstance:
         return self.module("nn.SplitTable", dimension=1)
 
-    def map(self, module: LuaInstance) -> LuaInstance:
-        tables = {"output": Table(), "gradInput": Table()}
-        return self.container("nn.MapTable", module, module=module, shared=True, **tables)
-
     def join_steps(self) -> list[LuaInstance]:
         """From a table of steps to one tensor with time first."""
-        return [self.map(self.module("nn.Unsqueeze", pos=1)), self.join(1)]
+        step, tables = self.module("nn.Unsqueeze", pos=1), {"output": Table(), "gradInput": Table()}
+        each_step = self.container("nn.MapTable", step, module=step, shared=True, **tables)
+        return [each_step, self.join(1)]
 
     def narrow(self, dimension: int, start: int, length: int) -> LuaInstance:
         """`start` counts from 0."""
@@ -118,26 +116,20 @@ class Factory:
     def transposed(self, *modules: LuaInstance) -> LuaInstance:
         """With the first two axes swapped before and after."""
         first, last = (
-            self.module("nn.Transpose", permutations=Table.of([Table.of([1, 2])])) for _ in "ab"
+            self.module("nn.Transpose", permutations=Table.of([Table.of([1, 2])])) for _ in range(2)
         )
         return self.sequential(first, *modules, last)
 
     def reversed(self, module: LuaInstance, time_axis: int = 1) -> LuaInstance:
-        first, last = (self.module("nn.SeqReverseSequence", dim=time_axis) for _ in "ab")
+        first, last = (self.module("nn.SeqReverseSequence", dim=time_axis) for _ in range(2))
         return self.sequential(first, module, last)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> LuaInstance:
         return self.module("nn.Linear", **self.parameters(weight=weight, bias=bias))
 
-    def relu(self) -> LuaInstance:
-        return self.module("nn.ReLU", threshold=0, val=0, inplace=False)
-
     def zeros(self) -> LuaInstance:
         """In the shape of its input. A product with 0 would turn an infinity into NaN."""
         return self.module("nn.HardTanh", min_val=0, max_val=0, inplace=False)
-
-    def dropout(self, p: float) -> LuaInstance:
-        return self.module("nn.Dropout", "noise", p=p, v2=True)
 
     def stepper(self, name: str, step: LuaInstance, **fields: Any) -> LuaInstance:
         """nn.Recursor or nn.Recurrence."""

@@ -14,21 +14,23 @@ from cudnn_convert.frameworks.torch7.file.objects import (
     Table,
     TensorView,
 )
-from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers
-from cudnn_convert.frameworks.torch7.read.document import Torch7File
-from cudnn_convert.frameworks.torch7.read.layers import root_offset
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap, is_module
-from cudnn_convert.frameworks.torch7.read.sites import site_of
-from cudnn_convert.frameworks.torch7.read.wiring import (
+from cudnn_convert.frameworks.torch7.read.classes import (
     BIDIRECTIONAL_WRAPPERS,
+    LOOKUP_TABLES,
     gives_tensor,
     has_own_code,
-    unchained,
+    is_module,
 )
-from cudnn_convert.frameworks.torch7.rewrite import nn_layers
+from cudnn_convert.frameworks.torch7.read.containers import unchained
+from cudnn_convert.frameworks.torch7.read.cpu_cells import remembers
+from cudnn_convert.frameworks.torch7.read.layers import root_offset
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
+from cudnn_convert.frameworks.torch7.read.stack_site import site_of, with_site
+from cudnn_convert.frameworks.torch7.read.torch7_file import Torch7File
+from cudnn_convert.frameworks.torch7.rewrite.change_class import INDEX_BUFFERS
 from cudnn_convert.frameworks.torch7.rewrite.edits import Edits
-from cudnn_convert.frameworks.torch7.rewrite.replacement import INDEX_BUFFERS, LOOKUP_TABLES
-from cudnn_convert.frameworks.torch7.write.modules import LONG
+from cudnn_convert.frameworks.torch7.rewrite.layers_to_cudnn import on_cudnn
+from cudnn_convert.frameworks.torch7.write.factory import LONG
 from cudnn_convert.frameworks.torch7.write.stack_modules import StackModules
 from cudnn_convert.rnn.stack import Stack
 
@@ -67,7 +69,7 @@ def _outside_modules(object_map: ObjectMap) -> set[LuaNode]:
     """What no module holds is the user's data, and stays on the host."""
     data: set[LuaNode] = set()
     for node, place in object_map.places.items():
-        if not is_module(node) and (place.parent is None or place.parent.node in data):
+        if not is_module(node) and (place.holder is None or place.holder in data):
             data.add(node)
     held = (node for node in object_map.places if isinstance(node, TensorView) and node not in data)
     return data - {view.storage for view in held}
@@ -90,7 +92,7 @@ class _Planner:
             replaced[module] = module.child()
         elif module.name == "nn.Sequencer":
             self._split_loop(module)
-        elif new := nn_layers.on_cudnn(module, self.document.flow):
+        elif new := on_cudnn(module, self.document.flow):
             replaced[module] = new
         else:
             self._reset_scratch(module)
@@ -104,14 +106,15 @@ class _Planner:
 
     def _sequence_form(self, stack: Stack) -> LuaInstance:
         site, make = site_of(stack), self.make
-        tabular = site.tabular or bool(site.sequencer and self._takes_table(site.sequencer))
-        modules = [*(make.join_steps() if tabular else ()), self._rnn(stack)]
+        takes_table = site.takes_table or bool(site.sequencer and self._takes_table(site.sequencer))
+        modules = [*(make.join_steps() if takes_table else ()), self._rnn(stack)]
         if site.halves:
             size = stack.shape.state_size
-            cuts = ([make.narrow(3, start, size)] for start in (0, size))
-            halves = (make.chain(*cut, *[make.split_steps()] * tabular) for cut in cuts)
-            modules.append(make.each(*halves))
-        elif tabular:
+            halves = [make.narrow(3, start, size) for start in (0, size)]
+            if takes_table:
+                halves = [make.sequential(half, make.split_steps()) for half in halves]
+            modules.append(make.concat_table(*halves))
+        elif takes_table:
             modules.append(make.split_steps())
         elif site.batch_first and site.module is not self.document.root:
             modules.append(make.module("nn.Contiguous"))  # it gives a transposed view
@@ -125,22 +128,23 @@ class _Planner:
             return
         if len(cells) > len({site_of(stack).module for stack in cells}):
             return  # a cell that is called twice in a step has one state for both
-        make, memory, modules = self.make, remembers(sequencer), list[LuaInstance]()
-        tabular = self._takes_table(sequencer)
+        make, remembering, modules = self.make, remembers(sequencer), list[LuaInstance]()
+        takes_table = self._takes_table(sequencer)
         for layer in layers:
             if stack := self.stacks.get(layer):
-                rnn = self._rnn(replace(stack, sites=replace(site_of(stack), remembers=memory)))
-                modules += [*make.join_steps(), rnn, make.split_steps()] if tabular else [rnn]
+                rnn = self._rnn(with_site(stack, remembers=remembering))
+                modules += [*make.join_steps(), rnn, make.split_steps()] if takes_table else [rnn]
             else:
-                modules.append(make.sequencer(make.stepper("nn.Recursor", layer), memory))
+                modules.append(make.sequencer(make.stepper("nn.Recursor", layer), remembering))
         self.edits.replaced[sequencer] = make.sequential(*modules)
 
     def _takes_table(self, sequencer: LuaInstance) -> bool:
         """nn.Sequencer takes a tensor or a table of steps, and gives the same."""
-        module, (step, *_) = sequencer, sequencer.entries("tableoutput") or [None]
+        step = next(iter(sequencer.entries("tableoutput")), None)
         if isinstance(step, TensorView) and len(step.size) == 1:
             name = self.object_map.label(sequencer)
             raise Refused(f"{name} runs without a batch axis, which cudnn.RNN needs")
+        module = sequencer
         for _ in range(MAX_DEPTH):
             if isinstance(module.get("output"), TensorView) or module.entries("output"):
                 return isinstance(module.get("output"), Table)
@@ -169,17 +173,14 @@ class _Planner:
         )
 
     def _reset_scratch(self, module: LuaInstance) -> None:
-        fields = self.edits.fields
+        fields = self.edits.fields[module.fields]
         for key in INDEX_BUFFERS.get(module.name, ()):
-            if isinstance(view := module.get(key), TensorView) and not view.element.on_gpu:
-                fields[module.fields][key] = None
-        if module.name == "nn.Sqrt":  # only a GPU heeds it
-            fields[module.fields]["eps"] = root_offset(module)
+            if isinstance(module.get(key), TensorView) and not module.is_on_gpu(key):
+                fields[key] = None
+        if module.name == "nn.Sqrt":  # only a GPU adds its eps
+            fields["eps"] = root_offset(module)
         if module.name in LOOKUP_TABLES:
-            keys = ("_input", "_count", "_sorted", "_indices")
-            fields[module.fields].update(
-                {key: TensorView(replace(LONG, on_gpu=True)) for key in keys}
-            )
+            for key in ("_input", "_count", "_sorted", "_indices"):
+                fields[key] = TensorView(replace(LONG, on_gpu=True))
         if module.name == "nn.Recursor":  # its copies of the step would keep the old classes
-            clones = Table.of(module.children()[:1])
-            fields[module.fields].update(sharedClones=clones, nSharedClone=None)
+            fields.update(sharedClones=Table.of(module.children()[:1]), nSharedClone=None)

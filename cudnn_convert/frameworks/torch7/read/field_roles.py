@@ -1,24 +1,21 @@
-"""What users have added to the modules that a rewrite replaces as a whole.
+"""Tells a module's scratch, the fields that its class makes, and those that a user has added.
 
 A Lua object takes any field, so labels and settings are often stored on the model itself.
 """
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from cudnn_convert.frameworks.torch7.file.objects import NODES, LuaInstance
+from cudnn_convert.frameworks.torch7.file.objects import STOCK_PACKAGES, LuaInstance, LuaNode
+from cudnn_convert.frameworks.torch7.read.classes import BATCH_BRNNS, CHAINS, is_module
 from cudnn_convert.frameworks.torch7.read.cpu_cells import is_cpu_cell
 from cudnn_convert.frameworks.torch7.read.cudnn_cells import has_stock_class, is_cudnn_rnn
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap, is_module, is_scratch, key_text
-from cudnn_convert.frameworks.torch7.read.wiring import DEVICE_WRAPPERS, TRANSPARENT
-from cudnn_convert.frameworks.torch7.rewrite.edits import Edits
-from cudnn_convert.frameworks.torch7.rewrite.replacement import factory_for
+from cudnn_convert.frameworks.torch7.read.object_map import key_text
 
-_CONTAINERS = (
-    *("nn.Sequential", "nn.Sequencer", "nn.ConcatTable", "nn.Concat"),
-    *("cudnn.BatchBRNN", "cudnn.BatchBRNNReLU", *TRANSPARENT, *DEVICE_WRAPPERS),
-)
+TRAINED_FIELDS = ("weight", "bias", "weightO")
+_CONTAINERS = (*CHAINS, *BATCH_BRNNS, "nn.Sequencer", "nn.ConcatTable", "nn.Concat")
 _OF_MODULES = "_type output gradInput train modules module dimension size outputSize"
 _OF_CUDNN = """
     weight gradWeight mode bidirectional numDirections numLayers inputSize hiddenSize inputMode
@@ -43,6 +40,37 @@ _OF_DEVICE_WRAPPERS = """
 _STOCK_FIELDS = frozenset(f"{_OF_MODULES} {_OF_CUDNN} {_OF_CELLS} {_OF_DEVICE_WRAPPERS}".split())
 
 
+_SCRATCH_OF_ANY_MODULE = re.compile(r"output|grad[A-Z_].*")
+_SCRATCH = re.compile(
+    r"_.*|grad.*|.*[gG]rad([iI]n|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
+    r"f?input|noise|ones|zero[A-Z].*|save_(mean|std)|(in|out)Shape|flattenedParams|(in|out)putGpu"
+)
+_SCRATCH_OF_CLASSES = {
+    "BatchNormalization": ("centered", "normalized", "std"),
+    "Normalize": ("norm", "normp", "cross"),
+    "SoftSign": ("temp", "tempgrad"),
+    "CopyGrad": ("norm",),
+    "SoftMin": ("mininput",),
+    "Bilinear": ("buff1", "buff2"),
+    "CosineDistance": ("w", "w1", "w22", "w32"),
+    "PairwiseDistance": ("diff", "outExpand"),
+    "CrossMapLRN": ("scale", "paddedRatio", "accumRatio"),
+    "TrimZero": ("temp",),
+    "CMaxTable": ("mask", "maskByteTensor", "maxIdx", "maxVals"),
+    "CMinTable": ("mask", "maskByteTensor", "minIdx", "minVals"),
+}
+"""By the end of the class's name: elsewhere, such a field may be a weight."""
+
+
+def is_scratch(holder: LuaNode, key: object) -> bool:
+    """Whether a module's field of this name only holds what the last call left behind."""
+    name = holder.name if isinstance(holder, LuaInstance) else ""
+    if name and not name.startswith(STOCK_PACKAGES):  # its `noise` or `_scale` may be a weight
+        return isinstance(key, str) and bool(_SCRATCH_OF_ANY_MODULE.fullmatch(key))
+    own = any(key in keys for end, keys in _SCRATCH_OF_CLASSES.items() if name.endswith(end))
+    return own or (isinstance(key, str) and bool(_SCRATCH.fullmatch(key)))
+
+
 def added_fields(module: object) -> dict[Any, Any]:
     """The fields of a recurrent module or a plain container that its class does not make."""
     if not isinstance(module, LuaInstance):
@@ -52,45 +80,22 @@ def added_fields(module: object) -> dict[Any, Any]:
     return {
         key: value
         for key, value in module.fields.items()
-        if key not in _STOCK_FIELDS and not (isinstance(value, NODES) and is_scratch(module, key))
+        if key not in _STOCK_FIELDS and not (isinstance(value, LuaNode) and is_scratch(module, key))
     }
 
 
 def extra_parts(cell: LuaInstance) -> list[str]:
     """Trained tensors and layers that the class whose fields it has would not use."""
-    added = added_fields(cell)
-    gradients = {str(key).lower().replace("_", "") for key in cell.fields}
-    parts = [
-        key
-        for key, value in added.items()
-        if (cell.view(key) and f"grad{str(key).lower().replace('_', '')}" in gradients)
-        or (is_module(value) and not has_stock_class(cell))
-    ]
+
+    def plain(key: object) -> str:
+        return str(key).lower().replace("_", "")
+
+    keys = set(map(plain, cell.fields))
+    parts = []
+    for key, value in added_fields(cell).items():
+        has_gradient = cell.view(key) and f"grad{plain(key)}" in keys
+        if has_gradient or (is_module(value) and not has_stock_class(cell)):
+            parts.append(key)
     if is_cudnn_rnn(cell):
         parts += [key for key in ("modules", "module", "bias") if cell.get(key)]
     return sorted(map(key_text, parts))
-
-
-def fields_to_keep(
-    module: LuaInstance, object_map: ObjectMap, stack_parts: set[Any]
-) -> dict[Any, Any]:
-    """The added fields, without further names for the modules inside a stack."""
-    return {
-        key: value
-        for key, value in added_fields(module).items()
-        if not (
-            is_module(value)
-            and value in stack_parts
-            and module in stack_parts
-            and any(place.node is module for place in object_map.places[value].ancestors())
-        )
-    }
-
-
-def keep_added_fields(edits: Edits, object_map: ObjectMap, stack_parts: set[Any]) -> None:
-    """Puts them on each replacement, where Lua code will look for them."""
-    for old, new in edits.replaced.items():
-        if added := fields_to_keep(old, object_map, stack_parts):
-            if new in object_map.places:  # a module that was unwrapped has fields of its own
-                new = edits.replaced[old] = factory_for(old).sequential(new)
-            new.fields.update(added)

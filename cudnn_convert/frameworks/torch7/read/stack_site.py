@@ -19,7 +19,7 @@ class Torch7Site:
     """Takes one step a call, so that something around it has to loop."""
     sequencer: LuaInstance | None = None
     """The loop, where it is one that also takes a table of steps."""
-    tabular: bool = False
+    takes_table: bool = False
     """Takes only a table of steps."""
     halves: bool = False
     """Gives its two directions as a table, for another module to merge."""
@@ -30,9 +30,9 @@ class Torch7Site:
     initial_h: Tensor | None = None
     """(layers * directions, batch, size)"""
     initial_c: Tensor | None = None
-    left_h: Tensor | None = None
+    last_h: Tensor | None = None
     """Likewise, the state that its last call left. It counts only if the module remembers."""
-    left_c: Tensor | None = None
+    last_c: Tensor | None = None
     dropout: float = 0.0
     """Between layers, in training only."""
 
@@ -48,3 +48,10 @@ def site_of(stack: Stack) -> Torch7Site:
 
 def with_site(stack: Stack, **changes: Any) -> Stack:
     return replace(stack, sites=replace(site_of(stack), **changes))
+
+
+def by_cell(state: Tensor | None) -> list[Tensor]:
+    """One of a site's states as a (batch, size) for each layer and direction."""
+    if state is None:
+        return []
+    return [state.slice(i, i + 1).reshape(*state.shape[1:]) for i in range(state.shape[0])]

@@ -6,18 +6,20 @@ from typing import Any
 
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.read import layers
-from cudnn_convert.frameworks.torch7.read.flow import ModuleFlow
-from cudnn_convert.frameworks.torch7.read.layers import axes_of, kind_of, paddings
-from cudnn_convert.frameworks.torch7.read.paths import ObjectMap
-from cudnn_convert.frameworks.torch7.read.wiring import has_own_code, overwrites_its_input
-from cudnn_convert.frameworks.torch7.rewrite.replacement import (
+from cudnn_convert.frameworks.torch7.read.classes import has_own_code, overwrites_its_input
+from cudnn_convert.frameworks.torch7.read.cudnn_differences import (
     may_overhang,
     may_start_in_padding,
+)
+from cudnn_convert.frameworks.torch7.read.data_flow import DataFlow
+from cudnn_convert.frameworks.torch7.read.layers import axes_of, kind_of, paddings
+from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
+from cudnn_convert.frameworks.torch7.rewrite.change_class import (
     recast,
     recast_batch_norm,
     window_fields,
 )
-from cudnn_convert.frameworks.torch7.write.modules import longs
+from cudnn_convert.frameworks.torch7.write.factory import longs
 
 _LEAST_EPSILON = 1e-5
 """cuDNN rejects a smaller one in batch normalisation."""
@@ -25,7 +27,7 @@ _POINTWISE = ("ReLU", "Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax")
 _GIVING_CONTIGUOUS = ("Linear", *layers.CONVOLUTIONS, *layers.BATCH_NORMS, *layers.POOLINGS)
 
 
-def on_cudnn(module: LuaInstance, flow: ModuleFlow) -> LuaInstance | None:
+def on_cudnn(module: LuaInstance, flow: DataFlow) -> LuaInstance | None:
     """None for a module that stays in nn, which runs on a GPU too."""
     if not module.name.startswith("nn.") or has_own_code(module):
         return None
@@ -56,14 +58,14 @@ def on_cudnn(module: LuaInstance, flow: ModuleFlow) -> LuaInstance | None:
     return None
 
 
-def _window_fields(module: LuaInstance) -> dict[str, Any]:
+def _cudnn_window_fields(module: LuaInstance) -> dict[str, Any]:
     return {**window_fields(module), "iSize": longs(*[0] * (2 + len(axes_of(module))))}
 
 
 def _convolution(module: LuaInstance) -> LuaInstance:
     layers.convolution_of(module)  # refuses fields that do not fit the weights
     name = f"cudnn.{kind_of(module).removesuffix('MM')}"
-    return recast(module, name, groups=1, **_window_fields(module))
+    return recast(module, name, groups=1, **_cudnn_window_fields(module))
 
 
 def _temporal_convolution(module: LuaInstance, padding: int) -> LuaInstance:
@@ -115,4 +117,8 @@ def _pooling(module: LuaInstance) -> LuaInstance | None:
         counts_padding = module.flag("count_include_pad", True) or not any(paddings(module))
         divides = module.flag("divide", "Volumetric" in module.name)
         exact = counts_padding and divides and not may_overhang(module)
-    return recast(module, f"cudnn.{kind_of(module)}", **_window_fields(module)) if exact else None
+    return (
+        recast(module, f"cudnn.{kind_of(module)}", **_cudnn_window_fields(module))
+        if exact
+        else None
+    )

@@ -10,14 +10,8 @@ from typing import Any
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
-from cudnn_convert.frameworks.torch7.read.wiring import (
-    MAX_NESTING,
-    WIRING,
-    WrongInput,
-    as_list,
-    has_own_code,
-    is_inert_dropout,
-)
+from cudnn_convert.frameworks.torch7.read.classes import has_own_code, is_inert_dropout
+from cudnn_convert.frameworks.torch7.read.containers import MAX_NESTING, ROUTES, WrongInput, as_list
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.recogniser import Recogniser
 from cudnn_convert.rnn.cells.terms import Cut, Part, Term
@@ -65,7 +59,7 @@ class _Tracer:
             raise WrongInput("it is far larger than a cell")
         if has_own_code(module):
             raise WrongInput(f"its {module.name} carries Lua code of its own")
-        wire = WIRING.get(module.name)
+        wire = ROUTES.get(module.name)
         y = wire(self.apply, module, x) if wire else self._compute(module, x)
         self.depth -= 1
         return y

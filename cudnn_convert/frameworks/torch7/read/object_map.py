@@ -2,62 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
-from cudnn_convert.frameworks.torch7.file.objects import (
-    NODES,
-    LuaInstance,
-    LuaNode,
-    Table,
-    references,
-)
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, LuaNode, Table, references
+from cudnn_convert.frameworks.torch7.read.classes import GRAPH_CLASSES
 
 _FIRST_KEYS = {"modules": 0, "forwardnodes": 1, "model": 1, "net": 2}
 _ALIASES = {"module", "recurrentModule", "forwardModule", "backwardModule", "fwdSeq", "bwdSeq"}
 """Fields in which a container repeats what it holds under `modules`."""
 _REPLICATING = ("nn.DataParallelTable", "nn.MapTable")
-GRAPH_CLASSES = ("nngraph.Node", "graph.")
-_STOCK_PACKAGES = ("nn.", "cudnn.", "nngraph.")
-_SCRATCH_OF_ANY_MODULE = re.compile(r"output|grad[A-Z_].*")
-_SCRATCH = re.compile(
-    r"_.*|grad.*|.*[gG]rad([iI]n|Out)put.*|.*[bB]uffer\d*|.*_slice|.*[iI]ndices|(table)?outputs?|"
-    r"f?input|noise|ones|zero[A-Z].*|save_(mean|std)|(in|out)Shape|flattenedParams|(in|out)putGpu"
-)
-_SCRATCH_OF_CLASSES = {
-    "BatchNormalization": ("centered", "normalized", "std"),
-    "Normalize": ("norm", "normp", "cross"),
-    "SoftSign": ("temp", "tempgrad"),
-    "CopyGrad": ("norm",),
-    "SoftMin": ("mininput",),
-    "Bilinear": ("buff1", "buff2"),
-    "CosineDistance": ("w", "w1", "w22", "w32"),
-    "PairwiseDistance": ("diff", "outExpand"),
-    "CrossMapLRN": ("scale", "paddedRatio", "accumRatio"),
-    "TrimZero": ("temp",),
-    "CMaxTable": ("mask", "maskByteTensor", "maxIdx", "maxVals"),
-    "CMinTable": ("mask", "maskByteTensor", "minIdx", "minVals"),
-}
-"""By the end of the class's name: elsewhere, such a field may be a weight."""
-
-
-def is_module(node: object) -> bool:
-    if not isinstance(node, LuaInstance) or node.name.startswith(GRAPH_CLASSES):
-        return False
-    return node.name.startswith(_STOCK_PACKAGES) or "output" in node.fields
-
-
-def is_scratch(holder: LuaNode, key: object) -> bool:
-    """Whether a module's field of this name only holds what the last call left behind."""
-    name = holder.name if isinstance(holder, LuaInstance) else ""
-    if name and not name.startswith(_STOCK_PACKAGES):  # its `noise` or `_scale` may be a weight
-        return isinstance(key, str) and bool(_SCRATCH_OF_ANY_MODULE.fullmatch(key))
-    own = any(key in keys for end, keys in _SCRATCH_OF_CLASSES.items() if name.endswith(end))
-    return own or (isinstance(key, str) and bool(_SCRATCH.fullmatch(key)))
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +33,11 @@ class ObjectPlace:
         check_limit(self.depth, 5 * MAX_DEPTH, "the nesting of a module or tensor")
         keys = [key_text(place.key) for place in (self, *self.ancestors()) if place.parent]
         return ".".join(reversed(keys))
+
+    @property
+    def holder(self) -> LuaNode | None:
+        """The node that refers to this one."""
+        return self.parent.node if self.parent else None
 
     def ancestors(self) -> Iterator[ObjectPlace]:
         place = self.parent
@@ -104,7 +66,7 @@ def entries_in_order(table: Table) -> list[tuple[Any, Any]]:
             return _FIRST_KEYS.get(key, 4), key
         return (3, key) if isinstance(key, int | float) else (5, 0)
 
-    return sorted((entry for entry in table.items() if isinstance(entry[1], NODES)), key=rank)
+    return sorted((entry for entry in table.items() if isinstance(entry[1], LuaNode)), key=rank)
 
 
 class ObjectMap:
@@ -116,7 +78,7 @@ class ObjectMap:
         # Graph nodes and copies wait, so that a module is named by its place under `modules`.
         self._graph: deque[ObjectPlace] = deque()
         self._copies: deque[ObjectPlace] = deque()
-        if isinstance(root, NODES):
+        if isinstance(root, LuaNode):
             self._graph.append(ObjectPlace(root, None, None, False))
         while self._graph or self._copies:
             self._descend((self._graph or self._copies).popleft())
@@ -147,9 +109,9 @@ class ObjectMap:
             near = []
             for key, value, hidden in self._neighbours(place):
                 found = ObjectPlace(value, place, key, hidden or place.hidden, place.depth + 1)
-                if isinstance(value, LuaInstance):
-                    is_alias = key in _ALIASES or place.key == "sharedClones"
-                    self.uses[value] += not is_alias
+                is_alias = key in _ALIASES or place.key == "sharedClones"
+                if isinstance(value, LuaInstance) and not is_alias:
+                    self.uses[value] += 1
                 if hidden:
                     self._copies.append(found)
                 elif isinstance(value, LuaInstance) and value.name.startswith(GRAPH_CLASSES):
@@ -159,16 +121,17 @@ class ObjectMap:
             pending += reversed(near)
 
     def _neighbours(self, place: ObjectPlace) -> Iterator[tuple[object, LuaNode, bool]]:
+        """The key of each node that this one refers to, the node, and whether it is hidden."""
         node = place.node
         table = node.fields if isinstance(node, LuaInstance) else node
         if isinstance(table, Table):
-            holder = place.parent and place.parent.node
-            replicas = place.key == "modules" and (
-                isinstance(holder, LuaInstance) and holder.name in _REPLICATING
+            is_replicating = (
+                isinstance(place.holder, LuaInstance) and place.holder.name in _REPLICATING
             )
+            replicas = is_replicating and place.key == "modules"
             for key, value in entries_in_order(table):
                 yield key, value, key == "sharedClones" or (replicas and key != 1)
-            yield from ((None, key, True) for key in table if isinstance(key, NODES))
+            yield from ((None, key, True) for key in table if isinstance(key, LuaNode))
         if not isinstance(node, Table):
             rest = (value for value in references(node) if value is not table)
-            yield from ((None, value, True) for value in rest if isinstance(value, NODES))
+            yield from ((None, value, True) for value in rest if isinstance(value, LuaNode))

@@ -1,14 +1,14 @@
-"""What the two directions of a rewrite have in common."""
+"""Gives a module another class, for a rewrite in either direction."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from cudnn_convert.core.arrays import FLOAT32, is_float
-from cudnn_convert.frameworks.torch7.file.objects import NODES, LuaInstance, Table, TensorView
-from cudnn_convert.frameworks.torch7.read.layers import axes_of, paddings, per_axis, variance_of
-from cudnn_convert.frameworks.torch7.read.paths import is_scratch
-from cudnn_convert.frameworks.torch7.write.modules import Factory
+from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, LuaNode, Table, TensorView
+from cudnn_convert.frameworks.torch7.read.field_roles import is_scratch
+from cudnn_convert.frameworks.torch7.read.layers import axes_of, paddings, variance_of
+from cudnn_convert.frameworks.torch7.write.factory import Factory
 
 _MASKS = ("zeroMask", "_zeroMask", "_maskbyte", "_maskindices")
 INDEX_BUFFERS = {
@@ -22,10 +22,9 @@ INDEX_BUFFERS = {
     ),
 }
 """Scratch whose type depends on the device. A module makes it again when it is missing."""
-LOOKUP_TABLES = ("nn.LookupTable", "nn.LookupTableMaskZero")
 
 _SECOND_VERSION = ("BatchNormalization", "VolumetricMaxPooling")
-"""Of an earlier version, these would change their fields as they load."""
+"""With an earlier version number, these would change their fields as they load."""
 _CUDNN_SETTINGS = {
     *("iSize", "oSize", "nElem", "mode", "algorithm", "fmode", "bdmode", "bwmode", "groups"),
     *("fastest_mode", "workspace_limit", "extraBuffer", "extraBufferSizeInBytes", "ceiling"),
@@ -49,14 +48,14 @@ def recast(module: LuaInstance, name: str, /, *empty: str, **fields: Any) -> Lua
         key: value
         for key, value in module.fields.items()
         if key in ("gradWeight", "gradBias")
-        or not (key in _CUDNN_SETTINGS or (isinstance(value, NODES) and is_scratch(module, key)))
+        or not (key in _CUDNN_SETTINGS or (isinstance(value, LuaNode) and is_scratch(module, key)))
     }
     made = factory_for(module).module(name, *empty).fields
     if "gradInput" not in module.fields:  # how users switch off the first layer's gradient
         del made["gradInput"]
     merged = {**made, **kept, **fields}
     table = Table({key: value for key, value in merged.items() if value is not None})
-    return LuaInstance(name, [table], f"V {1 + name.endswith(_SECOND_VERSION)}")
+    return LuaInstance(name, [table], "V 2" if name.endswith(_SECOND_VERSION) else "V 1")
 
 
 def recast_batch_norm(module: LuaInstance, name: str) -> LuaInstance:
@@ -75,21 +74,3 @@ def window_fields(module: LuaInstance) -> dict[str, Any]:
     if "Pooling" in module.name:
         fields["ceil_mode"] = module.flag("ceil_mode")
     return fields
-
-
-def last_input_size(module: LuaInstance) -> tuple[int, ...]:
-    """Of a cudnn module, with a batch axis; empty if it has not run."""
-    sizes = module.sizes("iSize")
-    return tuple(sizes) if all(sizes) else ()
-
-
-def may_overhang(pooling: LuaInstance) -> bool:
-    """Whether the last window can reach past the padding."""
-    return pooling.flag("ceil_mode") and max(per_axis(pooling, "d", 1, 1)) > 1
-
-
-def may_start_in_padding(pooling: LuaInstance) -> bool:
-    """nn leaves such a last window out, and cudnn keeps it."""
-    pads = paddings(pooling)
-    axes = zip(per_axis(pooling, "k", None, 1), per_axis(pooling, "d", 1, 1), pads, strict=True)
-    return may_overhang(pooling) and any(pads) and any(d + pad > k for k, d, pad in axes)
