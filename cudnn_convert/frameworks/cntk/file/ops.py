@@ -36,6 +36,8 @@ RECURRENT_OPS: dict[str, Cell] = {
     "rnnTanh": "rnn_tanh",
     "rnnReLU": "rnn_relu",
 }
+RECURRENT_OP_NAMES = {cell: op for op, cell in RECURRENT_OPS.items()}
+
 INPUT, PARAMETER, CONSTANT, PLACEHOLDER = 0, 2, 3, 4
 # The numbers of the axes that are not static.
 DYNAMIC_AXIS, ALL_STATIC_AXES, UNKNOWN_AXES, NEW_AXIS, ALL_AXES = (2**31 - n for n in range(1, 6))

@@ -186,12 +186,10 @@ def batch_norm(
     def normalise(batch: Value) -> Value:
         as_it_is = batch.rank == 2 or (spatial and x.rank)
         rows = batch if as_it_is else shaping.regroup(batch, 1, batch.rank)
-        epsilon = float(node.attributes["epsilon"])
-        y = (
-            apply(layer, rows)
-            if layer
-            else rows.op("BatchNormalization", *vectors, epsilon=epsilon)
-        )
+        if layer:
+            y = apply(layer, rows)
+        else:
+            y = rows.op("BatchNormalization", *vectors, epsilon=float(node.attributes["epsilon"]))
         return y if as_it_is else shaping.reshape(y, shaping.sizes(batch))
 
     return x.per_sample(normalise)

@@ -35,12 +35,11 @@ def _readable_names(source: Checkpoint) -> dict[str, str]:
     for stack in source.stacks:
         number(stack.name, stack.cell.partition("_")[0])
     for node in model.graph.nodes:
-        kind = node.scope[-1].kind if node.scope else node.op
         if found := model.layers.get(node):
-            number(found.layer.name, kind if node.scope else type(found.layer).__name__)
+            number(found.layer.name, node.kind if node.scope else type(found.layer).__name__)
             if node.label in uids:
                 names.setdefault(node.label, names.get(found.layer.name, found.layer.name))
-        number(node.label, kind)
+        number(node.label, node.kind)
     for name in model.names.values():
         owner, _, own = name.rpartition(".")
         number(name, "weight")

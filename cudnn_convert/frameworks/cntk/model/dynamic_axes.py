@@ -32,6 +32,7 @@ class CntkValue:
         return self.value.shape[self.dynamic :]
 
     def holding(self, value: Value) -> CntkValue:
+        """Another value with the same dynamic axes and lengths."""
         return replace(self, value=value)
 
     def axis(self, axis: Axis) -> int:
@@ -87,7 +88,7 @@ class CntkValue:
         if last and self.lengths:
             index = shaping.unsqueeze((self.lengths - 1).op("Max", 0), 1)
             return CntkValue(shaping.squeeze(self.steps(index), 1), BATCH)
-        return CntkValue(shaping.select(self.sequence(), 1, -last), BATCH)
+        return CntkValue(shaping.select(self.sequence(), 1, -1 if last else 0), BATCH)
 
     def steps(self, index: Value) -> Value:
         """For each sequence, the steps that its row of a matrix lists."""

@@ -45,14 +45,14 @@ def model_outputs(builder: Builder, graph: CntkGraph) -> list[tuple[str, str]]:
             summands.update(node.inputs)
     named, runnable, kept = [], [], []
     counter = None
-    for port, value in zip(graph.ports, graph.outputs, strict=True):
-        named.append(output := (_output_name(graph, port), value))
+    for uid, value in zip(graph.output_uids, graph.outputs, strict=True):
+        named.append(output := (_output_name(graph, uid), value))
         if value not in totals:
             runnable.append(output)
-            if value not in summands and port != counter:
+            if value not in summands and uid != counter:
                 kept.append(output)
         # After a total, a trainer lists its first operand, by which it counts samples.
-        function = graph.function_of(port) if value in totals else None
+        function = graph.function_of(uid) if value in totals else None
         counter = function and function["inputs"][0]
     # A trainer that was given no model has only the loss of each sample to show.
     kept = kept or runnable or named
@@ -69,23 +69,24 @@ def _is_criterion(node: CntkNode) -> bool:
     return any(axis.number == ALL_AXES for axis in reduced_axes(node))
 
 
-def _output_name(graph: CntkGraph, port: str) -> str:
-    function = graph.function_of(port) or graph.variables[port]
-    return str(function.get("name") or graph.aliases.get(graph.resolve(port)) or port)
+def _output_name(graph: CntkGraph, uid: str) -> str:
+    function = graph.function_of(uid) or graph.variables[uid]
+    return str(function.get("name") or graph.aliases.get(graph.resolve(uid)) or uid)
 
 
 def arguments(graph: CntkGraph, needed: Container[str]) -> Iterator[str]:
     """The inputs in the order of Python's `model.arguments`."""
     seen: set[str] = set()
     # An input that is also an output comes first.
-    pending = sorted(graph.ports, key=lambda port: bool(graph.function_of(port)))[::-1]
+    pending = sorted(graph.output_uids, key=lambda uid: bool(graph.function_of(uid)))[::-1]
     while pending:
         if (uid := pending.pop()) in seen:
             continue
         seen.add(uid)
         if function := graph.function_of(uid):
-            swapped = op_of(function) in ("Times", "TransposeTimes")
-            pending += operands(function)[:: 1 if swapped else -1]
+            # Python lists the operands of a product in the reverse of the file's order.
+            is_product = op_of(function) in ("Times", "TransposeTimes")
+            pending += operands(function) if is_product else reversed(operands(function))
         elif uid in needed and graph.weight(uid) is None:
             yield uid
 
@@ -107,7 +108,9 @@ def add_input(builder: Builder, graph: CntkGraph, uid: str) -> CntkValue:
         dynamic = SEQUENCE if given_time or (recurrent and not is_start) else BATCH
     time = "time" if times in ([], ["defaultDynamicAxis"]) else times[0]
     dims = [*["batch", time][:dynamic], *(size if size > 0 else None for size in shape[::-1])]
-    return CntkValue(builder.input(name, None if shape == _UNKNOWN_RANK else dims), min(dynamic, 2))
+    return CntkValue(
+        builder.input(name, None if shape == _UNKNOWN_RANK else dims), min(dynamic, SEQUENCE)
+    )
 
 
 def _shape_taken(builder: Builder, graph: CntkGraph, value: str) -> tuple[int, ...] | None:

@@ -25,25 +25,25 @@ def final(state: str) -> str:
 
 
 def stack_inputs(stack: Stack) -> list[str]:
-    sites = site_of(stack)
-    return [sites.x, *(v for layer in sites.layers for cell in layer for v in cell.initial)]
+    site = site_of(stack)
+    return [site.x, *(value for cell in site.cells for value in cell.initial)]
 
 
 def stack_outputs(stack: Stack) -> list[str]:
-    """The output, its halves, and the final states by cell: the order of `lower_stack`."""
-    sites = site_of(stack)
-    has_halves = sites.layers and stack.shape.bidirectional
-    halves = [cell.states[0] for cell in sites.layers[-1]] if has_halves else []
-    states = (state for layer in sites.layers for cell in layer for state in cell.states)
-    return [sites.last.output, *halves, *map(final, states)]
+    """The output, its halves, and the final states by cell: the order of `convert_stack`."""
+    site = site_of(stack)
+    has_halves = site.layers and stack.shape.bidirectional
+    halves = [cell.states[0] for cell in site.layers[-1]] if has_halves else []
+    states = (state for cell in site.cells for state in cell.states)
+    return [site.last.output, *halves, *map(final, states)]
 
 
 def convert_stack(
     builder: Builder, stack: Stack, items: Mapping[str, CntkValue], is_zero: Callable[[str], bool]
 ) -> list[CntkValue]:
-    sites, size = site_of(stack), stack.shape.state_size
-    cells = [cell for layer in sites.layers for cell in layer]
-    rows = _Rows(x := items[sites.x].widened(1))
+    site, size = site_of(stack), stack.shape.state_size
+    cells = site.cells
+    rows = _Rows(x := items[site.x].widened(1))
     starts = [
         [
             None if is_zero(value) else rows.of(start_state(items[value], cell.stack.go_backwards))
@@ -133,9 +133,8 @@ class CntkLoop:
         def step(before: list[Value], now: list[Value]) -> tuple[list[Value], list[Value]]:
             keys = [*(delay.output for delay in self.delays), *scanned]
             given = zip(keys, [*before, *now], strict=False)
-            inner = ChainMap(
-                {k: CntkValue(shaping.unsqueeze(v, 1), SEQUENCE) for k, v in given}, items
-            )
+            steps = {key: CntkValue(shaping.unsqueeze(v, 1), SEQUENCE) for key, v in given}
+            inner = ChainMap(steps, items)
             for node in self._in_order():
                 self.convert_node(node, inner)
             after = [shaping.squeeze(inner[delay.inputs[0]].value, 1) for delay in self.delays]
@@ -153,9 +152,7 @@ class CntkLoop:
         body = self._members.difference(self.delays)
 
         def upstream(node: CntkNode) -> list[CntkNode]:
-            return [
-                other for other in map(self.graph.producer, node.inputs) if other in body if other
-            ]
+            return [other for other in self.graph.upstream(node) if other in body]
 
         groups = list(strong_components([n for n in self.nodes if n in body], upstream))
         if any(map(self.graph.is_loop, groups)):
@@ -169,6 +166,5 @@ class CntkLoop:
         stored = self.graph.stored_shapes
         shape = stored.get(delay.inputs[0], stored.get(delay.output))
         value = _per_sequence(start, start.rank if shape is None else len(shape))
-        return shaping.expand(
-            value, [batch, *(shaping.sizes(value)[1:] if shape is None else shape)]
-        )
+        sizes = shaping.sizes(value)[1:] if shape is None else shape
+        return shaping.expand(value, [batch, *sizes])

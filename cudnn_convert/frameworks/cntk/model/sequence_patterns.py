@@ -1,4 +1,7 @@
-"""Recognises `sequence.slice`, which CNTK builds by gathering the steps that a mask marks."""
+"""Recognises `sequence.first`, `last` and `slice`.
+
+CNTK builds each of them from several nodes, which gather the steps that a mask marks.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,20 @@ def where_of(graph: CntkGraph, node: CntkNode) -> CntkNode | None:
             return None
         node = above
     return node if node.op == "Where" else None
+
+
+def edge_step(graph: CntkGraph, constants: Constants, where: CntkNode) -> bool | None:
+    """True if it marks only the last step, and False if only the first."""
+    delay = graph.producer(where.inputs[0])
+    if not delay or delay.op not in DELAYS or not drops_time(where):
+        return None
+    # Zeros are delayed by one step, and a one comes in at the edge.
+    zeros = graph.producer(delay.inputs[0])
+    if not zeros or zeros.op != "ReconcileDynamicAxis" or constants.number(zeros.inputs[0]) != 0:
+        return None
+    if constants.number(delay.inputs[1]) != 1 or delay.attributes["offset"] != 1:
+        return None
+    return delay.op == "FutureValue"
 
 
 def time_slice(graph: CntkGraph, constants: Constants, where: CntkNode) -> slice | None:

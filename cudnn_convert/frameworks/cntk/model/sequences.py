@@ -11,10 +11,9 @@ from cudnn_convert.frameworks.cntk.model.dynamic_axes import (
     STATIC,
     CntkValue,
     aligned,
-    spread,
 )
 from cudnn_convert.frameworks.cntk.read.graph import CntkNode, drops_time
-from cudnn_convert.frameworks.cntk.read.slides import per_axis
+from cudnn_convert.frameworks.cntk.read.window_axes import per_axis
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported
 
@@ -40,10 +39,6 @@ def delay(node: CntkNode, x: CntkValue, initial: CntkValue) -> CntkValue:
     if backwards and x.lengths:  # each sequence has an end of its own
         moved = x.live(value.rank, offset).op("Where", moved, start.value)
     return x.holding(moved)
-
-
-def reconcile(node: CntkNode, x: CntkValue, like: CntkValue) -> CntkValue:
-    return spread(x, like)
 
 
 def where(node: CntkNode, condition: CntkValue) -> CntkValue:
@@ -122,7 +117,3 @@ def unpack_batch(node: CntkNode, x: CntkValue) -> CntkValue:
     if x.dynamic != BATCH:
         raise ShapeError(f"its input {x.value} is no batch of tensors")
     return CntkValue(x.value, STATIC)
-
-
-def to_batch(node: CntkNode, x: CntkValue) -> CntkValue:
-    return CntkValue(x.value, BATCH)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from cudnn_convert.frameworks.cntk.model import arithmetic, reshaping, sequences, windows
 from cudnn_convert.frameworks.cntk.model.arithmetic import elementwise, is_zero, native, over_sample
-from cudnn_convert.frameworks.cntk.model.dynamic_axes import CntkValue
+from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, CntkValue, spread
 from cudnn_convert.graph import functional
+
+Converter: TypeAlias = Callable[..., CntkValue | list[CntkValue]]
+"""Takes the node and the values of its inputs."""
 
 _SAME_NAME = """
     Sigmoid Tanh Exp Floor Abs Pow Equal Less Greater
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Atanh
 """
 
-TABLE: dict[str, Callable[..., CntkValue | list[CntkValue]]] = {
+TABLE: dict[str, Converter] = {
     **{op: native(op) for op in _SAME_NAME.split()},
     "Pass": lambda node, x: x,
     "Dropout": arithmetic.dropout,
@@ -59,7 +63,7 @@ TABLE: dict[str, Callable[..., CntkValue | list[CntkValue]]] = {
     "Pad": reshaping.pad,
     "PastValue": sequences.delay,
     "FutureValue": sequences.delay,
-    "ReconcileDynamicAxis": sequences.reconcile,
+    "ReconcileDynamicAxis": lambda node, x, like: spread(x, like),
     "Where": sequences.where,
     "PackedIndex": lambda node, x, index: index,
     "GatherPacked": sequences.gather_steps,
@@ -69,5 +73,5 @@ TABLE: dict[str, Callable[..., CntkValue | list[CntkValue]]] = {
     "ToSequenceLike": sequences.to_sequence_like,
     "ConvolutionSequenceShape": sequences.convolved_lengths,
     "UnpackBatch": sequences.unpack_batch,
-    "ToBatch": sequences.to_batch,
+    "ToBatch": lambda node, x: CntkValue(x.value, BATCH),
 }

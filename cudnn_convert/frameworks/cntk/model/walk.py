@@ -13,7 +13,7 @@ from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS
-from cudnn_convert.frameworks.cntk.model import ports, sequences, weighted
+from cudnn_convert.frameworks.cntk.model import inputs_outputs, layer_calls, sequences
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import STATIC, CntkValue
 from cudnn_convert.frameworks.cntk.model.recurrences import (
     CntkLoop,
@@ -22,9 +22,9 @@ from cudnn_convert.frameworks.cntk.model.recurrences import (
     stack_inputs,
     stack_outputs,
 )
-from cudnn_convert.frameworks.cntk.model.table import TABLE
-from cudnn_convert.frameworks.cntk.model.time_slices import time_slice, where_of
-from cudnn_convert.frameworks.cntk.read.graph import CntkNode, drops_time, output_of
+from cudnn_convert.frameworks.cntk.model.sequence_patterns import edge_step, time_slice, where_of
+from cudnn_convert.frameworks.cntk.model.table import TABLE, Converter
+from cudnn_convert.frameworks.cntk.read.graph import CntkNode
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel
 from cudnn_convert.frameworks.cntk.read.stacks import site_of
 from cudnn_convert.graph.nodes import Value
@@ -64,7 +64,7 @@ class GraphConverter:
         for stack in builder.source.stacks:
             run = partial(self._stack, stack)
             self._add(_Unit(stack.name, stack.cell, stack_inputs(stack), stack_outputs(stack), run))
-            for cell in (cell for layer in site_of(stack).layers for cell in layer):
+            for cell in site_of(stack).cells:
                 self.directions |= dict.fromkeys(cell.states, cell.stack.go_backwards)
         for group in self.graph.groups:
             self._add(self._loop(group) if self.graph.is_loop(group) else self._node(group[0]))
@@ -75,11 +75,10 @@ class GraphConverter:
 
     def run(self) -> None:
         builder, graph = self.builder, self.graph
-        outputs = ports.model_outputs(builder, graph)
+        outputs = inputs_outputs.model_outputs(builder, graph)
         groups = list(strong_components(self._makers([v for _, v in outputs]), self._upstream))
-        items = {
-            uid: ports.add_input(builder, graph, uid) for uid in ports.arguments(graph, self.needed)
-        }
+        arguments = inputs_outputs.arguments(graph, self.needed)
+        items = {uid: inputs_outputs.add_input(builder, graph, uid) for uid in arguments}
         for uid in graph.variables:
             if uid in self.needed and (tensor := graph.weight(uid)):
                 items[uid] = CntkValue(self._weight(uid, tensor).cast(builder.dtype), STATIC)
@@ -105,16 +104,14 @@ class GraphConverter:
         with self.builder.scope(stack.name, is_trained):
             return convert_stack(self.builder, stack, items, self.model.constants.is_zero)
 
-    def _function(
-        self, node: CntkNode
-    ) -> tuple[Callable[..., CntkValue | list[CntkValue]] | None, list[str]]:
+    def _function(self, node: CntkNode) -> tuple[Converter | None, list[str]]:
         """What converts a node, and the values that it takes."""
         found, inputs = self.model.layers.get(node), list(node.inputs)
         if node in self.biased:
             return TABLE["Pass"], [self.biased[node].output]
         if found and found.plus not in self.biased:
             found = replace(found, plus=None)
-        return partial(weighted.call_layer, found) if found else TABLE.get(node.op), inputs
+        return partial(layer_calls.call_layer, found) if found else TABLE.get(node.op), inputs
 
     def _output(self, name: str, item: CntkValue) -> Value:
         if item.lengths:
@@ -143,32 +140,27 @@ class GraphConverter:
 
     def _node(self, node: CntkNode) -> _Unit:
         function, inputs = self._function(node)
-        if (last := self._edge_taken(node)) is not None:
+        graph, constants = self.graph, self.model.constants
+        where = where_of(graph, node)
+        if where and (last := edge_step(graph, constants, where)) is not None:
             if self.directions.get(inputs[0]) == (not last):
                 function, inputs = TABLE["Pass"], [final(inputs[0])]
             else:
                 function, inputs = (lambda node, x: x.edge(last)), inputs[:1]
-        elif steps := self._steps_taken(node):
+        elif where and (steps := time_slice(graph, constants, where)):
             function = partial(sequences.slice_steps, steps)
         elif ids := self._looked_up(node):
-            function, inputs = (
-                partial(weighted.look_up, self.model.layers.get(node)),
-                [inputs[0], ids],
-            )
+            function = partial(layer_calls.look_up, self.model.layers.get(node))
+            inputs = [inputs[0], ids]
         return self._unit(node, function, inputs)
 
-    def _unit(
-        self,
-        node: CntkNode,
-        function: Callable[..., CntkValue | list[CntkValue]] | None,
-        inputs: list[str],
-    ) -> _Unit:
-        kind = f"{node.op} in {node.scope[-1].kind}" if node.scope else node.op
+    def _unit(self, node: CntkNode, function: Converter | None, inputs: list[str]) -> _Unit:
+        kind = f"{node.op} in {node.kind}" if node.scope else node.op
         run = function and (lambda items: function(node, *(items[value] for value in inputs)))
-        return _Unit(node.label, kind, inputs, self.graph.ports_of(node.uid), run)
+        return _Unit(node.label, kind, inputs, self.graph.outputs_of[node.uid], run)
 
     def _loop(self, nodes: list[CntkNode]) -> _Unit:
-        made = [output_of(node.uid) for node in nodes]
+        made = [node.output for node in nodes]
         inputs = dict.fromkeys(value for node in nodes for value in node.inputs)
         loop = CntkLoop(self.graph, nodes, self._convert_inside)
 
@@ -184,24 +176,6 @@ class GraphConverter:
 
     def _convert_inside(self, node: CntkNode, items: _Values) -> None:
         self._convert(self._unit(node, *self._function(node)), items)
-
-    def _edge_taken(self, node: CntkNode) -> bool | None:
-        """True for `sequence.last` and False for `sequence.first`, which are five nodes each."""
-        where = where_of(self.graph, node)
-        if not where or not (delay := self.graph.producer(where.inputs[0])):
-            return None
-        if delay.op not in DELAYS or not drops_time(where):
-            return None
-        zeros, number = self.graph.producer(delay.inputs[0]), self.model.constants.number
-        is_flag = zeros and zeros.op == "ReconcileDynamicAxis" and number(zeros.inputs[0]) == 0
-        if not is_flag or (number(delay.inputs[1]), delay.attributes["offset"]) != (1, 1):
-            return None
-        return delay.op == "FutureValue"
-
-    def _steps_taken(self, node: CntkNode) -> slice | None:
-        """For `sequence.slice`."""
-        where = where_of(self.graph, node)
-        return time_slice(self.graph, self.model.constants, where) if where else None
 
     def _looked_up(self, node: CntkNode) -> str | None:
         """The ids, if a node multiplies their one-hot vectors by a matrix."""

@@ -45,7 +45,7 @@ def match_loop(graph: CntkGraph, constants: Constants, loop: list[CntkNode]) -> 
     kinds = {(node.op, len(node.inputs), node.attributes.get("offset")) for node in delays}
     if len(delays) > 2 or kinds not in [{(op, 2, 1)} for op in DELAYS]:
         return None
-    translator = _Translator(graph, constants, set(loop))
+    translator = _LoopTerms(graph, constants, set(loop))
     recogniser = Recogniser(translator.term)
     for ordered in itertools.permutations(delays):
         previous = tuple(delay.output for delay in ordered)
@@ -64,10 +64,9 @@ def match_loop(graph: CntkGraph, constants: Constants, loop: list[CntkNode]) -> 
             stack = Stack.build("", equations.cell, [[weights]])
             top = graph.producer(states[0])
             blocks = [block for block in top.scope if block not in ordered[0].scope] if top else []
+            backwards = delays[0].op == "FutureValue"
             return CellLoop(
-                replace(
-                    stack, variant=equations.variant, go_backwards=delays[0].op == "FutureValue"
-                ),
+                replace(stack, variant=equations.variant, go_backwards=backwards),
                 step.x,
                 states,
                 tuple(delay.inputs[1] for delay in ordered),
@@ -79,7 +78,7 @@ def match_loop(graph: CntkGraph, constants: Constants, loop: list[CntkNode]) -> 
 
 
 @dataclass
-class _Translator:
+class _LoopTerms:
     graph: CntkGraph
     constants: Constants
     loop: set[CntkNode]
@@ -147,9 +146,9 @@ class _Translator:
         return self.constants.number(value) if tensor and tensor.ndim < 2 else None
 
     def _number_and_other(self, node: CntkNode) -> tuple[float, str] | None:
-        for constant, other in itertools.permutations(
-            node.inputs if len(node.inputs) == 2 else (), 2
-        ):
+        if len(node.inputs) != 2:
+            return None
+        for constant, other in itertools.permutations(node.inputs):
             if (number := self._number(constant)) is not None:
                 return number, self.bare(other)
         return None

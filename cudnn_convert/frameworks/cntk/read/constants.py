@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from cudnn_convert.containers.limits import check_expansion
 from cudnn_convert.core.arrays import FLOAT64, Array, cast, common_dtype, is_float
+from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
 from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis, Record
@@ -94,18 +95,13 @@ class Constants:
         tensor = self.get(value)
         return tensor is not None and not tensor.load().any()
 
-    def behind(self, values: Sequence[str]) -> set[CntkNode]:
-        """The nodes that compute those of these values that are static."""
-        found: set[CntkNode] = set()
-        pending = [value for value in values if value in self._steps]
-        while pending:
-            if (node := self._graph.producer(pending.pop())) and node not in found:
-                found.add(node)
-                pending += node.inputs
-        return found
+    def behind(self, value: str) -> list[CntkNode]:
+        """The nodes that compute a constant value."""
+        node = self._graph.producer(value)
+        return dependency_order([node], self._graph.upstream) if node and self.get(value) else []
 
 
-def elementwise(op: str, *inputs: Tensor) -> Tensor:
+def _elementwise(op: str, *inputs: Tensor) -> Tensor:
     """Computed in float64 and rounded once."""
     dtype = common_dtype([tensor.dtype for tensor in inputs])
 
@@ -122,7 +118,7 @@ def _compute(node: CntkNode, inputs: list[Tensor]) -> Tensor | None:
     if not all(is_float(tensor.dtype) for tensor in inputs):
         return None
     if node.op in _ELEMENTWISE and len(inputs) == _ELEMENTWISE[node.op][1]:
-        return elementwise(node.op, *inputs)
+        return _elementwise(node.op, *inputs)
     if node.op in IDENTITIES:
         return first
     if node.op == "Cast" and is_float(dtype := DTYPES[attributes["newDataType"]]):

@@ -1,4 +1,4 @@
-"""Reads a pickled RnnArgs, without running the pickle."""
+"""Reads crosstalk's pickled RnnArgs, one bidirectional LSTM layer, without running the pickle."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from cudnn_convert.containers.binary import map_file
 from cudnn_convert.containers.unpickle import Instance, as_array, load_pickle
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.frameworks.cntk.file.crosstalk import CLASS, FIELDS
 from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
 from cudnn_convert.rnn.stack import Stack
 
+MODULE, CLASS = "cntk.contrib.crosstalk", "RnnArgs"
+FIELDS = ("fw_W", "fw_H", "fw_b", "bw_W", "bw_H", "bw_b")
 LAYOUT = Layout(lstm_gates="igfo", matrices="columns", biases="sum")
 """TensorFlow's forget bias is already part of the stored bias."""
 

@@ -30,6 +30,11 @@ def output_of(uid: str, index: int = 0) -> str:
     return f"{uid}_Output_{index}"
 
 
+def producer_uid(value: str) -> str:
+    """The reverse of `output_of`."""
+    return value.rpartition("_Output_")[0]
+
+
 def op_of(function: Record) -> str:
     if "op" not in function:
         return f"the user function {function.get('name') or function['uid']}"
@@ -71,6 +76,11 @@ class CntkNode:
         return output_of(self.uid)
 
     @property
+    def kind(self) -> str:
+        """That of the innermost Block around it, or else its operation."""
+        return self.scope[-1].kind if self.scope else self.op
+
+    @property
     def label(self) -> str:
         """The nearest name, for messages."""
         names = (self.name, *(block.name for block in reversed(self.scope)))
@@ -93,26 +103,25 @@ class CntkGraph:
         self.document = document
         self.variables = _by_uid(document["inputs"])
         self.functions = _by_uid(document["primitive_functions"])
-        self._trained = {
-            uid
-            for uid, variable in self.variables.items()
-            if variable["kind"] == PARAMETER and variable.get("needs_gradient", True)
-        }
-        self._ports: dict[str, list[str]] = {}
-        self._forwards: dict[str, str] = {}
+        self.has_parameters = any(v["kind"] == PARAMETER for v in self.variables.values())
+        self.outputs_of: dict[str, list[str]] = {}
+        """By a function's uid, the uids of its outputs."""
+        self._stands_for: dict[str, str] = {}
+        """What the output of an alias or a Block, or the argument of a Block, passes on."""
         self._link()
         self.scopes = self._find_scopes()
         """The Blocks around each function, Blocks and aliases included."""
         for uid in self.scopes:
             self._bind_arguments(self.functions[uid])
-        self.ports = self._ports[document["root"]]
-        self.outputs = [self.resolve(port) for port in self.ports]
+        self.output_uids = self.outputs_of[document["root"]]
+        self.outputs = [self.resolve(uid) for uid in self.output_uids]
+        """The values that those uids stand for."""
         self.aliases: dict[str, str] = {}
         """The name that an alias gives a value."""
         self._nodes: dict[str, CntkNode] = {}
         for uid in self.scopes:
             self._add(self.functions[uid])
-        self.groups = list(strong_components(self._producers(self.outputs), self._upstream))
+        self.groups = list(strong_components(self._producers(self.outputs), self.upstream))
         """In the order of the data flow: single nodes, and the nodes of each loop together."""
         self.nodes = [node for group in self.groups for node in group]
         self.users: defaultdict[str, list[CntkNode]] = defaultdict(list)
@@ -127,15 +136,15 @@ class CntkGraph:
         """In NumPy's order. An output has one only if some placeholder stands for it."""
 
     def producer(self, value: str) -> CntkNode | None:
-        return self._nodes.get(value.rpartition("_Output_")[0])
+        return self._nodes.get(producer_uid(value))
 
-    def ports_of(self, uid: str) -> list[str]:
-        """The uids of a function's outputs."""
-        return self._ports[uid]
+    def upstream(self, node: CntkNode) -> Iterator[CntkNode]:
+        """The nodes that give this one its inputs."""
+        return self._producers(node.inputs)
 
     def function_of(self, uid: str) -> Record | None:
         """The function whose output has this uid, without seeing through anything."""
-        return self.functions.get(uid.rpartition("_Output_")[0])
+        return self.functions.get(producer_uid(uid))
 
     def weight(self, value: str) -> Tensor | None:
         """The values of a parameter or a constant."""
@@ -144,11 +153,13 @@ class CntkGraph:
         return tensor if variable.get("kind") in (PARAMETER, CONSTANT) else None
 
     def is_trained(self, value: str) -> bool:
-        """A model that was frozen as a whole, for deployment, does not say what should stay so."""
-        if self._trained:
-            return value in self._trained
-        weight = self.weight(value)
-        return weight is not None and weight.size > 1
+        """`clone("freeze")` makes every parameter a constant, so that a file without parameters no
+        longer shows which weights were trained. There, all but single numbers count as trained.
+        """
+        if not self.has_parameters:
+            return (weight := self.weight(value)) is not None and weight.size > 1
+        variable = self.variables.get(value, {})
+        return bool(variable.get("kind") == PARAMETER and variable.get("needs_gradient", True))
 
     def is_loop(self, group: list[CntkNode]) -> bool:
         return len(group) > 1 or group[0].output in group[0].inputs
@@ -163,7 +174,8 @@ class CntkGraph:
         }
         for node in self.nodes:
             is_gather = node.op in ("PackedIndex", "GatherPacked")  # these have their index's axes
-            kept = found.issuperset(node.inputs[is_gather:]) and node.op != "ToSequence"
+            sources = node.inputs[1:] if is_gather else node.inputs
+            kept = found.issuperset(sources) and node.op != "ToSequence"
             if kept or node.op == "UnpackSequence" or (node.op == "Where" and drops_time(node)):
                 found.add(node.output)
         return found
@@ -171,12 +183,12 @@ class CntkGraph:
     def resolve(self, uid: str) -> str:
         """The value that a uid stands for."""
         path: list[str] = []
-        while uid in self._forwards:
+        while uid in self._stands_for:
             path.append(uid)
-            uid = self._forwards[uid]
-            if len(path) > len(self._forwards):
+            uid = self._stands_for[uid]
+            if len(path) > len(self._stands_for):
                 raise _damaged(f"{uid} stands for itself")
-        self._forwards.update(dict.fromkeys(path, uid))
+        self._stands_for.update(dict.fromkeys(path, uid))
         if uid not in self.variables and self.function_of(uid) is None:
             raise _damaged(f"it uses {uid}, which it does not hold")
         return uid
@@ -189,24 +201,24 @@ class CntkGraph:
             if stored != (variable["kind"] in (PARAMETER, CONSTANT)):
                 raise _damaged(f"the values of {uid} are missing or misplaced")
         for uid, function in self.functions.items():
-            op, ports = op_of(function), [output_of(uid)]
+            op, outputs = op_of(function), [output_of(uid)]
             if op == "Combine":
-                ports = function["inputs"]
+                outputs = function["inputs"]
             elif op == "NoOp":
-                self._forwards[ports[0]] = function["inputs"][0]
+                self._stands_for[outputs[0]] = function["inputs"][0]
             elif op == "Block":
-                inner = self._ports.get(function[BLOCK_BODY]["root"])
+                inner = self.outputs_of.get(function[BLOCK_BODY]["root"])
                 if inner is None:
                     raise _damaged(f"the body of {uid} is missing")
-                ports = [output_of(uid, index) for index in range(len(inner))]
-                self._forwards.update(zip(ports, inner, strict=True))
-                check_limit(len(self._forwards), MAX_OBJECTS, "the number of Block outputs")
+                outputs = [output_of(uid, index) for index in range(len(inner))]
+                self._stands_for.update(zip(outputs, inner, strict=True))
+                check_limit(len(self._stands_for), MAX_OBJECTS, "the number of Block outputs")
             elif op == "TopK" or (
                 op == "UnpackSequence"
                 and not function["attributes"].get("sequenceUnpackSuppressMaskOutput")
             ):
-                ports.append(output_of(uid, 1))
-            self._ports[uid] = ports
+                outputs.append(output_of(uid, 1))
+            self.outputs_of[uid] = outputs
         if self.document["root"] not in self.functions:
             raise _damaged("its root is missing")
 
@@ -215,15 +227,14 @@ class CntkGraph:
             return
         for key, value in zip(function[BLOCK_KEYS], function[BLOCK_VALUES], strict=True):
             is_placeholder = self.variables.get(key, {}).get("kind") == PLACEHOLDER
-            if not is_placeholder or self.function_of(key) or key in self._forwards:
+            if not is_placeholder or self.function_of(key) or key in self._stands_for:
                 raise _damaged(f"{key} cannot be an argument of {function['uid']}")
-            self._forwards[key] = value
+            self._stands_for[key] = value
 
     def _find_scopes(self) -> dict[str, tuple[Block, ...]]:
         scopes: dict[str, tuple[Block, ...]] = {}
-        pending: list[tuple[Record, tuple[Block, ...]]] = [
-            (self.functions[self.document["root"]], ())
-        ]
+        root = self.functions[self.document["root"]]
+        pending: list[tuple[Record, tuple[Block, ...]]] = [(root, ())]
         while pending:
             function, scope = pending.pop()
             if function["uid"] in scopes:
@@ -252,16 +263,13 @@ class CntkGraph:
             elif self.function_of(value):
                 raise _damaged(f"it uses {value}, which no function puts out")
 
-    def _upstream(self, node: CntkNode) -> Iterator[CntkNode]:
-        return self._producers(node.inputs)
-
 
 def _by_uid(records: list[Record]) -> dict[str, Record]:
     found: dict[str, Record] = {}
     for record in records:
         if found.setdefault(_text(record["uid"]), record) is not record:
             raise _damaged(f"it holds {record['uid']} twice")
-        _name(record)
+        _name(record)  # checks that it is text
     return found
 
 

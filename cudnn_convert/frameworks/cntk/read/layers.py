@@ -12,15 +12,8 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.cntk.file.ops import DELAYS, SUM_OVER_TIME
 from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
-from cudnn_convert.frameworks.cntk.read.slides import Slide, slides_of
-from cudnn_convert.graph.layers import (
-    BatchNorm,
-    Conv,
-    ConvTranspose,
-    Embedding,
-    Layer,
-    Linear,
-)
+from cudnn_convert.frameworks.cntk.read.window_axes import WindowAxis, window_axes
+from cudnn_convert.graph.layers import BatchNorm, Conv, ConvTranspose, Embedding, Layer, Linear
 from cudnn_convert.graph.nodes import ShapeError
 
 
@@ -65,11 +58,11 @@ def _free_name(node: CntkNode, source: str, taken: set[str]) -> str:
     return unique_name(f"{name}_{node.uid}", taken) if name in taken else name
 
 
+@dataclass
 class _LayerFinder:
-    def __init__(
-        self, graph: CntkGraph, names: Container[str], in_stacks: Container[CntkNode]
-    ) -> None:
-        self.graph, self.names, self.in_stacks = graph, names, in_stacks
+    graph: CntkGraph
+    names: Container[str]
+    in_stacks: Container[CntkNode]
 
     def find(self, node: CntkNode) -> FoundLayer | None:
         finders: dict[str, Callable[[CntkNode], FoundLayer | None]] = {
@@ -99,7 +92,7 @@ class _LayerFinder:
     def _along_time(self, node: CntkNode) -> tuple[CntkNode, bool]:
         """A convolution layer's last node before its bias, and whether delays pad its input."""
         last = node
-        if node.scope and node.scope[-1].kind == "Convolution":
+        if node.scope and node.kind == "Convolution":
             for op in ("GatherPacked", "TransposeAxes", "ToSequence"):
                 last = next((user for user in self.graph.users[last.output] if user.op == op), last)
         window = self.graph.producer(node.inputs[1])
@@ -117,8 +110,7 @@ class _LayerFinder:
         matrix = weight.reshape(weight.size // outputs, outputs)
         added, producer = self._bias(node, weight.shape[-rank:]), self.graph.producer(x)
         one_hot = producer.op == "OneHot" if producer else self.graph.variables[x].get("is_sparse")
-        kind = node.scope[-1].kind if node.scope else ""
-        if kind == "Embedding" or (one_hot and not added and kind != "Dense"):
+        if node.kind == "Embedding" or (one_hot and not added and node.kind != "Dense"):
             return FoundLayer(Embedding(matrix), (uid,))
         if added and (bias := self._tensor(added)):
             layer = Linear(matrix.transpose(), bias.reshape(outputs))
@@ -144,23 +136,23 @@ class _LayerFinder:
         if shape and (len(shape), shape[0]) != (rank + 1, depth):
             return None  # its kernel slides along the channels too, or has no axis of outputs
         try:
-            slides = slides_of(node, weight.shape[2:])
+            axes = window_axes(node, weight.shape[2:])
         except ShapeError:
             return None
         last, delayed = self._along_time(node)
         by_channel = self._bias(last, (outputs, *[1] * rank))
         added = by_channel or self._bias(last, (outputs, *[1] * (rank - 1)))
-        bias, pads = self._tensor(added), _padding(node, slides, delayed)
+        bias, pads = self._tensor(added), _padding(node, axes, delayed)
         layer = (ConvTranspose if transposed else Conv)(
             weight,
             bias and bias.reshape(outputs),
-            strides=[slide.stride for slide in slides],
+            strides=[axis.stride for axis in axes],
             pads=pads or (),
-            dilations=[slide.dilation for slide in slides],
+            dilations=[axis.dilation for axis in axes],
             groups=groups,
             unknown=frozenset({"pads"} if pads is None else ()),
         )
-        if isinstance(layer, Conv) and _is_uneven_same(layer, slides):
+        if isinstance(layer, Conv) and _is_uneven_same(layer, axes):
             layer = replace(layer, pads="same")
         plus = self._plus(node) if by_channel and last is node else None
         return FoundLayer(layer, (uid, added) if added else (uid,), plus)
@@ -172,9 +164,8 @@ class _LayerFinder:
         scale, offset, mean, variance = parts
         rank = len(self.graph.stored_shapes.get(node.inputs[0], ()))
         axes = min(3, max(1, rank - 1)) if node.attributes["spatial"] else 1
-        layer = BatchNorm(
-            scale, offset, mean, variance, node.attributes["epsilon"], spatial_axes=axes
-        )
+        epsilon = node.attributes["epsilon"]
+        layer = BatchNorm(scale, offset, mean, variance, epsilon, spatial_axes=axes)
         # The momentum is 1 - exp(-samples in a batch / this), and a file has no batch size.
         time_constant = node.attributes.get("normalizationTimeConstant")
         if time_constant in (0, math.inf):
@@ -183,21 +174,21 @@ class _LayerFinder:
         return FoundLayer(layer, tuple(uid for uid in node.inputs[1:] if uid in self.names))
 
 
-def _padding(node: CntkNode, slides: list[Slide], delayed: bool) -> list[tuple[int, int]] | None:
+def _padding(node: CntkNode, axes: list[WindowAxis], delayed: bool) -> list[tuple[int, int]] | None:
     """(before, after) by axis; None if that depends on the size of the input."""
     if max(node.attributes.get("outputShape") or [0]) > 0:
         return None
     if delayed:
-        if slides[0].stride > 1 or slides[0].span % 2 == 0:
+        if axes[0].stride > 1 or axes[0].span % 2 == 0:
             return None
-        slides = [replace(slides[0], automatic=True), *slides[1:]]
+        axes = [replace(axes[0], automatic=True), *axes[1:]]
     length = 1 if node.attributes.get("transpose") else None
-    pads = [pair for slide in slides if (pair := slide.pads(length))]
-    return pads if len(pads) == len(slides) else None
+    pads = [pair for axis in axes if (pair := axis.pads(length))]
+    return pads if len(pads) == len(axes) else None
 
 
-def _is_uneven_same(layer: Conv, slides: list[Slide]) -> bool:
+def _is_uneven_same(layer: Conv, axes: list[WindowAxis]) -> bool:
     """Whether its padding is torch.nn's "same", and no number can say that."""
-    same = [((slide.span - 1) // 2, slide.span // 2) for slide in slides]
+    same = [((axis.span - 1) // 2, axis.span // 2) for axis in axes]
     is_uneven = any(before != after for before, after in same)
     return is_uneven and set(layer.strides) == {1} and layer.pads == same

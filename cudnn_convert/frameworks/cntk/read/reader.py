@@ -9,11 +9,10 @@ from pathlib import Path
 from cudnn_convert.checkpoint.checkpoint import Checkpoint, ParsedFile
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.binary import map_file
-from cudnn_convert.core.arrays import FLOAT16, FLOAT32, DType
+from cudnn_convert.core.arrays import FLOAT16, DType
 from cudnn_convert.errors import Refused, UnreadableSource
-from cudnn_convert.frameworks.cntk import LEGACY_MAGIC, SPLIT_MAGIC
+from cudnn_convert.frameworks.cntk import SPLIT_MAGIC, V1_MAGIC
 from cudnn_convert.frameworks.cntk.file.decode import decode
-from cudnn_convert.frameworks.cntk.file.legacy import read_legacy
 from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
 from cudnn_convert.frameworks.cntk.file.schema import DTYPE_CODES, Record
 from cudnn_convert.frameworks.cntk.read.constants import Constants
@@ -44,10 +43,10 @@ class CntkModel(ParsedFile):
 
 def read(path: Path, facts: Facts) -> Checkpoint:
     data = map_file(path)
-    if data[: len(LEGACY_MAGIC)] == LEGACY_MAGIC:
-        checkpoint = Checkpoint(path, form="v1 model")
-        read_legacy(checkpoint, data)
-        return checkpoint
+    if data[: len(V1_MAGIC)] == V1_MAGIC:
+        from cudnn_convert.frameworks.cntk.read.v1_model import read_v1_model
+
+        return read_v1_model(path, data)
     document = decode(data, str(path))
     _require_model(document, path)
     return read_document(path, document, split=data[:4] == SPLIT_MAGIC)
@@ -74,13 +73,13 @@ def _other_computation(
 ) -> list[str]:
     """The layers and operations outside the stacks, and outputs from the inside of one."""
     found = [
-        f"{node.label} ({node.scope[-1].kind if node.scope else node.op})"
+        f"{node.label} ({node.kind})"
         for node in graph.nodes
         if node not in in_stacks and node.op not in IDENTITIES
     ]
     for stack in stacks:
-        sites = site_of(stack)
-        inner = {node.output for node in sites.nodes} - {sites.last.output}
+        site = site_of(stack)
+        inner = {node.output for node in site.nodes} - {site.last.output}
         passed_on = (n.inputs[0] for n in graph.nodes if n.op in IDENTITIES and n not in in_stacks)
         if not inner.isdisjoint([*graph.outputs, *passed_on]):
             found.append(f"{stack.name} (an output of its cell state, or of one direction)")
@@ -88,15 +87,16 @@ def _other_computation(
 
 
 def without_cpu_kernel(graph: CntkGraph, dtype: DType | None = None) -> list[str]:
-    """Other nodes that CNTK runs only through cuDNN, as they are or with every float replaced."""
+    """The nodes besides stacks that CNTK runs only through cuDNN. `dtype` is that of --dtype."""
     has_half = any(v.get("data_type") == DTYPE_CODES[FLOAT16] for v in graph.variables.values())
     all_half = has_half and all(node.op != "Cast" for node in graph.nodes)
     found = []
     for node in (node for node in graph.nodes if node.op in ("Convolution", "Pooling")):
         kernel = graph.weight(node.inputs[0])
+        is_half = kernel.dtype == FLOAT16 if kernel else all_half
         if max(node.attributes.get("dilation") or [1]) > 1:
             found.append(f"{node.label} (dilated convolution)")
-        elif (dtype or (kernel.dtype if kernel else FLOAT16 if all_half else FLOAT32)) == FLOAT16:
+        elif is_half if dtype is None else dtype == FLOAT16:
             found.append(f"{node.label} (float16 {node.op.lower()})")
     return found
 

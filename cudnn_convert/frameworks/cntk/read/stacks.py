@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers.limits import check_limit
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
@@ -35,6 +34,10 @@ class CntkSite:
     layers: tuple[tuple[CellLoop, ...], ...] = ()
     """Empty for an OptimizedRNNStack."""
 
+    @property
+    def cells(self) -> list[CellLoop]:
+        return [cell for layer in self.layers for cell in layer]
+
 
 def site_of(stack: Stack) -> CntkSite:
     assert isinstance(stack.sites, CntkSite)
@@ -43,7 +46,8 @@ def site_of(stack: Stack) -> CntkSite:
 
 def cell_name(stack: Stack, layer: int, direction: int) -> str:
     """As CNTK's own converter names cells, and as the reader groups them."""
-    return f"{stack.name}_{('fw', 'bw')[direction] * stack.shape.bidirectional}{layer}"
+    way = ("fw", "bw")[direction] if stack.shape.bidirectional else ""
+    return f"{stack.name}_{way}{layer}"
 
 
 def unpack_node(name: str, weights: Tensor, shape: Shape) -> Stack:
@@ -67,8 +71,7 @@ class StackFinder:
         self.checkpoint, self.graph, self.constants = checkpoint, graph, constants
         self.broken_stacks: list[str] = []
         """Why a node makes no stack. Unlike an unknown loop, no conversion can keep it."""
-        self._names: set[str] = set()
-        self._repeats: defaultdict[str, int] = defaultdict(int)
+        self._names = UniqueNames()
         self._unpacked: dict[tuple[Tensor, Shape], Stack] = {}
         self._outputs = set(graph.outputs)
 
@@ -85,9 +88,8 @@ class StackFinder:
         for node in self.graph.nodes:
             if node.op == STACK_OP:
                 x, weights = node.inputs
-                found[node.output] = CntkSite(
-                    x, node, frozenset({node, *self.constants.behind([weights])})
-                )
+                nodes = frozenset({node, *self.constants.behind(weights)})
+                found[node.output] = CntkSite(x, node, nodes)
             elif halves := self._bidirectional(node, cells):
                 for half in halves:
                     found.pop(half.states[0], None)
@@ -113,7 +115,7 @@ class StackFinder:
             ops = listed(sorted({member.op for member in loop}), 8)
             self.checkpoint.refusals.append(
                 f"the recurrence through {node.label} is no LSTM, GRU or plain RNN (its loop holds "
-                f"{ops}); only a whole model, CNTK, ONNX or PyTorch source, can keep it"
+                f"{ops}), so only the whole model converts: write .cntk, .onnx or .py"
             )
 
     def _bidirectional(self, node: CntkNode, cells: dict[str, CellLoop]) -> tuple[CellLoop, ...]:
@@ -159,15 +161,10 @@ class StackFinder:
         )
 
     def _name(self, *candidates: str | None) -> str:
-        wanted = next(filter(None, candidates))
-        count = self._repeats[wanted]
-        name = unique_name(f"{wanted}_{count}" if count else wanted, self._names)
-        self._repeats[wanted] += 1
-        self._names.add(name)
-        return name
+        return self._names.claim(next(filter(None, candidates)))
 
-    def _optimized(self, sites: CntkSite) -> Stack:
-        node, attributes = sites.last, sites.last.attributes
+    def _optimized(self, site: CntkSite) -> Stack:
+        node, attributes = site.last, site.last.attributes
         name = self._name(node.name, self.graph.aliases.get(node.output), node.uid)
         self.checkpoint.gpu_only.append(name)
         weights = self.constants.get(node.inputs[1])
@@ -175,10 +172,10 @@ class StackFinder:
             raise Refused(f"{name} takes weights that are computed at run time")
         if attributes["recurrentOp"] not in RECURRENT_OPS:
             raise Refused(f"{name} has the unknown cell {attributes['recurrentOp']!r}")
-        if sites.nodes != {node}:
+        if site.nodes != {node}:
             message = "its weights are computed from other tensors, and stored as the result"
             self.checkpoint.notes.append(Note("merged", name, message))
-        dims = self.graph.stored_shapes.get(sites.x, (0,))
+        dims = self.graph.stored_shapes.get(site.x, (0,))
         if len(dims) > 1:
             raise Refused(f"{name} takes an input of shape {dims}, where CNTK needs a vector")
         shape = Shape(
@@ -190,10 +187,10 @@ class StackFinder:
         )
         stack = unpack_node(name, weights, shape)
         stack = self._unpacked.setdefault((weights, stack.shape), stack)
-        return replace(stack, name=name, sites=sites)
+        return replace(stack, name=name, sites=site)
 
     def _plain(self, chain: list[CntkSite]) -> Stack:
-        layers = tuple(sites.layers[0] for sites in chain)
+        layers = tuple(site.layers[0] for site in chain)
         first, last = layers[0][0], chain[-1].last
         outer = [self.graph.aliases.get(last.output), last.name]
         own = [first.block.name if first.block else "", self.graph.aliases.get(first.states[0])]
@@ -211,7 +208,7 @@ class StackFinder:
             message = "starts from a state that is not zero, which the weights alone do not hold"
             self.checkpoint.export_notes.append(Note("surroundings", name, message))
         weights = [[cell.weights for cell in layer] for layer in layers]
-        nodes = frozenset(node for sites in chain for node in sites.nodes)
+        nodes = frozenset(node for site in chain for node in site.nodes)
         return replace(
             Stack.build(name, first.stack.cell, weights),
             go_backwards=first.stack.go_backwards,
@@ -221,9 +218,9 @@ class StackFinder:
         )
 
 
-def outer_scope(sites: CntkSite) -> tuple[Block, ...]:
+def outer_scope(site: CntkSite) -> tuple[Block, ...]:
     """The Blocks that hold all of a plain stack."""
-    scopes = [sites.last.scope, *(node.scope for node in sites.nodes if node.op in DELAYS)]
+    scopes = [site.last.scope, *(node.scope for node in site.nodes if node.op in DELAYS)]
     depth = sum(len(set(blocks)) == 1 for blocks in zip(*scopes, strict=False))
     return scopes[0][:depth]
 

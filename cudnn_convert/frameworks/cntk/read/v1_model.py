@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.containers.binary import Cursor
@@ -18,11 +19,10 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.frameworks.cntk import TO_V2
 from cudnn_convert.frameworks.cntk.file.ops import RECURRENT_OPS
 from cudnn_convert.frameworks.cntk.read.stacks import unpack_node
 from cudnn_convert.rnn.stack import Cell, Shape, Stack
-
-TO_V2 = "python -c \"import cntk; cntk.load_model('OLD').save('NEW')\" turns it into a v2 model"
 
 _CELLS: dict[str, Cell] = {
     **RECURRENT_OPS,
@@ -73,10 +73,10 @@ class _Stream(Cursor):
         return UnreadableSource(f"{self.what} is cut off or damaged at offset {self.position:,}")
 
 
-def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
-    stream = _Stream(data, str(checkpoint.path))
+def read_v1_model(path: Path, data: memoryview) -> Checkpoint:
+    checkpoint, stream = Checkpoint(path, form="v1 model"), _Stream(data, str(path))
     if data[-8:] != _text("ECN"):
-        raise UnreadableSource(f"{checkpoint.path} is a CNTK v1 model that is cut off")
+        raise UnreadableSource(f"{path} is a CNTK v1 model that is cut off")
     stream.expect("BCN", "BVersion")
     version = stream.integer("Q")
     stream.expect("EVersion")
@@ -120,6 +120,7 @@ def read_legacy(checkpoint: Checkpoint, data: memoryview) -> None:
             name = _plain(node)
             checkpoint.tensors[node if name in checkpoint.tensors else name] = tensor
     checkpoint.notes.append(Note("hint", "", f"of a v1 model only the weights are read; {TO_V2}"))
+    return checkpoint
 
 
 def _read_nodes(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.frameworks.cntk.file.ops import CONSTANT, DELAYS
 from cudnn_convert.frameworks.cntk.read.constants import Constants
 from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
@@ -33,12 +33,11 @@ def name_weights(
         path += [block.name or block.uid for block in scope[-1:]]
         wanted[uid] = ".".join([*path, own]) if own else uid
     counts = Counter(wanted.values())
-    names: dict[str, str] = {}
-    taken: set[str] = set()
-    for uid, name in wanted.items():
-        names[uid] = unique_name(name if counts[name] == 1 else _with_uid(name, uid), taken)
-        taken.add(names[uid])
-    return names
+    names = UniqueNames()
+    return {
+        uid: names.claim(name if counts[name] == 1 else _with_uid(name, uid))
+        for uid, name in wanted.items()
+    }
 
 
 def _with_uid(name: str, uid: str) -> str:

@@ -9,13 +9,14 @@ from cudnn_convert.graph.nodes import ShapeError
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """How a window moves along one axis."""
 
     size: int
     stride: int
     dilation: int
     automatic: bool
+    """Whether CNTK chooses the padding. If not, `lower` and `upper` give it."""
     lower: int
     upper: int
 
@@ -36,16 +37,16 @@ class Slide:
         return (length + sum(self.pads(length) or ()) - self.span) // self.stride + 1
 
 
-def slides_of(node: CntkNode, window: tuple[int | None, ...] | list[int]) -> list[Slide]:
+def window_axes(node: CntkNode, window: tuple[int | None, ...] | list[int]) -> list[WindowAxis]:
     defaults = {"strides": 1, "dilation": 1, "autoPadding": 0, "lowerPad": 0, "upperPad": 0}
     settings = (per_axis(node.attributes.get(k) or [v], len(window)) for k, v in defaults.items())
-    slides = [
-        Slide(size or 0, stride, dilation, bool(automatic), lower, upper)
+    axes = [
+        WindowAxis(size or 0, stride, dilation, bool(automatic), lower, upper)
         for size, stride, dilation, automatic, lower, upper in zip(window, *settings, strict=True)
     ]
-    if any(min(slide.size, slide.stride, slide.dilation) < 1 for slide in slides):
+    if any(min(axis.size, axis.stride, axis.dilation) < 1 for axis in axes):
         raise ShapeError("its window has a size or a stride that is not stated")
-    return slides
+    return axes
 
 
 def per_axis(values: list[int] | tuple[int, ...], rank: int) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, DType, is_float
+from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.frameworks.cntk.file.schema import DTYPE_CODES, DTYPES, Record
 from cudnn_convert.frameworks.cntk.read.graph import (
     BLOCK_BODY,
@@ -13,6 +14,7 @@ from cudnn_convert.frameworks.cntk.read.graph import (
     CntkGraph,
     op_of,
     operands,
+    producer_uid,
 )
 
 
@@ -26,28 +28,25 @@ def pruned(document: Record, variables: Iterable[Record], functions: Iterable[Re
         if op_of(function) == "Block"
         for key, value in zip(function[BLOCK_KEYS], function[BLOCK_VALUES], strict=True)
     }
-    used: set[str] = set()
-    pending = [document["root"]]
-    while pending:
-        if (uid := pending.pop()) in used:
-            continue
-        used.add(uid)
+
+    def needs(uid: str) -> list[str]:
         if function := known.get(uid):
-            is_block = op_of(function) == "Block"
-            pending += [function[BLOCK_BODY]["root"]] if is_block else function["inputs"]
-        elif (producer := uid.rpartition("_Output_")[0]) in known:
-            pending.append(producer)
-        elif uid in arguments:
-            pending.append(arguments[uid])
+            return (
+                [function[BLOCK_BODY]["root"]] if op_of(function) == "Block" else function["inputs"]
+            )
+        if producer_uid(uid) in known:
+            return [producer_uid(uid)]
+        return [arguments[uid]] if uid in arguments else []
+
+    used = set(dependency_order([document["root"]], needs))
     kept = {uid: function for uid, function in known.items() if uid in used}
     for uid, function in kept.items():
         if op_of(function) == "Block":
             keys = [key for key in function[BLOCK_KEYS] if key in used]
             values = [arguments[key] for key in keys]
             weights = _weights_in(function[BLOCK_BODY]["root"], kept, stored)
-            inputs = list(
-                dict.fromkeys([*(u for u in function["inputs"] if u in weights), *weights])
-            )
+            in_old_order = [uid for uid in function["inputs"] if uid in weights]
+            inputs = dict.fromkeys([*in_old_order, *weights])
             changed = {"inputs": [*inputs, *values], BLOCK_KEYS: keys, BLOCK_VALUES: values}
             kept[uid] = function | changed
     return document | {
@@ -62,7 +61,7 @@ def _weights_in(root: str, functions: Record, variables: Record) -> dict[str, No
     seen, pending = {root}, [root]
     while pending:
         for uid in functions[pending.pop()]["inputs"]:
-            producer = uid.rpartition("_Output_")[0]
+            producer = producer_uid(uid)
             if "value" in variables.get(uid, ()):
                 found[uid] = None
             elif producer in functions and producer not in seen:

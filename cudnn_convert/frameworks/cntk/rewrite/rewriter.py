@@ -5,17 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.frameworks.cntk.rewrite.structure import check_structure
-
-__all__ = ["check_structure", "rewrite"]
-
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.export import Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UsageError, reading
+from cudnn_convert.frameworks.cntk import TO_V2
 from cudnn_convert.frameworks.cntk.file.encode import encode
-from cudnn_convert.frameworks.cntk.file.legacy import TO_V2
 from cudnn_convert.frameworks.cntk.file.ops import (
     CONSTANT,
     DELAYS,
@@ -28,6 +24,7 @@ from cudnn_convert.frameworks.cntk.read.graph import CUSTOM_ATTRIBUTES, custom_a
 from cudnn_convert.frameworks.cntk.read.reader import CntkModel, read_document, without_cpu_kernel
 from cudnn_convert.frameworks.cntk.read.stacks import outer_scope, site_of
 from cudnn_convert.frameworks.cntk.rewrite.editing import nearest_uid, pruned, retyped
+from cudnn_convert.frameworks.cntk.rewrite.structure import check_structure as check_structure
 from cudnn_convert.frameworks.cntk.write.emit import Emitter
 from cudnn_convert.frameworks.cntk.write.writer import FLOATS, bias_notes, placed
 from cudnn_convert.rnn.stack import Stack
@@ -52,7 +49,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         )
     changing = [stack for stack in source.stacks if stack.layout != options.layout]
     with reading(source.path):
-        document = _Edit(model, options).document(changing)
+        document = _DocumentEditor(model, options).document(changing)
     encode(document, destination, split=model.split)
 
     written = Written([placed(stack, options) for stack in source.stacks])
@@ -69,9 +66,8 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         after = {stack.name: stack for stack in read_document(destination, document).stacks}
         for index, stack in enumerate(source.stacks):
             if stack.layout == options.layout:
-                written.stacks[index] = replace(
-                    written.stacks[index], expected=after.get(stack.name)
-                )
+                expected = after.get(stack.name)
+                written.stacks[index] = replace(written.stacks[index], expected=expected)
     return written
 
 
@@ -88,7 +84,7 @@ def _notes(source: Checkpoint, changing: list[Stack], options: Options) -> list[
     return notes
 
 
-class _Edit:
+class _DocumentEditor:
     def __init__(self, model: CntkModel, options: Options) -> None:
         self.model, self.graph = model, model.graph
         self.variables, self.functions = retyped(model.graph, options.dtype)
@@ -117,15 +113,15 @@ class _Edit:
         return PARAMETER if PARAMETER in kinds else CONSTANT
 
     def _to_gemm(self, stack: Stack) -> str:
-        sites = site_of(stack)
-        node, source = sites.last, self.variables.get(sites.x)
-        if sites.x in self.timeless:
+        site = site_of(stack)
+        node, source = site.last, self.variables.get(site.x)
+        if site.x in self.timeless:
             raise Refused(
                 f"{stack.name} takes an input without a sequence axis, on which CNTK runs no "
                 "recurrence; --stacks-only writes the stack with a sequence as its input"
             )
-        if source and min(source["shape"], default=1) < 0 and not self.graph.producer(sites.x):
-            self.variables[sites.x] = source | {"shape": Dims([stack.shape.input_size])}
+        if source and min(source["shape"], default=1) < 0 and not self.graph.producer(site.x):
+            self.variables[site.x] = source | {"shape": Dims([stack.shape.input_size])}
         x = self.functions[node.uid]["inputs"][0]
         y = self.emitter.recurrences(stack, x, self._kind(stack))
         # With the node's uid and name, every user, Block and placeholder stays valid.
@@ -133,47 +129,46 @@ class _Edit:
         return node.uid
 
     def _to_cudnn(self, stack: Stack) -> str:
-        sites, graph, emitter = site_of(stack), self.graph, self.emitter
-        cells = [cell for layer in sites.layers for cell in layer]
+        site, graph, emitter = site_of(stack), self.graph, self.emitter
+        cells = site.cells
         if not all(self.model.constants.is_zero(value) for cell in cells for value in cell.initial):
             raise _inexpressible(stack, "starts from a state that is not zero")
-        if any(len(graph.stored_shapes.get(v, (1,))) != 1 for v in (sites.x, *cells[0].states)):
+        if any(len(graph.stored_shapes.get(v, (1,))) != 1 for v in (site.x, *cells[0].states)):
             raise _inexpressible(stack, "takes an input that is not a vector")
         old = self.functions[_outermost(stack)]
-        uid, x = old["uid"], nearest_uid(graph, old, sites.x)
-        if x is None or graph.resolve(output_of(uid)) != sites.last.output:
+        uid, x = old["uid"], nearest_uid(graph, old, site.x)
+        if x is None or graph.resolve(output_of(uid)) != site.last.output:
             raise _inexpressible(stack, "shares a Block with other layers")
         producer = graph.function_of(x)
-        if (
-            producer
-            and x not in self.variables
-            and self.positions[producer["uid"]] > self.positions[uid]
-        ):
+        comes_later = producer and self.positions[producer["uid"]] > self.positions[uid]
+        if comes_later and x not in self.variables:  # the loader needs a placeholder for it
             emitter.variable(PLACEHOLDER, stack.dtype, [stack.shape.input_size], uid=x)
         # find_by_name wants each name once, and a Splice may have one that is worth keeping.
-        name = "" if graph.aliases.get(sites.last.output) == stack.name else stack.name
-        if sites.last.name in ("", stack.name):
-            emitter.optimized(stack, x, self._kind(stack), uid=uid, name=name or sites.last.name)
+        name = "" if graph.aliases.get(site.last.output) == stack.name else stack.name
+        if site.last.name in ("", stack.name):
+            emitter.optimized(stack, x, self._kind(stack), uid=uid, name=name or site.last.name)
         else:
             y = emitter.optimized(stack, x, self._kind(stack), name=stack.name)
-            emitter.function("NoOp", y, uid=uid, name=sites.last.name)
+            emitter.function("NoOp", y, uid=uid, name=site.last.name)
         return str(uid)
 
     def _refuse_leftovers(self, document: Record, stacks: list[Stack]) -> None:
         """An OptimizedRNNStack has one output, so nothing else of a loop may be in use."""
         functions = document["primitive_functions"]
-        used = {uid for f in functions for uid in (f["uid"], *f["inputs"])} | set(self.graph.ports)
+        used = {uid for f in functions for uid in (f["uid"], *f["inputs"])} | set(
+            self.graph.output_uids
+        )
         for stack in stacks:
             delays = {node.uid for node in site_of(stack).nodes if node.op in DELAYS}
-            if not used.isdisjoint({*delays, *self.graph.ports_of(_outermost(stack))[1:]}):
+            if not used.isdisjoint({*delays, *self.graph.outputs_of[_outermost(stack)][1:]}):
                 raise _inexpressible(stack, "has its cell state or one direction used elsewhere")
 
 
 def _outermost(stack: Stack) -> str:
     """The function that puts out a plain stack's output, in the scope that holds all of it."""
-    sites = site_of(stack)
-    inner = sites.last.scope[len(outer_scope(sites)) :]
-    return inner[0].uid if inner else sites.last.uid
+    site = site_of(stack)
+    inner = site.last.scope[len(outer_scope(site)) :]
+    return inner[0].uid if inner else site.last.uid
 
 
 def _inexpressible(stack: Stack, what: str) -> Refused:

@@ -1,4 +1,4 @@
-"""Holds a rewritten model to its source, node by node."""
+"""Compares a rewritten model with its source, node by node."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from cudnn_convert.frameworks.cntk.rewrite.editing import retyped
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
-    assert isinstance(source.document, CntkModel) and isinstance(output.document, CntkModel)
-    before, after = source.document.graph, output.document.graph
+    model = source.parsed(CntkModel)
+    before, after = model.graph, output.parsed(CntkModel).graph
     found = {stack.name: stack for stack in output.stacks}
     replaced = []
     for stack in source.stacks:
@@ -58,7 +58,7 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
             _require(expected and present and not node and not copy, was)
             assert expected and present
             # Named weights are compared as tensors, and an input may have been given its size.
-            skipped = {"value": None} if was in source.document.names else {}
+            skipped = {"value": None} if was in model.names else {}
             if was in resized and min(expected["shape"], default=1) < 0:
                 skipped["shape"] = None
             _require(_same(expected | skipped, present | skipped), expected.get("name") or was)

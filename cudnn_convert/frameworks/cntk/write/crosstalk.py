@@ -8,12 +8,12 @@ from typing import IO
 
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, as_bytes
+from cudnn_convert.core.arrays import as_bytes
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.cntk.file.crosstalk import CLASS, MODULE
-from cudnn_convert.frameworks.cntk.read.crosstalk import LAYOUT, watched_name
+from cudnn_convert.frameworks.cntk.read.crosstalk import CLASS, LAYOUT, MODULE, watched_name
+from cudnn_convert.frameworks.cntk.write.writer import FLOATS, bias_notes
 from cudnn_convert.rnn.layout import apply_layout
 from cudnn_convert.rnn.packed import describe
 
@@ -21,7 +21,7 @@ _PROTOCOL = 3
 
 
 def write(export: Export, destination: Path, options: Options) -> Written:
-    stack, *others = export.limited_to((FLOAT16, FLOAT32, FLOAT64), "crosstalk", options).stacks
+    stack, *others = export.limited_to(FLOATS, "crosstalk", options).stacks
     if others:
         names = listed([other.name for other in export.stacks])
         raise Refused(
@@ -49,9 +49,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
 
     name = watched_name(destination)
     usage = f"RnnAttr(True, 'lstm', {shape.input_size}, {shape.hidden_size}, forget_bias=0)"
-    written = Written([Placed(name, usage, (name,))])
-    if any(weights.br for _, _, weights in stack.cells()):
-        written.notes.append(Note("merged", stack.name, "its two biases are summed"))
+    written = Written([Placed(name, usage, (name,))], notes=bias_notes(stack))
     if name == destination.stem or destination.suffix != ".pkl":
         message = "crosstalk loads only files that are called PASS_NAME.pkl, such as 0_birnn.pkl"
         written.notes.append(Note("caution", "", message))
@@ -60,7 +58,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
 
 def _write_array(file: IO[bytes], tensor: Tensor) -> None:
     """By hand: NumPy 2 pickles name `numpy._core`, which CNTK's NumPy cannot import."""
-    if tensor.nbytes >> 32:
+    if tensor.nbytes >= 2**32:
         raise Refused("a crosstalk pickle cannot hold an array of 4 GB")
     dtype = tensor.dtype.newbyteorder("<")
     for piece in (

@@ -16,7 +16,7 @@ from cudnn_convert.frameworks.cntk.file.ops import (
     OP_CODES,
     PARAMETER,
     PLACEHOLDER,
-    RECURRENT_OPS,
+    RECURRENT_OP_NAMES,
     STACK_OP,
     UNKNOWN_AXES,
 )
@@ -38,7 +38,7 @@ _FIRST_AXIS = Axis(0, "staticAxisIdx=0", True)
 # The loader infers these. The default axes would break a model that has an axis of its own.
 _UNKNOWN_AXES = (Axis(UNKNOWN_AXES, "UnknownAxes", False),)
 _ACTIVATION_OPS = {name: op for op, name in ACTIVATIONS.items()}
-_OTHER_ACTIVATIONS = ("linear", "softplus", "hard_sigmoid")
+_WRITTEN_ACTIVATIONS = {*_ACTIVATION_OPS, "linear", "softplus", "hard_sigmoid"}
 
 
 def composite(uid: str, root: str) -> Record:
@@ -130,17 +130,14 @@ class Emitter:
             hiddenSize=shape.hidden_size,
             numLayers=shape.num_layers,
             bidirectional=shape.bidirectional,
-            recurrentOp=next(op for op, cell in RECURRENT_OPS.items() if cell == stack.cell),
+            recurrentOp=RECURRENT_OP_NAMES[stack.cell],
         )
 
     def recurrences(self, stack: Stack, x: str, kind: int) -> str:
-        """What `CellLoop` of `cntk.layers` makes, for each layer and direction."""
-        variant = stack.variant
-        used = {variant.activation or "tanh", variant.recurrent_activation}
-        unknown = [
-            f"the activation {n}" for n in sorted(used - {*_ACTIVATION_OPS, *_OTHER_ACTIVATIONS})
-        ]
-        if unknown := [*unknown, *variant.opaque]:
+        """What `Recurrence` of `cntk.layers` makes, for each layer and direction."""
+        used = {stack.activation, stack.variant.recurrent_activation}
+        unknown = [f"the activation {name}" for name in sorted(used - _WRITTEN_ACTIVATIONS)]
+        if unknown := [*unknown, *stack.variant.opaque]:
             raise Refused(f"{stack.name} has {' and '.join(unknown)}, which is not written to CNTK")
         for layer, cells in enumerate(stack.layers):
             halves = [self._recurrence(stack, layer, way, x, kind) for way in range(len(cells))]
@@ -166,7 +163,7 @@ class Emitter:
             self.variable(PLACEHOLDER, dtype, [size])
             for size in (*sizes, shape.layer_input_size(layer))
         ]
-        step = _Step(self, stack, self._shared[key])
+        step = _CellBody(self, stack, self._shared[key])
         label = step.emit(*inner)
         body = composite(self.uid("CompositeFunction"), self.functions[-1]["uid"])
         name = cell_name(stack, layer, direction)
@@ -193,16 +190,13 @@ def _parameters(stack: Stack, weights: CellWeights) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in found.items() if tensor}
 
 
-class _Step:
+class _CellBody:
     """The body of one cell's Block. Its root is the last function emitted."""
 
     def __init__(self, emitter: Emitter, stack: Stack, parameters: dict[str, str]) -> None:
         self.emitter, self.stack, self.parameters = emitter, stack, parameters
         self.op = emitter.function
         self.used = list(parameters.values())
-        self.activation = stack.variant.activation or (
-            "relu" if stack.cell == "rnn_relu" else "tanh"
-        )
 
     def emit(self, *arguments: str) -> str:
         """Takes the previous states and then x; returns the kind of the Block."""
@@ -213,7 +207,7 @@ class _Step:
         total = self.op("Plus", driven, self._times("H", states[0]))
         if self.stack.cell == "lstm":
             return self._lstm(total, states[1])
-        self._apply(self.activation, total)
+        self._apply(self.stack.activation, total)
         return "RNNStep"
 
     def _lstm(self, total: str, previous: str) -> str:
@@ -223,12 +217,12 @@ class _Step:
                 value = self.op("Plus", value, self.op("ElementTimes", peephole, state))
             return self._gate(value)
 
-        candidate = self._apply(self.activation, self._slice(total, "g"))
+        candidate = self._apply(self.stack.activation, self._slice(total, "g"))
         kept = self.op("ElementTimes", gate("f", previous), previous)
         c = self.op("Plus", kept, self.op("ElementTimes", gate("i", previous), candidate))
         if (clip := self.stack.variant.cell_clip) is not None:
             c = self.op("Clip", c, self._number(-clip), self._number(clip))
-        h = self.op("ElementTimes", gate("o", c), self._apply(self.activation, c))
+        h = self.op("ElementTimes", gate("o", c), self._apply(self.stack.activation, c))
         self.op("Combine", self._times("P", h) if "P" in self.parameters else h, c)
         return "LSTM"
 
@@ -244,7 +238,7 @@ class _Step:
             gated = self._times("H1", self.op("ElementTimes", previous, reset))
         else:
             gated = self.op("ElementTimes", reset, self._slice(recurrent, "n"))
-        new = self._apply(self.activation, self.op("Plus", self._slice(driven, "n"), gated))
+        new = self._apply(self.stack.activation, self.op("Plus", self._slice(driven, "n"), gated))
         self.op("Plus", new, self.op("ElementTimes", update, self.op("Minus", previous, new)))
         return "GRU" if before else "GRUResetAfter"  # GRU means CNTK's own cell
 

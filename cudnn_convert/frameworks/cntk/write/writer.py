@@ -12,7 +12,12 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, cast
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.cntk.file.encode import encode
-from cudnn_convert.frameworks.cntk.file.ops import DYNAMIC_AXIS, INPUT, PARAMETER, RECURRENT_OPS
+from cudnn_convert.frameworks.cntk.file.ops import (
+    DYNAMIC_AXIS,
+    INPUT,
+    PARAMETER,
+    RECURRENT_OP_NAMES,
+)
 from cudnn_convert.frameworks.cntk.file.schema import Axis
 from cudnn_convert.frameworks.cntk.write.emit import Emitter, composite
 from cudnn_convert.rnn.stack import Stack
@@ -64,7 +69,7 @@ def placed(stack: Stack, options: Options) -> Placed:
 
 def _optimized_usage(stack: Stack) -> str:
     shape = stack.shape
-    op = next(op for op, cell in RECURRENT_OPS.items() if cell == stack.cell)
+    op = RECURRENT_OP_NAMES[stack.cell]
     return (
         f"C.optimized_rnnstack(x, weights, {shape.hidden_size}, {shape.num_layers}, "
         f"bidirectional={shape.bidirectional}, recurrent_op={op!r})"
@@ -73,8 +78,7 @@ def _optimized_usage(stack: Stack) -> str:
 
 def _layers_usage(stack: Stack) -> str:
     """In the names of `cntk.layers`, or else how to take the stack out of the file."""
-    shape, variant = stack.shape, stack.variant
-    activation = variant.activation or ("relu" if stack.cell == "rnn_relu" else "tanh")
+    shape, variant, activation = stack.shape, stack.variant, stack.activation
     if (
         variant.recurrent_activation != "sigmoid"
         or variant.cell_clip is not None
@@ -82,16 +86,16 @@ def _layers_usage(stack: Stack) -> str:
         or (stack.cell == "gru" and not variant.reset_before)
     ):
         return f"C.load_model(path).find_by_name({stack.name!r}, -1)"
-    arguments = [
-        str(shape.state_size),
-        shape.proj_size > 0 and f"cell_shape={shape.hidden_size}",
-        (activation != "tanh" or stack.cell == "rnn_tanh") and f"activation=C.{activation}",
-        stack.has_peepholes and "use_peepholes=True",
-    ]
+    arguments = [str(shape.state_size)]
+    if shape.proj_size:
+        arguments.append(f"cell_shape={shape.hidden_size}")
+    if activation != "tanh" or stack.cell == "rnn_tanh":
+        arguments.append(f"activation=C.{activation}")
+    if stack.has_peepholes:
+        arguments.append("use_peepholes=True")
     kind = {"lstm": "LSTM", "gru": "GRU"}.get(stack.cell, "RNNStep")
-    cell = f"{kind}({', '.join(text for text in arguments if isinstance(text, str))})"
+    cell = f"{kind}({', '.join(arguments)})"
     ahead, behind = f"Recurrence({cell})", f"Recurrence({cell}, go_backwards=True)"
-    layer = behind if stack.go_backwards else ahead
-    if shape.bidirectional:
-        layer = f"Sequential([({ahead}, {behind}), C.splice])"
+    first, second = (behind, ahead) if stack.go_backwards else (ahead, behind)
+    layer = f"Sequential([({first}, {second}), C.splice])" if shape.bidirectional else first
     return f"For(range({shape.num_layers}), lambda: {layer})" if shape.num_layers > 1 else layer
