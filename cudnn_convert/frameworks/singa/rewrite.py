@@ -11,9 +11,13 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, Refused
 from cudnn_convert.frameworks.singa.file.pickles import json_code_points
-from cudnn_convert.frameworks.singa.file.states import SavedTensor, ZipExtras, read_extras
+from cudnn_convert.frameworks.singa.file.states import (
+    SavedTensor,
+    SingaFile,
+    ZipExtras,
+    read_extras,
+)
 from cudnn_convert.frameworks.singa.read.layers import current_name
-from cudnn_convert.frameworks.singa.read.reader import SingaFile
 from cudnn_convert.frameworks.singa.read.stacks import keys_of
 from cudnn_convert.frameworks.singa.write import write_zip
 from cudnn_convert.rnn.stack import Stack
@@ -38,7 +42,9 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     of_stacks = kept.keys() | document.slots.keys()
     written.tensors = {name: t for name, t in written.tensors.items() if name not in of_stacks}
     for stack in source.stacks:  # tanh and ReLU have the same weights in either layout
-        source.facts.about(stack.name).dismiss(*(() if stack in copied else ("cell",)))
+        source.facts.about(stack.name).dismiss("cell")
+    for stack in copied:
+        source.facts.about(stack.name).dismiss()
     written.notes += [*export.notes, *_notes(source)]
     if dropped := [name for name in document.slots if name not in states]:
         written.notes.append(Note("dropped", listed(dropped), "optimizer state of the old layout"))

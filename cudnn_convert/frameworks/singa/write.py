@@ -12,18 +12,18 @@ import numpy as np
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, is_float
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.singa.file.states import SavedTensor, ZipExtras, write_states
 from cudnn_convert.frameworks.singa.read.cpu_layers import (
-    MEMBER,
+    CPU_PARAMETER,
     layer_paths,
     parameter,
     store_layer,
 )
-from cudnn_convert.frameworks.singa.read.stacks import FLAT
+from cudnn_convert.frameworks.singa.read.stacks import BUFFER_NAME
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import Layers, Stack
 
@@ -33,7 +33,11 @@ _MODES: dict[str, str] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn
 
 def write(export: Export, destination: Path, options: Options) -> Written:
     # Another framework's tensor must not pass for a stack's because of its name.
-    alike = (name for name in export.tensors if FLAT.fullmatch(name) or MEMBER.fullmatch(name))
+    alike = (
+        name
+        for name in export.tensors
+        if BUFFER_NAME.fullmatch(name) or CPU_PARAMETER.fullmatch(name)
+    )
     roles = {name: SavedTensor(export.tensors[name], described={}) for name in alike}
     return write_zip(export, roles, ZipExtras(), destination, options)
 
@@ -57,11 +61,12 @@ def write_zip(
         if states.setdefault(name, state) is not state:
             raise Refused(f"two tensors would be called {name}; separate them with --rename")
 
-    names: set[str] = set()
+    names = UniqueNames()
     owners: dict[Layers, Stack] = {}
     for stack in export.stacks:
-        names.add(name := unique_name(stack.name.strip("/").replace("/", ".") or "rnn", names))
-        store = _flat if options.layout == "cudnn" else _cpu_layers
+        stack.require_standard("SINGA", projection=False)
+        name = names.claim(stack.name.strip("/").replace("/", ".") or "rnn")
+        store = _cudnn_layer if options.layout == "cudnn" else _cpu_layers
         tensors, usage, described = store(name, stack, written.notes)
         for index, (key, tensor) in enumerate(tensors.items()):
             role = roles.get(key, SavedTensor(tensor))
@@ -81,8 +86,7 @@ _Stored = tuple[dict[str, Tensor], str, dict[str, Any]]
 """A stack's tensors, its constructor, and what its tensors' names and shapes cannot say."""
 
 
-def _flat(name: str, stack: Stack, notes: list[Note]) -> _Stored:
-    stack.require_standard("SINGA", projection=False)
+def _cudnn_layer(name: str, stack: Stack, notes: list[Note]) -> _Stored:
     shape = stack.shape
     message = (
         "CudnnRNN's own set_params fails (SINGA 3.1 to 5.1): copy W in with the layer's W.copy_from"
@@ -97,7 +101,6 @@ def _flat(name: str, stack: Stack, notes: list[Note]) -> _Stored:
 
 
 def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
-    stack.require_standard("SINGA", projection=False)
     if stack.cell == "gru":
         raise Refused(
             f"{stack.name} is a GRU, and SINGA has no GRU layer for the CPU. Write .onnx or "
@@ -117,8 +120,9 @@ def _cpu_layers(name: str, stack: Stack, notes: list[Note]) -> _Stored:
     usage = calls[0][1]
     if len(calls) > 1:
         usage = "{" + ", ".join(f"{path!r}: {call}" for path, call in calls) + "}"
-        joined = "; a _reverse one reads the sequence backwards, and its output comes second"
-        message = f"one layer object each, to be chained in forward{joined * shape.bidirectional}"
+        message = "one layer object each, to be chained in forward"
+        if shape.bidirectional:
+            message += "; a _reverse one reads the sequence backwards, and its output comes second"
         notes.append(Note("surroundings", stack.name, message))
     return tensors, usage, _description(stack) | {"name": name, "layers": paths}
 

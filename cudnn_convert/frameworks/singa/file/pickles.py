@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -13,36 +11,27 @@ from cudnn_convert.containers.unpickle import as_array, as_mapping, load_pickle
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.frameworks.singa.file.states import VERSION_KEY, SavedTensor, SingaFile
 
 CHAR_RNN_BUFFER = "rnn_w"
 
 
-@dataclass
-class Pickled:
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    settings: dict[str, Tensor] = field(default_factory=dict)
-    """Numbers and the vocabulary, as arrays that the zip can hold."""
-    others: dict[str, object] = field(default_factory=dict)
-    """Whatever else there is."""
-    stated: dict[str, Any] = field(default_factory=dict)
-    """What the char-rnn example says about its buffer."""
-
-
-def read_pickle(data: memoryview, what: str) -> Pickled:
+def read_pickle(data: memoryview, what: str) -> SingaFile:
     entries = as_mapping(load_pickle(data, what))
     if entries is None or not all(isinstance(key, str) for key in entries):
         raise UnreadableSource(f"{what} is no SINGA file: it is a pickle, but not of named arrays")
-    found = Pickled()
+    found = SingaFile("pickle", {})
     for key, value in entries.items():
         key.encode()  # a pickle may hold half a surrogate pair, which no output can
         array = as_array(value)
         if array is not None and array.ndim:
-            found.tensors[key] = Tensor.of(array)
+            found.states[key] = SavedTensor(Tensor.of(array))
         elif (setting := _setting(value if array is None else array.item())) is not None:
             found.settings[key] = Tensor.of(setting)
         else:
             found.others[key] = value
-    if CHAR_RNN_BUFFER in found.tensors:
+    found.settings.pop(VERSION_KEY, None)
+    if CHAR_RNN_BUFFER in found.states:
         found.stated = {"cell": "lstm", "bidirectional": False}
         for fact, key in (("hidden_size", "hidden_size"), ("num_layers", "num_stacks")):
             if key in found.settings:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cudnn_convert.checkpoint.checkpoint import ParsedFile
 from cudnn_convert.containers.archive import Archive, new_member
 from cudnn_convert.containers.binary import map_file
 from cudnn_convert.containers.json_text import parse_json
@@ -17,6 +18,9 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.singa import TENSORS_MEMBER
 
+ZIP_FORM = "save_states zip"
+VERSION_KEY = "SINGA_VERSION"
+"""In snapshots and pickles."""
 _ATTRIBUTES_MEMBER = "states_attr.json"
 _OUR_KEY = "cudnn_convert"
 _OWN_ATTRIBUTES = ("state_type", "shape", "dtype", _OUR_KEY)
@@ -43,7 +47,28 @@ class ZipExtras:
     comment: bytes = b""
 
 
-def read_states(data: memoryview, what: str) -> dict[str, SavedTensor]:
+@dataclass
+class SingaFile(ParsedFile):
+    """A zip, a snapshot or a pickle."""
+
+    form: str
+    states: dict[str, SavedTensor]
+    settings: dict[str, Tensor] = field(default_factory=dict)
+    """A pickle's numbers and vocabulary."""
+    others: dict[str, object] = field(default_factory=dict)
+    """A pickle's entries that no array can hold."""
+    stated: dict[str, Any] = field(default_factory=dict)
+    """What the char-rnn example says about its buffer."""
+    slots: dict[str, str] = field(default_factory=dict)
+    """The stacks' optimizer states, each with the name of its parameter."""
+
+    @property
+    def is_old(self) -> bool:
+        """Written by SINGA 1 or 2."""
+        return self.form != ZIP_FORM
+
+
+def read_states(data: memoryview, what: str) -> SingaFile:
     archive = Archive(data, what)
     arrays = Archive(archive.view(TENSORS_MEMBER), f"{TENSORS_MEMBER} in {what}")
     if strays := [name for name in arrays.members if not name.endswith(".npy")]:
@@ -57,7 +82,7 @@ def read_states(data: memoryview, what: str) -> dict[str, SavedTensor]:
         own = attributes.get(name, {})
         added = {key: value for key, value in own.items() if key not in _OWN_ATTRIBUTES}
         states[name] = SavedTensor(tensor, own.get("state_type") == 1, own.get(_OUR_KEY), added)
-    return states
+    return SingaFile(ZIP_FORM, states)
 
 
 def read_extras(path: Path) -> ZipExtras:

@@ -18,7 +18,7 @@ from cudnn_convert.rnn.layout import (
 )
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack
 
-MEMBER = re.compile(r"(?:(.*)\.)?(W[xh]|[WB][xh]_[ifog])", re.DOTALL)
+CPU_PARAMETER = re.compile(r"(?:(.*)\.)?(W[xh]|[WB][xh]_[ifog])", re.DOTALL)
 """A parameter that only a recurrent layer has, after its layer's path."""
 
 _LSTM = Layout(lstm_gates="ifog", matrices="columns")
@@ -67,9 +67,7 @@ def store_layer(stack: Stack, weights: CellWeights) -> dict[str, Tensor]:
 
 def layer_paths(name: str, stack: Stack) -> list[list[str]]:
     """By layer and direction. SINGA has no convention, so this is torch.nn's."""
-    if stack.shape.num_layers == stack.shape.directions == 1:
+    if stack.cell_count == 1:
         return [[name]]
-    return [
-        [f"{name}_l{layer}{'_reverse' * direction}" for direction in range(stack.shape.directions)]
-        for layer in range(stack.shape.num_layers)
-    ]
+    endings = ("", "_reverse")[: stack.shape.directions]
+    return [[f"{name}_l{layer}{end}" for end in endings] for layer in range(stack.shape.num_layers)]

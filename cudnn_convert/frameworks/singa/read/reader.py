@@ -2,44 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from cudnn_convert.checkpoint.checkpoint import Checkpoint, ParsedFile
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers.binary import followed, map_file
 from cudnn_convert.containers.limits import MAX_TEXT_BYTES
 from cudnn_convert.core.notes import Note, listed
-from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.singa import SNAPSHOT_MAGIC, is_listing, weights_of
 from cudnn_convert.frameworks.singa.file.pickles import read_pickle
 from cudnn_convert.frameworks.singa.file.snapshot import read_snapshot
-from cudnn_convert.frameworks.singa.file.states import SavedTensor, read_states
+from cudnn_convert.frameworks.singa.file.states import (
+    VERSION_KEY,
+    SavedTensor,
+    SingaFile,
+    read_states,
+)
 from cudnn_convert.frameworks.singa.read.layers import read_layers
-from cudnn_convert.frameworks.singa.read.stacks import keys_of, read_cpu_layers, read_flat
-
-ZIP_FORM = "save_states zip"
-_VERSION_KEY = "SINGA_VERSION"
-
-
-@dataclass
-class SingaFile(ParsedFile):
-    form: str
-    states: dict[str, SavedTensor]
-    settings: dict[str, Tensor] = field(default_factory=dict)
-    """A pickle's numbers and vocabulary."""
-    others: dict[str, object] = field(default_factory=dict)
-    """A pickle's entries that no array can hold."""
-    stated: dict[str, Any] = field(default_factory=dict)
-    slots: dict[str, str] = field(default_factory=dict)
-    """The stacks' optimizer states, each with the name of its parameter."""
-
-    @property
-    def is_old(self) -> bool:
-        """Written by SINGA 1 or 2."""
-        return self.form != ZIP_FORM
+from cudnn_convert.frameworks.singa.read.stacks import keys_of, read_buffers, read_cpu_layers
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -48,7 +29,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     tensors = {name: state.tensor for name, state in states.items()}
     checkpoint = Checkpoint(path, form=document.form, tensors=tensors, document=document)
     read_cpu_layers(checkpoint, states, facts)
-    read_flat(checkpoint, states, facts, document.stated, old=old)
+    read_buffers(checkpoint, document, facts)
     position = {name: index for index, name in enumerate(states)}
     checkpoint.stacks.sort(key=lambda stack: position[keys_of(stack)[0]])
     document.slots = _optimizer_slots(checkpoint, states)
@@ -78,18 +59,13 @@ def _locate(path: Path) -> Path:
 def _open(path: Path) -> SingaFile:
     data, what = map_file(path), str(path)
     if bytes(data[:2]) == b"PK":
-        return SingaFile(ZIP_FORM, read_states(data, what))
-    if data[:4] == SNAPSHOT_MAGIC:
-        tensors = read_snapshot(data, what)
-        _check_listing(path, len(tensors))
-        tensors.pop(_VERSION_KEY, None)
-        return SingaFile(
-            "snapshot", {name: SavedTensor(tensor) for name, tensor in tensors.items()}
-        )
-    found = read_pickle(data, what)
-    found.settings.pop(_VERSION_KEY, None)
-    states = {name: SavedTensor(tensor) for name, tensor in found.tensors.items()}
-    return SingaFile("pickle", states, found.settings, found.others, found.stated)
+        return read_states(data, what)
+    if data[:4] != SNAPSHOT_MAGIC:
+        return read_pickle(data, what)
+    tensors = read_snapshot(data, what)
+    _check_listing(path, len(tensors))
+    tensors.pop(VERSION_KEY, None)
+    return SingaFile("snapshot", {name: SavedTensor(tensor) for name, tensor in tensors.items()})
 
 
 def _check_listing(path: Path, count: int) -> None:
@@ -104,15 +80,12 @@ def _check_listing(path: Path, count: int) -> None:
 
 
 def _optimizer_slots(checkpoint: Checkpoint, states: dict[str, SavedTensor]) -> dict[str, str]:
-    """An auxiliary state that is named after a stack's parameter, and has its shape."""
+    """Auxiliary states whose name starts or ends with that of a stack's parameter of one shape."""
     shapes = {key: states[key].tensor.shape for s in checkpoint.stacks for key in keys_of(s)}
     slots = {}
     for name, tensor in checkpoint.tensors.items():
-        ends = (
-            [cut for n in range(len(name)) for cut in (name[n:], name[:n])]
-            if states[name].auxiliary and len(name) < 1000
-            else []
-        )
-        if owners := [end for end in ends if shapes.get(end) == tensor.shape]:
-            slots[name] = owners[0]
+        if states[name].auxiliary and len(name) < 1000:
+            ends = (end for cut in range(len(name)) for end in (name[cut:], name[:cut]))
+            if owner := next((end for end in ends if shapes.get(end) == tensor.shape), None):
+                slots[name] = owner
     return slots

@@ -13,34 +13,27 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.checkpoint.settings import Setting
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.singa.file.pickles import CHAR_RNN_BUFFER
-from cudnn_convert.frameworks.singa.file.states import SavedTensor
-from cudnn_convert.frameworks.singa.read.cpu_layers import MEMBER, parameter, read_layer
+from cudnn_convert.frameworks.singa.file.states import SavedTensor, SingaFile
+from cudnn_convert.frameworks.singa.read.cpu_layers import CPU_PARAMETER, parameter, read_layer
 from cudnn_convert.rnn.stack import GATES, PLAIN_CELL, BufferShape, Shape, Stack
 
-FLAT = re.compile(r"(?:(.*)\.)?W", re.DOTALL)
-_OLD_FLAT = re.compile(r"(.*)[-/_]weight", re.DOTALL)
+BUFFER_NAME = re.compile(r"(?:(.*)\.)?W", re.DOTALL)
+_OLD_BUFFER_NAME = re.compile(r"(.*)[-/_]weight", re.DOTALL)
 _OTHER_ROLE = re.compile(r"[-/_](weight|bias|b|gamma|beta|mean|var|a)\Z")
 _NUMBERED = re.compile(r"(.+)_l(0|[1-9][0-9]{0,5})(_reverse)?", re.DOTALL)
 _ROOT_NAME = "rnn"
 
 
-def read_flat(
-    checkpoint: Checkpoint,
-    states: Mapping[str, SavedTensor],
-    facts: Facts,
-    stated: Mapping[str, Any],
-    *,
-    old: bool,
-) -> None:
+def read_buffers(checkpoint: Checkpoint, document: SingaFile, facts: Facts) -> None:
     """A vector named as a weight is cuDNN's buffer: every other layer's weight is a matrix."""
-    tensors = checkpoint.tensors
+    tensors, states, old = checkpoint.tensors, document.states, document.is_old
     neighbours = {key: tensor for key, tensor in tensors.items() if not states[key].auxiliary}
-    taken = {stack.name for stack in checkpoint.stacks}
+    names = UniqueNames(stack.name for stack in checkpoint.stacks)
     axes = {size for tensor in tensors.values() if tensor.ndim > 1 for size in tensor.shape}
     for key in list(tensors):
         state = states[key]
@@ -49,13 +42,13 @@ def read_flat(
             continue
         # In SINGA 1 and 2 a parameter may have any name, but a bias is as long as some axis.
         unexplained = old and tensor.size not in axes and not _OTHER_ROLE.search(key)
-        name = key if facts.names(key) else _flat_name(key, state, tensors, old)
-        if (name := name or (key if unexplained else None)) is None:
+        wanted = key if facts.names(key) else _buffer_name(key, state, tensors, old)
+        if not wanted and not unexplained:
             continue
-        taken.add(name := unique_name(name, taken))
+        name = names.claim(wanted or key)
         about = facts.about(name)
         # SINGA gives cuDNN no choice of biases, and no projection.
-        known = {"proj_size": 0, **(stated if key == CHAR_RNN_BUFFER else {})}
+        known = {"proj_size": 0, **(document.stated if key == CHAR_RNN_BUFFER else {})}
         if state.described:
             known = _described_facts(state.described, about)
         neighbours.pop(key, None)
@@ -75,7 +68,7 @@ def read_flat(
         checkpoint.gpu_only.append(name)
         if stack and state.described:
             checkpoint.stacks[-1] = replace(stack, go_backwards=_backwards(state.described, stack))
-        elif stack and not old and FLAT.fullmatch(key) and key != "W":
+        elif stack and not old and BUFFER_NAME.fullmatch(key) and key != "W":
             _ask_about_extras(checkpoint, [key.removesuffix(".W")], (key,), states, about)
         elif stack and old and key != CHAR_RNN_BUFFER:
             checkpoint.stacks[-1] = _with_input_mode(stack, tensor, about)
@@ -86,12 +79,12 @@ def read_cpu_layers(
 ) -> None:
     paths: dict[str, Mapping[str, Any] | None] = {}
     for key, state in states.items():
-        match = MEMBER.fullmatch(key)
+        match = CPU_PARAMETER.fullmatch(key)
         if match and not state.auxiliary and state.described != {}:
             paths[match[1] or ""] = paths.get(match[1] or "") or state.described
-    taken: set[str] = set()
-    for name, layers, described in _grouped(paths, checkpoint.tensors, facts):
-        taken.add(name := unique_name(name, taken))
+    names = UniqueNames()
+    for wanted, layers, described in _grouped(paths, checkpoint.tensors, facts):
+        name = names.claim(wanted)
         try:
             stack = _cpu_stack(name, layers, checkpoint.tensors, described, facts.about(name))
         except Refused as error:
@@ -127,12 +120,13 @@ def _ask_about_extras(
             checkpoint.refusals.append(f"{about.name} is not one of SINGA's own layers")
 
 
-def _flat_name(
+def _buffer_name(
     key: str, state: SavedTensor, tensors: Mapping[str, Tensor], old: bool
 ) -> str | None:
+    """The name of its stack, if a vector is named like a cuDNN layer's parameter."""
     if old and key == CHAR_RNN_BUFFER:
         return key
-    match = (_OLD_FLAT if old else FLAT).fullmatch(key)
+    match = (_OLD_BUFFER_NAME if old else BUFFER_NAME).fullmatch(key)
     if not match or state.auxiliary or state.described == {}:
         return None
     # A user's own normalisation layer has a vector as its weight too, and a bias like it.
