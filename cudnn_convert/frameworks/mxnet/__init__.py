@@ -7,12 +7,13 @@ from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.format import Format, Parts
-from cudnn_convert.checkpoint.settings import BOOLEAN, Key, at_least, one_of
+from cudnn_convert.checkpoint.settings import BOOLEAN, NUMBER, Key, at_least, one_of
 from cudnn_convert.containers.probe import Probe
-from cudnn_convert.frameworks.mxnet.file.files import MAGIC, is_symbol, params_of, symbol_of
+from cudnn_convert.frameworks.mxnet.file.paths import MAGIC, is_symbol, params_of, symbol_of
 
 FACT_KEYS = {
     "epoch": at_least(0),
+    "cell_clip": NUMBER,  # 0 is none
     "one_stack": BOOLEAN,
     "gate_order": Key(
         one_of(map("".join, permutations("ifgo"))).parse,
@@ -27,8 +28,10 @@ def _recognise(probe: Probe) -> bool:
 
 
 def _companions(path: Path) -> list[Path]:
-    is_params = Probe(path).head.startswith(MAGIC)
-    params = [path] if is_params else params_of(path)[-1:] if not path.exists() else []
+    if path.exists():
+        params = [path] if Probe(path).head.startswith(MAGIC) else []
+    else:  # a prefix stands for its latest epoch
+        params = params_of(path)[-1:]
     return [*params, *filter(None, map(symbol_of, params))]
 
 

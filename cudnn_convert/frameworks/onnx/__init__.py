@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.format import Format, Parts
 from cudnn_convert.containers.probe import Probe
 from cudnn_convert.containers.protobuf import field_header, fields
@@ -32,9 +33,14 @@ def _recognise(probe: Probe) -> bool:
                 return True
     except UnreadableSource:
         # Claim a file that ends inside its graph, so that the reader can say so.
-        if _IR_VERSION in seen and probe.data[position] == field_header(MODEL_GRAPH, 0)[0]:
-            return True
+        return _IR_VERSION in seen and probe.data[position] == field_header(MODEL_GRAPH, 0)[0]
     return False
+
+
+def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
+    from cudnn_convert.frameworks.onnx.file.document import needs_upgrade
+
+    return ".onnx" if needs_upgrade(checkpoint) else None
 
 
 ONNX = Format(
@@ -53,4 +59,5 @@ ONNX = Format(
     runnable=True,
     folds_projections=True,
     regroups_calls=True,
+    rewritten_ending=_rewritten_ending,
 )

@@ -17,7 +17,12 @@ from cudnn_convert.containers.binary import inside
 from cudnn_convert.core.arrays import identical, is_float
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
-from cudnn_convert.frameworks.onnx.file.document import FIRST_RUNNABLE_OPSET, OnnxFile, text
+from cudnn_convert.frameworks.onnx.file.document import (
+    FIRST_RUNNABLE_OPSET,
+    OnnxFile,
+    needs_upgrade,
+    text,
+)
 from cudnn_convert.frameworks.onnx.read.reader import read
 from cudnn_convert.frameworks.onnx.run import OnnxModel
 
@@ -25,14 +30,15 @@ _ADVICE = "--stacks-only writes its stacks as a model that runs"
 
 
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
-    if source.gpu_only and not _needs_upgrade(source):
+    if source.gpu_only and not needs_upgrade(source):
         raise Refused(f"a copy of the model would not run: {listed(source.gpu_only)}. {_ADVICE}")
     if options.dtype is not None:
         cells = (weights for stack in source.stacks for _, _, weights in stack.cells())
         tensors = [*source.tensors.values(), *(weights.r for weights in cells)]
         if any(is_float(t.dtype) and t.dtype != options.dtype for t in tensors):
-            raise Refused("--dtype cannot retype a whole ONNX graph; --stacks-only can its stacks")
-    notes = [(_upgrade if _needs_upgrade(source) else _copy)(source, destination)]
+            raise Refused(f"--dtype cannot change the types in a whole ONNX graph. {_ADVICE}")
+    write = _upgrade if needs_upgrade(source) else _copy
+    notes = [write(source, destination)]
     if options.input_shapes:
         notes.append(Note("unused", "", "--input-shape had no effect: the model states its own"))
     placed = [Placed(stack.name, parts=(stack.name,)) for stack in source.stacks]
@@ -40,16 +46,12 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
-    if _needs_upgrade(source):
+    if needs_upgrade(source):
         _check_upgrade(source, output)
         return
     for original, copy in _files(source, output.path):
         if not filecmp.cmp(original, copy, shallow=False):
             raise CheckFailed(f"the copy of {original} differs from it")
-
-
-def _needs_upgrade(source: Checkpoint) -> bool:
-    return bool(source.gpu_only) and source.parsed(OnnxFile).opset < FIRST_RUNNABLE_OPSET
 
 
 def _copy(source: Checkpoint, destination: Path) -> Note:

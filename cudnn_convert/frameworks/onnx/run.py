@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,14 @@ from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.optional import require
+from cudnn_convert.core.ordering import dependency_order
+from cudnn_convert.frameworks.onnx.file.document import (
+    CELLS,
+    WEIGHT_SLOTS,
+)
 
 NEEDS_CPU_FORM = False
 """ONNX has no form for cuDNN. What else keeps a model from running gets its own message."""
-
-_RECURRENT = ("LSTM", "GRU", "RNN")
-_WEIGHT_SLOTS = (1, 2, 3, 7)
-"""The others are the input, the lengths and the initial states."""
 
 
 class OnnxModel:
@@ -52,14 +53,15 @@ class OnnxModel:
         graph = model.graph
         stored = {tensor.name: tensor for tensor in graph.initializer}
         makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+
+        def sources_of(name: str) -> Iterable[str]:
+            return filter(None, graph.node[makers[name]].input) if name in makers else ()
+
         for node in graph.node:
-            if node.op_type not in _RECURRENT:
+            if node.op_type not in CELLS:
                 continue
-            inputs = [name if slot in _WEIGHT_SLOTS else "" for slot, name in enumerate(node.input)]
-            needed = list(dict.fromkeys(filter(None, inputs)))
-            for name in needed:
-                sources = graph.node[makers[name]].input if name in makers else ()
-                needed += [s for s in dict.fromkeys(sources) if s and s not in needed]
+            inputs = [name if slot in WEIGHT_SLOTS else "" for slot, name in enumerate(node.input)]
+            needed = dependency_order(filter(None, inputs), sources_of)
             if not all(name in stored or name in makers for name in needed):
                 continue
             before = [graph.node[i] for i in sorted({makers[n] for n in needed if n in makers})]

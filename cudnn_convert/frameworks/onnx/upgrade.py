@@ -9,10 +9,14 @@ from onnx import helper, shape_inference, version_converter
 
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.onnx.file.document import FIRST_RUNNABLE_OPSET
+from cudnn_convert.frameworks.onnx.file.document import (
+    CELLS,
+    FIRST_RUNNABLE_OPSET,
+    STANDARD_DOMAINS,
+)
 
 _BINARY = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
-_OWN_RULE = {"LSTM", "GRU", "RNN", "Gemm", "PRelu", *_BINARY}
+_OWN_RULE = {*CELLS, "Gemm", "PRelu", *_BINARY}
 """The converter lacks some of these, needs fixed shapes for others, and misplaces an `axis`."""
 _OBSOLETE = ("output_sequence", "broadcast", "axis", "consumed_inputs")
 _HIDDEN = "cudnn_convert.unchanged"
@@ -28,7 +32,7 @@ def upgraded(path: Path) -> onnx.ModelProto:
     try:
         model = shape_inference.infer_shapes(model)
         for node in model.graph.node:
-            if node.domain in ("", "ai.onnx") and node.op_type in _OWN_RULE:
+            if node.domain in STANDARD_DOMAINS and node.op_type in _OWN_RULE:
                 node.domain = _HIDDEN
         model.opset_import.append(helper.make_opsetid(_HIDDEN, 1))
         model = version_converter.convert_version(model, FIRST_RUNNABLE_OPSET)

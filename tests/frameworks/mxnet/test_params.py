@@ -5,8 +5,8 @@ import pytest
 
 import cudnn_convert
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.mxnet.file.files import MAGIC
 from cudnn_convert.frameworks.mxnet.file.params import read_params, write_params
+from cudnn_convert.frameworks.mxnet.file.paths import MAGIC
 from tests.cases import cases
 from tests.frameworks.mxnet.models import FOLDER
 

@@ -120,6 +120,15 @@ def test_what_torch_cannot_compute_is_refused(attrs, message, tmp_path):
         exported(with_attributes(FUSED.entry, tmp_path, "RNN", **attrs), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["gluon_bilstm_tagger", "params_alone_packed"])
+def test_a_clip_that_the_user_gives_is_kept_without_a_symbol(name, tmp_path):
+    recorded = case(f"mxnet/{name}")
+    facts = {**recorded.facts, "cell_clip": 0.5}
+    with pytest.raises(Refused, match=r"clipped at 0\.5"):
+        cudnn_convert.convert(recorded.entry, tmp_path / "out.safetensors", facts=facts)
+    assert_recorded_outputs(recorded, recorded.entry, tmp_path, facts=facts | {"cell_clip": 0})
+
+
 def test_a_vector_of_any_name_is_not_luggage(tmp_path):
     recorded = case("mxnet/params_alone_packed")
     for name in ("encoder_lstm_w", "w"):

@@ -69,7 +69,9 @@ def test_an_old_opset_is_upgraded(tmp_path, kind, opset):
         helper.make_node("Tanh", ["P"], ["Y"]),
     ]
     path, x = write(tmp_path, model_of(nodes, arrays, opset)), np.concatenate([X, -X], axis=1)[:4]
-    assert f"opset {opset}" in cudnn_convert.inspect(path).gpu_only[0]
+    report = cudnn_convert.inspect(path)
+    assert f"opset {opset}" in report.gpu_only[0]
+    assert report.next_command.endswith("-cpu.onnx")
     cudnn_convert.convert(path, tmp_path / "out.onnx", runtime=True)
     today = write(tmp_path, model_of([recurrent(kind)], weights(kind)), "today.onnx")
     y = run_onnx(today, x)[0] + arrays["shift"]

@@ -113,7 +113,8 @@ def unknown_attributes(node: SymbolNode) -> list[str]:
     return [
         key
         for key in node.attrs
-        if not {(node.kind, key), (node.op, key)} & _KNOWN
+        if (node.kind, key) not in _KNOWN
+        and (node.op, key) not in _KNOWN
         and key not in scalar
         and node.text(key)
         and not _ANNOTATION.fullmatch(key)

@@ -16,7 +16,7 @@ from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_expansi
 from cudnn_convert.core.arrays import Array, DType, as_bytes, dtype_named
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.mxnet.file.files import MAGIC
+from cudnn_convert.frameworks.mxnet.file.paths import MAGIC
 
 OLDEST, V1, V2, NUMPY_SHAPES = 0, 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 """The forms of an array. The oldest has no magic number: it starts with its rank."""
@@ -27,8 +27,8 @@ TYPE_NAMES = (
 )
 """By type flag."""
 
-_INDEX_ARRAYS = {0: 0, 1: 1, 2: 2}
-"""By storage type: dense, row_sparse, csr."""
+_INDEX_ARRAYS = {-1: 0, 0: 0, 1: 1, 2: 2}
+"""How many there are, by storage type: undefined, dense, row_sparse, csr."""
 _CPU = 1
 
 
@@ -98,9 +98,9 @@ def _read_array(cursor: Cursor) -> tuple[Tensor | None, int, memoryview | None]:
     storage = cursor.integer("i") if form in (V2, NUMPY_SHAPES) else 0
     if form not in (V1, V2, NUMPY_SHAPES):
         form, cursor.position = OLDEST, start
-    if storage not in _INDEX_ARRAYS and storage != -1:
+    if storage not in _INDEX_ARRAYS:
         raise UnreadableSource(f"{cursor.what} is damaged: an array has the storage type {storage}")
-    index_count = _INDEX_ARRAYS.get(storage, 0)
+    index_count = _INDEX_ARRAYS[storage]
     stored_shape = _read_shape(cursor, form) if index_count else None
     shape = _read_shape(cursor, form)
     if shape is None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -37,7 +36,7 @@ class Ref(NamedTuple):
     version: int = 0
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class SymbolNode:
     """The accessors give their default for an attribute that is absent or "None"."""
 
@@ -50,11 +49,11 @@ class SymbolNode:
     """Of a loop or a condition, as parsed JSON."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Its other fields, which a rewrite keeps."""
+    kind: str = field(init=False)
+    """The operator under one name, whichever release wrote it."""
 
-    @property
-    def kind(self) -> str:
-        """The operator under one name, whichever release wrote it."""
-        return KINDS.get(self.op, self.op)
+    def __post_init__(self) -> None:
+        self.kind = KINDS.get(self.op, self.op)
 
     @property
     def is_variable(self) -> bool:
@@ -150,8 +149,13 @@ class Symbol:
 
         nodes, row_starts = [], [0]
         for node in self.nodes:
-            fields = {"op": node.op, "name": node.name, self.spelling: node.attrs or None}
-            fields |= {"inputs": entries(node.inputs), "subgraphs": node.subgraphs}  # type: ignore[dict-item]
+            fields = {
+                "op": node.op,
+                "name": node.name,
+                self.spelling: node.attrs or None,
+                "inputs": entries(node.inputs),
+                "subgraphs": node.subgraphs,
+            }
             present = {key: value for key, value in fields.items() if value is not None}
             nodes.append(_json(present | node.extra))
             row_starts.append(row_starts[-1] + node.outputs)
@@ -195,21 +199,10 @@ def passed_on(ref: Ref, also: Sequence[str] = ()) -> Ref:
     return ref
 
 
-def parse_symbol(data: memoryview, what: str) -> Symbol:
-    with _reporting_damage(what):
-        return _parse(parse_json(bytes(data), what), what)
-
-
-def parse_graph(document: Any, what: str) -> Symbol:
-    """One of a node's `subgraphs`."""
-    with _reporting_damage(what):
-        return _parse(document, what)
-
-
-@contextmanager
-def _reporting_damage(what: str) -> Iterator[None]:
+def parse_symbol(source: Any, what: str) -> Symbol:
+    """From the bytes of a file, or from one of a node's `subgraphs`."""
     try:
-        yield
+        return _parse(parse_json(source, what) if isinstance(source, bytes) else source, what)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise UnreadableSource(f"{what} is cut off, damaged or no symbol ({cause})") from None

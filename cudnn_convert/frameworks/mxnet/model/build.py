@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from cudnn_convert.checkpoint.builder import Builder
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
@@ -20,10 +20,11 @@ from cudnn_convert.frameworks.mxnet.model.inputs import ExpectedShape, expected_
 from cudnn_convert.frameworks.mxnet.model.table import TABLE, needed_inputs
 from cudnn_convert.frameworks.mxnet.read.layers import is_frozen
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
-from cudnn_convert.frameworks.mxnet.write.building import with_rnn_nodes
+from cudnn_convert.frameworks.mxnet.write.rnn_nodes import with_rnn_nodes
 from cudnn_convert.graph.nodes import Unsupported, Value
 
 _MOST_SEARCHED_INPUTS = 4
+_Shapes = dict[SymbolNode, ExpectedShape]
 
 
 def build(source: Checkpoint, options: Options) -> Builder:
@@ -32,40 +33,36 @@ def build(source: Checkpoint, options: Options) -> Builder:
     for stack in source.stacks:  # the graph itself says what runs, and how
         source.facts.about(stack.name).dismiss()
     shapes = expected_shapes(model)
-    given = zip(model.inputs, options.input_shapes, strict=False)
-    shapes |= {
-        node: ExpectedShape((None,) * len(shape), _is_ids(shapes, node)) for node, shape in given
-    }
+
+    def with_ranks(inputs: Sequence[SymbolNode], ranks: Sequence[int]) -> _Shapes:
+        pairs = zip(inputs, ranks, strict=False)
+        return shapes | {n: ExpectedShape((None,) * rank, _is_ids(shapes, n)) for n, rank in pairs}
+
+    shapes = with_ranks(model.inputs, [len(shape) for shape in options.input_shapes])
 
     def builders_that_fit(inputs: Sequence[SymbolNode]) -> dict[Ranks, Builder]:
         """By the ranks of these inputs."""
-
-        def attempt(ranks: Ranks) -> Builder:
-            tried = zip(inputs, ranks, strict=True)
-            own = {
-                node: ExpectedShape((None,) * rank, _is_ids(shapes, node)) for node, rank in tried
-            }
-            return _build(source, options, model, shapes | own)
-
         if len(inputs) > _MOST_SEARCHED_INPUTS:
             return {}
-        attempts = search_ranks(len(inputs), attempt)
+        attempts = search_ranks(
+            len(inputs), lambda ranks: _build(source, options, model, with_ranks(inputs, ranks))
+        )
         return {ranks: builder for ranks, builder in attempts.items() if shapes_fit(builder)}
 
     unsure = [node for node in model.inputs if node not in shapes or not shapes[node].firm]
     if not unsure:
         return _build(source, options, model, shapes)
-    open_ = [node for node in unsure if node not in shapes]
-    fitting = builders_that_fit(open_)
-    if not fitting and open_ != unsure:  # the usual shapes do not hold
-        open_, fitting = unsure, builders_that_fit(unsure)
+    unknown = [node for node in unsure if node not in shapes]
+    fitting = builders_that_fit(unknown)
+    if not fitting and unknown != unsure:  # the usual shapes do not hold
+        unknown, fitting = unsure, builders_that_fit(unsure)
     if len(fitting) == 1 or (fitting and all(b.failures for b in fitting.values())):
         return next(iter(fitting.values()))
-    sentences = (2,) * len(open_)
-    if sentences in fitting and all(_is_ids(shapes, node) for node in open_):
-        return fitting[sentences]
+    batches_of_ids = (2,) * len(unknown)
+    if batches_of_ids in fitting and all(_is_ids(shapes, node) for node in unknown):
+        return fitting[batches_of_ids]
     raise Refused(
-        f"the symbol does not determine the shape of {listed([node.name for node in open_])}. Pass "
+        f"the symbol does not determine the shape of {listed([n.name for n in unknown])}. Pass "
         f"--input-shape for each input in this order: {', '.join(n.name for n in model.inputs)}; "
         "as in --input-shape '?,?,40', where ? is a free axis"
     )
@@ -90,12 +87,7 @@ def _model(source: Checkpoint) -> SymbolModel:
     return SymbolModel(nodes, inputs, outputs, dropped, weights, stacks, document.layers, frozen)
 
 
-def _build(
-    source: Checkpoint,
-    options: Options,
-    model: SymbolModel,
-    shapes: Mapping[SymbolNode, ExpectedShape],
-) -> Builder:
+def _build(source: Checkpoint, options: Options, model: SymbolModel, shapes: _Shapes) -> Builder:
     builder = Builder(source, options)
     inputs = {node.name: _input(builder, model, node, shapes[node]) for node in model.inputs}
     results: dict[SymbolNode, list[Value]] = {}
@@ -131,16 +123,16 @@ def _input(
     flag = node.integer("__dtype__", 0)
     stated = dtype_named(TYPE_NAMES[flag]) if 0 <= flag < len(TYPE_NAMES) else FLOAT32
     # MXNet's ids are floats, but float16 could not count a vocabulary.
-    dtype = stated if not is_float(stated) else FLOAT32 if expected.ids else None
+    float_type = FLOAT32 if expected.ids else builder.dtype
     owner = f"{node.name}_" if model.inputs[1:] else ""
     dims = [owner + size if isinstance(size, str) else size for size in expected.dims]
     if not expected.firm:
         message = "has the usual shape for its layers; --input-shape gives another"
         builder.notes.append(Note("hint", node.name, message))
-    return builder.input(node.name, dims, dtype)
+    return builder.input(node.name, dims, float_type if is_float(stated) else stated)
 
 
-def _is_ids(shapes: Mapping[SymbolNode, ExpectedShape], node: SymbolNode) -> bool:
+def _is_ids(shapes: _Shapes, node: SymbolNode) -> bool:
     return node in shapes and shapes[node].ids
 
 

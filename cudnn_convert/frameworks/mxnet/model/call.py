@@ -8,11 +8,11 @@ from functools import partial
 from cudnn_convert.checkpoint.builder import MISSING, Builder
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode, passed_on
-from cudnn_convert.frameworks.mxnet.model.pieces import Pieces
+from cudnn_convert.frameworks.mxnet.model.time_steps import TimeSteps
 from cudnn_convert.frameworks.mxnet.read.layers import layer_key
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import Layer
-from cudnn_convert.graph.nodes import Unsupported, Value
+from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -43,7 +43,7 @@ class NodeCall:
     model: SymbolModel
     results: dict[SymbolNode, list[Value]]
     node: SymbolNode = field(default_factory=lambda: SymbolNode("null", ""))
-    pieces: Pieces = field(default_factory=Pieces)
+    steps: TimeSteps = field(default_factory=TimeSteps)
     unsized: set[SymbolNode] = field(default_factory=set)
     """Constants that leave an axis to MXNet's shape inference; here it has the size 1."""
 
@@ -56,6 +56,13 @@ class NodeCall:
     @property
     def x(self) -> Value:
         return self.value(0)
+
+    @property
+    def image(self) -> Value:
+        """The first input of an operator that takes only (batch, channels, height, width)."""
+        if self.x.rank != 4:
+            raise ShapeError(f"it takes 4 axes, not {self.x}")
+        return self.x
 
     @property
     def layer(self) -> Layer | None:
@@ -73,9 +80,10 @@ class NodeCall:
 
     def value_of(self, ref: Ref) -> Value:
         if ref.node not in self.results:
-            name = ref.node.name
-            trainable = name not in self.model.frozen
-            return self.builder.weight(self._required(ref), name, trainable=trainable)
+            name, tensor = ref.node.name, self.model.stored(ref)
+            if tensor is None:
+                raise Unsupported(f"the .params file lacks {name}")
+            return self.builder.weight(tensor, name, trainable=name not in self.model.frozen)
         outputs = self.results[ref.node]
         if outputs is not MISSING and ref.output >= len(outputs):
             raise Unsupported(f"it uses output {ref.output} of {ref.node.name}, a training aid")
@@ -85,11 +93,5 @@ class NodeCall:
         """Calls a layer that would take all steps of a sequence at once, just as well as one."""
         y = apply(layer, x)
         key = layer if layer.weights else repr(layer.settings)
-        self.pieces.each_step(y, [x], key, partial(apply, layer))
+        self.steps.each_step(y, [x], key, partial(apply, layer))
         return y
-
-    def _required(self, ref: Ref) -> Tensor:
-        tensor = self.model.stored(ref)
-        if tensor is None:
-            raise Unsupported(f"the .params file lacks {ref.node.name}")
-        return tensor

@@ -10,6 +10,7 @@ from cudnn_convert.frameworks.mxnet.model.arithmetic import BINARY
 from cudnn_convert.frameworks.mxnet.model.call import SymbolModel
 from cudnn_convert.frameworks.mxnet.model.table import SAME_SHAPE
 from cudnn_convert.frameworks.mxnet.read.fused import states_of
+from cudnn_convert.frameworks.mxnet.read.time_axis import axis_order
 
 _Dims = tuple[int | str | None, ...]
 
@@ -29,14 +30,13 @@ def expected_shapes(model: SymbolModel) -> dict[SymbolNode, ExpectedShape]:
         for ref, expected in _shapes_taken(model, node, shapes.get(node)):
             earlier = shapes.get(ref.node)
             fits = ref.node.op != "RNN" and expected.dims
-            if fits and (earlier is None or expected.firm > earlier.firm):
+            if fits and (earlier is None or (expected.firm and not earlier.firm)):
                 shapes[ref.node] = expected
     for node in model.inputs:
         stated, found = node.integers("__shape__"), shapes.get(node)
         if stated and (found is None or len(found.dims) != len(stated)):
-            shapes[node] = ExpectedShape(
-                (None, *(size if size > 0 else None for size in stated[1:]))
-            )
+            sizes = (size if size > 0 else None for size in stated[1:])
+            shapes[node] = ExpectedShape((None, *sizes))
         elif stated:
             shapes[node] = replace(shapes[node], firm=True)
     return shapes
@@ -60,10 +60,8 @@ def _shapes_taken(
         channels = weight.shape[-1 if last else 1] * node.integer("num_group", 1)
         channels = weight.shape[0] if node.kind == "Deconvolution" else channels
         space = (None,) * (weight.ndim - 2)
-        yield (
-            node.inputs[0],
-            ExpectedShape(("batch", *((*space, channels) if last else (channels, *space)))),
-        )
+        image = (*space, channels) if last else (channels, *space)
+        yield node.inputs[0], ExpectedShape(("batch", *image))
     elif node.kind == "FullyConnected" and weight and weight.ndim == 2:
         if node.flag("flatten", True):
             yield node.inputs[0], ExpectedShape(("batch", weight.shape[1]), firm=False)
@@ -92,14 +90,12 @@ def _input_dims(node: SymbolNode, dims: _Dims) -> _Dims | None:
             return None
         return (*dims[: axis % count], *added, *dims[axis % count + removed :])
 
-    if kind in SAME_SHAPE:
+    if kind in SAME_SHAPE or (kind == "Flatten" and "__step__" in node.attrs):
         return dims
     if kind in ("Embedding", "one_hot"):
         return dims[:-1]
-    if kind == "Flatten" and "__step__" in node.attrs:
-        return dims
     if kind in ("SwapAxis", "transpose"):
-        order = _order(node, rank)
+        order = axis_order(node, rank)
         return tuple(dims[order.index(axis)] for axis in range(rank)) if order else None
     if kind in ("stack", "expand_dims"):
         return spliced(node.integer("axis", 0), 1)
@@ -128,11 +124,3 @@ def _rank_to_reshape(node: SymbolNode) -> int | None:
             next(codes, None), next(codes, None)
         rank += 2 if code == -3 else 1
     return rank
-
-
-def _order(node: SymbolNode, rank: int) -> list[int] | None:
-    order = list(node.integers("axes")) or list(reversed(range(rank)))
-    if node.kind == "SwapAxis":
-        first, second = (node.integer(key, 0) % rank for key in ("dim1", "dim2"))
-        order = [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
-    return order if sorted(order) == list(range(rank)) else None

@@ -22,7 +22,8 @@ def reshape(call: NodeCall) -> Value:
     codes = list(node.integers("shape"))
     if not codes:  # the older form, in which 0 is the size to infer
         codes = [size or -1 for size in node.integers("target_shape")]
-        codes[:1] = [0] if node.flag("keep_highest") else codes[:1]
+        if node.flag("keep_highest"):
+            codes[:1] = [0]
     if node.flag("reverse"):
         return shaping.reshape(call.x, _decoded(codes[::-1], old[::-1])[::-1])
     return shaping.reshape(call.x, _decoded(codes, old))
@@ -40,8 +41,10 @@ def _decoded(codes: Sequence[int], old: list[Size]) -> list[Size]:
         if code == -4:
             parts = next(pending, 0), next(pending, 0)
             new += [_divided(taken[0], max(parts)) if part == -1 else part for part in parts]
+        elif code == -3:
+            new.append(shaping.product(taken))
         else:
-            new += taken if code in (0, -2) else [shaping.product(taken) if code == -3 else code]
+            new += taken if code in (0, -2) else [code]
     return new
 
 
@@ -54,12 +57,11 @@ def _divided(size: Size, divisor: int) -> Size:
 
 
 def reshape_like(call: NodeCall) -> Value:
-    def span(side: str, sizes: list[Size]) -> slice:
-        begin, end = (call.node.integer(f"{side}_{key}", None) for key in ("begin", "end"))
-        return slice(*slice(begin, end).indices(len(sizes)))
+    def span(side: str) -> slice:
+        return slice(*(call.node.integer(f"{side}_{key}", None) for key in ("begin", "end")))
 
-    new, other = shaping.sizes(call.x), shaping.sizes(call.value(1))
-    new[span("lhs", new)] = other[span("rhs", other)]
+    new = shaping.sizes(call.x)
+    new[span("lhs")] = shaping.sizes(call.value(1))[span("rhs")]
     return shaping.reshape(call.x, new)
 
 
@@ -67,7 +69,7 @@ def flatten(call: NodeCall) -> Value:
     x = call.x
     if x.rank <= 2:
         return x if x.rank == 2 else shaping.unsqueeze(x, 1)
-    step = call.pieces.without_axis(x, 1) if x.rank == 3 else None
+    step = call.steps.without_axis(x, 1) if x.rank == 3 else None
     return step or shaping.regroup(x, 1, x.rank)
 
 
@@ -81,7 +83,7 @@ def swap_axes(call: NodeCall) -> Value:
 
 
 def expand_dims(call: NodeCall) -> Value:
-    return call.pieces.unsqueeze(call.x, call.node.integer("axis", 0))
+    return call.steps.unsqueeze(call.x, call.node.integer("axis", 0))
 
 
 def squeeze(call: NodeCall) -> Value:
@@ -129,8 +131,8 @@ def split(call: NodeCall) -> list[Value]:
     if not 0 < count <= _MOST_PARTS or (size and (size != count if squeezed else size % count)):
         raise ShapeError(f"axis {axis} of {x} does not split into {count}")
     if size == count:
-        steps = call.pieces.unstack(x, axis, count)
-        return [step if squeezed else call.pieces.unsqueeze(step, axis) for step in steps]
+        steps = call.steps.unstack(x, axis, count)
+        return [step if squeezed else call.steps.unsqueeze(step, axis) for step in steps]
     if size:
         width = size // count
         return [shaping.cut(x, axis, start, start + width) for start in range(0, size, width)]
@@ -153,13 +155,13 @@ def concat(call: NodeCall) -> Value:
     if call.node.attrs.get("axis") == "None":
         raise Unsupported("it flattens its inputs")
     axis = call.node.integer("dim", 1)
-    return call.pieces.concat(_sized(call, call.values(), axis), axis)
+    return call.steps.concat(_sized(call, call.values(), axis), axis)
 
 
 def stack(call: NodeCall) -> Value:
     axis = call.node.integer("axis", 0)
-    parts = [call.pieces.unsqueeze(value, axis) for value in call.values()]
-    return call.pieces.concat(_sized(call, parts, axis), axis)
+    parts = [call.steps.unsqueeze(value, axis) for value in call.values()]
+    return call.steps.concat(_sized(call, parts, axis), axis)
 
 
 def _sized(call: NodeCall, parts: list[Value], axis: int) -> list[Value]:
@@ -200,10 +202,8 @@ def repeat(call: NodeCall) -> Value:
 def upsample(call: NodeCall) -> Value:
     if call.node.text("sample_type") != "nearest" or len(call.node.inputs) > 1:
         raise Unsupported("any but the nearest-neighbour form with one input")
-    if call.x.rank != 4:
-        raise ShapeError(f"it takes 4 axes, not {call.x}")
     scale = call.node.integer("scale", 1)
-    return _repeated(_repeated(call.x, 2, scale), 3, scale)
+    return _repeated(_repeated(call.image, 2, scale), 3, scale)
 
 
 def _repeated(x: Value, axis: int, count: int) -> Value:

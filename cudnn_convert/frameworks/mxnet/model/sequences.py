@@ -6,7 +6,8 @@ from cudnn_convert.core.arrays import identical
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, passed_on
 from cudnn_convert.frameworks.mxnet.model.call import NodeCall
-from cudnn_convert.frameworks.mxnet.read.fused import site_of, states_of
+from cudnn_convert.frameworks.mxnet.read.arrays import site_of
+from cudnn_convert.frameworks.mxnet.read.fused import states_of
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import INT64, ShapeError, Unsupported, Value
 
@@ -16,7 +17,8 @@ def rnn(call: NodeCall) -> list[Value]:
     if stack is None:
         raise Unsupported("; ".join(call.builder.source.refusals))
     count, lengths = stack.cell_count, _lengths(call)
-    h, c = [*(_initial(call, ref, count) for ref in states_of(call.node)), []][:2]
+    states = [_initial(call, ref, count) for ref in states_of(call.node)]
+    h, c = states if stack.cell == "lstm" else (states[0], [])
     # The node itself runs forwards, between two reversals; the stack stands for all three.
     x = _reversed(call, call.x, lengths) if stack.go_backwards else call.x
     is_frozen = call.model.frozen.issuperset(site_of(stack).arrays)
@@ -25,9 +27,8 @@ def rnn(call: NodeCall) -> list[Value]:
             stack, x, initial_h=h, initial_c=c, lengths=lengths, dropout=call.node.number("p", 0.0)
         )
     y = _reversed(call, result.y, lengths) if stack.go_backwards else result.y
-    finals = (result.h, result.c)[: len(states_of(call.node))]
-    pieces = call.pieces
-    return [y, *(pieces.concat([pieces.unsqueeze(state, 0) for state in own], 0) for own in finals)]
+    finals = (result.h, result.c)[: stack.state_count]
+    return [y, *(call.steps.concat([call.steps.unsqueeze(s, 0) for s in own], 0) for own in finals)]
 
 
 def is_zeros(ref: Ref) -> bool:
@@ -49,7 +50,7 @@ def _initial(call: NodeCall, ref: Ref, count: int) -> list[Value | None]:
     state = call.builder.weight(stored, "state") if stored else call.value_of(ref)
     if state.rank != 3 or state.shape[0] not in (None, count):
         raise ShapeError(f"it takes {count} initial states, not {state}")
-    return list(call.pieces.unstack(state, 0, count))
+    return list(call.steps.unstack(state, 0, count))
 
 
 def _stored_states(call: NodeCall, ref: Ref) -> Tensor | None:
@@ -94,7 +95,7 @@ def reverse(call: NodeCall) -> Value:
 def _reversed(call: NodeCall, x: Value, lengths: Value | None) -> Value:
     if lengths:
         return x.op("ReverseSequence", lengths, time_axis=0, batch_axis=1)
-    return call.pieces.reverse(x)
+    return call.steps.reverse(x)
 
 
 def _time_axis(call: NodeCall) -> int:

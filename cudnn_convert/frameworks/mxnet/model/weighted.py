@@ -101,9 +101,7 @@ def pooling(call: NodeCall, x: Value) -> Value:
 def adaptive_pooling(call: NodeCall) -> Value:
     if set(call.node.integers("output_size")) - {1}:
         raise Unsupported("an output_size other than 1")
-    if call.x.rank != 4:
-        raise ShapeError(f"it takes 4 axes, not {call.x}")
-    return functional.reduce(call.x, "Mean", (2, 3), keep=True)
+    return functional.reduce(call.image, "Mean", (2, 3), keep=True)
 
 
 def batch_norm(call: NodeCall) -> Value:
@@ -136,9 +134,6 @@ def l2_normalization(call: NodeCall) -> Value:
 
 def local_response_norm(call: NodeCall) -> Value:
     node = call.node
-    if call.x.rank != 4:
-        raise ShapeError(f"it takes 4 axes, not {call.x}")
-    settings = {"alpha": node.number("alpha", 1e-4), "beta": node.number("beta", 0.75)}
-    return call.x.op(
-        "LRN", size=node.integer("nsize", 1), bias=node.number("knorm", 2.0), **settings
-    )
+    alpha, beta = node.number("alpha", 1e-4), node.number("beta", 0.75)
+    size, bias = node.integer("nsize", 1), node.number("knorm", 2.0)
+    return call.image.op("LRN", size=size, bias=bias, alpha=alpha, beta=beta)

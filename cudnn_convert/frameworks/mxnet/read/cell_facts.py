@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.notes import listed
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, NamedArrays
+from cudnn_convert.frameworks.mxnet.read.arrays import PARTS, NamedArrays
 from cudnn_convert.rnn.stack import GATES, Cell, Shape, Variant
 
 _SYMBOL = ", or put the model's -symbol.json beside the file"
 _ACTIVATIONS = ("tanh", "relu", "sigmoid", "softsign", "softplus")
 """Those of MXNet's Activation operator, which calls the last one softrelu."""
+_GATE_ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign", "softplus")
 _EXAMPLES_GATES = "igfo"
 _LIBRARY_PREFIX = re.compile(r"lstmp?[0-9]*_?([lr][0-9]+_)?\Z", re.IGNORECASE)
 _STATE = re.compile(r"(begin_state|state|init).*|[hc]0")
@@ -21,15 +22,19 @@ _OTHER_CELL = re.compile(rf".+(parameters|{'|'.join(PARTS.values())})", re.DOTAL
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedCells:
     """A stack's cells, as their names show them."""
 
     prefix: str
-    cells: Sequence[str]
-    """The prefix of each."""
+    layers: Sequence[Sequence[str]]
+    """The prefix of each cell, by layer and direction."""
     form: str
     """`gluon` and `numbered` are the names of MXNet's fused layers; `pair` and `cell` of cells."""
     weights: NamedArrays
+
+    @property
+    def cells(self) -> list[str]:
+        return [cell for layer in self.layers for cell in layer]
 
     @property
     def is_fused(self) -> bool:
@@ -58,7 +63,7 @@ class Named:
         return bool(re.fullmatch(r"l\d+_", self.cells[0]))
 
 
-def ask_activations(named: Named, shape: Shape, about: StackFacts) -> tuple[Cell, Variant]:
+def ask_activations(named: NamedCells, shape: Shape, about: StackFacts) -> tuple[Cell, Variant]:
     """The fused LSTM, the GRUs and LSTMPCell have no choice of activation."""
     if shape.cell == "rnn_tanh" and named.is_fused:
         return about.plain_cell(*_default_of_fused(named)), Variant()
@@ -71,11 +76,11 @@ def ask_activations(named: Named, shape: Shape, about: StackFacts) -> tuple[Cell
         return shape.cell, Variant()
     found_in = "the argument of that name of gluon.rnn.LSTMCell" + _SYMBOL
     name = about.ask("activation", _ACTIVATIONS, found_in)
-    gates = about.ask("recurrent_activation", sorted(_ACTIVATIONS, key="sigmoid".__ne__), found_in)
+    gates = about.ask("recurrent_activation", _GATE_ACTIVATIONS, found_in)
     return "lstm", Variant(None if name == "tanh" else name, gates)
 
 
-def ask_gate_order(named: Named, shape: Shape, about: StackFacts) -> str:
+def ask_gate_order(named: NamedCells, shape: Shape, about: StackFacts) -> str:
     """The LSTM of MXNet's examples puts the candidate second."""
     usual = GATES["lstm"]
     if shape.cell != "lstm":
@@ -91,7 +96,7 @@ def ask_gate_order(named: Named, shape: Shape, about: StackFacts) -> str:
     return about.ask("gate_order", (*orders, "ifog"), found_in, has_default=not as_in_examples)
 
 
-def ask_one_stack(named: Named, shape: Shape, about: StackFacts) -> bool:
+def ask_one_stack(named: NamedCells, shape: Shape, about: StackFacts) -> bool:
     """One of MXNet's examples calls the two directions of a single layer l0_ and l1_."""
     if shape.num_layers == 1 or not named.may_be_hand_written(shape):
         return about.given("one_stack") is not False
@@ -99,7 +104,7 @@ def ask_one_stack(named: Named, shape: Shape, about: StackFacts) -> bool:
     return about.ask("one_stack", (True, False), found_in, has_default=not named.has_examples_names)
 
 
-def ask_standard_cell(named: Named, shape: Shape, about: StackFacts) -> bool:
+def ask_standard_cell(named: NamedCells, shape: Shape, about: StackFacts) -> bool:
     """Whether no extra part and no wrapper changes what the cells compute."""
     if extras := _extra_arrays(named):
         found_in = f"whether the cell's code uses {listed(extras)}: true says that it does not"
@@ -113,16 +118,16 @@ def ask_standard_cell(named: Named, shape: Shape, about: StackFacts) -> bool:
     return True
 
 
-def _extra_arrays(named: Named) -> list[str]:
+def _extra_arrays(named: NamedCells) -> list[str]:
     """The other arrays in the scope of the cells, except stored initial states."""
     own = set(named.weights.names_in(named.cells))
     is_path = named.prefix.endswith(".") or (not named.prefix and named.form != "numbered")
     scopes = (named.prefix,) if is_path else tuple(named.cells)
     rests = {
         name: name.removeprefix(scope)
-        for name in named.weights.names_from(scopes)
         for scope in scopes
-        if name.startswith(scope) and name not in own
+        for name in named.weights.by_prefix.under(scope)
+        if name not in own
     }
     # Unlike a path, a prefix may be the start of another cell's: lstm_ and lstm_2_.
     return [
@@ -132,7 +137,7 @@ def _extra_arrays(named: Named) -> list[str]:
     ]
 
 
-def _default_of_fused(named: Named) -> tuple[Cell, str]:
+def _default_of_fused(named: NamedCells) -> tuple[Cell, str]:
     if match := re.search("rnn_(tanh|relu)", named.prefix):  # FusedRNNCell's default prefix
         cell: Cell = "rnn_relu" if match[1] == "relu" else "rnn_tanh"
         return cell, "the mode argument of FusedRNNCell" + _SYMBOL

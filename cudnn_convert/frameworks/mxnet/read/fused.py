@@ -8,28 +8,29 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.arrays import FLOAT_NAMES
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
-from cudnn_convert.core.tensor import concatenate
+from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.mxnet.file.attributes import unknown_attributes
 from cudnn_convert.frameworks.mxnet.file.symbol import EVIDENCE, Ref, Symbol, SymbolNode, passed_on
-from cudnn_convert.frameworks.mxnet.read.time_axis import route_back, route_on
-from cudnn_convert.frameworks.mxnet.read.weights import (
+from cudnn_convert.frameworks.mxnet.read.arrays import (
     PARTS,
     VECTOR,
     MxnetSite,
     NamedArrays,
     name_of,
+    site_of,
 )
+from cudnn_convert.frameworks.mxnet.read.time_axis import route_back, route_on
 from cudnn_convert.rnn.packed import input_size_for, unpack
 from cudnn_convert.rnn.stack import GATES, CellWeights, Origin, Shape, Stack, Variant
 
 
 def read_fused(
-    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, facts: Facts, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, taken: set[str]
 ) -> None:
     """Nodes of one name that run the same weights in the same way are one stack."""
     loaded: dict[object, Stack] = {}
@@ -50,7 +51,8 @@ def read_fused(
         variant, backwards = _variant(node), bool(reversals)
         key = names, shape, _label(node), variant, backwards
         if key not in stacks:
-            taken.add(name := unique_name(_label(node) if names in used else stack.name, taken))
+            name = unique_name(_label(node) if names in used else stack.name, taken)
+            taken.add(name)
             used.add(names)
             stacks[key] = replace(
                 stack,
@@ -58,7 +60,7 @@ def read_fused(
                 variant=variant,
                 go_backwards=backwards,
                 batch_first=route_back(node.inputs[0]).first_move == (1, 0, 2),
-                origins=_shown(stack, facts.about(name)),
+                origins=_shown(stack, checkpoint.facts.about(name)),
             )
         site = site_of(stacks[key])
         site = replace(site, nodes=(*site.nodes, node), reversals=(*site.reversals, *reversals))
@@ -66,11 +68,6 @@ def read_fused(
     for stack in stacks.values():
         checkpoint.stacks.append(stack)
         _note_gpu_options(checkpoint, stack)
-
-
-def site_of(stack: Stack) -> MxnetSite:
-    assert isinstance(stack.sites, MxnetSite)
-    return stack.sites
 
 
 def vector_of(rnn: SymbolNode) -> Ref:
@@ -102,7 +99,9 @@ def _shape(node: SymbolNode) -> Shape:
     cell = next((cell for cell in GATES if cell == node.text("mode")), None)
     sizes = node.integer("state_size", 0), node.integer("num_layers", 0)
     projection = node.integer("projection_size", 0)
-    expected = (4 if cell == "lstm" else 3) + node.flag("use_sequence_length")
+    expected = 4 if cell == "lstm" else 3  # the data, the vector and the states
+    if node.flag("use_sequence_length"):
+        expected += 1
     if cell is None or min(sizes) < 1 or projection < 0 or len(node.inputs) != expected:
         raise UnreadableSource(
             f"the RNN node {node.name} is damaged: it has {len(node.inputs)} inputs, the mode "
@@ -130,7 +129,12 @@ def _stack(node: SymbolNode, shape: Shape, names: tuple[str, ...], weights: Name
     name = name_of(prefix) if prefix else _label(node)
     missing = [part for part in names if part not in weights.tensors]
     if missing and len(names) == 1 and f"{prefix}l0_{PARTS['w']}" in weights.tensors:
-        stack, names = _unpacked(name, prefix, shape, weights)
+        # After `save_rnn_checkpoint` the symbol names a vector, and the file holds its pieces.
+        ways = "lr" if shape.bidirectional else "l"
+        depth = min(shape.num_layers, len(weights.tensors))  # a damaged symbol may claim billions
+        layers = [[f"{prefix}{way}{n}_" for way in ways] for n in range(depth)]
+        stack = Stack.build(name, shape.cell, weights.cells(layers))
+        names = weights.names_in(cell for layer in layers for cell in layer)
     elif missing:
         raise Refused(
             f"the RNN node {node.name} needs {listed(missing)}, which the .params file lacks: "
@@ -143,30 +147,18 @@ def _stack(node: SymbolNode, shape: Shape, names: tuple[str, ...], weights: Name
     return replace(stack, sites=MxnetSite(prefix or f"{name}_", names))
 
 
-def _unpacked(
-    name: str, prefix: str, shape: Shape, weights: NamedArrays
-) -> tuple[Stack, tuple[str, ...]]:
-    """After `save_rnn_checkpoint` the symbol names a vector, and the file holds its pieces."""
-    layers, prefixes = [], []
-    for layer in range(shape.num_layers):
-        ways = range(shape.directions)
-        own = [f"{prefix}{'lr'[way]}{layer}_" for way in ways]
-        layers.append([weights.cell(cell) for cell in own])
-        prefixes += own
-    return Stack.build(name, shape.cell, layers), weights.names_in(prefixes)
-
-
 def _by_arrays(name: str, shape: Shape, names: Sequence[str], weights: NamedArrays) -> Stack | None:
     """Gluon joins one array for each matrix and bias, which need not be copied."""
-    groups = ("w", "r", "projection")[: 3 if shape.proj_size else 2], ("bw", "br")
+    matrices = ("w", "r", "projection") if shape.proj_size else ("w", "r")
+    groups = matrices, ("bw", "br")
     count = shape.num_layers * shape.directions
     if len(names) != count * sum(map(len, groups)):
         return None
     places = ((cell, part) for group in groups for cell in range(count) for part in group)
-    parts: list[dict[str, str]] = [{} for _ in range(count)]
+    parts: list[dict[str, Tensor]] = [{} for _ in range(count)]
     for (cell, part), key in zip(places, names, strict=True):
-        parts[cell][part] = key
-    cells = [CellWeights(**{p: weights.tensors[key] for p, key in own.items()}) for own in parts]
+        parts[cell][part] = weights.tensors[key]
+    cells = [CellWeights(**own) for own in parts]
     if any(cell.w.ndim != 2 for cell in cells):
         return None
     step = shape.directions

@@ -38,11 +38,11 @@ def read_layers(
     spatial_axes: dict[SymbolNode, int] = {}
     for node in symbol.nodes:
         spatial_axes[node] = _spatial_axes(node, spatial_axes)
+        if node.kind not in _READERS or (key := layer_key(node)) in found:
+            continue
         names = _array_names(node)
         is_stored = len(names) == len(node.inputs) - 1 > 0 and arrays.keys() >= set(names)
-        if node.kind not in _READERS or not is_stored or unknown_attributes(node):
-            continue
-        if (key := layer_key(node)) in found:
+        if not is_stored or unknown_attributes(node):
             continue
         if (layer := _READERS[node.kind](node, [arrays[name] for name in names])) is None:
             continue

@@ -6,48 +6,46 @@ from collections import defaultdict
 from dataclasses import replace
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.symbol import (
     Ref,
     Symbol,
     SymbolNode,
-    parse_graph,
+    parse_symbol,
     passed_on,
 )
-from cudnn_convert.frameworks.mxnet.read.steps import (
-    find_steps,
-    prefix_of,
-    show_facts,
-    step_nodes,
-    weights_of,
-)
-from cudnn_convert.frameworks.mxnet.read.unrolled import adds_its_input, ask_about_state
-from cudnn_convert.frameworks.mxnet.read.weights import (
+from cudnn_convert.frameworks.mxnet.read.arrays import (
     MxnetSite,
     NamedArrays,
     UnrolledStep,
     name_of,
 )
+from cudnn_convert.frameworks.mxnet.read.steps import (
+    find_steps,
+    prefix_of,
+    show_facts,
+    weights_of,
+)
+from cudnn_convert.frameworks.mxnet.read.unrolled import adds_its_input, ask_about_state
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.stack import Stack
 
 
 def read_loops(
-    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, facts: Facts, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, taken: set[str]
 ) -> None:
     """One stack for each cell. A cell is taken only if its steps are all that use its arrays."""
     uses: dict[Equations, list[tuple[SymbolNode, Symbol, UnrolledStep]]] = defaultdict(list)
     used_otherwise: set[str] = set()
     for loop in symbol.nodes:
         for graph in loop.subgraphs or ():
-            body = parse_graph(graph, f"the body of {loop.name}")
+            body = parse_symbol(graph, f"the body of {loop.name}")
             found = find_steps(body.nodes, weights, _next_states(loop, body))
             steps = [(equations, step) for equations, step, _ in found]
             for equations, step in reversed(steps):
                 uses[equations].append((loop, body, step))
-            inside = step_nodes(step for _, step in steps)
+            inside = {node for _, step in steps for node in step.nodes}
             used_otherwise |= body.variables_used_outside(inside)
     loops = {node for node in symbol.nodes if node.subgraphs}
     used_otherwise |= symbol.variables_used_outside(loops)
@@ -62,7 +60,7 @@ def read_loops(
             checkpoint.refusals.append(str(error))
             continue
         taken.add(name)
-        about = facts.about(name)
+        about = checkpoint.facts.about(name)
         show_facts(equations, about)
         if not all(_feeds_back(*place) for place in places):
             ask_about_state(checkpoint, about)

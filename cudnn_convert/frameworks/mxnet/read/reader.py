@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import gc
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,16 +15,22 @@ from cudnn_convert.containers.binary import followed, map_file
 from cudnn_convert.containers.probe import refuse_mistake
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import UnreadableSource, UsageError
-from cudnn_convert.frameworks.mxnet.file import files
+from cudnn_convert.frameworks.mxnet.file import paths
 from cudnn_convert.frameworks.mxnet.file.params import Entry, read_params
 from cudnn_convert.frameworks.mxnet.file.symbol import Symbol, parse_symbol
-from cudnn_convert.frameworks.mxnet.read.fused import read_fused, site_of
+from cudnn_convert.frameworks.mxnet.read.arrays import (
+    PARTS,
+    VECTOR,
+    NamedArrays,
+    arrays_of,
+    site_of,
+)
+from cudnn_convert.frameworks.mxnet.read.by_name import read_cells, read_vectors, refuse_strays
+from cudnn_convert.frameworks.mxnet.read.fused import read_fused
 from cudnn_convert.frameworks.mxnet.read.layers import read_layers
 from cudnn_convert.frameworks.mxnet.read.loops import read_loops
-from cudnn_convert.frameworks.mxnet.read.named import read_cells, read_vectors, refuse_strays
 from cudnn_convert.frameworks.mxnet.read.surroundings import describe_surroundings, shared_arrays
 from cudnn_convert.frameworks.mxnet.read.unrolled import read_unrolled
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, NamedArrays
 from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
@@ -41,27 +49,40 @@ class MxnetFile(ParsedFile):
     """By `layer_key`."""
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Python would search the nodes of a long symbol again and again, for a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def read(path: Path, facts: Facts) -> Checkpoint:
-    checkpoint = Checkpoint(path)
+    checkpoint = Checkpoint(path, facts=facts)
     checkpoint.document = document = _open(path, facts, checkpoint.notes)
     symbol, weights = document.symbol, document.weights
     checkpoint.has_graph = symbol is not None
     checkpoint.form = "with its symbol" if symbol else "weights only"
     if not symbol:
-        prefix, _ = files.prefix_and_epoch(document.params_path.name)
+        prefix, _ = paths.prefix_and_epoch(document.params_path.name)
         checkpoint.model_route = f"The whole model needs {prefix}-symbol.json beside the file"
     taken: set[str] = set()
     if symbol:
         for read_stacks in (read_fused, read_unrolled, read_loops):
-            read_stacks(checkpoint, symbol, weights, facts, taken)
+            read_stacks(checkpoint, symbol, weights, taken)
         _sort_by_flow(checkpoint.stacks, symbol)
         checkpoint.gpu_only += [node.name for node in symbol.nodes if node.op == "CuDNNBatchNorm"]
     _keep_others(checkpoint, weights)
     unexplained = {name: None for name in checkpoint.tensors if name not in _variables(symbol)}
     if not checkpoint.refusals:
-        read_cells(checkpoint, weights, unexplained, facts, taken)
+        read_cells(checkpoint, weights, unexplained, taken)
         _keep_others(checkpoint, weights)
-    read_vectors(checkpoint, unexplained, facts, taken, any_name=symbol is None)
+    read_vectors(checkpoint, unexplained, taken, any_name=symbol is None)
     refuse_strays(checkpoint)
     if symbol:
         shared = shared_arrays(checkpoint.stacks, symbol)
@@ -76,7 +97,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
 def _open(path: Path, facts: Facts, notes: list[Note]) -> MxnetFile:
     params_path, symbol_path = _locate(path, facts)
     entries, appended = read_params(map_file(params_path), str(params_path))
-    symbol = parse_symbol(map_file(symbol_path), str(symbol_path)) if symbol_path else None
+    symbol = parse_symbol(bytes(map_file(symbol_path)), str(symbol_path)) if symbol_path else None
     weights = NamedArrays(entries, _variables(symbol))
     if symbol and weights.tensors and not _belongs(symbol, weights):
         message = f"{symbol_path} names none of the arrays in {params_path.name}"
@@ -93,23 +114,23 @@ def _variables(symbol: Symbol | None) -> Container[str]:
 
 def _locate(path: Path, facts: Facts) -> tuple[Path, Path | None]:
     """The user may name the .params file, the symbol, or their prefix."""
-    if path.exists() and not files.is_symbol(bytes(map_file(path)[:4096])):
-        return path, _companion(path, files.symbol_of(path))
-    found = files.params_of(path)
+    if path.exists() and not paths.is_symbol(bytes(map_file(path)[:4096])):
+        return path, _companion(path, paths.symbol_of(path))
+    found = paths.params_of(path)
     if not found:
-        expected = f"{files.prefix_of_symbol(path.name)}-0000.params"
+        expected = f"{paths.prefix_of_symbol(path.name)}-0000.params"
         raise UnreadableSource(
             f"{path} is an MXNet symbol, which holds no weights, and no file such as "
             f"{expected} lies beside it"
         )
     params = _chosen_epoch(found, facts.about(""))
     _companion(path, params)
-    return params, path if path.exists() else _companion(path, files.symbol_of(params))
+    return params, path if path.exists() else _companion(path, paths.symbol_of(params))
 
 
 def _chosen_epoch(found: list[Path], about: StackFacts) -> Path:
     """As for `load_checkpoint`, a file without an epoch counts only if there is no other."""
-    numbers = ((files.prefix_and_epoch(path.name)[1], path) for path in reversed(found))
+    numbers = ((paths.prefix_and_epoch(path.name)[1], path) for path in reversed(found))
     epochs = {int(number): path for number, path in numbers if number}
     if not epochs:
         return found[0]
@@ -123,6 +144,7 @@ def _chosen_epoch(found: list[Path], about: StackFacts) -> Path:
 
 
 def _companion(path: Path, other: Path | None) -> Path | None:
+    """Refuses a file beside the source that is a failed download, or a link out of the folder."""
     if other:
         refuse_mistake(followed(path.parent, other))
     return other
@@ -147,7 +169,7 @@ def _sort_by_flow(stacks: list[Stack], symbol: Symbol) -> None:
 
 
 def _keep_others(checkpoint: Checkpoint, weights: NamedArrays) -> None:
-    used = {name for stack in checkpoint.stacks for name in site_of(stack).arrays}
+    used = arrays_of(checkpoint.stacks)
     checkpoint.tensors = {name: t for name, t in weights.tensors.items() if name not in used}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from cudnn_convert.checkpoint.facts import StackFacts
@@ -19,7 +19,7 @@ from cudnn_convert.frameworks.mxnet.file.symbol import (
     passed_on,
     passed_through,
 )
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, NamedArrays, UnrolledStep
+from cudnn_convert.frameworks.mxnet.read.arrays import PARTS, NamedArrays, UnrolledStep
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
@@ -49,17 +49,12 @@ def find_steps(
 
     `fed_back` gives the next value of each state of a loop whose body these nodes are.
     """
-    recogniser = Recogniser(partial(_term, weights))
-    outputs = (Ref(node) for node in reversed(nodes) if not passed_through(node))
-    readings: dict[frozenset[SymbolNode], list[CellStep]] = defaultdict(list)
-    gates: set[SymbolNode] = set()
-    for output in outputs:
-        for step in recogniser.steps(output):
-            if len(step.equations.gates) > 1:
-                gates.update(step.products)
-            elif not gates.isdisjoint(step.products):  # a gate alone looks like a plain cell
-                break
-            readings[frozenset(step.products)].append(step)
+    nodes_between = cache(_nodes_between)
+
+    def nodes_of(step: CellStep) -> frozenset[SymbolNode]:
+        return nodes_between(frozenset([step.x, *step.previous]), step.states)
+
+    readings = _readings(nodes, Recogniser(partial(_term, weights)), nodes_of)
     steps = [step for group in readings.values() for step in group]
     made = {(step.equations, step.states) for step in steps}
     recurrent = {
@@ -71,28 +66,52 @@ def find_steps(
     fits = cache(partial(_fits, weights))
     seen: set[SymbolNode] = set()
     for products, group in readings.items():
+        named = [step for step in group if _has_mxnets_names(step.equations)]
+        proven = [step for step in (*named, *group) if step.equations in recurrent]
         # Any layer with two inputs has a plain cell's arithmetic, but gates are evidence enough.
         gated = [step for step in group if len(step.equations.gates) > 1]
         fitting = [step for step in gated if fits(step.equations)]
-        named = [step for step in group if _has_mxnets_names(step.equations)]
-        proven = [step for step in (*named, *group) if step.equations in recurrent]
-        for found in (proven or named or (fitting if len(fitting) == 1 else []))[:1]:
-            ends = UnrolledStep(found.x, found.previous, found.states)
-            operators = (node for node in step_nodes([ends]) if not node.is_variable)
-            if seen.isdisjoint(products) and not any(map(unknown_attributes, operators)):
-                seen |= products
-                yield found.equations, ends, found.products
+        candidates = proven or named or (fitting if len(fitting) == 1 else [])
+        if not candidates or not seen.isdisjoint(products):
+            continue
+        found = candidates[0]
+        step = UnrolledStep(found.x, found.previous, found.states, nodes_of(found))
+        if not any(unknown_attributes(node) for node in step.nodes if not node.is_variable):
+            seen |= products
+            yield found.equations, step, found.products
 
 
-def step_nodes(steps: Iterable[UnrolledStep]) -> set[SymbolNode]:
-    """Those that compute these steps from their inputs, states and weights."""
+def _readings(
+    nodes: Sequence[SymbolNode],
+    recogniser: Recogniser,
+    nodes_of: Callable[[CellStep], frozenset[SymbolNode]],
+) -> dict[frozenset[SymbolNode], list[CellStep]]:
+    """Every way to read the nodes as steps, grouped by the products that they use."""
+    readings: dict[frozenset[SymbolNode], list[CellStep]] = defaultdict(list)
+    # The parts of an LSTM's or a GRU's step are no steps, though a gate looks like a plain cell.
+    in_gated_steps: set[SymbolNode] = set()
+    for node in reversed(nodes):
+        if node in in_gated_steps or passed_through(node):
+            continue
+        for step in recogniser.steps(Ref(node)):
+            is_gated = len(step.equations.gates) > 1
+            if not is_gated and not in_gated_steps.isdisjoint(step.products):
+                break
+            readings[frozenset(step.products)].append(step)
+            # What looks like a projection may be the next layer, so its input is read too.
+            if is_gated and not step.equations.projection:
+                in_gated_steps |= nodes_of(step)
+    return readings
 
-    def operands(step: UnrolledStep, node: SymbolNode) -> list[Ref]:
+
+def _nodes_between(given: frozenset[Ref], states: tuple[Ref, ...]) -> frozenset[SymbolNode]:
+    """Those that compute a step's states from the given values and its weights."""
+
+    def operands(node: SymbolNode) -> list[Ref]:
         refs = [ref] if (ref := passed_through(node)) else node.inputs
-        given = (step.x, *step.previous)
         return [] if node.op == "ones_like" else [ref for ref in refs if ref not in given]
 
-    return {node for step in steps for node in ordered(step.states, partial(operands, step))}
+    return frozenset(ordered(states, operands))
 
 
 def prefix_of(equations: Equations) -> str:
@@ -179,7 +198,6 @@ def _term(weights: NamedArrays, ref: Ref) -> Term:
         if parts > ref.output and not node.flag("squeeze_axis"):
             return Term("slice", (x,), cut=Cut(ref.output, parts=parts))
     if op == "slice_axis" and node.integer("axis", 0) in (1, -1):
-        return Term(
-            "slice", (x,), cut=Cut(node.integer("begin", 0), node.integer("end", 0) or None)
-        )
+        cut = Cut(node.integer("begin", 0), node.integer("end", 0) or None)
+        return Term("slice", (x,), cut=cut)
     return Term()

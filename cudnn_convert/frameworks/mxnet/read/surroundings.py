@@ -14,18 +14,17 @@ from cudnn_convert.frameworks.mxnet.file.symbol import (
     passed_on,
     passed_through,
 )
-from cudnn_convert.frameworks.mxnet.read.fused import site_of, states_of
-from cudnn_convert.frameworks.mxnet.read.steps import step_nodes
+from cudnn_convert.frameworks.mxnet.read.arrays import arrays_of, site_of
+from cudnn_convert.frameworks.mxnet.read.fused import states_of
 from cudnn_convert.frameworks.mxnet.read.time_axis import reversed_axes, route_back, route_on
 from cudnn_convert.rnn.stack import Stack
 
 
 def shared_arrays(stacks: Sequence[Stack], symbol: Symbol) -> set[str]:
     """The stacks' arrays that other nodes use too, as a tied decoder does."""
-    arrays = {name for stack in stacks for name in site_of(stack).arrays}
     inside = {node for stack in stacks for node in _nodes_of(stack)}
     loops = {node for node in symbol.nodes if node.subgraphs}  # which are checked as they are read
-    return arrays & symbol.variables_used_outside(inside | loops)
+    return arrays_of(stacks) & symbol.variables_used_outside(inside | loops)
 
 
 def describe_surroundings(checkpoint: Checkpoint, symbol: Symbol) -> None:
@@ -58,7 +57,7 @@ def _nodes_of(stack: Stack) -> set[SymbolNode]:
     site = site_of(stack)
     vectors = ordered((node.inputs[1] for node in site.nodes), lambda node: node.inputs)
     steps = (step for use in site.runs for run in use for step in run)
-    return {*site.nodes, *vectors, *step_nodes(steps)}
+    return {*site.nodes, *vectors, *(node for step in steps for node in step.nodes)}
 
 
 def _extra_inputs(stack: Stack) -> Iterator[tuple[str, str]]:

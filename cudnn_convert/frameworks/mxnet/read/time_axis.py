@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol, SymbolNode, passed_through
@@ -34,7 +33,7 @@ def route_back(ref: Ref, axes: tuple[int, ...] = (0, 1, 2)) -> Route:
     """To where the value comes from."""
     route = Route(ref, tuple(axis % _RANK for axis in axes))
     while (node := route.end.node).inputs and not route.end.output:
-        longer = _through(route, node, passed_through(node) or node.inputs[0], _order(node))
+        longer = _through(route, node, passed_through(node) or node.inputs[0], axis_order(node))
         if longer is None:
             break
         route = longer
@@ -45,7 +44,7 @@ def route_on(ref: Ref, symbol: Symbol) -> Route:
     """To where the value goes, for as long as it has only one use."""
     route = Route(ref, (0, 1, 2))
     while route.end not in symbol.heads and len(users := symbol.users_of(route.end)) == 1:
-        (node,), order = users, _order(users[0])
+        node, order = users[0], axis_order(users[0])
         inverse = order and tuple(order.index(axis) for axis in range(_RANK))
         is_data = (passed_through(node) or node.inputs[0]) == route.end
         longer = _through(route, node, Ref(node), inverse) if is_data else None
@@ -75,26 +74,29 @@ def _through(
         axes = tuple(order[axis] for axis in route.axes)
         return replace(longer, axes=axes, first_move=route.first_move or axes)
     only_time = [axis % _RANK for axis in reversed_axes(node)] == [route.axes[0]]
-    if only_time and not route.reversal and all(_keeps_every_element(node)):
+    if only_time and not route.reversal and _keeps_every_element(node):
         return replace(longer, reversal=node)
     return None
 
 
-def _keeps_every_element(node: SymbolNode) -> Iterator[bool]:
-    """For each axis that a slice names."""
-    if node.kind == "slice":
-        for begin, end, step in zip(*map(node.bounds, ("begin", "end", "step")), strict=False):
-            yield end is None and (begin, step or 1) in ((None, 1), (0, 1), (None, -1), (-1, -1))
+def _keeps_every_element(node: SymbolNode) -> bool:
+    if node.kind != "slice":
+        return True
+    whole_axis = ((None, 1), (0, 1), (None, -1), (-1, -1))  # as (begin, step)
+    bounds = zip(node.bounds("begin"), node.bounds("end"), node.bounds("step"), strict=False)
+    return all(end is None and (begin, step or 1) in whole_axis for begin, end, step in bounds)
 
 
-def _order(node: SymbolNode) -> tuple[int, ...] | None:
-    """The input's axis for each of the output's, if the node only moves three axes."""
+def axis_order(node: SymbolNode, rank: int = _RANK) -> tuple[int, ...] | None:
+    """The input's axis for each of the output's, if the node only moves so many axes."""
+    order = list(range(rank))
     if node.kind == "SwapAxis":
-        first, second = (node.integer(key, 0) for key in ("dim1", "dim2"))
-        if min(first, second) >= -_RANK and max(first, second) < _RANK:
-            swapped = {first % _RANK: second % _RANK, second % _RANK: first % _RANK}
-            return tuple(swapped.get(axis, axis) for axis in range(_RANK))
-    elif node.kind == "transpose":
-        order = tuple(axis % _RANK for axis in node.integers("axes") or (2, 1, 0))
-        return order if sorted(order) == [0, 1, 2] else None
+        first, second = node.integer("dim1", 0), node.integer("dim2", 0)
+        if not -rank <= min(first, second) <= max(first, second) < rank:
+            return None
+        order[first], order[second] = order[second], order[first]
+        return tuple(order)
+    if node.kind == "transpose":
+        moved = tuple(axis % rank for axis in node.integers("axes") or reversed(order))
+        return moved if sorted(moved) == order else None
     return None

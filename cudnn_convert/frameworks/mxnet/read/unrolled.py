@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
@@ -20,15 +20,15 @@ from cudnn_convert.frameworks.mxnet.file.symbol import (
     passed_on,
     passed_through,
 )
-from cudnn_convert.frameworks.mxnet.read.named import group_cells
-from cudnn_convert.frameworks.mxnet.read.steps import find_steps, prefix_of, show_facts, weights_of
-from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
-from cudnn_convert.frameworks.mxnet.read.weights import (
+from cudnn_convert.frameworks.mxnet.read.arrays import (
     MxnetSite,
     NamedArrays,
     UnrolledStep,
     name_of,
 )
+from cudnn_convert.frameworks.mxnet.read.by_name import group_cells
+from cudnn_convert.frameworks.mxnet.read.steps import find_steps, prefix_of, show_facts, weights_of
+from cudnn_convert.frameworks.mxnet.read.time_axis import route_back
 from cudnn_convert.rnn.cells.equations import Equations
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
@@ -40,7 +40,7 @@ _CHANGED_STATE = (
 
 
 @dataclass(frozen=True, eq=False)
-class _Cell:
+class _UnrolledCell:
     prefix: str
     equations: Equations
     weights: CellWeights
@@ -48,20 +48,25 @@ class _Cell:
     """Chains of steps in which each takes the state of the one before."""
     backwards: bool
     bit: int
+    """Stands for these weights in `_Flow.cells`."""
 
     def inputs(self, order: int = 1) -> tuple[tuple[Ref, ...], ...]:
         return tuple(tuple(step.x for step in run[::order]) for run in self.runs)
 
 
-_Layer = tuple[_Cell, ...]
+_Layer = tuple[_UnrolledCell, ...]
 
 
 class _Flow:
     """For each value, the cells that it depends on and the time step that it belongs to."""
 
     def __init__(self, symbol: Symbol, steps: Sequence[Sequence[UnrolledStep]]) -> None:
-        made = {s.states[0].node: (1 << n, s) for n, own in enumerate(steps) for s in own}
-        made |= {s.states[-1].node: (1 << n, s) for n, own in enumerate(steps) for s in own}
+        made = {
+            state.node: (1 << index, step)
+            for index, own in enumerate(steps)
+            for step in own
+            for state in step.states
+        }
         self.cells: dict[SymbolNode, int] = {}
         """One bit for each cell."""
         self._times: dict[SymbolNode, int | None] = {}
@@ -107,7 +112,7 @@ def _is_reversed(ref: Ref, axis: int) -> bool:
 
 
 def read_unrolled(
-    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, facts: Facts, taken: set[str]
+    checkpoint: Checkpoint, symbol: Symbol, weights: NamedArrays, taken: set[str]
 ) -> None:
     """A cell is taken only if every node that uses its recurrent matrix is part of a step."""
     found: dict[Equations, list[UnrolledStep]] = defaultdict(list)
@@ -126,13 +131,14 @@ def read_unrolled(
             except Refused as error:
                 checkpoint.refusals.append(str(error))
     for prefix, layers in _stacked(_paired(cells, flow), flow):
-        taken.add(name := unique_name(name_of(prefix), taken))
+        name = unique_name(name_of(prefix), taken)
+        taken.add(name)
         members = [cell for layer in layers for cell in layer]
         arrays = dict.fromkeys(key for cell in members for key in cell.equations.weights)
         runs = tuple(zip(*(cell.runs for cell in members), strict=True))
         residual = any(adds_its_input(symbol, run) for cell in members for run in cell.runs)
         site = MxnetSite(prefix, tuple(arrays), runs=runs, is_residual=residual)
-        about = facts.about(name)
+        about = checkpoint.facts.about(name)
         show_facts(members[0].equations, about)
         if any(_hides_its_next_state(symbol, cell) for cell in members):
             ask_about_state(checkpoint, about)
@@ -171,7 +177,7 @@ def adds_its_input(symbol: Symbol, run: Sequence[UnrolledStep]) -> bool:
     )
 
 
-def _hides_its_next_state(symbol: Symbol, cell: _Cell) -> bool:
+def _hides_its_next_state(symbol: Symbol, cell: _UnrolledCell) -> bool:
     """A symbol of one step, whose caller feeds it states other than those of the cell."""
     (step, *later), *other_runs = cell.runs
     starts = ordered(step.previous, _regrouped_values)
@@ -190,14 +196,15 @@ def _regrouped_values(node: SymbolNode) -> list[Ref]:
 
 def _cells(
     equations: Equations, steps: Sequence[UnrolledStep], weights: NamedArrays, flow: _Flow, bit: int
-) -> list[_Cell]:
+) -> list[_UnrolledCell]:
     """One for each direction in which the symbol runs these weights."""
     prefix, own = prefix_of(equations), weights_of(equations, weights)
     runs: dict[tuple[Ref, ...], list[UnrolledStep]] = {}
     altered = 0
     for step in steps:
         run = runs.pop(step.previous, [])
-        altered += not run and any(flow.cells[ref.node] & bit for ref in step.previous)
+        if not run and any(flow.cells[ref.node] & bit for ref in step.previous):
+            altered += 1  # it starts from something that was computed from the cell's own state
         run.append(step)
         runs[step.states] = run
     if altered > len(steps) - len(runs):
@@ -208,7 +215,7 @@ def _cells(
         first, last = flow.time(run[0].x), flow.time(run[-1].x)
         backwards = first is not None and last is not None and first > last
         chains[backwards] += [(step,) for step in run] if reads_its_output else [tuple(run)]
-    return [_Cell(prefix, equations, own, tuple(chains[way]), way, bit) for way in chains]
+    return [_UnrolledCell(prefix, equations, own, tuple(chains[way]), way, bit) for way in chains]
 
 
 def _stack(name: str, layers: Sequence[_Layer]) -> Stack:
@@ -260,7 +267,7 @@ def _is_one_stack(layers: Sequence[_Layer], flow: _Flow) -> bool:
     return True
 
 
-def _paired(cells: Sequence[_Cell], flow: _Flow) -> list[_Layer]:
+def _paired(cells: Sequence[_UnrolledCell], flow: _Flow) -> list[_Layer]:
     """Two cells that read the same steps in opposite orders are one bidirectional layer."""
     layers: list[_Layer] = []
     single: dict[object, int] = {}

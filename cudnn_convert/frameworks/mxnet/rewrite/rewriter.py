@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +14,14 @@ from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT_NAMES, DType, is_f
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
-from cudnn_convert.frameworks.mxnet.file import files
+from cudnn_convert.frameworks.mxnet.file import paths
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES, Entry, type_flag, write_params
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol, SymbolNode
-from cudnn_convert.frameworks.mxnet.read.fused import ignored_on_cpu, site_of, vector_of
+from cudnn_convert.frameworks.mxnet.read.arrays import VECTOR, arrays_of, site_of
+from cudnn_convert.frameworks.mxnet.read.fused import ignored_on_cpu, vector_of
 from cudnn_convert.frameworks.mxnet.read.reader import MxnetFile
-from cudnn_convert.frameworks.mxnet.read.weights import VECTOR
 from cudnn_convert.frameworks.mxnet.write import writer
-from cudnn_convert.frameworks.mxnet.write.building import stack_arrays, vector_from, with_rnn_nodes
+from cudnn_convert.frameworks.mxnet.write.rnn_nodes import stack_arrays, vector_from, with_rnn_nodes
 from cudnn_convert.rnn.stack import GATES, LayoutName, Stack
 
 _MAKERS = ("_zeros", "_ones", "_full", "_arange", "one_hot", "Embedding")
@@ -40,8 +41,8 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     new: _NewArrays = {}
     for stack in changed:
         site = site_of(stack)
-        paths = site.prefix.endswith(".") and not document.symbol
-        new.setdefault(site.arrays, stack_arrays(site.prefix, stack, layout, paths))
+        gluon = site.prefix.endswith(".") and not document.symbol
+        new.setdefault(site.arrays, stack_arrays(site.prefix, stack, layout, gluon))
     dtypes = _array_dtypes(document, options.dtype)
     others = _other_tensors(source)
     written = Written([], {name: t.astype(dtypes.get(name)) for name, t in others.items()})
@@ -49,7 +50,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
         written.stacks.append(_placed(stack, layout))
         _dismiss_idle_facts(source, stack, layout)
 
-    epoch = files.prefix_and_epoch(document.params_path.name)[1] or "0000"
+    epoch = paths.prefix_and_epoch(document.params_path.name)[1] or "0000"
     is_prefix = not source.path.exists()
     params_path, symbol_path = writer.output_paths(destination, epoch, is_prefix=is_prefix)
     if document.symbol:
@@ -58,7 +59,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             _retype(symbol, options.dtype, dtypes, document.weights.tensors)
         symbol_path.write_bytes(symbol.encode())
         final = options.destination.parent / symbol_path.name
-        epochs = [p.name for p in files.params_of(final) if p.name != params_path.name]
+        epochs = [p.name for p in paths.params_of(final) if p.name != params_path.name]
         if epochs and final.exists() and final.read_bytes() != symbol.encode():
             message = f"is replaced, and no longer fits {listed(epochs)}"
             written.notes.append(Note("caution", final.name, message))
@@ -82,10 +83,8 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
         if before.symbol or after.symbol:
             raise CheckFailed("only one of the source and the output has a symbol")
         return
-    if (before.symbol.attrs or {}, before.symbol.extra) != (
-        after.symbol.attrs or {},
-        after.symbol.extra,
-    ):
+    same_attrs = (before.symbol.attrs or {}) == (after.symbol.attrs or {})
+    if not same_attrs or before.symbol.extra != after.symbol.extra:
         raise CheckFailed("the attributes of the output's symbol differ from the source's")
     changed = [stack for stack in source.stacks if stack.layout != options.layout]
     expected, owners = with_rnn_nodes(before.symbol, changed)
@@ -94,7 +93,7 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     while pending:
         old_refs, new_refs = pending.pop()
         if [ref.output for ref in old_refs] != [ref.output for ref in new_refs]:
-            raise CheckFailed("the output's symbol is wired otherwise than the source's")
+            raise CheckFailed("the output's symbol is wired differently from the source's")
         for (old, *_), (new, *_) in zip(old_refs, new_refs, strict=True):
             if (old, new) in seen or old in replaced:
                 continue
@@ -177,15 +176,8 @@ def _keep_annotations(symbol: Symbol, stack: Stack, vector: Ref, notes: list[Not
     """Gives the new variables the old ones' `lr_mult` and the like, where those agree."""
     site = site_of(stack)
     names = [*site.arrays, *(vector_of(node).node.name for node in site.nodes)]
-    old = [
-        {
-            key: text
-            for key, text in symbol.variables[name].attrs.items()
-            if key not in _OF_ONE_ARRAY
-        }
-        for name in dict.fromkeys(names)
-        if name in symbol.variables
-    ]
+    variables = [symbol.variables[name] for name in names if name in symbol.variables]
+    old = [{k: v for k, v in node.attrs.items() if k not in _OF_ONE_ARRAY} for node in variables]
     common = {key: text for key, text in old[0].items() if all(o.get(key) == text for o in old)}
     for node in Symbol([vector]).variables.values():
         node.attrs |= common
@@ -212,11 +204,9 @@ def _new_entries(document: MxnetFile, new: _NewArrays, dtypes: Mapping[str, DTyp
     for index, entry in enumerate(document.entries):
         own = replacements.get(id(entry), [entry])
         entries += [replace(e, key=e.key or str(index)) if new else e for e in own]
-    keys: set[str] = set()
-    for entry in entries:
-        if entry.key in keys and entry.key:
-            raise Refused(f"two arrays would be called {entry.name}")
-        keys.add(entry.key)
+    counts = Counter(entry.key for entry in entries)
+    if repeated := [entry.name for entry in entries if entry.key and counts[entry.key] > 1]:
+        raise Refused(f"two arrays would be called {repeated[0]}")
     return entries
 
 
@@ -226,8 +216,8 @@ def _array_dtypes(document: MxnetFile, dtype: DType | None) -> dict[str, DType]:
         return {}
     tensors = document.weights.tensors
     dtypes = {name: dtype for name, t in tensors.items() if is_float(t.dtype)}
-    for node in document.symbol.nodes if document.symbol and dtype == FLOAT16 else ():
-        if node.kind == "BatchNorm":  # which takes float32 parameters for float16 data
+    if document.symbol and dtype == FLOAT16:  # BatchNorm takes float32 parameters all the same
+        for node in (node for node in document.symbol.nodes if node.kind == "BatchNorm"):
             dtypes |= {r.node.name: FLOAT32 for r in node.inputs[1:] if r.node.name in dtypes}
     return dtypes
 
@@ -261,7 +251,7 @@ def _notes(
 
 def _other_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Without the arrays that a stack shares with other nodes: they change with the stack."""
-    arrays = {name for stack in checkpoint.stacks for name in site_of(stack).arrays}
+    arrays = arrays_of(checkpoint.stacks)
     return {name: tensor for name, tensor in checkpoint.tensors.items() if name not in arrays}
 
 

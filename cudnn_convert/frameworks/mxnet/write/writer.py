@@ -8,14 +8,16 @@ from pathlib import Path
 from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, DType
+from cudnn_convert.core.calls import DOTS, Verbatim, call_text
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.mxnet.file import files
+from cudnn_convert.frameworks.mxnet.file import paths
 from cudnn_convert.frameworks.mxnet.file.params import TYPE_NAMES, Entry, type_flag, write_params
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol
-from cudnn_convert.frameworks.mxnet.write.building import (
+from cudnn_convert.frameworks.mxnet.read.arrays import VECTOR
+from cudnn_convert.frameworks.mxnet.write.rnn_nodes import (
     operator,
     run_stack,
     stack_arrays,
@@ -37,12 +39,11 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         stack.require_standard("MXNet")
         prefix = f"{stack.name}_"
         if stack.layers not in vectors:
-            own = stack_arrays(prefix, stack, layout, paths=False)
+            own = stack_arrays(prefix, stack, layout, gluon=False)
             vectors[stack.layers] = vector_from(prefix, own)
             arrays |= own
-        inputs.append(
-            unique_name(f"data{index}" if len(export.stacks) > 1 else "data", export.tensors)
-        )
+        input_name = f"data{index}" if len(export.stacks) > 1 else "data"
+        inputs.append(unique_name(input_name, export.tensors))
         x = operator("null", inputs[-1], [], __dtype__=type_flag(stack.dtype))
         heads.append(run_stack(stack, x, vectors[stack.layers])[0])
         written.stacks.append(Placed(stack.name, constructor(stack, prefix, layout), (stack.name,)))
@@ -66,46 +67,44 @@ def write(export: Export, destination: Path, options: Options) -> Written:
 
 def output_paths(destination: Path, epoch: str, *, is_prefix: bool) -> tuple[Path, Path]:
     """The .params file and its symbol, whichever of the two, or their prefix, the user named."""
-    prefix = files.prefix_of_symbol(destination.name)
+    prefix = paths.prefix_of_symbol(destination.name)
     if prefix != destination.name:
         return destination.with_name(f"{prefix}-{epoch}.params"), destination
     if is_prefix and destination.suffix.lower() != ".params":
         destination = destination.with_name(f"{prefix}-{epoch}.params")
-    prefix, _ = files.prefix_and_epoch(destination.name)
+    prefix, _ = paths.prefix_and_epoch(destination.name)
     return destination, destination.with_name(f"{prefix}-symbol.json")
 
 
 def stale_symbol(params_path: Path, symbol_path: Path) -> list[str]:
     """A symbol that `load_checkpoint` would take for that of a file written without one."""
-    return [symbol_path.name] if files.prefix_and_epoch(params_path.name)[1] else []
+    return [symbol_path.name] if paths.prefix_and_epoch(params_path.name)[1] else []
 
 
 def constructor(stack: Stack, prefix: str, layout: LayoutName) -> str:
     """The Gluon layer, or for a packed vector the symbol API's cell, that has these arrays."""
     shape = stack.shape
-    mode, activation = repr(stack.cell), repr(stack.cell.removeprefix("rnn_"))
-    if stack.known_cell != stack.cell:
-        mode = activation = "..."
-    options = [
-        shape.num_layers > 1 and f"num_layers={shape.num_layers}",
-        shape.bidirectional and "bidirectional=True",
-        shape.proj_size > 0 and f"projection_size={shape.proj_size}",
-    ]
+    is_known = stack.known_cell == stack.cell
+    kind, _, activation = stack.cell.partition("_")
+    options: dict[str, object] = {
+        "num_layers": shape.num_layers if shape.num_layers > 1 else None,
+        "bidirectional": shape.bidirectional or None,
+        "projection_size": shape.proj_size or None,
+    }
     if layout == "gemm":
-        start = f"mx.gluon.rnn.{stack.cell.partition('_')[0].upper()}({shape.hidden_size}"
-        options += [
-            stack.cell.startswith("rnn") and f"activation={activation}",
-            f"input_size={shape.input_size}",
-            not prefix.endswith(".") and f"prefix={prefix!r}",
-        ]
-    elif shape.proj_size:  # which FusedRNNCell does not know
-        start = f"mx.sym.RNN(x, mx.sym.var({prefix + 'parameters'!r}), h, c, mode='lstm'"
-        options += [shape.num_layers == 1 and "num_layers=1", f"state_size={shape.hidden_size}"]
-        options.append("state_outputs=True")
-    else:
-        start = f"mx.rnn.FusedRNNCell({shape.hidden_size}, mode={mode}"
-        options.append(f"prefix={prefix!r}")
-    return ", ".join([start, *(text for text in options if isinstance(text, str))]) + ")"
+        if activation:
+            options["activation"] = activation if is_known else DOTS
+        options |= {
+            "input_size": shape.input_size,
+            "prefix": None if prefix.endswith(".") else prefix,
+        }
+        return call_text(f"mx.gluon.rnn.{kind.upper()}", shape.hidden_size, **options)
+    if shape.proj_size:  # which FusedRNNCell does not know
+        inputs = Verbatim(f"x, mx.sym.var({prefix + VECTOR!r}), h, c")
+        options |= {"num_layers": shape.num_layers, "state_size": shape.hidden_size}
+        return call_text("mx.sym.RNN", inputs, mode="lstm", **options, state_outputs=True)
+    mode = stack.cell if is_known else DOTS
+    return call_text("mx.rnn.FusedRNNCell", shape.hidden_size, mode=mode, **options, prefix=prefix)
 
 
 def half_precision_note(dtypes: Iterable[DType]) -> list[Note]:

@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
-from cudnn_convert.checkpoint.checkpoint import ParsedFile
+from cudnn_convert.checkpoint.checkpoint import Checkpoint, ParsedFile
 from cudnn_convert.containers.binary import Cursor, inside, map_file
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
 from cudnn_convert.containers.protobuf import fields
@@ -17,11 +17,16 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA
 from cudnn_convert.graph.onnx_cells import is_weight
+from cudnn_convert.rnn.stack import Cell
 
 UNKNOWN = -1
 FIRST_RUNNABLE_OPSET = 7
 """onnxruntime has no recurrent operators for earlier ones."""
 PRODUCER = "cudnn-convert"
+STANDARD_DOMAINS = ("", "ai.onnx")
+CELLS: dict[str, Cell] = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn_tanh"}
+WEIGHT_SLOTS = {1: "W", 2: "R", 3: "B", 7: "P"}
+"""Among the inputs of those nodes. The others are the input, the lengths and the initial states."""
 
 _PLAIN_TYPES = {*range(1, 8), *range(9, 14), *range(16, 21)}
 """Those whose elements are real numbers of whole bytes."""
@@ -45,10 +50,8 @@ class OnnxFile(ParsedFile):
     @property
     def opset(self) -> int:
         """Of the standard operators. A model from before opsets has the first."""
-        imports = self.model.opset_import
-        return max(
-            (entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=1
-        )
+        versions = (e.version for e in self.model.opset_import if e.domain in STANDARD_DOMAINS)
+        return max(versions, default=1)
 
     def initializers(
         self, graph: onnx.GraphProto | None
@@ -140,6 +143,11 @@ class OnnxFile(ParsedFile):
         model = onnx.ModelProto.FromString(bytes(outer))
         model.graph.MergeFromString(bytes(graph))
         return model
+
+
+def needs_upgrade(source: Checkpoint) -> bool:
+    """Whether it has recurrent nodes in an opset that is too old for onnxruntime."""
+    return bool(source.gpu_only) and source.parsed(OnnxFile).opset < FIRST_RUNNABLE_OPSET
 
 
 def text(value: str | bytes) -> str:

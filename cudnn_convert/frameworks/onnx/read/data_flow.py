@@ -22,7 +22,12 @@ from cudnn_convert.containers.limits import (
 from cudnn_convert.core.arrays import Array, is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.onnx.file.document import UNKNOWN, OnnxFile, text
+from cudnn_convert.frameworks.onnx.file.document import (
+    STANDARD_DOMAINS,
+    UNKNOWN,
+    OnnxFile,
+    text,
+)
 from cudnn_convert.frameworks.onnx.read.folding import FOLDABLE, MOVES, fill_of, fold
 from cudnn_convert.graph.onnx_cells import is_weight
 
@@ -91,8 +96,8 @@ class Visit:
         return [int(number) for number in tensor.load().reshape(-1)]
 
 
-Scope = ChainMap[str, OnnxValue | None]
-"""None is an optional input that a function's caller left out."""
+_Visible = ChainMap[str, OnnxValue | None]
+"""The values that a node can name. None is an optional input that a function's caller left out."""
 
 
 class DataFlow:
@@ -116,7 +121,7 @@ class DataFlow:
     def _graph(
         self,
         subgraph: onnx.GraphProto | None,
-        outer: Scope,
+        outer: _Visible,
         passed: Mapping[str, Any],
         prefix: str,
         depth: int,
@@ -145,7 +150,7 @@ class DataFlow:
     def _nodes(
         self,
         nodes: Sequence[onnx.NodeProto],
-        scope: Scope,
+        scope: _Visible,
         passed: Mapping[str, Any],
         prefix: str,
         depth: int,
@@ -162,12 +167,12 @@ class DataFlow:
                 whole = np.array(self._shapes[node.input[0]], np.int64)
                 results = [_sizes(whole[attributes.get("start") : attributes.get("end")])]
             elif function := self._functions.get((node.domain, node.op_type, node.overload)):
-                inner: Scope = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
+                inner: _Visible = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
                 given = self._attributes(function.attribute_proto, {}) | attributes
                 self._nodes(function.node, inner, given, f"{name}/", depth + 1)
                 results = [inner.get(result) or OnnxValue() for result in function.output]
             else:
-                standard = node.domain in ("", "ai.onnx")
+                standard = node.domain in STANDARD_DOMAINS
                 kind = text(node.op_type) if standard else f"{node.domain!s}.{node.op_type!s}"
                 visit = Visit(name, kind, inputs, attributes, None if depth else node)
                 results = self._results(visit, node)
@@ -257,9 +262,8 @@ class DataFlow:
 
 
 def _sizes(numbers: Array) -> OnnxValue:
-    return (
-        OnnxValue(sizes=Tensor.of(numbers)) if UNKNOWN in numbers else OnnxValue(Tensor.of(numbers))
-    )
+    tensor = Tensor.of(numbers)
+    return OnnxValue(sizes=tensor) if UNKNOWN in numbers else OnnxValue(tensor)
 
 
 def _loop_ports(visit: Visit) -> list[OnnxValue]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,29 +11,27 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.containers import binary
 from cudnn_convert.containers.unreadable import unreadable_tensor
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import UniqueNames, unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.onnx.file.document import PRODUCER, OnnxFile
-from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Visit
-from cudnn_convert.frameworks.onnx.read.nodes import (
+from cudnn_convert.frameworks.onnx.file.document import (
     CELLS,
+    PRODUCER,
     WEIGHT_SLOTS,
-    SharedCells,
-    read_node,
-    why_not_runnable,
+    OnnxFile,
 )
-from cudnn_convert.frameworks.onnx.read.other_layers import other_layers
-from cudnn_convert.frameworks.onnx.read.other_nodes import (
+from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, Visit
+from cudnn_convert.frameworks.onnx.read.layers import other_layers
+from cudnn_convert.frameworks.onnx.read.recurrent import SharedCells, read_node, why_not_runnable
+from cudnn_convert.frameworks.onnx.read.reversal import behind_reversals, reversed_axes
+from cudnn_convert.frameworks.onnx.read.steps import written_out_cells
+from cudnn_convert.frameworks.onnx.read.surroundings import (
     LENGTHS_SLOT,
     STATE_SLOTS,
     is_zero,
     other_computation,
 )
-from cudnn_convert.frameworks.onnx.read.reversal import behind_reversals, reversed_axes
-from cudnn_convert.frameworks.onnx.read.steps import written_out_cells
 from cudnn_convert.graph.onnx_cells import is_weight
-from cudnn_convert.rnn.stack import Stack
 
 _RECURRENT_KIND = re.compile("LSTM|Lstm|GRU|Gru|RNN|Rnn")
 _RECURRENT_TENSOR = re.compile(r"(weight|bias)_hh|recurrent_kernel|h2h_weight")
@@ -46,6 +43,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path, has_graph=True, document=document)
     checkpoint.files = {binary.inside(path.parent, name) for name in document.external_files()}
     own_slots = _read_stacks(checkpoint, document, flow)
+    # The stored tensors that the stacks use, and those that anything else uses.
     inside: set[str] = set()
     outside: set[str] = set()
     for visit in flow.visits:
@@ -59,9 +57,8 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         for name, tensor in flow.stored.items()
         if (name in outside or name not in inside) and is_weight(tensor)
     }
-    checkpoint.refusals += _other_recurrences(
-        flow, [n for n in checkpoint.tensors if n not in inside]
-    )
+    in_no_stack = [name for name in checkpoint.tensors if name not in inside]
+    checkpoint.refusals += _other_recurrences(flow, in_no_stack)
     checkpoint.layers = [
         layer
         for layer in other_layers(flow, document, [stack.name for stack in checkpoint.stacks])
@@ -88,14 +85,10 @@ def _read_stacks(
     is_ours = document.model.producer_name == PRODUCER
     turned = set() if is_ours else behind_reversals(flow.visits)
     shared: SharedCells = {}
-    repeats: Counter[str] = Counter()
-    names: set[str] = set()
+    names = UniqueNames()
     own_slots = {}
     for visit in (visit for visit in flow.visits if visit.kind in CELLS):
-        count = repeats[visit.name]
-        name = unique_name(f"{visit.name}_{count}" if count else visit.name or "rnn", names)
-        repeats[visit.name] += 1
-        names.add(name)
+        name = names.claim(visit.name or "rnn")
         if reason := why_not_runnable(visit, document.opset):
             checkpoint.gpu_only.append(f"{name} (onnxruntime runs no {visit.kind} with {reason})")
         try:
@@ -104,14 +97,15 @@ def _read_stacks(
             checkpoint.refusals.append(str(refusal))
             continue
         if visit in turned:
-            stack = _turned_round(stack, visit)
+            # `sites` tells whoever runs the node alone to reverse its input too.
+            stack = replace(stack, go_backwards=not stack.go_backwards, sites=visit.main_node)
             message = "the graph reverses its input in time, which counts as its direction"
             checkpoint.export_notes.append(Note("surroundings", name, message))
         checkpoint.stacks.append(stack)
         own_slots[visit] = [*WEIGHT_SLOTS, *(s for s in STATE_SLOTS if is_zero(visit.input(s)))]
         checkpoint.export_notes += _surroundings(name, visit, own_slots[visit])
     for cell in () if is_ours else written_out_cells(flow, checkpoint.refusals):
-        names.add(name := unique_name(cell.stack.name, names))
+        name = names.claim(cell.stack.name)
         checkpoint.stacks.append(replace(cell.stack, name=name))
         own_slots |= cell.slots
         message = "the graph runs one step of it, with the states as inputs and outputs"
@@ -149,14 +143,6 @@ def _recurrent_loops(flow: DataFlow) -> list[str]:
     states = (v.input(slot) for v in flow.visits if v.kind in CELLS for slot in STATE_SLOTS)
     native = {"", *(edge.carried_by for edge in states if edge)}
     return list(dict.fromkeys(e.carried_by for e in products if e and e.carried_by not in native))
-
-
-def _turned_round(stack: Stack, visit: Visit) -> Stack:
-    """A node that reads a reversed sequence goes through the original in the other direction.
-
-    Its `sites` is the node, which whoever runs it alone must give the reversed sequence too.
-    """
-    return replace(stack, go_backwards=not stack.go_backwards, sites=visit.main_node)
 
 
 def _surroundings(name: str, visit: Visit, own_slots: list[int]) -> Iterator[Note]:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
+from cudnn_convert.frameworks.onnx.file.document import (
+    CELLS,
+)
 from cudnn_convert.frameworks.onnx.read.data_flow import OnnxValue, Visit
-from cudnn_convert.frameworks.onnx.read.nodes import CELLS
 
 _STEPWISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Clip", "Cast", "Dropout", "Relu", "LeakyRelu"),

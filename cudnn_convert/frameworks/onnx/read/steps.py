@@ -125,15 +125,13 @@ def _term(edge: OnnxValue) -> Term:
             matrix = Part(inputs[1], transposed=not attributes.get("transB"))
             return terms.linear(inputs[0], matrix, *inputs[2:], node=visit)
     if kind == "HardSigmoid":
-        return terms.hard_sigmoid(
-            inputs[0], attributes.get("alpha", 0.2), attributes.get("beta", 0.5)
-        )
+        slope, offset = attributes.get("alpha", 0.2), attributes.get("beta", 0.5)
+        return terms.hard_sigmoid(inputs[0], slope, offset)
     if kind == "Clip" and len(inputs) == 3:
         return terms.clip(*inputs)
     if kind == "Clip" and attributes.keys() == {"min", "max"}:
-        return terms.clip(
-            inputs[0], terms.number(attributes["min"]), terms.number(attributes["max"])
-        )
+        low, high = terms.number(attributes["min"]), terms.number(attributes["max"])
+        return terms.clip(inputs[0], low, high)
     if kind == "Concat" and attributes.get("axis") in (1, -1):
         return Term("join", inputs)
     cut = _cut(visit, edge.slot, len(visit.main_node.output))

@@ -15,16 +15,15 @@ from cudnn_convert.checkpoint.export import Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import FLOAT16, FLOAT32, DType
 from cudnn_convert.core.notes import Note
+from cudnn_convert.frameworks.onnx.file.document import (
+    WEIGHT_SLOTS,
+)
 from cudnn_convert.frameworks.onnx.write.saving import graph_proto, save
 from cudnn_convert.graph.layers import Recurrent
 from cudnn_convert.graph.nodes import LayerCall, Loop, Node, Primitive, all_nodes
 from cudnn_convert.graph.onnx_cells import is_weight
 from cudnn_convert.graph.operators import node_proto
-from cudnn_convert.graph.tracing import Graph
 from cudnn_convert.rnn.stack import Stack
-
-_CELL_WEIGHTS = (1, 2, 3, 7)
-"""The inputs W, R, B and P of a recurrent node."""
 
 
 def graph_dtype(source: Checkpoint, options: Options) -> DType:
@@ -33,8 +32,9 @@ def graph_dtype(source: Checkpoint, options: Options) -> DType:
 
 
 def write_model(graph: Builder, destination: Path, options: Options) -> Written:
-    written = write_graph(graph, graph.source.stacks, destination)
-    looped = {layer.stack.name for layer in _recurrent_layers(graph) if layer.needs_loop}
+    written = _write_graph(graph, destination)
+    layers = (node.layer for node in all_nodes(graph.nodes) if isinstance(node, LayerCall))
+    looped = {each.stack.name for each in layers if isinstance(each, Recurrent) and each.needs_loop}
     for stack, placed in zip(graph.source.stacks, written.stacks, strict=True):
         if stack.name in looped:
             message = "no native node computes this, so it runs step by step in a Scan"
@@ -47,7 +47,7 @@ def write_model(graph: Builder, destination: Path, options: Options) -> Written:
     return written
 
 
-def write_graph(graph: Graph, stacks: Sequence[Stack], destination: Path) -> Written:
+def _write_graph(graph: Builder, destination: Path) -> Written:
     """Writes what the graph's outputs depend on, and accounts for it."""
     needed = {value.name for value in graph.outputs}
     nodes = _live_protos(_protos(graph.nodes), needed)
@@ -65,24 +65,14 @@ def write_graph(graph: Graph, stacks: Sequence[Stack], destination: Path) -> Wri
     notes = save([*constants, *nodes], graph.inputs, graph.outputs, weights, destination)
     saved = {node.name for node in _with_bodies(nodes)}
     cells: dict[str, list[Primitive]] = {}
+    in_cells = set()
     for node in all_nodes(graph.nodes):
         if isinstance(node, Primitive) and node.stack and node.name in saved:
             cells.setdefault(node.stack.name, []).append(node)
-    in_cells = {
-        value
-        for group in cells.values()
-        for node in group
-        for index, value in enumerate(node.inputs)
-        if index in _CELL_WEIGHTS
-    }
+            in_cells |= {value for slot, value in enumerate(node.inputs) if slot in WEIGHT_SLOTS}
     others = {v.name: t for v, t in weights.items() if v not in in_cells and is_weight(t)}
-    return Written([_placed(stack, cells.get(stack.name, [])) for stack in stacks], others, notes)
-
-
-def _recurrent_layers(graph: Graph) -> Iterator[Recurrent]:
-    for node in all_nodes(graph.nodes):
-        if isinstance(node, LayerCall) and isinstance(node.layer, Recurrent):
-            yield node.layer
+    placed = [_placed(stack, cells.get(stack.name, [])) for stack in graph.source.stacks]
+    return Written(placed, others, notes)
 
 
 def _protos(nodes: Iterable[Node]) -> list[onnx.NodeProto]:

@@ -5,29 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.mxnet.file.params import type_flag
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, Symbol, SymbolNode
-from cudnn_convert.frameworks.mxnet.read.fused import site_of
-from cudnn_convert.frameworks.mxnet.read.weights import PARTS, VECTOR, UnrolledStep
+from cudnn_convert.frameworks.mxnet.read.arrays import (
+    PARTS,
+    VECTOR,
+    UnrolledStep,
+    site_of,
+)
 from cudnn_convert.rnn.layout import Layout, apply_layout
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import LayoutName, Stack, Variant
 
 
-def stack_arrays(prefix: str, stack: Stack, layout: LayoutName, paths: bool) -> dict[str, Tensor]:
-    """In the packed vector's order. With `paths`, under the names of Gluon's save_parameters."""
+def stack_arrays(prefix: str, stack: Stack, layout: LayoutName, gluon: bool) -> dict[str, Tensor]:
+    """In the packed vector's order. With `gluon`, under the names of Gluon's save_parameters."""
     if layout == "cudnn":
         return {prefix + VECTOR: pack(replace(stack, variant=Variant()))}
     matrices: dict[str, Tensor | None] = {}
     biases: dict[str, Tensor | None] = {}
     for layer, direction, weights in stack.cells():
         way, stored = "lr"[direction], apply_layout(Layout(), stack, weights)
-        path = (
-            f"_unfused.{layer}.{way}_cell." if stack.shape.bidirectional else f"_unfused.{layer}."
-        )
-        cell = prefix + (path if paths else f"{way}{layer}_")
+        cell = f"{prefix}{way}{layer}_"
+        if gluon:
+            cell = f"{prefix}_unfused.{layer}." + (
+                f"{way}_cell." if stack.shape.bidirectional else ""
+            )
         matrices[cell + PARTS["w"]] = stored.kernel
         matrices[cell + PARTS["r"]] = stored.recurrent
         matrices[cell + PARTS["projection"]] = stored.projection
@@ -36,7 +40,9 @@ def stack_arrays(prefix: str, stack: Stack, layout: LayoutName, paths: bool) -> 
 
 
 def operator(op: str, name: str, inputs: Iterable[Ref], outputs: int = 1, **attrs: object) -> Ref:
-    return Ref(SymbolNode(op, name, {k: str(v) for k, v in attrs.items()}, list(inputs), outputs))
+    """Attributes that are None are left out."""
+    texts = {key: str(value) for key, value in attrs.items() if value is not None}
+    return Ref(SymbolNode(op, name, texts, list(inputs), outputs))
 
 
 def vector_from(prefix: str, arrays: dict[str, Tensor]) -> Ref:
@@ -51,9 +57,9 @@ def vector_from(prefix: str, arrays: dict[str, Tensor]) -> Ref:
     return operator("Concat", f"{prefix}packed", flat, dim=0, num_args=len(flat))
 
 
-def zeros(name: str, count: int, size: int, dtype: DType) -> Ref:
+def _zeros(name: str, stack: Stack, size: int) -> Ref:
     """A batch size of 0 is left to shape inference."""
-    return operator("_zeros", name, [], shape=(count, 0, size), dtype=dtype.name)
+    return operator("_zeros", name, [], shape=(stack.cell_count, 0, size), dtype=stack.dtype.name)
 
 
 def run_stack(
@@ -62,9 +68,8 @@ def run_stack(
     """The output, whose step t belongs to the input's step t, and the RNN node."""
     shape, name = stack.shape, stack.name
     sizes = (shape.state_size, shape.hidden_size)[: stack.state_count]
-    count = shape.num_layers * shape.directions
     initial = [
-        states[index] or zeros(f"{name}_begin_state_{index}", count, size, stack.dtype)
+        states[index] or _zeros(f"{name}_begin_state_{index}", stack, size)
         for index, size in enumerate(sizes)
     ]
     if stack.go_backwards:
@@ -79,7 +84,7 @@ def run_stack(
         num_layers=shape.num_layers,
         bidirectional=shape.bidirectional,
         state_outputs=True,  # without it, the CPU kernel crashes on a projection
-        **({"projection_size": shape.proj_size} if shape.proj_size else {}),
+        projection_size=shape.proj_size or None,
     )
     rnn = y.node
     return (operator("SequenceReverse", f"{name}_restored", [y]) if stack.go_backwards else y), rnn

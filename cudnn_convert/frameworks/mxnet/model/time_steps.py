@@ -12,17 +12,17 @@ from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import Value
 
 
-class _Piece(NamedTuple):
+class _StepOf(NamedTuple):
     whole: Value
     """With the steps on its first axis."""
     position: int
 
 
-class Pieces:
+class TimeSteps:
     """Every method gives the plain result. Values that end up unused are not written."""
 
     def __init__(self) -> None:
-        self._pieces: dict[Value, _Piece] = {}
+        self._origins: dict[Value, _StepOf] = {}
         self._with_axis: dict[Value, tuple[Value, int]] = {}
         """For a value with an added axis of size 1: the value without it, and the axis."""
         self._stacked: dict[tuple[Value, int], Sequence[Value]] = {}
@@ -42,7 +42,7 @@ class Pieces:
         if (x, axis) not in self._stacked:
             whole = shaping.move(x, axis, 0)
             steps = [shaping.select(x, axis, position) for position in range(count)]
-            self._pieces |= {step: _Piece(whole, position) for position, step in enumerate(steps)}
+            self._origins |= {step: _StepOf(whole, position) for position, step in enumerate(steps)}
             self._stacked[x, axis] = steps
         return self._stacked[x, axis]
 
@@ -74,21 +74,21 @@ class Pieces:
         self, y: Value, inputs: Sequence[Value], key: Hashable, on_wholes: Callable[..., Value]
     ) -> None:
         """Says that `y` is one step of what `on_wholes` gives for the sequences of the inputs."""
-        pieces = [self._pieces[x] for x in inputs if x in self._pieces]
+        pieces = [self._origins[x] for x in inputs if x in self._origins]
         places = {(piece.position, piece.whole.shape[0]) for piece in pieces}
         if len(pieces) == len(inputs) and len(places) == 1:
             wholes = [piece.whole for piece in pieces]
             if (key := (key, *wholes)) not in self._wholes:
                 self._wholes[key] = on_wholes(*wholes)
-            self._pieces[y] = _Piece(self._wholes[key], pieces[0].position)
+            self._origins[y] = _StepOf(self._wholes[key], pieces[0].position)
 
     def _whole_of(self, steps: Sequence[Value]) -> Value | None:
         """The sequence whose steps these are, forwards or backwards."""
-        pieces = [self._pieces.get(step) for step in steps]
+        pieces = [self._origins.get(step) for step in steps]
         whole = pieces[0] and pieces[0].whole
         if not whole or whole.shape[0] != len(steps):
             return None
-        forwards = [_Piece(whole, position) for position in range(len(steps))]
+        forwards = [_StepOf(whole, position) for position in range(len(steps))]
         if pieces == forwards:
             return whole
         return self.reverse(whole) if pieces == forwards[::-1] else None

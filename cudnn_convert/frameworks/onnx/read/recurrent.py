@@ -10,14 +10,16 @@ import numpy as np
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.onnx.file.document import FIRST_RUNNABLE_OPSET, text
+from cudnn_convert.frameworks.onnx.file.document import (
+    CELLS,
+    FIRST_RUNNABLE_OPSET,
+    WEIGHT_SLOTS,
+    text,
+)
 from cudnn_convert.frameworks.onnx.read.data_flow import Visit
 from cudnn_convert.graph.onnx_cells import ACTIVATIONS, LAYOUT, PEEPHOLE_ORDER
 from cudnn_convert.rnn.layout import Stored, undo_layout
 from cudnn_convert.rnn.stack import Cell, CellWeights, Stack, Variant
-
-CELLS: dict[str, Cell] = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn_tanh"}
-WEIGHT_SLOTS = {1: "W", 2: "R", 3: "B", 7: "P"}
 
 _DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
 _PARAMETERS = {
@@ -44,7 +46,7 @@ def read_node(name: str, visit: Visit, shared: SharedCells) -> Stack:
         raise Refused(f"{name} has the unknown layout {attributes['layout']!r}")
     if any(visit.inputs[8 if visit.kind == "LSTM" else 6 :]):
         raise Refused(f"{name} has more inputs than ONNX's {visit.kind} takes")
-    directions = 1 + (direction == "bidirectional")
+    directions = 2 if direction == "bidirectional" else 1
     tensors = _weights(name, visit, directions)
     key = visit.kind, *tensors.items()
     if key not in shared:

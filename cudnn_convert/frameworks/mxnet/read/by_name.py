@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import fields, replace
 
 from cudnn_convert.checkpoint.buffers import USUAL_PACKING, read_buffer
@@ -14,19 +14,19 @@ from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.mxnet.read.cell_facts import (
-    Named,
-    ask_activations,
-    ask_gate_order,
-    ask_one_stack,
-    ask_standard_cell,
-)
-from cudnn_convert.frameworks.mxnet.read.weights import (
+from cudnn_convert.frameworks.mxnet.read.arrays import (
     PARTS,
     VECTOR,
     MxnetSite,
     NamedArrays,
     name_of,
+)
+from cudnn_convert.frameworks.mxnet.read.cell_facts import (
+    NamedCells,
+    ask_activations,
+    ask_gate_order,
+    ask_one_stack,
+    ask_standard_cell,
 )
 from cudnn_convert.rnn.infer import shapes_that_fit
 from cudnn_convert.rnn.layout import Layout, Stored, undo_layout
@@ -52,10 +52,6 @@ _Grid = dict[tuple[int, int], str]
 """Prefixes of cells, by layer and direction."""
 
 
-def cell_prefixes(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(match[1] for match in map(_MEMBER.fullmatch, names) if match))
-
-
 def group_cells(prefixes: Collection[str]) -> dict[tuple[str, str], _Grid]:
     """The cells of each stack, by the stack's prefix and the form of its names."""
     grids: dict[tuple[str, str], _Grid] = defaultdict(dict)
@@ -73,34 +69,28 @@ def group_cells(prefixes: Collection[str]) -> dict[tuple[str, str], _Grid]:
 
 
 def read_cells(
-    checkpoint: Checkpoint,
-    weights: NamedArrays,
-    names: Iterable[str],
-    facts: Facts,
-    taken: set[str],
+    checkpoint: Checkpoint, weights: NamedArrays, names: Iterable[str], taken: set[str]
 ) -> None:
     """Appends the stacks among these arrays, and a refusal for each that is not whole."""
-    for (prefix, form), grid in group_cells(dict.fromkeys(cell_prefixes(names))).items():
+    prefixes = dict.fromkeys(match[1] for match in map(_MEMBER.fullmatch, names) if match)
+    for (prefix, form), grid in group_cells(prefixes).items():
         try:
-            layers = _layers(grid)
-            whole = Named(prefix, [cell for layer in layers for cell in layer], form, weights)
-            about = facts.about(unique_name(name_of(prefix), taken))
-            parts = [(whole, layers)]
-            if not _is_one_stack(checkpoint, whole, grid, about):
-                parts = [(Named(layer[0], layer, "cell", weights), [layer]) for layer in layers]
-            for named, own in parts:
+            parts = [NamedCells(prefix, _layers(grid), form, weights)]
+            if not _is_one_stack(checkpoint, parts[0], grid, unique_name(name_of(prefix), taken)):
+                parts = [NamedCells(layer[0], [layer], "cell", weights) for layer in _layers(grid)]
+            for named in parts:
                 name = unique_name(name_of(named.prefix), taken)
-                checkpoint.stacks.append(_stack(checkpoint, named, own, facts.about(name)))
+                checkpoint.stacks.append(_stack(checkpoint, named, name))
                 taken.add(name)
         except Refused as error:
             checkpoint.refusals.append(str(error))
 
 
 def read_vectors(
-    checkpoint: Checkpoint, names: Container[str], facts: Facts, taken: set[str], *, any_name: bool
+    checkpoint: Checkpoint, names: Container[str], taken: set[str], *, any_name: bool
 ) -> None:
     """Takes the packed vectors among these arrays out of the other tensors."""
-    tensors = checkpoint.tensors
+    tensors, facts = checkpoint.tensors, checkpoint.facts
     axes = {size for tensor in tensors.values() if tensor.ndim > 1 for size in tensor.shape}
     vectors = {}
     for key, tensor in tensors.items():
@@ -117,20 +107,18 @@ def read_vectors(
         if match or likely or facts.names(key):
             usable = prefix and _WHOLE_WORDS.fullmatch(prefix)
             vectors[key] = prefix if usable else f"{name_of(prefix)}_"
-    neighbours = dict(tensors)
+    others = dict(tensors)
     for key, prefix in vectors.items():
-        taken.add(name := unique_name(name_of(prefix), taken))
-        site, vector = MxnetSite(prefix, (key,)), neighbours.pop(key)
-        read_buffer(
-            checkpoint,
-            name,
-            tensors.pop(key),
-            facts,
-            stated=USUAL_PACKING,
-            neighbours=neighbours,
-            sites=site,
+        name, site = unique_name(name_of(prefix), taken), MxnetSite(prefix, (key,))
+        taken.add(name)
+        vector = others.pop(key)
+        del tensors[key]
+        stack = read_buffer(
+            checkpoint, name, vector, facts, stated=USUAL_PACKING, neighbours=others, sites=site
         )
-        neighbours[key] = vector
+        others[key] = vector
+        if stack:
+            checkpoint.stacks[-1] = _with_given_clip(stack, facts.about(name))
 
 
 def refuse_strays(checkpoint: Checkpoint) -> None:
@@ -155,28 +143,25 @@ def _layers(grid: _Grid) -> list[list[str]]:
     return [[grid[n, way] for way in (0, 1) if (n, way) in grid] for n in depths]
 
 
-def _is_one_stack(checkpoint: Checkpoint, named: Named, grid: _Grid, about: StackFacts) -> bool:
+def _is_one_stack(checkpoint: Checkpoint, named: NamedCells, grid: _Grid, name: str) -> bool:
     """Cells that a user numbered need not make one."""
-    cells = [[named.weights.cell(cell) for cell in layer] for layer in _layers(grid)]
+    cells = named.weights.cells(named.layers)
     depths = sorted({layer for layer, _ in grid})
     try:
         if depths != list(range(len(depths))):
-            raise Refused(f"{about.name} is not complete: it has the layers {depths}")
-        shape = Stack.build(about.name, _cell_by_shape(about.name, cells[0][0]), cells).shape
+            raise Refused(f"{name} is not complete: it has the layers {depths}")
+        shape = Stack.build(name, _cell_by_shape(name, cells[0][0]), cells).shape
     except Refused as error:
         if named.form != "numbered":
             raise
         message = f"read as one stack for each layer, because they make no single one ({error})"
-        checkpoint.notes.append(Note("changed", about.name, message))
+        checkpoint.notes.append(Note("changed", name, message))
         return False
-    return named.form != "numbered" or ask_one_stack(named, shape, about)
+    return named.form != "numbered" or ask_one_stack(named, shape, checkpoint.facts.about(name))
 
 
-def _stack(
-    checkpoint: Checkpoint, named: Named, layers: Sequence[Sequence[str]], about: StackFacts
-) -> Stack:
-    name = about.name
-    cells = [[named.weights.cell(cell) for cell in layer] for layer in layers]
+def _stack(checkpoint: Checkpoint, named: NamedCells, name: str) -> Stack:
+    about, cells = checkpoint.facts.about(name), named.weights.cells(named.layers)
     shape = Stack.build(name, _cell_by_shape(name, cells[0][0]), cells).shape
     cell, variant = ask_activations(named, shape, about)
     layout = Layout(lstm_gates=ask_gate_order(named, shape, about))
@@ -188,13 +173,22 @@ def _stack(
     if layout != Layout():
         stored = [[Stored(c.w, c.r, c.bw, c.br, c.projection) for c in row] for row in cells]
         cells = [[undo_layout(layout, cell, own) for own in row] for row in stored]
-    return replace(
+    stack = replace(
         Stack.build(name, cell, cells),
         variant=variant,
         go_backwards=not shape.bidirectional and bool(about.given("go_backwards")),
         origins=about.origins,
         sites=MxnetSite(named.prefix, named.weights.names_in(named.cells)),
     )
+    return _with_given_clip(stack, about)
+
+
+def _with_given_clip(stack: Stack, about: StackFacts) -> Stack:
+    """Without the user's word there is none, as on a CPU, where MXNet ignores the option."""
+    clip = about.given("cell_clip") if stack.cell == "lstm" else None
+    if clip is None or clip <= 0:
+        return stack
+    return replace(stack, variant=replace(stack.variant, cell_clip=clip))
 
 
 def _cell_by_shape(name: str, first: CellWeights) -> Cell:

@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from cudnn_convert.containers.probe import Probe
+
 MAGIC = b"\x12\x01" + bytes(14)
 
 _SYMBOL_START = re.compile(rb'\s*\{\s*"(nodes|arg_nodes|heads|node_row_ptr|attrs)"\s*:')
@@ -31,11 +33,10 @@ def prefix_of_symbol(name: str) -> str:
 
 def symbol_of(params: Path) -> Path | None:
     prefix, _ = prefix_and_epoch(params.name)
-    found = _siblings(params, prefix, r"-symbol\.json")
-    for other in () if found else _siblings(params, prefix, r"\.json"):
-        with other.open("rb") as file:
-            found += [other] * is_symbol(file.read(4096))
-    return found[0] if found else None
+    if found := _siblings(params, prefix, r"-symbol\.json"):
+        return found[0]
+    others = _siblings(params, prefix, r"\.json")
+    return next((other for other in others if is_symbol(Probe(other).head)), None)
 
 
 def params_of(symbol_or_prefix: Path) -> list[Path]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from cudnn_convert.frameworks.onnx.file.document import (
+    CELLS,
+)
 from cudnn_convert.frameworks.onnx.read.data_flow import DataFlow, OnnxValue, Visit
-from cudnn_convert.frameworks.onnx.read.nodes import CELLS
 from cudnn_convert.frameworks.onnx.read.reversal import joined_directions
 
 STATE_SLOTS = (5, 6)

@@ -1,13 +1,13 @@
-"""The arrays of a .params file by name, and the names that MXNet gives a cell's arrays."""
+"""The arrays of a .params file by name, and which of them and of the nodes a stack consists of."""
 
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from cudnn_convert.checkpoint.scopes import Scopes
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor
@@ -15,7 +15,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.mxnet.file.params import Entry
 from cudnn_convert.frameworks.mxnet.file.symbol import Ref, SymbolNode
 from cudnn_convert.rnn.layout import Layout, join_gates
-from cudnn_convert.rnn.stack import Cell, CellWeights
+from cudnn_convert.rnn.stack import Cell, CellWeights, Stack
 
 PARTS = {
     "w": "i2h_weight",
@@ -41,6 +41,8 @@ class UnrolledStep:
     previous: tuple[Ref, ...]
     """h, and for an LSTM c."""
     states: tuple[Ref, ...]
+    nodes: frozenset[SymbolNode]
+    """Those that compute the states from x, the previous states and the weights."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,15 @@ class MxnetSite:
     """Whether the symbol adds a cell's input to its output, as ResidualCell does."""
 
 
+def site_of(stack: Stack) -> MxnetSite:
+    assert isinstance(stack.sites, MxnetSite)
+    return stack.sites
+
+
+def arrays_of(stacks: Iterable[Stack]) -> set[str]:
+    return {name for stack in stacks for name in site_of(stack).arrays}
+
+
 class NamedArrays:
     """Without `arg:` and `aux:`. Arrays of single gates stand joined under their cell's name."""
 
@@ -80,7 +91,7 @@ class NamedArrays:
                 groups[f"{match[1]}_{match[3]}"][match[2]] = name
         for joined, names in groups.items():
             self._join(joined, names)
-        self._sorted_names = sorted(self.tensors)
+        self.by_prefix = Scopes(self.tensors, separator="")
 
     def _join(self, joined: str, names: dict[str, str]) -> None:
         shapes = {self.tensors[name].shape for name in names.values()}
@@ -91,18 +102,16 @@ class NamedArrays:
                 self.tensors[joined] = join_gates(Layout(), cell, blocks)
                 self.entries[joined] = [self.entries.pop(name)[0] for name in names.values()]
 
-    def cell(self, prefix: str) -> CellWeights:
+    def cells(self, prefixes: Sequence[Sequence[str]]) -> list[list[CellWeights]]:
+        """By layer and direction."""
+        return [[self._cell(prefix) for prefix in layer] for layer in prefixes]
+
+    def _cell(self, prefix: str) -> CellWeights:
         found = {p: t for p, end in PARTS.items() if (t := self.tensors.get(prefix + end))}
         expected = ["w", "r", *(["bw", "br"] if found.keys() & {"bw", "br"} else [])]
         if missing := [prefix + PARTS[part] for part in expected if part not in found]:
             raise Refused(f"a recurrent cell is not complete: the file lacks {listed(missing)}")
         return CellWeights(**found)
-
-    def names_from(self, prefixes: Iterable[str]) -> list[str]:
-        """All that start with one of these."""
-        names = self._sorted_names
-        spans = ((bisect_left(names, p), bisect_left(names, p + "\U0010ffff")) for p in prefixes)
-        return [name for start, stop in spans for name in names[start:stop]]
 
     def names_in(self, prefixes: Iterable[str]) -> tuple[str, ...]:
         """The arrays of these cells."""
