@@ -46,7 +46,9 @@ def finish(
     terminal: Terminal, reports: Sequence[Report], skipped: Sequence[Path], done: str
 ) -> int:
     """Lists what was skipped, prints the summary, and gives the highest exit code."""
-    every = [*reports, *map(Report.skipped, skipped)]
+    # Only reading a checkpoint shows some of its files, such as ONNX's external data.
+    read = {Path(file) for report in reports for file in report.source.files}
+    every = [*reports, *(Report.skipped(path) for path in skipped if path not in read)]
     for report in every[len(reports) :]:
         terminal.show(report, among_several=True)
     if every[1:]:

@@ -38,7 +38,7 @@ def with_source(source: Path, job: Callable[[Path], Report]) -> Report:
             with copy.open("wb") as file:
                 shutil.copyfileobj(sys.stdin.buffer, file)
             report = attempt("-", lambda: job(copy))
-        report.source.path = "-"
+        report.source.path, report.source.files = "-", ["-"]
         if report.error:
             message = report.error.message.replace(f"convert {shell_word(copy)}", "convert -")
             report.error.message = message.replace(str(copy), "standard input")

@@ -24,7 +24,7 @@ class FileReport:
     format: str | None = None
     form: str | None = None
     files: list[str] = field(default_factory=list)
-    """Of a target: every file and folder that was written."""
+    """Of a source, the files of its checkpoint. Of a target, all that was written."""
 
 
 @dataclass
@@ -119,6 +119,7 @@ class Report:
     def describe(self, checkpoint: Checkpoint) -> None:
         """Takes over what was read from the source."""
         self.source.format, self.source.form = checkpoint.format, checkpoint.form or None
+        self.source.files = sorted(map(str, checkpoint.files))
         owners: dict[object, str] = {}
         for stack in checkpoint.stacks:
             self.stacks.append(StackReport.of(stack, owners.get(stack.layers)))
@@ -139,6 +140,7 @@ class Report:
             replace(note, where=change(note.where), message=change(note.message))
             for note in self.notes
         ]
+        self.source.files = list(map(change, self.source.files))
         if self.target:
             self.target.path = change(self.target.path)
         if self.error:

@@ -28,19 +28,26 @@ def without_ending(name: str) -> str:
     return _ENDING.sub("", name)
 
 
-def unpack(archive: Path, folder: Path) -> None:
-    """Writes the regular files into an empty folder. Symbolic links and devices are left out."""
-    stored, written = archive.stat().st_size, 0
-    for count, (name, member) in enumerate(_members(archive, folder)):
-        check_limit(count, _MOST_MEMBERS, f"the number of files in {archive}")
-        path = folder / safe_path(name)
-        if path.name.startswith("._"):
-            continue  # macOS's attributes of the file with the rest of that name
-        _write(path, b"", "wb")
-        while block := member.read(_BLOCK_BYTES):
-            written += len(block)
-            check_expansion(written, stored, str(archive))
-            _write(path, block, "ab")
+class Unpacker:
+    """Unpacks an archive, and archives from within it, under one limit on growth."""
+
+    def __init__(self, outermost: Path) -> None:
+        self._name, self._stored = str(outermost), outermost.stat().st_size
+        self._files = self._bytes = 0
+
+    def unpack(self, archive: Path, folder: Path) -> None:
+        """Writes the regular files into an empty folder, without symbolic links and devices."""
+        for name, member in _members(archive, folder):
+            self._files += 1
+            check_limit(self._files, _MOST_MEMBERS, f"the number of files in {self._name}")
+            path = folder / safe_path(name)
+            if path.name.startswith("._"):
+                continue  # macOS's attributes of the file with the rest of that name
+            _write(path, b"", "wb")
+            while block := member.read(_BLOCK_BYTES):
+                self._bytes += len(block)
+                check_expansion(self._bytes, self._stored, self._name)
+                _write(path, block, "ab")
 
 
 def safe_path(name: str) -> Path:

@@ -42,7 +42,7 @@ def _why_unknown(probe: Probe) -> str:
     if mistake := probe.mistake():
         return f"is {mistake}"
     if is_archive(probe.head):
-        return "is an archive inside an archive: unpack the outer one first"
+        return "is an archive that lies too deep in other archives: unpack the outer one first"
     return (
         f"is in no known format (it starts with the bytes {probe.head[:8].hex(' ')}), or is "
         "cut off. `cudnn-convert formats` lists the formats; --from skips detection"

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cudnn_convert.containers.probe import Probe, refuse_mistake
-from cudnn_convert.containers.unpacking import is_archive, safe_path, unpack, without_ending
+from cudnn_convert.containers.unpacking import Unpacker, is_archive, safe_path, without_ending
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.record import record
-from cudnn_convert.errors import NoCheckpoint, UnreadableSource, UsageError, reading
+from cudnn_convert.errors import ConvertError, NoCheckpoint, UnreadableSource, UsageError, reading
 from cudnn_convert.frameworks.detect import source_format
-from cudnn_convert.frameworks.folders import Found, list_sources
+from cudnn_convert.frameworks.folders import list_sources
 
 
 @record
@@ -26,12 +27,14 @@ class Located:
     """What a reader takes."""
     unpacked: Path | None = None
     """The temporary folder of an archive's files."""
+    unopened: Sequence[Path] = ()
+    """Archives beside the checkpoint."""
 
     @property
     def name(self) -> str:
-        """The checkpoint's own, also where the path is `.` or the temporary folder."""
-        if self.path == self.unpacked:
-            return without_ending(self.named.name)
+        """The checkpoint's own, also where the path is `.` or stands for an archive."""
+        if self.unpacked and self.path.is_dir():
+            return without_ending((self.named if self.path == self.unpacked else self.path).name)
         return Path(os.path.normpath(self.path.absolute())).name
 
     def for_user(self, text: str) -> str:
@@ -52,13 +55,16 @@ def located(
             raise UsageError(f"--member picks a file in an archive, and {path} is none")
         with reading(path):
             is_folder = path.is_dir()
-        yield Located(path, _only_one_in_folder(path, format_name, ignored) if is_folder else path)
+        yield _in_folder(path, format_name, ignored) if is_folder else Located(path, path)
         return
     with tempfile.TemporaryDirectory(prefix=unpacking_prefix(os.getpid())) as name:
         folder = Path(name)
-        with reading(path):
-            unpack(path, folder)
-        yield Located(path, _chosen_member(path, folder, format_name, member), folder)
+        try:
+            found = _in_archive(path, folder, format_name, member)
+        except ConvertError as error:
+            error.args = (Located(path, folder, folder).for_user(str(error)),)
+            raise
+        yield found
 
 
 def unpacking_prefix(process: int) -> str:
@@ -79,16 +85,19 @@ def is_packed(path: Path) -> bool:
     return True
 
 
-def _candidates(
+def _search(
     folder: Path, format_name: str | None, ignored: Collection[Path] = ()
-) -> list[Found]:
-    found = [
-        each
-        for each in list_sources([folder], ignored).checkpoints
-        if each.format or not _is_nested(each)
-    ]
-    named = [each for each in found if each.format and each.format.name == format_name]
-    return named or found
+) -> tuple[list[Path], list[Path]]:
+    """The checkpoints in a folder, and the archives that belong to none of them."""
+    found = list_sources([folder], ignored).checkpoints
+    archives = [each.path for each in found if not each.format and _is_archive(each.path)]
+    checkpoints = [each.path for each in found if each.path not in archives]
+    named = [each.path for each in found if each.format and each.format.name == format_name]
+    return named or checkpoints, archives
+
+
+def _is_archive(path: Path) -> bool:
+    return path.is_file() and is_archive(Probe(path).head)
 
 
 def _refuse_failed_download(paths: Sequence[Path]) -> None:
@@ -98,35 +107,63 @@ def _refuse_failed_download(paths: Sequence[Path]) -> None:
             refuse_mistake(path)
 
 
-def _is_nested(found: Found) -> bool:
-    """An archive beside a checkpoint is more often data, or the same model packed."""
-    return found.path.is_file() and is_archive(Probe(found.path).head)
-
-
-def _only_one_in_folder(folder: Path, format_name: str | None, ignored: Collection[Path]) -> Path:
-    found = _candidates(folder, format_name, ignored)
+def _in_folder(folder: Path, format_name: str | None, ignored: Collection[Path]) -> Located:
+    """An archive here stays closed: it is usually a dataset, or the download that was unpacked."""
+    found, archives = _search(folder, format_name, ignored)
     if len(found) > 1:
-        _refuse_failed_download([each.path for each in found])
-        names = listed([str(each.path) for each in found], 20)
+        _refuse_failed_download(found)
         raise UsageError(
-            f"{folder} holds more than one checkpoint: {names}. Name one, or convert them all "
-            "with --out-dir"
+            f"{folder} holds more than one checkpoint: {listed(list(map(str, found)), 20)}. "
+            "Name one, or convert them all with --out-dir"
         )
-    return found[0].path if found else folder
+    return Located(folder, found[0] if found else folder, unopened=archives)
 
 
-def _chosen_member(
+def _in_archive(
     archive: Path, folder: Path, format_name: str | None, member: str | None
-) -> Path:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    found = [each.path for each in _candidates(folder, format_name)]
-    if member is not None:
-        chosen = folder / safe_path(member)
-        if not any(str(file).startswith(str(chosen)) for file in files):
-            raise UsageError(
-                f"{archive} has no member {member}; try {_flags(found or files, folder)}"
-            )
-        return chosen
+) -> Located:
+    with reading(archive):
+        unpacker = Unpacker(archive)
+        unpacker.unpack(archive, folder)
+    chosen = None if member is None else folder / safe_path(member)
+    if chosen and _has_member(folder, chosen) and not is_packed(chosen):
+        return Located(archive, chosen, folder)
+
+    # A CI artifact, for one, is a zip around the tar that was uploaded.
+    found, inner = _search(folder, format_name)
+    wanted = [path for path in inner if not chosen or chosen.is_relative_to(path)]
+    opened = [path for path in wanted if _open_in_place(path, unpacker)]
+    if chosen and not _has_member(folder, chosen):
+        choices = _flags([*found, *inner] or _files(folder), folder)
+        raise UsageError(f"{archive} has no member {member}; try {choices}")
+    if chosen and chosen not in opened:
+        return Located(archive, chosen, folder)
+    unopened = []
+    if opened:
+        found, archives = _search(chosen or folder, format_name)
+        unopened = [path for path in archives if path not in inner]
+    return Located(archive, _only_one(found, archive, folder, format_name), folder, unopened)
+
+
+def _open_in_place(archive: Path, unpacker: Unpacker) -> bool:
+    """If it holds a checkpoint, replaces the archive by a folder of the same name."""
+    folder = Path(tempfile.mkdtemp(dir=archive.parent))
+    try:
+        with reading(archive):
+            unpacker.unpack(archive, folder)
+    except UnreadableSource as error:
+        raise UnreadableSource(
+            f"{error}. If the checkpoint is another file, pass --member"
+        ) from None
+    if not list_sources([folder]).checkpoints:
+        shutil.rmtree(folder)
+        return False
+    archive.unlink()
+    folder.rename(archive)
+    return True
+
+
+def _only_one(found: Sequence[Path], archive: Path, folder: Path, format_name: str | None) -> Path:
     if len(found) > 1:
         _refuse_failed_download(found)
         raise UsageError(
@@ -134,10 +171,20 @@ def _chosen_member(
         )
     if found:
         return found[0]
-    names = listed([str(file.relative_to(folder)) for file in files]) or "no regular file"
+    files = _files(folder)
     if len(files) == 1 and _is_weights_alone(files[0], format_name):
         return files[0]
+    names = listed([str(file.relative_to(folder)) for file in files]) or "no regular file"
     raise NoCheckpoint(f"{archive} holds no checkpoint (it holds {names})")
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _has_member(folder: Path, member: Path) -> bool:
+    """A file, a folder, or the prefix of a checkpoint's files."""
+    return any(str(file).startswith(str(member)) for file in _files(folder))
 
 
 def _is_weights_alone(file: Path, format_name: str | None) -> bool:

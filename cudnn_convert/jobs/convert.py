@@ -61,7 +61,7 @@ def _convert(found: Located, destination: Path, given: Options, report: Report) 
     origin = source_format(path, given.source_format)
     if found.unpacked and given.makes_folder:  # only now is it known what the archive holds
         target = FORMATS[given.to or origin.name]
-        name = Path(found.name) if path == found.unpacked else path
+        name = path if found.name == path.name else Path(found.name)
         destination = destination.with_name(output_name(name, origin, target))
     else:
         target = target_format(destination, given.to, origin, path)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cudnn_convert.checkpoint.report import Report
+from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import ConvertError
 from cudnn_convert.frameworks.locating import Located, located
 
@@ -23,6 +24,8 @@ def source_of(
     source = Located(path, path)
     try:
         with located(path, format_name, member, ignored) as source:
+            message = "this archive was not opened; name it as the source to convert what it holds"
+            report.notes += [Note("caution", str(path), message) for path in source.unopened]
             yield source
     except ConvertError as error:
         error.args = (source.for_user(str(error)),)

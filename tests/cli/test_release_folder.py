@@ -5,6 +5,7 @@ import json
 import shutil
 import zipfile
 
+import onnx
 import pytest
 
 from tests.cases import assert_recorded_outputs, case
@@ -126,3 +127,15 @@ def test_models_whose_names_differ_in_a_number_each_count(command, tmp_path):
     (tmp_path / "checkpoint").write_text('model_checkpoint_path: "lstm256.ckpt"\n')
     done = command("inspect", tmp_path, "--fail-on-cudnn", "--json", expect=1)
     assert statuses(done, tmp_path) == {"lstm128.ckpt": "failed", "lstm256.ckpt": "done"}
+
+
+def test_the_external_data_of_an_onnx_model_is_not_listed_as_skipped(command, tmp_path):
+    release = tmp_path / "release"
+    release.mkdir()
+    command("convert", case("keras/cudnn_lstm_model").entry, tmp_path / "whole.onnx")
+    external = {"save_as_external_data": True, "location": "weights.data", "size_threshold": 0}
+    onnx.save(onnx.load(tmp_path / "whole.onnx"), release / "model.onnx", **external)
+    (release / "README.md").write_text("A release.\n")
+    done = command("convert", release, "--out-dir", tmp_path / "out", "--json")
+    assert statuses(done, release) == {"model.onnx": "unchanged", "README.md": "skipped"}
+    assert (tmp_path / "out/weights.data").exists()

@@ -111,3 +111,52 @@ def test_hard_links_and_the_attribute_files_of_macos(tmp_path):
                 archive.addfile(link)
             archive.addfile(tarfile.TarInfo(f"._{file.name}"))
     assert_recorded_outputs(recorded, tmp_path / "model.tar.gz", tmp_path)
+
+
+def zipped(path, **members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, file in members.items():
+            archive.write(file, name.replace("_", "."))
+    return path
+
+
+@pytest.mark.parametrize("name", ["keras/cudnn_lstm_model", "tensorflow/saved_model_cudnn_lstm"])
+def test_a_zip_around_a_tar_as_ci_artifacts_come(name, tmp_path):
+    source = zipped(tmp_path / "artifact.zip", inner_tgz=packed(case(name), tmp_path, "gztar"))
+    report = assert_recorded_outputs(case(name), source, tmp_path)
+    assert report.source.files[0].startswith(f"{source}/inner.tgz/release-1.0/")
+
+
+def test_a_checkpoint_in_an_inner_archive_counts_and_data_does_not(tmp_path):
+    (tmp_path / "words.gz").write_bytes(gzip.compress(b"a\nb\n"))
+    beside = {"cpu_h5": case("keras/plain_convertible").entry, "words_gz": tmp_path / "words.gz"}
+    assert not cudnn_convert.inspect(zipped(tmp_path / "one.zip", **beside)).needs_cudnn
+
+    two = zipped(tmp_path / "two.zip", gpu_tar=packed(KERAS, tmp_path, "tar"), **beside)
+    with pytest.raises(UsageError, match=r"cpu\.h5, --member gpu\.tar/release-1\.0/model\.h5"):
+        cudnn_convert.inspect(two, fail_on_cudnn=True)
+    for member in ("gpu.tar", "gpu.tar/release-1.0/model.h5"):
+        assert cudnn_convert.inspect(two, member=member).needs_cudnn
+
+
+def test_a_damaged_inner_archive_is_named_and_can_be_passed_by(tmp_path):
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(KERAS.entry.read_bytes())[:500])
+    source = zipped(tmp_path / "release.zip", model_h5=KERAS.entry, cut_gz=tmp_path / "cut.gz")
+    with pytest.raises(UnreadableSource, match=r"release\.zip/cut\.gz is damaged.*--member"):
+        cudnn_convert.inspect(source)
+    assert_recorded_outputs(KERAS, source, tmp_path, member="model.h5")
+
+
+def test_inner_archives_share_the_limit_on_growth(tmp_path):
+    (tmp_path / "zeros.bz2").write_bytes(bz2.compress(bytes(1 << 24)) * 9)
+    source = zipped(
+        tmp_path / "two.zip", a_bz2=tmp_path / "zeros.bz2", b_bz2=tmp_path / "zeros.bz2"
+    )
+    with pytest.raises(UnreadableSource, match="past the limit"):
+        cudnn_convert.inspect(source)
+
+
+def test_an_archive_beside_a_folders_checkpoint_is_reported(tmp_path):
+    shutil.copy(KERAS.entry, tmp_path)
+    other = zipped(tmp_path / "other.zip", cpu_h5=case("keras/plain_convertible").entry)
+    assert [note.where for note in cudnn_convert.inspect(tmp_path).warnings] == [str(other)]
