@@ -26,6 +26,8 @@ def _version(text: str) -> str:
 FACT_KEYS = {
     # Whether a gelu, swish or mish from before Keras had one is the function that it has today.
     "builtin_activations": BOOLEAN,
+    # Whether a stateful Bidirectional carried its state from one prediction to the next.
+    "keeps_state": BOOLEAN,
     # Of a placeholder: whether its output carries a mask, and how many axes that output has.
     "keeps_mask": BOOLEAN,
     "output_rank": at_least(1),

@@ -11,6 +11,7 @@ import tf_keras
 import cudnn_convert
 from tests.cases import assert_close, case
 from tests.frameworks.keras.files import copy_of, messages, randomised
+from tests.frameworks.tensorflow.graphs import in_tensorflow_1, needs_tensorflow_1
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -115,16 +116,35 @@ def test_the_state_of_keras_2_2_loads(name, tmp_path):
     keras.models.load_model(tmp_path / name)
 
 
-def test_a_rate_that_no_h5_can_state_for_every_keras_is_dropped(tmp_path):
-    source = copy_of("cudnn_gru_optimizer", tmp_path)
+def with_rate(rate, folder):
+    source = copy_of("cudnn_gru_optimizer", folder)
     with h5py.File(source, "a") as file:
         settings = json.loads(file.attrs["training_config"])
-        settings["optimizer_config"]["config"]["lr"] = 0.25
+        settings["optimizer_config"]["config"]["lr"] = rate
         file.attrs["training_config"] = json.dumps(settings)
-    report = cudnn_convert.convert(source, tmp_path / "cpu.h5")
-    assert "learning rate 0.25" in messages(report, "dropped")
-    cudnn_convert.convert(source, tmp_path / "cpu.keras")
-    assert float(loaded(tmp_path / "cpu.keras").optimizer.learning_rate) == 0.25
+    return source
+
+
+@pytest.mark.parametrize("name", ["cpu.h5", "cpu.keras"])
+def test_the_learning_rate_of_keras_2_2_is_kept(name, tmp_path):
+    report = cudnn_convert.convert(with_rate(0.25, tmp_path), tmp_path / name)
+    assert not messages(report, "dropped")
+    assert ("compile=False" in messages(report, "caution")) == (name == "cpu.h5")
+    optimizer = loaded(tmp_path / name).optimizer
+    assert float(optimizer.learning_rate) == 0.25
+    assert int(optimizer.iterations) > 0
+    keras.models.load_model(tmp_path / name, compile=False)
+
+
+@needs_tensorflow_1
+def test_keras_2_2_goes_on_with_its_own_rate(tmp_path):
+    cudnn_convert.convert(with_rate(0.25, tmp_path), tmp_path / "cpu.h5")
+    script = (
+        "import sys, keras; optimizer = keras.models.load_model(sys.argv[1]).optimizer\n"
+        "rate, steps = keras.backend.batch_get_value([optimizer.lr, optimizer.iterations])\n"
+        "assert rate == 0.25 and steps > 0"
+    )
+    in_tensorflow_1(script, tmp_path / "cpu.h5")
 
 
 def test_what_needs_custom_objects_is_dropped_by_name(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 from cudnn_convert.core.ordering import strong_components
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, ports_in
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, KerasPort, leaves, ports_in
 
 NumberedCall = tuple[KerasLayer, int]
 """A layer and the index of one of its calls."""
@@ -30,7 +30,7 @@ def check_wiring(model: KerasLayer) -> None:
     _traverse(model)
 
 
-def used_ports(model: KerasLayer) -> list[Port]:
+def used_ports(model: KerasLayer) -> list[KerasPort]:
     """The tensors that a functional model's layers take, and its outputs."""
     taken = [port for layer in model.layers for call in layer.calls for port in call.ports]
     return taken + ports_in(model.outputs)
@@ -62,14 +62,14 @@ def calls_as_run(model: KerasLayer) -> list[NumberedCall]:
 
 def graph_of(
     model: KerasLayer,
-) -> tuple[list[tuple[KerasLayer, int, Call]], list[Port], list[Port]]:
+) -> tuple[list[tuple[KerasLayer, int, Call]], list[KerasPort], list[KerasPort]]:
     """Calls in order, inputs and outputs, of a Sequential too."""
     if model.kind == "Functional":
         calls = [(layer, index, layer.calls[index]) for layer, index in calls_as_run(model)]
         return calls, ports_in(model.inputs), ports_in(model.outputs)
     layers = [layer for layer in model.layers if layer.kind != "InputLayer"]
     start = model.layers[0].name if len(layers) < len(model.layers) else ""
-    chain = [Port(start), *(Port(layer.name) for layer in layers)]
+    chain = [KerasPort(start), *(KerasPort(layer.name) for layer in layers)]
     calls = [(layer, 0, Call([port])) for layer, port in zip(layers, chain, strict=False)]
     return calls, chain[:1], chain[-1:]
 
@@ -97,13 +97,7 @@ def bound_inputs(model: KerasLayer, given: Any, release: tuple[int, ...]) -> lis
         names = sorted(model.inputs) if keyed else [port.layer for port in ports_in(model.inputs)]
         by_name = names and set(names) <= given.keys() and not (3, 4) <= release < (3, 7)
         given = [given[key] for key in (names if by_name else sorted(given))]
-    if isinstance(given, list):
-        return [leaf for item in given for leaf in _leaves(item)]
-    return [given]
-
-
-def _leaves(value: Any) -> list[Any]:
-    return ports_in(value) if isinstance(value, list | dict) else [value]
+    return leaves(given)
 
 
 def _traverse(model: KerasLayer) -> tuple[list[NumberedCall], list[KerasLayer]]:
@@ -111,7 +105,7 @@ def _traverse(model: KerasLayer) -> tuple[list[NumberedCall], list[KerasLayer]]:
     by_name = model.by_name()
     visited: dict[KerasLayer, None] = {}
 
-    def makers(ports: list[Port]) -> list[NumberedCall]:
+    def makers(ports: list[KerasPort]) -> list[NumberedCall]:
         return [(by_name[port.layer], port.call) for port in ports]
 
     def visit(call: NumberedCall) -> list[NumberedCall]:

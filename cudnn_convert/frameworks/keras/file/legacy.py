@@ -15,10 +15,10 @@ from cudnn_convert.core.notes import counted, listed
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.keras.file.classes import ALL_ROLES, CODE_LAYERS, STATISTICS, roles_of
 from cudnn_convert.frameworks.keras.file.hdf5_write import put_names, put_tensor, put_text
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, KerasWeight
 
 TOP_LEVEL = "top_level_model_weights"
-Taken = tuple[KerasLayer, str, Weight]
+Taken = tuple[KerasLayer, str, KerasWeight]
 """A stored weight, with the layer and the role that it was given."""
 
 
@@ -49,7 +49,7 @@ def _names(group: Group, attribute: str) -> list[str]:
     return group.attributes.get(attribute) or rest
 
 
-def weights_of(file: WeightsFile, root: Group, layer: str) -> list[Weight]:
+def weights_of(file: WeightsFile, root: Group, layer: str) -> list[KerasWeight]:
     group = root.group(layer)
     if group is None:
         raise UnreadableSource(f"{file.what} is damaged: it lists a layer {layer} that it lacks")
@@ -64,7 +64,7 @@ def weights_of(file: WeightsFile, root: Group, layer: str) -> list[Weight]:
         dataset = group.dataset(name)
         if dataset is None:
             raise UnreadableSource(f"{file.what} is damaged: {layer} lacks its weight {name}")
-        weights.append(Weight(name, file.tensor(dataset), name, position))
+        weights.append(KerasWeight(name, file.tensor(dataset), name, position))
     return weights
 
 
@@ -102,15 +102,15 @@ def _holders(layer: KerasLayer) -> list[KerasLayer]:
     return [
         inner
         for inner in layer.walk()
-        if (roles_of(inner.kind, inner.config) if inner.builtin else may_have_weights(inner))
+        if (roles_of(inner.kind, inner.config) if inner.builtin else _may_have_weights(inner))
     ]
 
 
-def may_have_weights(layer: KerasLayer) -> bool:
+def _may_have_weights(layer: KerasLayer) -> bool:
     return layer.class_name not in CODE_LAYERS and not layer.is_operation
 
 
-def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
+def _distribute(layer: KerasLayer, weights: list[KerasWeight]) -> None:
     """A nested model's list has trainable weights first, by flags that its config may have lost.
 
     So names decide where they can. They cannot once a layer was renamed or built twice.
@@ -129,7 +129,7 @@ def _distribute(layer: KerasLayer, weights: list[Weight]) -> None:
             f"the config of {layer.name} does not account for its weights: {found}"
         )
     for holder, role, weight in taken:
-        holder.weights.append(Weight(role, weight.tensor, weight.name, weight.position))
+        holder.weights.append(KerasWeight(role, weight.tensor, weight.name, weight.position))
 
 
 def units_of(layer: KerasLayer) -> Iterator[KerasLayer]:
@@ -141,10 +141,12 @@ def units_of(layer: KerasLayer) -> Iterator[KerasLayer]:
         yield layer
 
 
-def _by_name(units: list[KerasLayer], weights: list[Weight]) -> dict[str, list[Weight]] | None:
+def _by_name(
+    units: list[KerasLayer], weights: list[KerasWeight]
+) -> dict[str, list[KerasWeight]] | None:
     """Layers of one name are one layer that two models share, and it is listed once."""
     names = {unit.name for unit in units}
-    shares: dict[str, list[Weight]] = defaultdict(list)
+    shares: dict[str, list[KerasWeight]] = defaultdict(list)
     for weight in weights:
         parts = weight.name.split("/")[:-1]
         spans = itertools.combinations(range(len(parts) + 1), 2)
@@ -155,13 +157,13 @@ def _by_name(units: list[KerasLayer], weights: list[Weight]) -> dict[str, list[W
     return shares
 
 
-def _direction(weight: Weight) -> str | None:
+def _direction(weight: KerasWeight) -> str | None:
     """The half of a Bidirectional that the weight's name shows."""
     named = re.findall(r"(?:^|/)(forward|backward)_[^/]*(?=/)", weight.name)
     return named[-1] if named else None
 
 
-def _by_direction(unit: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
+def _by_direction(unit: KerasLayer, weights: list[KerasWeight]) -> list[Taken] | None:
     """A frozen forward half comes last, and Keras 2's config does not say that it is frozen."""
     wrapper = next((inner for inner in unit.walk() if inner.kind == "Bidirectional"), None)
     if wrapper:
@@ -173,7 +175,7 @@ def _by_direction(unit: KerasLayer, weights: list[Weight]) -> list[Taken] | None
     return _by_order(unit, weights)
 
 
-def _by_cell(half: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
+def _by_cell(half: KerasLayer, weights: list[KerasWeight]) -> list[Taken] | None:
     """The same holds for a frozen one among stacked cells."""
     cells = _holders(half)
     have_own_names = len({cell.name for cell in cells}) == len(cells) > 1
@@ -194,7 +196,7 @@ def _has_swapped_halves(layer: KerasLayer, taken: list[Taken]) -> bool:
     )
 
 
-def _by_order(layer: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
+def _by_order(layer: KerasLayer, weights: list[KerasWeight]) -> list[Taken] | None:
     places = list(_listed_roles(layer, set(_holders(layer))))
     opaque = {holder for holder, role in places if role is None}
     spare = len(weights) - sum(role is not None for _, role in places)
@@ -213,7 +215,7 @@ def _by_order(layer: KerasLayer, weights: list[Weight]) -> list[Taken] | None:
     return None if queue else taken
 
 
-def _can_be(weight: Weight, role: str) -> bool:
+def _can_be(weight: KerasWeight, role: str) -> bool:
     """Keras loads a weight of any name, but one of another role's name shows a wrong order."""
     named = split_name(weight.name)[1]
     fits = named == role.rpartition("/")[2] or role == f"depthwise_{named}"
@@ -260,7 +262,7 @@ def write_groups(root: h5py.Group, document: KerasFile) -> None:
         _write_group(root.require_group(TOP_LEVEL), named)
 
 
-def _write_group(group: h5py.Group, weights: Iterable[tuple[str, Weight]]) -> None:
+def _write_group(group: h5py.Group, weights: Iterable[tuple[str, KerasWeight]]) -> None:
     names: dict[str, None] = {}
     for wanted, weight in weights:
         # A layer that two nested models share is written for each.
@@ -272,7 +274,7 @@ def _write_group(group: h5py.Group, weights: Iterable[tuple[str, Weight]]) -> No
     put_names(group, "weight_names", list(names))
 
 
-def _listed(layer: KerasLayer, document: KerasFile) -> list[tuple[str, Weight]]:
+def _listed(layer: KerasLayer, document: KerasFile) -> list[tuple[str, KerasWeight]]:
     """A top-level layer's weights, named, in the order in which Keras loads them."""
     holders = [inner for inner in layer.walk() if inner.weights]
     owned = [(holder, weight) for holder in holders for weight in holder.weights]

@@ -19,7 +19,7 @@ from cudnn_convert.rnn.stack import Stack
 
 
 @dataclass(frozen=True)
-class Port:
+class KerasPort:
     """A tensor in a functional model: one output of one call of a layer. All count from 0."""
 
     layer: str
@@ -31,7 +31,7 @@ class Port:
 
 @dataclass
 class Call:
-    """One use of a layer. A `Port` stands wherever a tensor was passed.
+    """One use of a layer. A `KerasPort` stands wherever a tensor was passed.
 
     A recurrent layer's states are always in `kwargs["initial_state"]`, as a flat list.
     """
@@ -40,17 +40,17 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def inputs(self) -> list[Port]:
+    def inputs(self) -> list[KerasPort]:
         """The tensors among the positional arguments."""
         return ports_in(self.args)
 
     @property
-    def ports(self) -> list[Port]:
+    def ports(self) -> list[KerasPort]:
         return ports_in([self.args, self.kwargs])
 
 
 @dataclass(eq=False)
-class Weight:
+class KerasWeight:
     role: str
     """Keras's name for it (`kernel`); in an opaque layer, the same as `name`."""
     tensor: Tensor
@@ -80,7 +80,7 @@ class KerasLayer:
     """Whether it is one of Keras's own classes that `classes.py` knows. Others are opaque."""
     envelope: dict[str, Any] = field(default_factory=dict)
     """What stood beside its config: `module`, `registered_name`, `build_config`."""
-    weights: list[Weight] = field(default_factory=list)
+    weights: list[KerasWeight] = field(default_factory=list)
     """Its own, in the order of their creation."""
     layers: list[KerasLayer] = field(default_factory=list)
     """A model's layers; TimeDistributed's layer; Bidirectional's forward and backward layers;
@@ -88,7 +88,7 @@ class KerasLayer:
     calls: list[Call] = field(default_factory=list)
     """In a functional model. Input layers have none."""
     inputs: Any = None
-    """Of a functional model: a `Port`, or a list or dict of them."""
+    """Of a functional model: a `KerasPort`, or a list or dict of them."""
     outputs: Any = None
     found: list[KerasLayer] = field(default_factory=list)
     """Of an opaque layer: the layers that the names of its weights show, holding those weights."""
@@ -162,7 +162,7 @@ class KerasLayer:
     def by_name(self) -> dict[str, KerasLayer]:
         return {layer.name: layer for layer in self.layers}
 
-    def all_weights(self) -> list[Weight]:
+    def all_weights(self) -> list[KerasWeight]:
         """Its own and those of every layer below it."""
         return [weight for layer in self.walk() for weight in layer.weights]
 
@@ -245,16 +245,18 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def ports_in(value: Any) -> list[Port]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Port)]
+def ports_in(value: Any) -> list[KerasPort]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, KerasPort)]
 
 
-def map_ports(value: Any, change: Callable[[Port], Any]) -> Any:
-    return map_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, Port) else leaf)
+def map_ports(value: Any, change: Callable[[KerasPort], Any]) -> Any:
+    return map_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, KerasPort) else leaf)
 
 
 def rewire(
-    model: KerasLayer, change: Callable[[Port], Port], except_in: Container[KerasLayer] = ()
+    model: KerasLayer,
+    change: Callable[[KerasPort], KerasPort],
+    except_in: Container[KerasLayer] = (),
 ) -> None:
     """Replaces every tensor that a functional model mentions."""
     for layer in (layer for layer in model.layers if layer not in except_in):

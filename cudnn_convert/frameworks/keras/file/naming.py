@@ -31,9 +31,8 @@ def new_names(model: KerasLayer) -> dict[KerasLayer, str]:
         kept = set()
         for child in parent.layers:
             legal = legal_name(child.name)
-            names[child] = (
-                legal if legal == child.name and legal not in kept else taken.claim(legal)
-            )
+            may_stay = legal == child.name and legal not in kept
+            names[child] = legal if may_stay else taken.claim(legal)
             kept.add(child.name)
     return names
 

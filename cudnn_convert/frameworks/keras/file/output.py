@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
 import shutil
 import zipfile
+from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
 
@@ -71,9 +73,9 @@ def save(document: KerasFile, destination: Path, form: Form) -> None:
         for beside in document.extras:
             extras.copy_into(file, beside)
     if form is Form.ARCHIVE:
-        metadata = {"keras_version": document.version, **document.metadata}
-        texts = {METADATA: json.dumps(metadata), CONFIG: str(config)}
-        _zip(destination, texts, weights, document)
+        metadata = json.dumps({"keras_version": document.version, **document.metadata})
+        texts = {METADATA: metadata.encode(), CONFIG: str(config).encode()}
+        write_archive(destination, {**texts, WEIGHTS: weights}, document)
         weights.unlink()
 
 
@@ -100,13 +102,14 @@ def _write_training(file: h5py.File, document: KerasFile, form: Form) -> None:
         put_names(group, "weight_names", names)
 
 
-def _zip(destination: Path, texts: dict[str, str], weights: Path, document: KerasFile) -> None:
+def write_archive(
+    destination: Path, members: Mapping[str, bytes | Path], document: KerasFile
+) -> None:
     with zipfile.ZipFile(destination, "w") as archive:
-        for name, text in texts.items():
-            with new_member(archive, name) as member:
-                member.write(text.encode())
-        with new_member(archive, WEIGHTS) as member, weights.open("rb") as file:
-            shutil.copyfileobj(file, member, 1 << 20)
+        for name, content in members.items():
+            file = content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+            with file, new_member(archive, name) as member:
+                shutil.copyfileobj(file, member, 1 << 20)
         for name, load in document.assets.items():
             with new_member(archive, name) as member:
                 member.write(load())

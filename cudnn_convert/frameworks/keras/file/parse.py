@@ -22,7 +22,7 @@ from cudnn_convert.frameworks.keras.file.classes import (
 from cudnn_convert.frameworks.keras.file.model import (
     Call,
     KerasLayer,
-    Port,
+    KerasPort,
     map_ports,
     ports_in,
     rewire,
@@ -182,7 +182,7 @@ def _count_calls_from_zero(model: KerasLayer) -> None:
     rewire(model, lambda port: _shifted(port, offsets.get(port.layer, 0)))
 
 
-def _shifted(port: Port, offset: int) -> Port:
+def _shifted(port: KerasPort, offset: int) -> KerasPort:
     return replace(port, call=port.call - offset)
 
 
@@ -220,15 +220,15 @@ def with_keywords(layer: KerasLayer, call: Call) -> Call:
     return Call(args[:1], dict(zip(names, args[1:], strict=False)) | kwargs)
 
 
-def _port(reference: Any, spec: Any = None) -> Port:
+def _port(reference: Any, spec: Any = None) -> KerasPort:
     reference = _keras_tensors(reference)  # Keras 3 may tag it as a tuple
     if [type(part) for part in reference] != [str, int, int]:
         raise damaged(f"{reference!r:.80} is no tensor")
-    return Port(reference[0], reference[1], reference[2], spec)
+    return KerasPort(reference[0], reference[1], reference[2], spec)
 
 
 def _references(value: Any, by_name: dict[str, KerasLayer]) -> Any:
-    """With each `[layer, call, output]` as a `Port`."""
+    """With each `[layer, call, output]` as a `KerasPort`."""
     if isinstance(value, dict) and value.get("class_name") == "__tuple__":
         value = _keras_tensors(value)
     if isinstance(value, dict):
@@ -241,7 +241,7 @@ def _references(value: Any, by_name: dict[str, KerasLayer]) -> Any:
 
 
 def _keras_tensors(value: Any) -> Any:
-    """With each tensor of Keras 3 as a `Port`, and its tuples as lists."""
+    """With each tensor of Keras 3 as a `KerasPort`, and its tuples as lists."""
     if isinstance(value, list):
         return [_keras_tensors(item) for item in value]
     if not isinstance(value, dict):

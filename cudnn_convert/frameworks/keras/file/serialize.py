@@ -8,10 +8,15 @@ from cudnn_convert.frameworks.keras.file.classes import (
     ACTIVATION_KEYS,
     ACTIVATIONS_SINCE,
     CHILD_KEYS,
-    CODE_LAYERS,
     RECURRENT,
 )
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.frameworks.keras.file.model import (
+    Call,
+    KerasLayer,
+    KerasPort,
+    map_ports,
+    ports_in,
+)
 from cudnn_convert.frameworks.keras.file.obstacles import keras_3_obstacles
 from cudnn_convert.frameworks.keras.file.parse import (
     CONSTANT,
@@ -21,6 +26,7 @@ from cudnn_convert.frameworks.keras.file.parse import (
 )
 
 _MODULES = {"Functional": "keras.src.models.functional", "Sequential": "keras"}
+_ENVELOPE_KEYS = ("module", "registered_name", "build_config")
 
 
 def serialize(model: KerasLayer, major: int) -> dict[str, Any]:
@@ -38,11 +44,7 @@ def _layer_to_guard(model: KerasLayer) -> KerasLayer | None:
 def _entry(
     layer: KerasLayer, major: int, guarded: KerasLayer | None, wrapped: bool = False
 ) -> dict[str, Any]:
-    entry = {
-        k: v
-        for k, v in layer.envelope.items()
-        if k in ("module", "registered_name", "build_config")
-    }
+    entry = {key: value for key, value in layer.envelope.items() if key in _ENVELOPE_KEYS}
     config = {"name": layer.name, **layer.config}
     if layer.is_operation and not layer.takes_name:
         del config["name"]
@@ -74,11 +76,10 @@ def _entry(
             children.pop()
         elif layer.kind == "Bidirectional" and layer.layers[0].name == layer.layers[1].name:
             children[1]["config"]["name"] = f"backward_{layer.layers[1].name}"
-        config |= (
-            {keys[0]: children}
-            if keys[0].endswith("s")
-            else dict(zip(keys, children, strict=False))
-        )
+        if keys[0].endswith("s"):
+            config[keys[0]] = children
+        else:
+            config.update(zip(keys, children, strict=False))
         if layer.kind == "Functional":
             config |= _wiring(layer, children, major)
     return {"class_name": class_name, "config": config, **entry}
@@ -97,12 +98,12 @@ def _wiring(model: KerasLayer, entries: list[dict[str, Any]], major: int) -> dic
         for layer in model.layers
         if layer.kind == "Functional"
         or "input_layers" in layer.config
-        or (major == 2 and layer.is_model and layer.layers and layer.layers[0].kind == "InputLayer")
+        or (major == 2 and layer.states_input)
     }
 
-    def reference(port: Port) -> list[Any]:
+    def reference(port: KerasPort) -> list[Any]:
         """A nested model's call 0 is its own construction."""
-        return [port.layer, port.call + (port.layer in built), port.output]
+        return [port.layer, port.call + 1 if port.layer in built else port.call, port.output]
 
     for layer, entry in zip(model.layers, entries, strict=True):
         entry["name"] = layer.name
@@ -119,7 +120,7 @@ def _wiring(model: KerasLayer, entries: list[dict[str, Any]], major: int) -> dic
 
 
 def _keras_3_node(call: Call) -> dict[str, Any]:
-    def tensor(port: Port) -> dict[str, Any]:
+    def tensor(port: KerasPort) -> dict[str, Any]:
         spec = port.spec or {"shape": [], "dtype": "float32"}
         history = [port.layer, port.call, port.output]
         return {"class_name": "__keras_tensor__", "config": {**spec, "keras_history": history}}
@@ -129,13 +130,13 @@ def _keras_3_node(call: Call) -> dict[str, Any]:
 
 def _keras_2_node(layer: KerasLayer, call: Call, reference: Any) -> Any:
     first, kwargs = call.args[0], dict(call.kwargs)
-    if layer.kind in RECURRENT and isinstance(first, Port):
+    if layer.kind in RECURRENT and isinstance(first, KerasPort):
         named = [key for key in ("initial_state", "constants") if ports_in(kwargs.get(key))]
         first = [first, *(port for key in named for port in kwargs.pop(key))]
     kwargs = map_ports(kwargs, reference)
 
     def argument(value: Any) -> Any:
-        if isinstance(value, Port):
+        if isinstance(value, KerasPort):
             return [*reference(value), kwargs]
         if not ports_in(value):
             return [CONSTANT, -1, value, kwargs]
@@ -143,5 +144,5 @@ def _keras_2_node(layer: KerasLayer, call: Call, reference: Any) -> Any:
             return {key: argument(item) for key, item in value.items()}
         return [argument(item) for item in value]
 
-    bare = layer.class_name in CODE_LAYERS and layer.class_name.endswith("OpLambda")
-    return [argument(first)] if isinstance(first, Port) and not bare else argument(first)
+    bare = layer.class_name in ("TFOpLambda", "SlicingOpLambda")
+    return [argument(first)] if isinstance(first, KerasPort) and not bare else argument(first)

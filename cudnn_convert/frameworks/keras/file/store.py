@@ -13,7 +13,7 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import WITH_CELL, roles_of, snake_case
 from cudnn_convert.frameworks.keras.file.hdf5_write import put_tensor
 from cudnn_convert.frameworks.keras.file.legacy import ConfigMismatch, split_name
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, KerasWeight
 
 _TRAINING_STATE = re.compile(r"_?(compiled?_)?(optimizer|metrics|loss_tracker)")
 _OLD_LAYER_LIST = "_layer_checkpoint_dependencies"
@@ -60,7 +60,7 @@ def assign(file: WeightsFile, model: KerasLayer, root: Group) -> None:
             dataset = group.dataset(place) or group.dataset(f"_{place}")
             if dataset is None:
                 raise ConfigMismatch(f"the file lacks the {role} of {layer.path}")
-            layer.weights.append(Weight(role, file.tensor(dataset), place))
+            layer.weights.append(KerasWeight(role, file.tensor(dataset), place))
         for child, place in _child_places(layer, group):
             visit(child, group.group(place) or Group())
 
@@ -77,11 +77,11 @@ def _share(layer: KerasLayer, twin: KerasLayer) -> bool:
     """A layer that two nested models share is stored where Keras meets it first."""
     copies, originals = list(layer.walk()), list(twin.walk())
     alike = [inner.class_name for inner in copies] == [inner.class_name for inner in originals]
-    if not alike or not any(inner.weights for inner in originals):
+    if not alike or not twin.all_weights():
         return False
     for copy, original in zip(copies, originals, strict=True):
         copy.same_as, copy.labels = original, original.labels
-        copy.weights = [Weight(w.role, w.tensor, w.name, w.position) for w in original.weights]
+        copy.weights = [KerasWeight(w.role, w.tensor, w.name, w.position) for w in original.weights]
     return True
 
 
@@ -89,7 +89,7 @@ def _natural(text: str) -> list[tuple[str, int]]:
     return [(word, int(number or -1)) for word, number in re.findall(r"(\D*)(\d{0,9})", text, re.A)]
 
 
-def _all_below(file: WeightsFile, group: Group) -> tuple[list[Weight], dict[str, str]]:
+def _all_below(file: WeightsFile, group: Group) -> tuple[list[KerasWeight], dict[str, str]]:
     datasets: dict[str, Dataset] = {}
     labels = {}
     for path, below in group.walk():
@@ -97,7 +97,7 @@ def _all_below(file: WeightsFile, group: Group) -> tuple[list[Weight], dict[str,
         if below.text("name") and path.endswith("vars/"):
             labels[path.removesuffix("/")] = below.text("name")
     weights = [
-        Weight(name, file.tensor(datasets[name]), name, position)
+        KerasWeight(name, file.tensor(datasets[name]), name, position)
         for position, name in enumerate(sorted(datasets, key=_natural))
     ]
     return weights, labels
@@ -124,7 +124,7 @@ def _child_places(layer: KerasLayer, stored: Group | None = None) -> list[tuple[
             continue
         name = f"{stem}_{counts[stem]}" if counts[stem] else stem
         places.append((child, f"{folder}/{name}"))
-        counts[stem] += 1 + _counts_twice(present, name, f"{stem}_{counts[stem] + 1}")
+        counts[stem] += 2 if _counts_twice(present, name, f"{stem}_{counts[stem] + 1}") else 1
     return places
 
 
@@ -158,9 +158,8 @@ def write_tree(file: h5py.File, document: KerasFile) -> None:
     visit(document.model, "")
 
 
-def _opaque_places(layer: KerasLayer, document: KerasFile) -> list[tuple[str, Weight]]:
-    weights = [weight for inner in layer.walk() for weight in inner.weights]
-    weights.sort(key=lambda weight: weight.position)
+def _opaque_places(layer: KerasLayer, document: KerasFile) -> list[tuple[str, KerasWeight]]:
+    weights = sorted(layer.all_weights(), key=lambda weight: weight.position)
     if document.container == "store":
         return [(weight.name, weight) for weight in weights]
     # Weights that a layer made without a scope of its own lie directly under its name, or nowhere.

@@ -12,7 +12,7 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.keras.file.classes import CONV_LSTM, CONVOLUTIONS
 from cudnn_convert.frameworks.keras.file.compatibility import without_equivalent
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, KerasPort
 from cudnn_convert.frameworks.keras.file.parse import name_paths
 
 
@@ -68,7 +68,7 @@ def _pad_before(parent: KerasLayer, layer: KerasLayer) -> None:
     name = UniqueNames(each.name for each in parent.layers).claim(f"{layer.name}_padding")
     padding = KerasLayer(layer.kind.replace("Conv", "ZeroPadding"), name, settings)
     padding.calls = layer.calls
-    layer.calls = [Call([Port(name, index)]) for index in range(len(layer.calls))]
+    layer.calls = [Call([KerasPort(name, index)]) for index in range(len(layer.calls))]
     config["padding"] = "valid"
     if parent.is_model:
         parent.layers.insert(parent.layers.index(layer), padding)

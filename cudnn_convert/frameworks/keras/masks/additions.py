@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, rewire
-from cudnn_convert.frameworks.keras.masks.formulas import Mask, Place
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, KerasPort, rewire
+from cudnn_convert.frameworks.keras.masks.formulas import Mask, TensorPlace
 from cudnn_convert.frameworks.keras.rewrite.additions import Additions
 
 
 class MaskAdditions(Additions):
     def __init__(self, model: KerasLayer) -> None:
         super().__init__(model)
-        self._masks: dict[Mask, Port | None] = {}
+        self._masks: dict[Mask, KerasPort | None] = {}
 
-    def substitute(self, old: Port, new: Port) -> None:
+    def substitute(self, old: KerasPort, new: KerasPort) -> None:
         """The model's own layers and outputs get the new tensor in place of the old."""
         rewire(self._model, lambda port: new if port == old else port, except_in=self.layers)
 
-    def with_mask(self, tensor: Port, mask: Port | None, dtype: str | None) -> Port:
+    def with_mask(self, tensor: KerasPort, mask: KerasPort | None, dtype: str | None) -> KerasPort:
         """No operation passes a mask on, and a model puts the one that it gets on its input."""
         copy = self.operation("Copy", tensor)
         if mask is None:
@@ -27,19 +27,19 @@ class MaskAdditions(Additions):
         carrier = self.layer("Sequential", Call([copy], {"mask": mask}))
         config = {"dtype": dtype} if dtype else {}
         carrier.layers = [KerasLayer("Identity", f"{carrier.name}_identity", config)]
-        return Port(carrier.name)
+        return KerasPort(carrier.name)
 
-    def mask(self, mask: Mask, tensors: Mapping[Place, Port]) -> Port | None:
+    def mask(self, mask: Mask, tensors: Mapping[TensorPlace, KerasPort]) -> KerasPort | None:
         """Computes a mask from the model's tensors; None if they do not give it."""
         if mask not in self._masks:
             self._masks[mask] = None if mask.operation == "Unknown" else self._mask(mask, tensors)
         return self._masks[mask]
 
-    def _mask(self, mask: Mask, tensors: Mapping[Place, Port]) -> Port | None:
+    def _mask(self, mask: Mask, tensors: Mapping[TensorPlace, KerasPort]) -> KerasPort | None:
         def operand(value: Any) -> Any:
             if isinstance(value, Mask):
                 return self.mask(value, tensors)
-            return tensors.get(value) if isinstance(value, Place) else value
+            return tensors.get(value) if isinstance(value, TensorPlace) else value
 
         first, *others = operands = [operand(value) for value in mask.operands]
         if None in operands:
@@ -48,7 +48,7 @@ class MaskAdditions(Additions):
             return self.operation("Any", first, axis=-1, keepdims=False)
         if mask.operation == "Concatenate":
             return self.operation("Concatenate", others, axis=first)
-        result: Port = first
+        result: KerasPort = first
         for other in others:
             result = self.operation(mask.operation, result, other)
         return result

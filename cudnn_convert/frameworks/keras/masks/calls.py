@@ -9,7 +9,13 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.call_order import calls_in_order
 from cudnn_convert.frameworks.keras.file.classes import ATTENTION, CUDNN, call_arguments
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.frameworks.keras.file.model import (
+    Call,
+    KerasLayer,
+    KerasPort,
+    map_ports,
+    ports_in,
+)
 from cudnn_convert.frameworks.keras.masks.additions import MaskAdditions
 from cudnn_convert.frameworks.keras.masks.empty_rows import affected_calls
 from cudnn_convert.frameworks.keras.masks.flow import (
@@ -114,9 +120,9 @@ def _forget_recorded_masks(model: KerasLayer) -> None:
 def _make_functional(model: KerasLayer) -> None:
     """For a Sequential that starts with its input."""
     for before, layer in pairwise(model.layers):
-        layer.calls = [Call([Port(before.name)])]
+        layer.calls = [Call([KerasPort(before.name)])]
     model.class_name, model.envelope = "Functional", {}
-    model.inputs, model.outputs = Port(model.layers[0].name), Port(model.layers[-1].name)
+    model.inputs, model.outputs = KerasPort(model.layers[0].name), KerasPort(model.layers[-1].name)
 
 
 class _MaskEditor:
@@ -176,13 +182,13 @@ class _MaskEditor:
         use: Use,
         call: Call,
         masks: Masks,
-        ports: list[Port | None] | None,
+        ports: list[KerasPort | None] | None,
         flows: Sequence[MaskFlow],
     ) -> None:
         """Takes masks off the inputs that must have none, and puts `ports` on the others."""
         additions, dtype = self._additions_to(use), use.layer.config.get("dtype")
         dtype = dtype if isinstance(dtype, str) and "float" in dtype else None
-        changes: dict[Port, Port] = {}
+        changes: dict[KerasPort, KerasPort] = {}
         inputs = inputs_of(use.layer, call, KERAS_2)
         for index, (x, mask) in enumerate(zip(inputs, masks, strict=False)):
             port = ports and ports[index]
@@ -199,7 +205,7 @@ class _MaskEditor:
             self._additions[model] = MaskAdditions(model)
         return self._additions[model]
 
-    def _port(self, use: Use, mask: Mask) -> Port | None:
+    def _port(self, use: Use, mask: Mask) -> KerasPort | None:
         """The mask as a tensor of the model that the call is in, if that has all it needs."""
         if self._major == 2 and mask.operation != "Given":
             return None

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import RECURRENT
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, KerasPort
 from cudnn_convert.frameworks.keras.masks.additions import MaskAdditions
 from cudnn_convert.frameworks.keras.masks.flow import ENDS_MASKS, MaskFlow, Use
 
@@ -78,7 +78,7 @@ def _refusal(layer: KerasLayer, major: int) -> Refused:
     )
 
 
-def _even_softmax(use: Use, additions: MaskAdditions, mask: Port | None) -> None:
+def _even_softmax(use: Use, additions: MaskAdditions, mask: KerasPort | None) -> None:
     add, config = additions.operation, use.layer.config
     scores, axis = use.layer.calls[use.call].inputs[0], config.get("axis", -1)
     if not isinstance(axis, int):
@@ -93,12 +93,12 @@ def _even_softmax(use: Use, additions: MaskAdditions, mask: Port | None) -> None
 
 
 def _even_attention(
-    use: Use, additions: MaskAdditions, query_mask: Port | None, value_mask: Port | None
+    use: Use, additions: MaskAdditions, query_mask: KerasPort | None, value_mask: KerasPort | None
 ) -> None:
     add, call = additions.operation, use.layer.calls[use.call]
     is_open = add("ExpandDims", add("Any", value_mask, axis=-1, keepdims=True), axis=-1)
     if call.kwargs.get("return_attention_scores"):
-        scores = Port(use.layer.name, use.call, 1)
+        scores = KerasPort(use.layer.name, use.call, 1)
         even = add("Softmax", add("ZerosLike", scores), axis=-1)
         additions.substitute(scores, add("Where", is_open, scores, even))
     if query_mask:

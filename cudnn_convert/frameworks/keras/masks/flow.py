@@ -18,13 +18,13 @@ from cudnn_convert.frameworks.keras.file.classes import (
 from cudnn_convert.frameworks.keras.file.model import (
     Call,
     KerasLayer,
-    Port,
+    KerasPort,
     leaves,
     map_ports,
     ports_in,
 )
 from cudnn_convert.frameworks.keras.masks import has_masks, has_own_mask_code, makes_mask
-from cudnn_convert.frameworks.keras.masks.formulas import Formulas, Mask, Place, Scope
+from cudnn_convert.frameworks.keras.masks.formulas import Formulas, Mask, Scope, TensorPlace
 
 Release = tuple[int, ...]
 Masks = tuple[Mask | None, ...]
@@ -50,9 +50,9 @@ class Use(NamedTuple):
     call: int
 
     @property
-    def output(self) -> Port:
+    def output(self) -> KerasPort:
         """Its first."""
-        return Port(self.layer.name, self.call)
+        return KerasPort(self.layer.name, self.call)
 
     def model_in(self, top: KerasLayer) -> KerasLayer:
         """The model or wrapper directly around the call."""
@@ -61,7 +61,7 @@ class Use(NamedTuple):
 
 @dataclass
 class _MaskedTensor:
-    place: Place
+    place: TensorPlace
     rank: int | None = None
     mask: Mask | None = None
     """Keras keeps it on the tensor object, where a layer can change it for all later ones."""
@@ -85,7 +85,7 @@ class MaskFlow:
     """The calls that fail on their masks."""
     shows_padding: set[KerasLayer] = field(default_factory=set)
     """The masked layers whose results at padded steps reach an output of the model."""
-    ports: dict[Scope, dict[Place, Port]] = field(default_factory=dict)
+    ports: dict[Scope, dict[TensorPlace, KerasPort]] = field(default_factory=dict)
     """What each model calls the tensors that it has."""
 
     @staticmethod
@@ -128,9 +128,11 @@ class MaskFlow:
         shapes = {layer.name: layer.config.get("batch_shape") for layer in model.layers}
         known = dict(zip(inputs, given, strict=False))
 
-        def tensor(port: Port) -> _MaskedTensor:
+        def tensor(port: KerasPort) -> _MaskedTensor:
             shape = shapes.get(port.layer)
-            return known.setdefault(port, _MaskedTensor(Place(scope, port), shape and len(shape)))
+            return known.setdefault(
+                port, _MaskedTensor(TensorPlace(scope, port), shape and len(shape))
+            )
 
         for layer, index, call in calls:
             first = call.args[0] if call.args else []
@@ -147,11 +149,11 @@ class MaskFlow:
             if layer.is_operation and results:
                 results[0].as_mask = self._formula(layer, call, xs)
             for output, result in enumerate(results):
-                port = Port(layer.name, index, output)
+                port = KerasPort(layer.name, index, output)
                 if layer.class_name in ("Copy", "Identity"):
                     result.place, result.rank = xs[0].place, xs[0].rank
                 elif len(result.place.scope) > len(scope):
-                    result.place = Place(scope, port)
+                    result.place = TensorPlace(scope, port)
                 known[port] = result
         results = [tensor(port) for port in outputs]
         self.ports[scope] = {each.place: port for port, each in reversed(known.items())}
@@ -210,7 +212,7 @@ class MaskFlow:
         elif layer.kind in RECURRENT:
             rank = 3 if layer.returns_sequences and "Conv" not in layer.kind else None
         halves = 2 if layer.config.get("merge_mode", "") is None else 1
-        places = (Place(use.scope, Port(layer.name, use.call, i)) for i in range(halves))
+        places = (TensorPlace(use.scope, KerasPort(layer.name, use.call, i)) for i in range(halves))
         return [_MaskedTensor(place, rank, mask, fillers=fillers) for place in places]
 
     def _taken(self, layer: KerasLayer, attached: Masks, keywords: dict[str, Any]) -> Masks:
@@ -308,7 +310,7 @@ class MaskFlow:
         self.shows_padding |= {layer for tensor in tensors for layer, _ in tensor.fillers}
 
 
-def inputs_of(layer: KerasLayer, call: Call, release: Release) -> list[Port]:
+def inputs_of(layer: KerasLayer, call: Call, release: Release) -> list[KerasPort]:
     """The tensors whose masks count for a call."""
     if layer.is_model:
         return ports_in(bound_inputs(layer, call.args[0] if call.args else [], release))

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cudnn_convert.frameworks.keras.file.call_order import NumberedCall
-from cudnn_convert.frameworks.keras.file.model import Port
+from cudnn_convert.frameworks.keras.file.model import KerasPort
 
 Scope = tuple[NumberedCall, ...]
 """The calls of nested models and of TimeDistributed that lead to a place, from the outside in."""
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """A tensor, in the outermost model that has it."""
 
     scope: Scope
-    port: Port
+    port: KerasPort
 
 
 @dataclass(frozen=True, eq=False)

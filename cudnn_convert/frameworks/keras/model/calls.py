@@ -133,7 +133,7 @@ class KerasCall:
     """
 
     def __init__(
-        self, context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
+        self, context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any]
     ) -> None:
         self.records = context.records.get(layer, [])
         """Its typed form, if the reader made one."""

@@ -14,11 +14,9 @@ _COUNT = np.dtype(np.int32)
 
 
 def any_along(mask: Value, axes: Sequence[int], keep: bool = False) -> Value:
-    return (
-        functional.reduce(mask.cast(BOOL).cast(_COUNT), "Max", axes, keep).cast(BOOL)
-        if axes
-        else mask
-    )
+    if not axes:
+        return mask
+    return functional.reduce(mask.cast(BOOL).cast(_COUNT), "Max", axes, keep).cast(BOOL)
 
 
 def all_along(mask: Value, axes: Sequence[int], keep: bool = False) -> Value:

@@ -9,13 +9,12 @@ import functools
 from collections.abc import Sequence
 
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.frameworks.keras.masks.flow import UNITES_MASKS
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along, zeroed
 from cudnn_convert.frameworks.keras.model.normalisation import unit_norm
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import ShapeError, Value
-
-_UNITES_MASKS = (3, 4)
 
 
 def in_one_type(at: KerasCall, values: Sequence[Value]) -> list[Value]:
@@ -48,7 +47,7 @@ def _arithmetic(kind: str, at: KerasCall) -> KerasTensor:
     _require_same_steps(at, values)
     masks = [tensor.mask for tensor in at.inputs]
     present = [mask for mask in masks if mask]
-    if at.release < _UNITES_MASKS:
+    if at.release < UNITES_MASKS:
         mask = _fold("And", present) if present and at.release < (3,) else None
     else:
         mask = _fold("Or", present) if all(masks) else None
@@ -83,7 +82,7 @@ def _concatenate(at: KerasCall) -> KerasTensor:
     axis = shaping.axis_of(values[0], at.option("axis", -1))
     y = shaping.concat(values, axis)
     _require_same_steps(at, values, axis)
-    if not any(tensor.mask for tensor in at.inputs) or (3,) <= at.release < _UNITES_MASKS:
+    if not any(tensor.mask for tensor in at.inputs) or (3,) <= at.release < UNITES_MASKS:
         return KerasTensor(y)
     parts = []
     for tensor in at.inputs:
@@ -100,15 +99,14 @@ def _concatenate(at: KerasCall) -> KerasTensor:
 
 
 def _along_features(at: KerasCall, mask: Value, keep: bool = False) -> Value:
-    return (all_along if at.release < _UNITES_MASKS else any_along)(mask, [-1], keep)
+    return (all_along if at.release < UNITES_MASKS else any_along)(mask, [-1], keep)
 
 
 def _dot(at: KerasCall) -> Value:
     left, right = (tensor.value.cast(at.builder.dtype) for tensor in at.inputs)
     axes = at.option("axes")
-    first, second = map(
-        shaping.axis_of, (left, right), axes if isinstance(axes, list) else [axes] * 2
-    )
+    axes = axes if isinstance(axes, list) else [axes, axes]
+    first, second = map(shaping.axis_of, (left, right), axes)
     if not first or not second or max(left.rank, right.rank) > 3:
         raise ShapeError(
             f"it takes inputs of 2 or 3 axes, and no axis 0 in `axes`, not {left} and {right}"
@@ -122,9 +120,9 @@ def _dot(at: KerasCall) -> Value:
     rows = shaping.move(left, first, -1) if left.rank == 3 else shaping.unsqueeze(left, 1)
     columns = shaping.move(right, second, 1) if right.rank == 3 else shaping.unsqueeze(right, 2)
     y = rows.op("MatMul", columns)
-    return (
-        shaping.squeeze(y, 1) if left.rank == 2 else y if right.rank == 3 else shaping.squeeze(y, 2)
-    )
+    if left.rank == 2:
+        return shaping.squeeze(y, 1)
+    return shaping.squeeze(y, 2) if right.rank == 2 else y
 
 
 _ARITHMETIC = {

@@ -89,10 +89,8 @@ def _group_norm(at: KerasCall) -> Value:
 
 def unit_norm(x: Value, axes: Sequence[int], least_square: float) -> Value:
     wide = x.cast(FLOAT32)
-    squares = functional.clip(
-        functional.reduce(wide, "SumSquare", axes, keep=True), least_square, None
-    )
-    return (wide / squares.op("Sqrt")).cast(x.dtype)
+    squares = functional.reduce(wide, "SumSquare", axes, keep=True)
+    return (wide / functional.clip(squares, least_square, None).op("Sqrt")).cast(x.dtype)
 
 
 def _unit_norm(at: KerasCall) -> Value:
@@ -110,10 +108,8 @@ def _normalization(at: KerasCall) -> Value:
         numbers = constant(at, given)
         return _spread(at, numbers, axes, role) if numbers.rank else numbers
 
-    mean, deviation = (
-        statistic("mean"),
-        functional.clip(statistic("variance").op("Sqrt"), _EPSILON, None),
-    )
+    mean = statistic("mean")
+    deviation = functional.clip(statistic("variance").op("Sqrt"), _EPSILON, None)
     return at.x * deviation + mean if at.option("invert") else (at.x - mean) / deviation
 
 

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_convert.frameworks.keras.file.classes import snake_case
-from cudnn_convert.frameworks.keras.file.model import KerasLayer
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer
+from cudnn_convert.frameworks.keras.file.tf_operations import EQUIVALENTS, as_function
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, LayerFunction
 from cudnn_convert.frameworks.keras.model.operations import OPERATIONS
 from cudnn_convert.graph.nodes import Unsupported, Value
@@ -28,83 +29,23 @@ _KERAS_NAMES = {
 }
 
 _FUNCTIONS = {
-    **{
-        f"math.{name}": name
-        for name in (
-            *("add", "subtract", "multiply", "divide", "maximum", "minimum", "equal", "not_equal"),
-            *("greater", "greater_equal", "less", "less_equal", "logical_and", "logical_or"),
-            *("logical_not", "exp", "log", "sqrt", "rsqrt", "abs", "sin", "cos", "erf", "sign"),
-            *("negative", "square", "tanh", "sigmoid", "softplus", "l2_normalize", "cumsum"),
-        )
-    },
-    **{f"math.reduce_{n}": n for n in ("sum", "mean", "max", "min", "prod", "any", "all", "std")},
-    **{
-        f"nn.{name}": name
-        for name in (
-            *("relu", "relu6", "softsign", "selu", "silu", "elu", "leaky_relu", "gelu"),
-            *("softmax", "log_softmax"),
-        )
-    },
-    **{
-        name: name
-        for name in (
-            *("reshape", "transpose", "expand_dims", "squeeze", "stack", "unstack", "split"),
-            *("tile", "cast", "zeros_like", "ones_like", "broadcast_to", "where"),
-        )
-    },
-    "__operators__.add": "add",
+    **{key: _KERAS_NAMES.get(snake_case(form.class_name)) for key, form in EQUIVALENTS.items()},
     "__operators__.eq": "equal",
     "__operators__.ne": "not_equal",
-    "__operators__.getitem": "get_item",
-    "math.truediv": "divide",
-    "math.pow": "power",
-    "math.reduce_variance": "var",
-    "linalg.matmul": "matmul",
-    "clip_by_value": "clip",
-    "concat": "concatenate",
-    "reverse": "flip",
+    "math.l2_normalize": "l2_normalize",
+    "broadcast_to": "broadcast_to",
     "convert_to_tensor": "cast",
-    "identity": "copy",
-    "stop_gradient": "copy",
 }
 # TensorFlow 1's `where` does not broadcast as the later one does.
 _FUNCTIONS |= {f"compat.v1.{key}": name for key, name in _FUNCTIONS.items() if key != "where"}
-
-_NODES = {
-    **{
-        kind: snake_case(kind)
-        for kind in (
-            *("Add", "Maximum", "Minimum", "Equal", "NotEqual", "Greater", "GreaterEqual", "Less"),
-            *("LessEqual", "LogicalAnd", "LogicalOr", "LogicalNot", "Exp", "Log", "Sqrt", "Rsqrt"),
-            *("Abs", "Sin", "Cos", "Erf", "Sign", "Square", "Tanh", "Sigmoid", "Relu", "Relu6"),
-            *("Softplus", "Softsign", "Selu", "Elu", "LeakyRelu", "Softmax", "LogSoftmax", "Sum"),
-            *("Mean", "Max", "Min", "Prod", "Any", "All", "Reshape", "Transpose", "ExpandDims"),
-            *("Squeeze", "Tile", "ZerosLike", "OnesLike", "BroadcastTo"),
-        )
-    },
-    **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2"), "matmul"),
-    **dict.fromkeys(("Identity", "StopGradient"), "copy"),
-    "AddV2": "add",
-    "Sub": "subtract",
-    "Mul": "multiply",
-    "RealDiv": "divide",
-    "Pow": "power",
-    "Neg": "negative",
-    "ReverseV2": "flip",
-    "SelectV2": "where",
-    "StridedSlice": "get_item",
-    "ConcatV2": "concatenate",
-    "Pack": "stack",
-    "Unpack": "unstack",
-}
 
 _PARAMETERS = {
     **dict.fromkeys(("x1", "a", "input", "input_tensor", "tensor", "values", "value", "xs"), "x"),
     **dict.fromkeys(("features", "logits", "t"), "x"),
     **dict.fromkeys(("x2", "b"), "y"),
     **dict.fromkeys(("newshape", "perm", "axes", "slice_spec", "key"), "shape"),
-    **dict.fromkeys(("adjoint_a", "adj_x"), "transpose_a"),
-    **dict.fromkeys(("adjoint_b", "adj_y"), "transpose_b"),
+    "adjoint_a": "transpose_a",
+    "adjoint_b": "transpose_b",
     "keep_dims": "keepdims",
     "squeeze_dims": "axis",
     "negative_slope": "alpha",
@@ -119,10 +60,8 @@ _PARAMETERS = {
 
 def operation_for(layer: KerasLayer) -> LayerFunction | None:
     """None if the layer is no operation."""
-    if layer.class_name in ("TFOpLambda", "SlicingOpLambda"):
+    if layer.class_name in ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"):
         return _tensorflow_function
-    if layer.class_name == "TensorFlowOpLayer":
-        return _graph_node
     return _keras_operation if layer.is_operation else None
 
 
@@ -134,31 +73,10 @@ def _keras_operation(at: KerasCall) -> list[KerasTensor]:
 
 
 def _tensorflow_function(at: KerasCall) -> list[KerasTensor]:
-    function = str(at.option("function"))
-    settings = {key: at.keyword(key) for key in at.kwargs if key != "name"}
-    return _apply(at, f"tf.{function}", _FUNCTIONS.get(function), at.args, settings)
-
-
-def _graph_node(at: KerasCall) -> list[KerasTensor]:
-    node, inputs = at.option("node_def"), list[Any](at.inputs)
-    for place, value in sorted((int(k), v) for k, v in (at.option("constants") or {}).items()):
-        inputs.insert(place, value)
-    kind = node["op"]
-    # Types and counts follow from the inputs.
-    settings = {
-        key: _attribute(value)
-        for key, value in node.get("attr", {}).items()
-        if "type" not in value
-        and key not in ("N", "incompatible_shape_error")
-        and not key.startswith("_")
-    }
-    if kind == "StridedSlice":
-        inputs, settings = [inputs[0], _keys(inputs[1:], settings)], {}
-    elif kind == "ConcatV2":
-        inputs = [inputs[:-1], inputs[-1]]
-    elif kind == "Pack":
-        inputs = [inputs]
-    return _apply(at, kind, _NODES.get(kind), inputs, settings)
+    at.ignore("function", "node_def", "constants")
+    kwargs = {key: at.keyword(key) for key in at.kwargs if key != "name"}
+    function, call = as_function(at.layer, Call(at.args, kwargs))
+    return _apply(at, f"tf.{function}", _FUNCTIONS.get(function), call.args, call.kwargs)
 
 
 def _apply(
@@ -200,27 +118,3 @@ def _plain(argument: Any) -> Any:
     if isinstance(config, dict) and config.keys() == {"start", "stop", "step"}:
         return slice(*(_plain(config[key]) for key in ("start", "stop", "step")))
     return argument
-
-
-def _attribute(value: Mapping[str, Any]) -> Any:
-    """Protobuf's JSON writes integers as text."""
-    if "list" in value:
-        return [int(number) for number in value["list"].get("i", [])]
-    return int(value["i"]) if "i" in value else value.get("b", value.get("f", value))
-
-
-def _keys(bounds: list[Any], masks: Mapping[str, int]) -> list[Any]:
-    if not all(isinstance(bound, list) for bound in bounds):
-        raise Unsupported("a slice whose bounds are computed")
-    keys: list[Any] = []
-    for index, (start, stop, step) in enumerate(zip(*bounds, strict=True)):
-        flags = {name.removesuffix("_mask") for name, bits in masks.items() if bits >> index & 1}
-        if flags & {"ellipsis", "new_axis"}:
-            keys.append(... if "ellipsis" in flags else None)
-        elif "shrink_axis" in flags:
-            keys.append(start)
-        else:
-            keys.append(
-                slice(None if "begin" in flags else start, None if "end" in flags else stop, step)
-            )
-    return keys

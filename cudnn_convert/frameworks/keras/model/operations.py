@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.frameworks.keras.file.model import leaves
 from cudnn_convert.frameworks.keras.model.calls import KerasCall
 from cudnn_convert.frameworks.keras.model.elementwise import constant, softmax_over
 from cudnn_convert.frameworks.keras.model.masks import all_along, any_along
@@ -47,11 +48,8 @@ def _tensor(at: KerasCall, x: Any) -> Value:
     """TensorFlow stacks a list of tensors that stands where one is expected."""
     if isinstance(x, Value):
         return x
-    return _stack(at, x) if _holds_tensor(x) else constant(at, x)
-
-
-def _holds_tensor(x: Any) -> bool:
-    return any(map(_holds_tensor, x)) if isinstance(x, list) else isinstance(x, Value)
+    holds_tensor = any(isinstance(leaf, Value) for leaf in leaves(x))
+    return _stack(at, x) if holds_tensor else constant(at, x)
 
 
 def _floats(at: KerasCall, x: Any) -> Value:
@@ -60,10 +58,8 @@ def _floats(at: KerasCall, x: Any) -> Value:
 
 def _operands(at: KerasCall, *operands: Any) -> list[Value]:
     """Python's integers take the type of the tensors beside them."""
-    tensors = in_one_type(
-        at,
-        [_tensor(at, x) for x in operands if not isinstance(x, int)] or [at.builder.literal(0.0)],
-    )
+    given = [_tensor(at, x) for x in operands if not isinstance(x, int)]
+    tensors = in_one_type(at, given or [at.builder.literal(0.0)])
     first, rest = tensors[0], iter(tensors)
     return [first.like(x) if isinstance(x, int) else next(rest) for x in operands]
 
@@ -119,9 +115,9 @@ def _softmax(log: bool, at: KerasCall, x: Any, axis: Any = -1) -> Value:
     values = _floats(at, x)
     if isinstance(axis, list) and at.release < (3, 5):
         raise Unsupported("a softmax over a list of axes, before Keras 3.5")
-    return softmax_over(
-        values, _axes(values, -1 if axis is None and at.release < (3,) else axis), log
-    )
+    if axis is None and at.release < (3,):
+        axis = -1
+    return softmax_over(values, _axes(values, axis), log)
 
 
 def _l2_normalize(at: KerasCall, x: Any, axis: Any = None, epsilon: Any = 1e-12) -> Value:
@@ -197,10 +193,8 @@ def _cast(at: KerasCall, x: Value, dtype: Any = None) -> Value:
     return x.cast(at.builder.dtype if "float" in name else np.dtype(name))
 
 
-def _filled(number: int) -> Callable[..., Value]:
-    return lambda at, x, dtype=None: shaping.expand(
-        _cast(at, x.like(number), dtype), shaping.sizes(x)
-    )
+def _filled(number: int, at: KerasCall, x: Value, dtype: Any = None) -> Value:
+    return shaping.expand(_cast(at, x.like(number), dtype), shaping.sizes(x))
 
 
 def _broadcast(at: KerasCall, x: Value, shape: list[int | None]) -> Value:
@@ -213,20 +207,21 @@ def _stack(at: KerasCall, x: Any, axis: int = 0) -> Value:
     return shaping.concat([shaping.unsqueeze(part, axis) for part in _operands(at, *x)], axis)
 
 
-def _unstack(at: KerasCall, x: Value, num: int | None = None, axis: int = 0) -> list[Value]:
-    count = x.shape[shaping.axis_of(x, axis)]
-    if count is None:
+def _fixed_size(x: Value, axis: int) -> int:
+    if (size := x.shape[shaping.axis_of(x, axis)]) is None:
         raise ShapeError("it needs the size of a free axis")
-    return [shaping.select(x, axis, index) for index in range(count)]
+    return size
+
+
+def _unstack(at: KerasCall, x: Value, num: int | None = None, axis: int = 0) -> list[Value]:
+    return [shaping.select(x, axis, index) for index in range(_fixed_size(x, axis))]
 
 
 def _split(
     at: KerasCall, x: Value, sections: Any = None, indices: Any = None, axis: int = 0
 ) -> list[Value]:
     """A number gives equal parts. A list holds sizes in TensorFlow, and places in Keras 3."""
-    given, size = indices if sections is None else sections, x.shape[shaping.axis_of(x, axis)]
-    if size is None:
-        raise ShapeError("it needs the size of a free axis")
+    given, size = indices if sections is None else sections, _fixed_size(x, axis)
     numbers = _integers(given)
     if not isinstance(given, list):
         numbers = list(range(0, size, size // given))[1:]
@@ -311,8 +306,8 @@ OPERATIONS: dict[str, Operation] = {
     "tile": _tile,
     "cast": _cast,
     "copy": _tensor,
-    "zeros_like": _filled(0),
-    "ones_like": _filled(1),
+    "zeros_like": functools.partial(_filled, 0),
+    "ones_like": functools.partial(_filled, 1),
     "broadcast_to": _broadcast,
 }
 """By the names in `keras.ops`, except for TensorFlow's l2_normalize."""

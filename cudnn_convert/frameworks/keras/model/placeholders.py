@@ -7,7 +7,7 @@ from typing import Any
 
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.keras.file.model import KerasLayer
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, leaves
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, KerasTensor, flat
 from cudnn_convert.frameworks.keras.read.other_weights import short_role
 from cudnn_convert.graph import expansions
@@ -103,10 +103,7 @@ def _config(at: KerasCall) -> dict[str, Any]:
 
 
 def _holds_constant(argument: Any) -> bool:
-    if isinstance(argument, dict | list):
-        items = argument.values() if isinstance(argument, dict) else argument
-        return any(map(_holds_constant, items))
-    return argument is not None and not isinstance(argument, KerasTensor)
+    return any(leaf is not None and not isinstance(leaf, KerasTensor) for leaf in leaves(argument))
 
 
 def _described(layer: KerasLayer) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def _mentions(
         following = None
         for layer in reversed(parent.layers):
             yield layer, 0, following
-            following = _built_for(layer) or (following if layer.kind in ELEMENTWISE else None)
+            following = _output(layer.built_shape) or (
+                following if layer.kind in ELEMENTWISE else None
+            )
     elif parent.kind == "Functional":
         by_name = parent.by_name()
         for port in ports_in(parent.outputs):
@@ -55,14 +57,9 @@ def _mentions(
             ports = [port for call in layer.calls for port in call.ports]
             for port in ports:
                 spec = port.spec or {}
-                built = None if ports[1:] else _built_for(layer)
+                built = None if ports[1:] else _output(layer.built_shape)
                 output = _output(spec.get("shape"), spec.get("dtype")) or built
                 yield by_name[port.layer], port.output, output
-
-
-def _built_for(layer: KerasLayer) -> RecordedOutput | None:
-    built = layer.envelope.get("build_config")
-    return _output(built.get("input_shape")) if isinstance(built, dict) else None
 
 
 def _output(shape: Any, dtype: object = None) -> RecordedOutput | None:

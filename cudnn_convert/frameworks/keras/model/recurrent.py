@@ -19,6 +19,7 @@ from cudnn_convert.frameworks.keras.model.elementwise import (
 )
 from cudnn_convert.frameworks.keras.model.masks import handed_on, zeroed
 from cudnn_convert.frameworks.keras.read.stacks import halves_of, idle_half
+from cudnn_convert.frameworks.keras.rewrite.old_releases import restarts
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.expansions import pack_steps, unpack_steps
 from cudnn_convert.graph.layers import Dropout, UnpackSteps
@@ -186,13 +187,8 @@ def _run(
 
 
 def _keeps_state(at: KerasCall, stack: Stack) -> bool:
-    """From Keras 2.1 to 2.3, and in TensorFlow 1, predicting restarts a stateful Bidirectional."""
     is_stateful = any(half.runner.config.get("stateful") for half in halves_of(stack))
-    if not is_stateful or at.layer.kind != "Bidirectional":
-        return is_stateful
-    if at.context.document.version == "2.2.4-tf":
-        at.hint("to predict as TensorFlow 1 did, give zeros for its states in every call")
-    return not (2, 1) <= at.release < (2, 4)
+    return is_stateful and not restarts(at.layer, at.context.document, at.builder.source.facts)
 
 
 def _rate(at: KerasCall, stack: Stack, key: str) -> float:

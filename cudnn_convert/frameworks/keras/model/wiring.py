@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ from cudnn_convert.checkpoint.builder import MISSING
 from cudnn_convert.containers.limits import check_limit
 from cudnn_convert.frameworks.keras.file.call_order import bound_inputs, calls_as_run
 from cudnn_convert.frameworks.keras.file.classes import RECURRENT, is_namesake
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, map_ports, ports_in
+from cudnn_convert.frameworks.keras.file.model import (
+    Call,
+    KerasLayer,
+    KerasPort,
+    leaves,
+    map_leaves,
+    map_ports,
+    ports_in,
+)
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
 from cudnn_convert.frameworks.keras.model import (
     attention,
@@ -49,8 +58,7 @@ _STEPWISE = {
 def input_layers(model: KerasLayer) -> list[KerasLayer]:
     """A Sequential without one uses that of a model at its start, or else a blank one."""
     if model.kind == "Functional":
-        by_name = model.by_name()
-        return [by_name[port.layer] for port in ports_in(model.inputs)]
+        return [model.by_name()[port.layer] for port in ports_in(model.inputs)]
     if model.layers and model.layers[0].is_model:
         return input_layers(model.layers[0])
     stated = [layer for layer in model.layers[:1] if layer.kind == "InputLayer"]
@@ -69,20 +77,19 @@ def run_model(
         for layer, tensor in zip(input_layers(model), tensors, strict=True)
     }
 
-    def resolve(port: Port) -> KerasTensor:
+    def resolve(port: KerasPort) -> KerasTensor:
         outputs = results[port.layer, port.call]
         return _LOST if outputs[0] is _LOST else outputs[port.output]
 
     for layer, index in calls_as_run(model):
-        if index < len(layer.calls):
-            call = layer.calls[index]
-            args, kwargs = map_ports(call.args, resolve), map_ports(call.kwargs, resolve)
-            results[layer.name, index] = call_layer(context, layer, args, kwargs)
+        call = layer.calls[index]
+        args, kwargs = map_ports(call.args, resolve), map_ports(call.kwargs, resolve)
+        results[layer.name, index] = call_layer(context, layer, args, kwargs)
     return [resolve(port) for port in ports_in(model.outputs)]
 
 
 def call_layer(
-    context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: Mapping[str, Any]
+    context: ModelContext, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any]
 ) -> list[KerasTensor]:
     context.calls += 1
     check_limit(context.calls, _MOST_CALLS, "the number of calls of layers")
@@ -96,16 +103,14 @@ def call_layer(
         context.placeholders[layer] = None
 
     def run() -> list[KerasTensor]:
-        call = Call(args, dict(kwargs))
-        call = (
-            with_keywords(known, call) if function not in (None, operation, placeholder) else call
-        )
-        at = KerasCall(context, layer, call.args, call.kwargs)
+        at = KerasCall(context, layer, args, kwargs)
         if function is None:
             raise at.needs_code(_why_unknown(layer))
         if function not in (operation, placeholder):
+            call = with_keywords(known, Call(args, kwargs))
+            at = KerasCall(context, layer, call.args, call.kwargs)
             at.refuse_constants()
-        if _LOST in flat([args, dict(kwargs)]) and function not in (_model, _time_distributed):
+        if _LOST in flat([args, kwargs]) and function not in (_model, _time_distributed):
             return [_LOST] if function is placeholder else _check_options(function, layer, at)
         with context.builder.scope(path, layer not in context.frozen), _training_mode(at):
             return _results(function, at)
@@ -147,19 +152,15 @@ def _check_options(function: LayerFunction, layer: KerasLayer, at: KerasCall) ->
     """After an unsupported layer shapes are unknown, but a layer's options can be checked."""
     for rank in (3, 4, 5, 2):
         stand_in = KerasTensor(at.builder.fresh("unknown", at.builder.dtype, [None] * rank))
-        args, kwargs = _replace_lost([at.args, dict(at.kwargs)], stand_in)
+        args, kwargs = map_leaves([at.args, at.kwargs], partial(_known_or, stand_in))
         with suppress(ShapeError, ValueError):
             _results(function, KerasCall(at.context, layer, args, kwargs))
             break
     return [_LOST]
 
 
-def _replace_lost(nested: Any, stand_in: KerasTensor) -> Any:
-    if isinstance(nested, dict):
-        return {key: _replace_lost(item, stand_in) for key, item in nested.items()}
-    if isinstance(nested, list):
-        return [_replace_lost(item, stand_in) for item in nested]
-    return stand_in if nested is _LOST else nested
+def _known_or(stand_in: KerasTensor, argument: Any) -> Any:
+    return stand_in if argument is _LOST else argument
 
 
 def _model(at: KerasCall) -> list[KerasTensor]:
@@ -183,22 +184,17 @@ def _run_nested(at: KerasCall) -> list[KerasTensor]:
         bare = run_model(at.context, at.layer, [KerasTensor(tensor.value) for tensor in tensors])
         pairs = zip(bare, run_model(at.context, at.layer, tensors), strict=True)
         return [y if y is _LOST else KerasTensor(y.value, masked.mask) for y, masked in pairs]
-    if at.release < (3,) and at.layer.kind == "Sequential" and not _states_input(at.layer):
+    if at.release < (3,) and at.layer.kind == "Sequential" and not at.layer.states_input:
         raise Unsupported("mask= for a Sequential that states no input")
     if isinstance(given, dict):
         # Keras 3 matches the inputs by name, but their masks in the order of the keys.
-        by_key = [given[key] for key in sorted(given)]
-        given = bound_inputs(at.layer, given, at.release) if at.release < (3, 4) else by_key
+        given = bound_inputs(at.layer, given, at.release) if at.release < (3, 4) else leaves(given)
     masks = given if isinstance(given, list) else [given] * len(tensors)
     # The model puts these masks on the caller's own tensors. In Keras 3, None leaves one as it is.
     for tensor, mask in zip(tensors, masks, strict=True):
         if mask or at.release < (3,):
             tensor.mask = mask and mask.value.cast(BOOL)
     return run_model(at.context, at.layer, tensors)
-
-
-def _states_input(model: KerasLayer) -> bool:
-    return any(layer.kind == "InputLayer" for layer in model.layers)
 
 
 def _input(at: KerasCall) -> KerasTensor:
@@ -218,7 +214,7 @@ def _input(at: KerasCall) -> KerasTensor:
 
 def _time_distributed(at: KerasCall) -> list[KerasTensor]:
     (inner,) = at.layer.layers
-    if _LOST in flat([at.args, dict(at.kwargs)]):
+    if _LOST in flat([at.args, at.kwargs]):
         call_layer(at.context, inner, [_LOST], {})
         return [_LOST]
     x, mask = at.inputs[0].value, at.mask

@@ -19,7 +19,7 @@ from cudnn_convert.frameworks.keras.file.classes import (
     roles_of,
 )
 from cudnn_convert.frameworks.keras.file.legacy import split_name
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, KerasWeight
 from cudnn_convert.frameworks.keras.read.cells import CUDNN_LAYOUT, ROLES, stored_form
 from cudnn_convert.frameworks.keras.read.layers import class_by_roles
 
@@ -37,7 +37,7 @@ class _FoundWeights:
     """Weights that belong to one layer, or to one direction of it."""
 
     kind: str
-    weights: dict[str, Weight]
+    weights: dict[str, KerasWeight]
     unit: str
     """The layer's path below the opaque layer."""
     key: str
@@ -83,7 +83,8 @@ def _adopt(owner: KerasLayer, parts: list[_FoundWeights], alone: bool) -> None:
                 path.rpartition("/")[2],
                 origin="group" if part.class_stated else "weights",
                 weights=[
-                    Weight(role, w.tensor, w.name, w.position) for role, w in part.weights.items()
+                    KerasWeight(role, w.tensor, w.name, w.position)
+                    for role, w in part.weights.items()
                 ],
                 path=path,
             )
@@ -100,7 +101,7 @@ def _adopt(owner: KerasLayer, parts: list[_FoundWeights], alone: bool) -> None:
         owner.found += layers
 
 
-def _recurrent_class(weights: list[Weight]) -> str | None:
+def _recurrent_class(weights: list[KerasWeight]) -> str | None:
     try:
         cell, layout = stored_form("", [weight.tensor for weight in weights])
     except Refused:
@@ -109,7 +110,7 @@ def _recurrent_class(weights: list[Weight]) -> str | None:
 
 
 def _legacy_parts(owner: KerasLayer, custom: bool) -> list[_FoundWeights]:
-    scopes: dict[str, list[tuple[str, Weight]]] = defaultdict(list)
+    scopes: dict[str, list[tuple[str, KerasWeight]]] = defaultdict(list)
     for weight in owner.weights:
         scope, role = split_name(weight.name)
         scopes[scope].append((role, weight))
@@ -146,7 +147,7 @@ def _has_further_parts(scope: str, scopes: Iterable[str]) -> bool:
 
 
 def _legacy_cells(
-    scope: str, below: str, members: list[tuple[str, Weight]], custom: bool
+    scope: str, below: str, members: list[tuple[str, KerasWeight]], custom: bool
 ) -> list[_FoundWeights]:
     """A scope's cells; none if it holds anything else, as a cell with other equations does."""
     size = 3 if members[-1][0] == "bias" else 2
@@ -177,7 +178,7 @@ def _legacy_cells(
 
 
 def _store_parts(owner: KerasLayer, custom: bool) -> list[_FoundWeights]:
-    groups: dict[str, list[Weight]] = defaultdict(list)
+    groups: dict[str, list[KerasWeight]] = defaultdict(list)
     for weight in owner.weights:
         groups[weight.name.rpartition("/")[0]].append(weight)
     places = [group.split("/")[:-1] for group in groups]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.classes import is_builtin, roles_of
 from cudnn_convert.frameworks.keras.file.legacy import split_name
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, KerasWeight
 
 
 def as_builtin(layer: KerasLayer) -> KerasLayer:
@@ -26,7 +26,7 @@ def as_builtin(layer: KerasLayer) -> KerasLayer:
         rank = layer.config["lora_rank"]
         scale = (layer.config.get("lora_alpha") or rank) / rank
         tensors[roles[0]] = _merged(tensors[roles[0]], scale, *map(tensors.pop, factors))
-    weights = [Weight(role, tensor) for role, tensor in tensors.items()]
+    weights = [KerasWeight(role, tensor) for role, tensor in tensors.items()]
     return replace(layer, builtin=True, weights=weights)
 
 

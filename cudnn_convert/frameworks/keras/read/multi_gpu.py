@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Port, ports_in
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, KerasPort, ports_in
 
 
 def replicated_model(model: KerasLayer) -> KerasLayer | None:
@@ -13,7 +13,7 @@ def replicated_model(model: KerasLayer) -> KerasLayer | None:
     inner, by_name = nested[0], model.by_name()
     parts, inputs, outputs = len(inner.calls), ports_in(model.inputs), ports_in(model.outputs)
 
-    def slices(port: Port, whole: Port, part: int) -> bool:
+    def slices(port: KerasPort, whole: KerasPort, part: int) -> bool:
         layer = by_name[port.layer]
         return (
             layer.class_name == "Lambda"
@@ -21,11 +21,9 @@ def replicated_model(model: KerasLayer) -> KerasLayer | None:
             and [call.ports for call in layer.calls] == [[whole]]
         )
 
-    def joins(port: Port, output: int) -> bool:
-        layer, expected = (
-            by_name[port.layer],
-            [Port(inner.name, part, output) for part in range(parts)],
-        )
+    def joins(port: KerasPort, output: int) -> bool:
+        layer = by_name[port.layer]
+        expected = [KerasPort(inner.name, part, output) for part in range(parts)]
         return (
             layer.kind == "Concatenate"
             and layer.config.get("axis") == 0
@@ -38,6 +36,5 @@ def replicated_model(model: KerasLayer) -> KerasLayer | None:
         for part, call in enumerate(inner.calls)
     )
     joined = all(joins(port, index) for index, port in enumerate(outputs))
-    return (
-        inner if sliced and joined and len(outputs) == (len(ports_in(inner.outputs)) or 1) else None
-    )
+    has_all_outputs = len(outputs) == (len(ports_in(inner.outputs)) or 1)
+    return inner if sliced and joined and has_all_outputs else None

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from cudnn_convert.frameworks.keras.file.call_order import calls_in_order
-from cudnn_convert.frameworks.keras.file.classes import CONV_LSTM, ELEMENTWISE, MERGES, RECURRENT
+from cudnn_convert.frameworks.keras.file.classes import (
+    ATTENTION,
+    CONV_LSTM,
+    ELEMENTWISE,
+    MERGES,
+    RECURRENT,
+)
 from cudnn_convert.frameworks.keras.file.model import KerasLayer, ports_in
 
-_SAME_RANK = {
-    *ELEMENTWISE,
-    *MERGES,
-    *("Dense", "Masking", "Permute", "PReLU", "InputLayer"),
-    *("Attention", "AdditiveAttention", "MultiHeadAttention"),
-}
+_SAME_RANK = (
+    ELEMENTWISE | MERGES | ATTENTION | {"Dense", "Masking", "Permute", "PReLU", "InputLayer"}
+)
 
 
 def input_ranks(model: KerasLayer) -> dict[KerasLayer, int | None]:
@@ -23,9 +26,7 @@ def input_ranks(model: KerasLayer) -> dict[KerasLayer, int | None]:
 
 def _follow(layer: KerasLayer, rank: int | None, ranks: dict[KerasLayer, int | None]) -> int | None:
     """Records the rank of the layer's input, and returns that of its first output."""
-    built = layer.envelope.get("build_config")
-    shape = built.get("input_shape") if isinstance(built, dict) else None
-    shape = layer.config.get("batch_shape", shape)
+    shape = layer.config.get("batch_shape", layer.built_shape)
     if rank is None and isinstance(shape, list) and all(isinstance(n, int | None) for n in shape):
         rank = len(shape)
     ranks[layer] = rank if ranks.get(layer) is None else ranks[layer]

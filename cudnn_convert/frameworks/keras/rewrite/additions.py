@@ -6,13 +6,13 @@ from typing import Any
 
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.frameworks.keras.file.classes import operation_envelope
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, ports_in
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, KerasPort, ports_in
 
 ADDED = "added_for_keras_3"
 """How their names start. The model's own tensors go into the first argument, after a condition."""
 
 
-def original_ports(model: KerasLayer, ports: list[Port]) -> list[Port]:
+def original_ports(model: KerasLayer, ports: list[KerasPort]) -> list[KerasPort]:
     """The model's own tensors for which these stand."""
     added = {
         layer.name: call.args[1:2] if layer.class_name == "Where" else call.args[:1]
@@ -34,7 +34,7 @@ class Additions:
         self._model = model
         self._names = UniqueNames(layer.name for layer in model.layers)
         self.layers: list[KerasLayer] = []
-        self._operations: dict[str, Port] = {}
+        self._operations: dict[str, KerasPort] = {}
 
     def layer(self, class_name: str, call: Call, **config: Any) -> KerasLayer:
         layer = KerasLayer(class_name, self._names.claim(ADDED), config, calls=[call])
@@ -42,11 +42,11 @@ class Additions:
         self.layers.append(layer)
         return layer
 
-    def operation(self, class_name: str, *args: Any, **config: Any) -> Port:
+    def operation(self, class_name: str, *args: Any, **config: Any) -> KerasPort:
         key = repr((class_name, args, config))
         if key not in self._operations:
             layer = self.layer(class_name, Call(list(args)), **config)
             layer.builtin, layer.takes_name = False, not config
             layer.envelope = operation_envelope(class_name)
-            self._operations[key] = Port(layer.name)
+            self._operations[key] = KerasPort(layer.name)
         return self._operations[key]

@@ -3,108 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.frameworks.keras.file.call_order import calls_in_order
 from cudnn_convert.frameworks.keras.file.classes import OPERATION_LAYERS, operation_envelope
 from cudnn_convert.frameworks.keras.file.compatibility import lacks
 from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, ports_in
+from cudnn_convert.frameworks.keras.file.tf_operations import (
+    COMPARISONS,
+    EQUIVALENTS,
+    REQUIRED,
+    as_function,
+)
 from cudnn_convert.frameworks.keras.rewrite.additions import Additions
-from cudnn_convert.frameworks.keras.rewrite.node_defs import as_function
 
 _FUNCTION_KEYS = ("function", "output_shape", "mask")
-_REQUIRED = object()
-
-
-class _Equivalent(NamedTuple):
-    """A class of `keras.ops` that computes what a TensorFlow function does."""
-
-    class_name: str
-    operands: tuple[str, ...] = ()
-    """TensorFlow's names of the operands after the first."""
-    settings: dict[str, Any] | None = None
-    """The class's arguments, with TensorFlow's defaults."""
-    takes_integers: bool = False
-    """The two libraries divide, average and promote integers differently."""
-
-
-_REDUCTION = {"axis": None, "keepdims": False}
-_AXIS = {"axis": _REQUIRED}
-_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
-
-
-def _class_of(name: str) -> str:
-    return name.title().replace("_", "")
-
-
-_FORMS: dict[str, _Equivalent] = {
-    **{
-        f"math.{name}": _Equivalent(_class_of(name), ("y",), takes_integers=True)
-        for name in (
-            *("add", "subtract", "multiply", "maximum", "minimum", "logical_and", "logical_or"),
-            *_COMPARISONS,
-        )
-    },
-    **{
-        f"math.{name}": _Equivalent(_class_of(name))
-        for name in (
-            *("exp", "log", "log1p", "sqrt", "rsqrt", "square", "negative", "sign", "floor"),
-            *("sin", "cos", "tanh", "erf", "sigmoid", "log_sigmoid", "softplus"),
-        )
-    },
-    **{
-        f"nn.{name}": _Equivalent(_class_of(name))
-        for name in ("relu", "relu6", "elu", "selu", "silu", "softsign")
-    },
-    **{
-        f"math.reduce_{name}": _Equivalent(_class_of(name), (), _REDUCTION, name in ("any", "all"))
-        for name in ("sum", "mean", "max", "min", "prod", "std", "logsumexp", "any", "all")
-    },
-    "math.reduce_variance": _Equivalent("Var", (), _REDUCTION),
-    "__operators__.add": _Equivalent("Add", ("y",), takes_integers=True),
-    "math.logical_not": _Equivalent("LogicalNot", takes_integers=True),
-    "math.divide": _Equivalent("Divide", ("y",)),
-    "math.truediv": _Equivalent("Divide", ("y",)),
-    "math.abs": _Equivalent("Absolute"),
-    "math.pow": _Equivalent("Power", ("y",)),
-    "math.cumsum": _Equivalent("Cumsum", (), {"axis": 0}),
-    # TensorFlow bounds the squared norm by 1e-12, and Keras the norm itself.
-    "math.l2_normalize": _Equivalent("Normalize", (), {**_AXIS, "order": 2, "epsilon": 1e-12}),
-    "linalg.matmul": _Equivalent("Matmul", ("b",)),
-    "nn.softmax": _Equivalent("Softmax", (), {"axis": -1}),
-    "nn.log_softmax": _Equivalent("LogSoftmax", (), {"axis": -1}),
-    "nn.gelu": _Equivalent("Gelu", (), {"approximate": False}),
-    "nn.leaky_relu": _Equivalent("LeakyRelu", (), {"negative_slope": 0.2}),
-    "clip_by_value": _Equivalent("Clip", (), {"x_min": _REQUIRED, "x_max": _REQUIRED}),
-    **{
-        name: _Equivalent(class_name, operands, settings, takes_integers=True)
-        for name, class_name, operands, settings in (
-            ("__operators__.getitem", "GetItem", (), {}),
-            ("cast", "Cast", (), {"dtype": _REQUIRED}),
-            ("identity", "Copy", (), {}),
-            ("convert_to_tensor", "Copy", (), {}),
-            ("stop_gradient", "StopGradient", (), {}),
-            ("zeros_like", "ZerosLike", (), {}),
-            ("ones_like", "OnesLike", (), {}),
-            ("where", "Where", ("x", "y"), {}),
-            ("concat", "Concatenate", (), _AXIS),
-            ("stack", "Stack", (), {"axis": 0}),
-            ("unstack", "Unstack", (), {"num": None, "axis": 0}),
-            ("split", "Split", (), {"indices_or_sections": _REQUIRED, "axis": 0}),
-            ("reverse", "Flip", (), _AXIS),
-            ("tile", "Tile", (), {"repeats": _REQUIRED}),
-            ("expand_dims", "ExpandDims", (), _AXIS),
-            ("compat.v1.expand_dims", "ExpandDims", (), _AXIS),
-            ("squeeze", "Squeeze", (), {"axis": None}),
-            ("compat.v1.squeeze", "Squeeze", (), {"axis": None}),
-            ("transpose", "Transpose", (), {"axes": None}),
-            ("compat.v1.transpose", "Transpose", (), {"axes": None}),
-            ("reshape", "Reshape", (), {"newshape": _REQUIRED}),
-        )
-    },
-}
-"""By the function's full name: `compat.v1.where` is another function than `where`."""
 _RENAMED = {
     "perm": "axes",
     "shape": "newshape",
@@ -115,7 +30,6 @@ _RENAMED = {
     "num_or_size_splits": "indices_or_sections",
 }
 _TAKE_LISTS = ("Concatenate", "Stack")
-_GIVE_TRUTH = {*map(_class_of, _COMPARISONS)}
 
 
 def lambda_for_keras_3(config: dict[str, Any]) -> dict[str, Any]:
@@ -157,12 +71,12 @@ def _replace_calls(model: KerasLayer) -> Iterator[str]:
 
 def _replace(layer: KerasLayer, types: dict[str, str], additions: Additions) -> str:
     """Returns the type of the result. `types` has those of the earlier layers' results."""
-    function, call = as_function(layer)
+    function, call = as_function(layer, layer.calls[0])
 
     def refuse(detail: str) -> Exception:
         return lacks(layer, f"tf.{function}{detail}", 3)
 
-    form = _FORMS.get(function)
+    form = EQUIVALENTS.get(function)
     if form is None or len(call.args) != 1:
         raise refuse("")
     given = {_RENAMED.get(k, k): v for k, v in call.kwargs.items() if k != "name" and v is not None}
@@ -193,20 +107,20 @@ def _replace(layer: KerasLayer, types: dict[str, str], additions: Additions) -> 
         class_name, settings = "Einsum", {"subscripts": f"...{left},...{right}->...ik"}
     for key, value in given.items():
         if ports_in(value) or (key not in settings and value is not False):
-            raise refuse(f" with {'a computed ' * bool(ports_in(value))}{key}")
+            raise refuse(f" with a computed {key}" if ports_in(value) else f" with {key}")
     settings |= {key: value for key, value in given.items() if key in settings}
-    if missing := [key for key, value in settings.items() if value is _REQUIRED]:
+    if missing := [key for key, value in settings.items() if value is REQUIRED]:
         raise refuse(f" without {missing[0]}")
     if class_name == "Split" and not isinstance(settings["indices_or_sections"], int):
         sizes = settings["indices_or_sections"][:-1]
         if min(sizes, default=-1) < 0:
             raise refuse(" with a size of -1")
-        settings["indices_or_sections"] = [sum(sizes[: i + 1]) for i in range(len(sizes))]
+        settings["indices_or_sections"] = list(accumulate(sizes))
     if class_name == "Normalize":
         settings["epsilon"] **= 0.5
     layer.class_name, layer.config, layer.calls = class_name, settings, [Call(operands)]
     layer.envelope = operation_envelope(class_name)
-    return "bool" if class_name in _GIVE_TRUTH else str(settings.get("dtype", dtype))
+    return "bool" if class_name in COMPARISONS else str(settings.get("dtype", dtype))
 
 
 def _is_tensor_list(value: Any) -> bool:

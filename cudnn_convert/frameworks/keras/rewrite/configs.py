@@ -21,7 +21,7 @@ from cudnn_convert.frameworks.keras.file.classes import (
     SEPARABLE,
     is_namesake,
 )
-from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, Port, stand_in
+from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, KerasPort, stand_in
 from cudnn_convert.frameworks.keras.file.parse import with_keywords
 from cudnn_convert.frameworks.keras.read.cells import activation_name
 from cudnn_convert.frameworks.keras.rewrite.additions import Additions
@@ -59,14 +59,11 @@ def _says_nothing(layer: KerasLayer, key: str, major: int) -> bool:
     if key == "groups" and layer.kind == "GroupNormalization":
         return False
     recurrent = layer.kind in RECURRENT or layer.kind in CELL_OF
+    has_no_plain_kernel = layer.kind in DEPTHWISE | SEPARABLE
     return bool(
         _NEVER_NEEDED.fullmatch(key)
         or (key in _DEFAULTS and layer.config[key] == _DEFAULTS[key])
-        or (
-            key.startswith("kernel_")
-            and key != "kernel_size"
-            and layer.kind in DEPTHWISE | SEPARABLE
-        )
+        or (key.startswith("kernel_") and key != "kernel_size" and has_no_plain_kernel)
         or (major == 3 and "'RadialConstraint'" in str(layer.config[key]))
         or (key == "seed" and (recurrent or layer.kind in ATTENTION))
         or (key in ("input_dim", "input_length", "use_cudnn") and recurrent)
@@ -146,8 +143,9 @@ def _adapt_values(layer: KerasLayer, major: int) -> None:
     if layer.kind != "InputLayer" and "float" not in str(config.get("dtype", "float")):
         del config["dtype"]
     if layer.kind == "LeakyReLU":
-        old, new = ("alpha", "negative_slope")[:: 1 if major == 3 else -1]
-        config |= {new: config.pop(old)} if old in config else {}
+        old, new = ("alpha", "negative_slope") if major == 3 else ("negative_slope", "alpha")
+        if old in config:
+            config[new] = config.pop(old)
     if layer.kind == "MultiHeadAttention" and major == 2:
         config |= dict.fromkeys(("query_shape", "key_shape", "value_shape"))
     if layer.kind == "Bidirectional":
@@ -204,7 +202,7 @@ def pad_causal_layers(model: KerasLayer) -> Iterator[Note]:
                 pad = additions.layer(
                     "ZeroPadding1D", Call(call.args), padding=[steps, 0], **settings
                 )
-                call.args = [Port(pad.name)]
+                call.args = [KerasPort(pad.name)]
             if parent.kind == "Sequential":
                 pad.calls = []
                 parent.layers.insert(parent.layers.index(layer), parent.layers.pop())
@@ -239,9 +237,7 @@ def supply_input(model: KerasLayer) -> Iterator[Note]:
         shape = [None, first.config.get("input_length")]
     elif beyond_dense.kind in CELL_OF:
         shape = [None, None, first.weights[0].tensor.shape[0]]
-    elif first.kind == "Conv1D" and all(
-        each.kind not in ("Flatten", "Reshape") for each in telling
-    ):
+    elif first.kind == "Conv1D" and not {"Flatten", "Reshape"} & {each.kind for each in telling}:
         channels = first.weights[0].tensor.shape[1] * first.config.get("groups", 1)
         channels_first = first.config.get("data_format") == "channels_first"
         shape = [None, channels, None] if channels_first else [None, None, channels]

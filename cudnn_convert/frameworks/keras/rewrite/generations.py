@@ -42,6 +42,7 @@ def adapt_model(
     for difference in old_releases.differences(document):
         raise Refused(f"{difference}. Write .onnx or .safetensors")
     yield from old_releases.ask_about_activations(document, facts)
+    yield from old_releases.keep_restarting(document, facts)
     if document.major < major:
         if any(layer.class_name in CODE_LAYERS for layer in model.walk()):
             yield from on_demand.code_layers.translate(model)

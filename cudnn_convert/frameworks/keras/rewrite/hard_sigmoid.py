@@ -39,9 +39,8 @@ def keep_hard_sigmoid(model: KerasLayer, ratio: float, dtype: DType | None) -> I
             )
         what = "weights are"
         if layer.kind == "Activation":
-            stand_in(
-                layer, [("Rescaling", {"scale": ratio, "offset": 0.0}), (layer.kind, layer.config)]
-            )
+            rescaling = "Rescaling", {"scale": ratio, "offset": 0.0}
+            stand_in(layer, [rescaling, (layer.kind, layer.config)])
             what = "input is"
         else:
             factors = np.where(_scaled_blocks(layer, own, gates), ratio, 1.0)

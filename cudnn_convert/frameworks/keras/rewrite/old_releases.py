@@ -71,6 +71,40 @@ def is_from_tensorflow_1(layer: KerasLayer) -> bool:
     return bool(initializers) and all("dtype" in each["config"] for each in initializers)
 
 
+def _may_restart(layer: KerasLayer, document: KerasFile) -> bool:
+    """The Bidirectional of these releases loses its layer's `stateful`, which `predict` goes by."""
+    is_stateful = layer.kind == "Bidirectional" and layer.layers[0].config.get("stateful")
+    is_affected = (2, 1) <= document.release < (2, 4) or document.version == "2.2.4-tf"
+    return bool(is_stateful and is_affected)
+
+
+def restarts(layer: KerasLayer, document: KerasFile, facts: Facts) -> bool:
+    """Whether it is a stateful Bidirectional that started each prediction from zeros."""
+    if not _may_restart(layer, document):
+        return False
+    if document.version != "2.2.4-tf":
+        return True
+    found_in = (
+        "how TensorFlow ran the model: true with eager execution, the default from 2.0 on, "
+        "and false in a graph, where this layer started each prediction from zeros"
+    )
+    about, has_default = facts.about(layer.path), is_from_tensorflow_1(layer)
+    return not about.ask("keeps_state", (False, True), found_in, has_default=has_default)
+
+
+def keep_restarting(document: KerasFile, facts: Facts) -> Iterator[Note]:
+    for layer in document.model.walk():
+        if restarts(layer, document, facts):
+            for half in layer.layers:
+                half.config["stateful"] = False
+            message = (
+                f"is no longer stateful: Keras {document.version} started each of its predictions "
+                "from zeros, and kept its state only in training"
+            )
+            yield Note("changed", layer.path, message)
+
+
 def depends_on_release(document: KerasFile) -> bool:
     """Whether a later Keras may compute something else with this very file, masks aside."""
-    return any(differences(document)) or any(_later_activations(document))
+    restarting = (_may_restart(layer, document) for layer in document.model.walk())
+    return any(differences(document)) or any(_later_activations(document)) or any(restarting)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import PLAIN_CLASS
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, KerasWeight
 from cudnn_convert.frameworks.keras.read.cells import TF_2, slots_in_layout, store_cell
 from cudnn_convert.frameworks.keras.read.stacks import Half
 from cudnn_convert.rnn.stack import CellWeights, LayoutName, Stack
@@ -38,8 +38,7 @@ def settings_of(stack: Stack, layout: LayoutName) -> dict[str, object]:
     if layout == "cudnn":
         return {}
     variant = stack.variant
-    own = "relu" if stack.cell == "rnn_relu" else "tanh"
-    settings: dict[str, object] = {"activation": variant.activation or own}
+    settings: dict[str, object] = {"activation": stack.activation}
     if stack.cell in ("lstm", "gru"):
         settings["recurrent_activation"] = variant.recurrent_activation
     if stack.cell == "gru":
@@ -68,6 +67,16 @@ def usage(
     return f"Bidirectional({layer})" if stack.shape.bidirectional else layer
 
 
+def bias_notes(stack: Stack, layout: LayoutName) -> Iterator[Note]:
+    """What becomes of a stack's biases in a layer of this layout."""
+    has_one = layout == "gemm" and (stack.cell != "gru" or stack.variant.reset_before)
+    if has_one and any(weights.bw and weights.br for _, _, weights in stack.cells()):
+        layer = PLAIN_CLASS[stack.cell]
+        yield Note("merged", stack.name, f"its two biases are summed, as Keras's {layer} has one")
+    if layout == "cudnn" and not stack.has_bias:
+        yield Note("changed", stack.name, "has no biases, so zeros are written")
+
+
 def is_norm_constraint(key: str, value: object) -> bool:
     """These act on a kernel's columns and on a whole bias, which differ between the layouts."""
     class_name = value.get("class_name") if isinstance(value, dict) else None
@@ -85,13 +94,10 @@ def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> 
     if layout == "cudnn":
         if config.get("dropout") or config.get("recurrent_dropout"):
             yield Note("dropped", stack.name, "its dropout, which CuDNN layers do not have")
-        if not stack.has_bias:
-            yield Note("changed", stack.name, "has no biases, so zeros are written")
         config = {key: value for key, value in config.items() if CUDNN_KEYS.fullmatch(key)}
     else:
         config = config | settings_of(stack, layout)
-        if stack.cell == "lstm" and weights.br:
-            yield Note("merged", stack.name, "its two biases are summed, as Keras's LSTM has one")
+    yield from bias_notes(stack, layout)
     for key in [key for key in config if is_norm_constraint(key, config[key])]:
         del config[key]
         message = f"its {key}: in this layout it would limit other values, and change the weights"
@@ -102,15 +108,15 @@ def swap(stack: Stack, half: Half, weights: CellWeights, layout: LayoutName) -> 
 
 def _replaced(
     holder: KerasLayer, stack: Stack, weights: CellWeights, layout: LayoutName
-) -> list[Weight]:
+) -> list[KerasWeight]:
     """Each new weight takes the name and place of the old; an added bias follows the last."""
     old = list(holder.weights)
     if len(old) == 2:
         name = old[1].name.replace("recurrent_kernel", "bias")
         name = f"{name}_bias" if name == old[1].name else name
-        old.append(Weight("bias", old[1].tensor, name, old[1].position))
+        old.append(KerasWeight("bias", old[1].tensor, name, old[1].position))
     tensors = store_cell(stack, weights, layout)
-    new = [Weight(w.role, t, w.name, w.position) for w, t in zip(old, tensors, strict=True)]
+    new = [KerasWeight(w.role, t, w.name, w.position) for w, t in zip(old, tensors, strict=True)]
     for slot in old[2].slots:
         moved = slots_in_layout(stack.cell, [w.slots[slot] for w in old], layout)
         for weight, tensor in zip(new, moved, strict=True):

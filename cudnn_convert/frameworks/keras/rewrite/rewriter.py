@@ -38,22 +38,22 @@ __all__ = ["check_structure", "rewrite"]
 
 
 def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
-    assert isinstance(source.document, KerasFile)
+    original = source.parsed(KerasFile)
     form, layout = form_for(destination, options), options.layout or "gemm"
     for stack in source.stacks:
         # The direction changes no weight, and a layer that keeps its layout keeps its weights.
         keys = EQUATION_KEYS if stack.layout == layout else ()
         source.facts.about(stack.name).dismiss("go_backwards", *keys)
-        if not source.document.states_generation:
+        if not original.states_generation:
             source.facts.about(stack.name).dismiss("keras_version")
-    _refuse_what_cannot_be_written(source, source.document, form, layout)
+    _refuse_what_cannot_be_written(source, original, form, layout)
     with reading(source.path):  # a config may hold anything
-        may_copy = unchanged.may_be_copied(source, source.document, form, options)
-    if may_copy and (form is Form.LISTS or not source.document.model.is_model):
-        return unchanged.copy(source, source.document, destination)
-    _refuse_lost_members(source.document, form)
+        may_copy = unchanged.may_be_copied(source, original, form, options)
+    if may_copy and (form is Form.LISTS or not original.model.is_model):
+        return unchanged.copy(source, original, destination)
+    _refuse_lost_members(original, form)
     with reading(source.path):
-        document, sites = _working_copy(source.document, source.stacks)
+        document, sites = _working_copy(original, source.stacks)
         dtype, notes = precision.dtype_for(document.model, options.dtype, form.major)
         training = None
         if document.training:
@@ -66,10 +66,10 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
             precision.set_dtype(document.model, dtype)
         notes += loading_notes(document.model, destination, form)
         notes += [Note("carried", "", f"left as it is: {reason}") for reason in source.refusals]
-        is_copy = may_copy and unchanged.came_out_alike(source.document.model, document.model)
+        is_copy = may_copy and unchanged.came_out_alike(original.model, document.model)
     if is_copy:
-        return unchanged.copy(source, source.document, destination)
-    if untouched := unchanged.untouched_training_state(source.document, document, form):
+        return unchanged.copy(source, original, destination)
+    if untouched := unchanged.untouched_training_state(original, document, form):
         document.extras = [*document.extras, untouched]
     elif training:
         with reading(source.path):
@@ -131,9 +131,8 @@ def _untranslated(document: KerasFile) -> list[str]:
 def _refuse_lost_members(document: KerasFile, form: Form) -> None:
     if document.archive_extras and form is not Form.ARCHIVE:
         raise Refused(f"only .keras holds the model's {listed(document.archive_extras)}")
-    if escaping := [
-        name for name in document.assets if re.search(r"^/|(^|[/\\])\.\.([/\\]|$)", name)
-    ]:
+    escaping = [name for name in document.assets if re.search(r"^/|(^|[/\\])\.\.([/\\]|$)", name)]
+    if escaping:
         raise Refused(f"the member {listed(escaping)} would be unpacked outside the model's folder")
 
 

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import shutil
-import zipfile
 from pathlib import Path
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.export import Placed, Written
 from cudnn_convert.checkpoint.options import Options
-from cudnn_convert.containers.archive import new_member
-from cudnn_convert.containers.binary import inside, map_file
+from cudnn_convert.containers.binary import inside
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras import CONFIG, METADATA, WEIGHTS, on_demand
 from cudnn_convert.frameworks.keras.file import legacy
 from cudnn_convert.frameworks.keras.file.extras import Extra, Extras
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
-from cudnn_convert.frameworks.keras.file.output import Form
+from cudnn_convert.frameworks.keras.file.output import Form, write_archive
 from cudnn_convert.frameworks.keras.file.serialize import serialize
 from cudnn_convert.frameworks.keras.masks import has_masks
 from cudnn_convert.frameworks.keras.read.multi_gpu import replicated_model
@@ -108,7 +106,8 @@ def copy(source: Checkpoint, document: KerasFile, destination: Path) -> Written:
     for fact in source.facts.open:
         source.facts.about(fact.where).dismiss()
     if source.path.is_dir():
-        _zip(source.path, document, destination)
+        own = [name for name in (METADATA, CONFIG, WEIGHTS) if (source.path / name).exists()]
+        write_archive(destination, {name: inside(source.path, name) for name in own}, document)
     else:
         shutil.copyfile(source.path, destination)
     placed = [
@@ -117,14 +116,6 @@ def copy(source: Checkpoint, document: KerasFile, destination: Path) -> Written:
     ]
     message = "needs no change, so the output is a copy"
     if source.form == "whole model":
-        other = "write .keras" if document.major == 2 else "write .keras, and from that .h5"
-        message += f". For Keras {3 if document.major == 2 else 2}, {other}"
+        advice = {2: "For Keras 3, write .keras", 3: "For Keras 2, write .keras, and from that .h5"}
+        message += f". {advice[document.major]}"
     return Written(placed, source.tensors, [Note("carried", "", message)])
-
-
-def _zip(folder: Path, document: KerasFile, destination: Path) -> None:
-    own = [name for name in (METADATA, CONFIG, WEIGHTS) if (folder / name).exists()]
-    with zipfile.ZipFile(destination, "w") as archive:
-        for name in (*own, *document.assets):
-            with new_member(archive, name) as member:
-                member.write(map_file(inside(folder, name)))

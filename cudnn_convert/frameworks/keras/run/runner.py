@@ -82,14 +82,9 @@ class KerasModel:
 
 def _refuse_keras_2(checkpoint: Checkpoint) -> None:
     """Keras 3 rejects some of Keras 2's .h5 files, and silently computes others differently."""
-    document = checkpoint.document
-    is_h5 = checkpoint.format == "keras-h5"
-    if (
-        isinstance(document, KerasFile)
-        and document.major == 2
-        and is_h5
-        and (reasons := keras_3_obstacles(document.model))
-    ):
+    document = checkpoint.parsed(KerasFile)
+    is_old_h5 = checkpoint.format == "keras-h5" and document.major == 2
+    if is_old_h5 and (reasons := keras_3_obstacles(document.model)):
         raise NotRunnable(
             "not run: --runtime uses Keras 3, and this file is for Keras 2 only, "
             f"as it has {listed(reasons)}"

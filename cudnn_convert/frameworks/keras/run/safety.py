@@ -13,6 +13,7 @@ import h5py
 
 from cudnn_convert.checkpoint.library import NotRunnable
 from cudnn_convert.core.notes import listed
+from cudnn_convert.frameworks.keras import CONFIG
 from cudnn_convert.frameworks.keras.file.classes import ACTIVATION_KEYS, is_namesake
 
 _OWN_MODULE = re.compile(
@@ -28,13 +29,13 @@ _TRAINING_KEYS = ("compile_config", "training_config")
 def stored_config(path: Path) -> Any:
     """The model's config, read as Keras will read it; None for weights alone."""
     if path.is_dir():
-        return json.loads((path / "config.json").read_bytes())
+        return json.loads((path / CONFIG).read_bytes())
     if not is_archive(path):
         with h5py.File(path, "r") as file:
             text = file.attrs.get("model_config")
         return None if text is None else json.loads(text)
     with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read("config.json"))
+        return json.loads(archive.read(CONFIG))
 
 
 def is_archive(path: Path) -> bool:
@@ -84,9 +85,8 @@ def _is_builtin(entry: dict[str, Any], keras: Any) -> bool:
         return own and _is_activation(entry.get("config"), keras)
     if _RUNS_CODE.search(name) or not (name.isidentifier() and name[0].isupper()):
         return False
-    if entry.get("registered_name") not in (None, name) or is_namesake(
-        name, entry.get("config") or {}
-    ):
+    is_registered = entry.get("registered_name") not in (None, name)
+    if is_registered or is_namesake(name, entry.get("config") or {}):
         return False
     if module is not None:
         return bool(_OWN_MODULE.fullmatch(str(module)))

@@ -16,6 +16,11 @@ from cudnn_convert.frameworks.keras.file.parse import load_json
 from cudnn_convert.frameworks.keras.training import objectives, state
 from cudnn_convert.frameworks.keras.training.optimizers import NotKept, Optimizer
 
+_NEEDS_COMPILE_FALSE = (
+    "Keras 3 loads this file only with compile=False, because it rejects Keras 2.2's name for "
+    "the learning rate. For Keras 3, write .keras"
+)
+
 
 class Training:
     """Made before the model changes, so that the slots change with their weights."""
@@ -58,15 +63,19 @@ class Training:
             yield Note("dropped", "", message)
             return
         yield from notes
+        in_both = form is Form.LISTS and not keras_3_obstacles(document.model)
+        if in_both and "lr" in document.compile_config["optimizer_config"]["config"]:
+            in_both = False
+            yield Note("caution", "", _NEEDS_COMPILE_FALSE)
         variables = [state.step_count(0)] if form is Form.ARCHIVE else []
         try:
             if self._problem:
                 raise NotKept(self._problem)
             if self._counters:
                 variables = state.listed_state(
-                    document, self._optimizer, self._counters, form.major
+                    document, self._optimizer, self._counters, form.major, in_both
                 )
-                yield from self._differences(document, form)
+                yield from self._differences(form, in_both)
         except NotKept as problem:
             yield Note("dropped", "", f"optimizer state: {problem}. The optimizer starts afresh")
         if form is Form.ARCHIVE:
@@ -126,13 +135,13 @@ class Training:
             notes.append(Note("dropped", "", message))
         return kept
 
-    def _differences(self, document: KerasFile, form: Form) -> Iterator[Note]:
+    def _differences(self, form: Form, in_both: bool) -> Iterator[Note]:
         assert self._optimizer
         name = self._optimizer.class_name
         adds_outside = name in ("RMSprop", "Adagrad") and not self._optimizer.config.get("momentum")
         if adds_outside and self._optimizer.is_legacy != (form is Form.LISTS):
             place = "outside" if form is Form.LISTS else "inside"
             yield Note("changed", "", f"{name} now adds its epsilon {place} the square root")
-        if form is Form.LISTS and not keras_3_obstacles(document.model):
+        if in_both:
             message = "the optimizer's state is for Keras 2. To go on in Keras 3, write .keras"
             yield Note("hint", "", message)

@@ -9,8 +9,7 @@ import numpy as np
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.classes import STATISTICS
 from cudnn_convert.frameworks.keras.file.legacy import frozen_layers, weights_of
-from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, Weight
-from cudnn_convert.frameworks.keras.file.obstacles import keras_3_obstacles
+from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer, KerasWeight
 from cudnn_convert.frameworks.keras.training.optimizers import NotKept, Optimizer
 
 _UNMATCHED = "its variables do not match the model's trainable weights"
@@ -25,22 +24,22 @@ class Counters:
     after: list[Tensor] = field(default_factory=list)
 
 
-def stored_variables(document: KerasFile) -> list[Weight]:
+def stored_variables(document: KerasFile) -> list[KerasWeight]:
     file = document.extras[0].file
     if document.container == "legacy":
         has_state = "optimizer_weights" in file.root.groups
         return weights_of(file, file.root, "optimizer_weights") if has_state else []
     group = file.root.group("optimizer/vars")
     datasets = group.datasets if group else {}
-    return [Weight("", file.tensor(datasets[name])) for name in sorted(datasets, key=int)]
+    return [KerasWeight("", file.tensor(datasets[name])) for name in sorted(datasets, key=int)]
 
 
-def trainable_weights(model: KerasLayer, *, as_stored: bool) -> list[Weight]:
+def trainable_weights(model: KerasLayer, *, as_stored: bool) -> list[KerasWeight]:
     """In the order of `model.trainable_weights`. Keras 2's groups list them in that order too."""
     frozen, weights = frozen_layers(model), []
     for layer in model.walk():
-        has_parts = not layer.builtin and (layer.found or any(_is_inner(w) for w in layer.weights))
-        if layer.same_as or (has_parts and not as_stored) or model.weights:
+        has_parts = layer.found or any("/vars/" in weight.name for weight in layer.weights)
+        if layer.same_as or model.weights or (has_parts and not layer.builtin and not as_stored):
             raise NotKept("only the model's code knows the order of its weights")
     for top in model.layers:
         own = [
@@ -53,11 +52,7 @@ def trainable_weights(model: KerasLayer, *, as_stored: bool) -> list[Weight]:
     return weights
 
 
-def _is_inner(weight: Weight) -> bool:
-    return "/vars/" in weight.name
-
-
-def attach_slots(document: KerasFile, optimizer: Optimizer, stored: list[Weight]) -> Counters:
+def attach_slots(document: KerasFile, optimizer: Optimizer, stored: list[KerasWeight]) -> Counters:
     """Fills the `slots` of the trainable weights."""
     if document.release < (2, 0, 8) or document.backend == "theano":
         raise NotKept("this Keras listed the optimizer's variables in another order or layout")
@@ -86,34 +81,35 @@ def attach_slots(document: KerasFile, optimizer: Optimizer, stored: list[Weight]
     return counters
 
 
-def _ends_in_fillers(stored: list[Weight], weights: int, slots: int) -> bool:
+def _ends_in_fillers(stored: list[KerasWeight], weights: int, slots: int) -> bool:
     """Keras 2.1 to 2.3 give Adam a `vhat` of one element for each weight if they do not use it."""
     has_room = len(stored) == 1 + slots + weights
     return has_room and all(each.tensor.shape == (1,) for each in stored[-weights:])
 
 
 def _places(
-    weights: list[Weight], groups: list[list[str]], by_slot: bool
-) -> list[tuple[Weight, str]]:
+    weights: list[KerasWeight], groups: list[list[str]], by_slot: bool
+) -> list[tuple[KerasWeight, str]]:
     if by_slot:
         groups = [[slot] for group in groups for slot in group]
     return [(weight, slot) for group in groups for weight in weights for slot in group]
 
 
 def listed_state(
-    document: KerasFile, optimizer: Optimizer, counters: Counters, major: int
+    document: KerasFile, optimizer: Optimizer, counters: Counters, major: int, in_both: bool
 ) -> list[Tensor]:
-    """The variables for a target's optimizer, except Keras 3's learning rate."""
+    """The variables for a target's optimizer, except Keras 3's learning rate.
+
+    `in_both` says that the output is an .h5 which Keras 3 loads too.
+    """
     same_kind = optimizer.major == major and (major == 3 or optimizer.is_legacy)
     if optimizer.class_name == "Nadam" and not same_kind:
         raise NotKept("Nadam follows another schedule of momentum in the output's Keras")
-    if optimizer.class_name == "Nadam" and major == 2 and not keras_3_obstacles(document.model):
+    if optimizer.class_name == "Nadam" and in_both:
         raise NotKept("Keras 3 would take one of Nadam's variables in an .h5 for the learning rate")
     as_stored = major == 2 and document.container == "legacy"
-    weights, groups = (
-        trainable_weights(document.model, as_stored=as_stored),
-        optimizer.slot_groups(),
-    )
+    weights = trainable_weights(document.model, as_stored=as_stored)
+    groups = optimizer.slot_groups()
     if same_kind and major == 2 and "name" not in optimizer.config and not groups:
         groups = [["momentum"]]
     places = _places(weights, groups, by_slot=major == 2)

@@ -16,7 +16,13 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.call_order import layers_by_depth
-from cudnn_convert.frameworks.keras.file.model import Call, KerasFile, KerasLayer, Port, Weight
+from cudnn_convert.frameworks.keras.file.model import (
+    Call,
+    KerasFile,
+    KerasLayer,
+    KerasPort,
+    KerasWeight,
+)
 from cudnn_convert.frameworks.keras.file.naming import legal_name
 from cudnn_convert.frameworks.keras.file.output import VERSIONS, form_for, save
 from cudnn_convert.frameworks.keras.read.cells import ROLES, defaults_of, store_cell
@@ -48,11 +54,8 @@ def write(export: Export, destination: Path, options: Options) -> Written:
                 written.notes += keep_hard_sigmoid(layer, ratio, stack.dtype)
         _call(model, chains[key], stack, names.claim(f"{name}_input"))
         parts = tuple(layer.name for layer in chains[key] if layer.kind != "Dense")
-        written.stacks.append(
-            Placed(
-                parts[0] if len(parts) == 1 else name, _usage(folded, stack, layout), parts, folded
-            )
-        )
+        target = parts[0] if len(parts) == 1 else name
+        written.stacks.append(Placed(target, _usage(folded, stack, layout), parts, folded))
         written.notes += _notes(stack, layout)
     written.tensors = {
         f"{layer.name}/kernel": layer.weights[0].tensor
@@ -67,11 +70,8 @@ def write(export: Export, destination: Path, options: Options) -> Written:
 
 def _without_projection(stack: Stack) -> Stack:
     """Keras has no projection. The recurrent matrix takes it in, and a Dense layer follows."""
-    variant = stack.variant
-    expressible = replace(
-        stack, variant=Variant(cell_clip=variant.cell_clip, opaque=variant.opaque)
-    )
-    expressible.require_standard("Keras")
+    inexpressible = Variant(cell_clip=stack.variant.cell_clip, opaque=stack.variant.opaque)
+    replace(stack, variant=inexpressible).require_standard("Keras")
     if stack.go_backwards and stack.shape.bidirectional:
         raise Refused(f"{stack.name} has its directions in reverse order, which Keras cannot align")
     if not stack.shape.proj_size:
@@ -86,24 +86,22 @@ def _layers(
     dtype = {"dtype": stack.dtype.name}
     for index, cells in enumerate(folded.layers):
         own = name if len(stack.layers) == 1 else names.claim(f"{name}_l{index}")
-        if len(cells) == 2:
-            halves = [_half(folded, cells[way], "cell", own, bool(way), layout) for way in (0, 1)]
-            yield KerasLayer(
-                "Bidirectional", own, dtype | {"merge_mode": "concat"}, layers=halves, path=own
-            )
-        elif stack.go_backwards:
+        if len(cells) == 2 or stack.go_backwards:
             # Of Keras's own layers only Bidirectional puts a reversed output back in order.
-            halves = [_half(folded, cells[0], IDLE, own, bool(way), layout) for way in (0, 1)]
-            yield KerasLayer(
-                "Bidirectional", own, {**dtype, "merge_mode": None}, layers=halves, path=own
-            )
+            inner, merge = (IDLE, None) if stack.go_backwards else ("cell", "concat")
+            forward = _half(folded, cells[0], inner, own, False, layout)
+            backward = _half(folded, cells[-1], inner, own, True, layout)
+            settings = {**dtype, "merge_mode": merge}
+            yield KerasLayer("Bidirectional", own, settings, layers=[forward, backward], path=own)
         else:
             yield _half(folded, cells[0], own, own, False, layout)
         if stack.shape.proj_size:
             kernel = _projection_kernel(stack, stack.layers[index])
             config = {**dtype, "units": kernel.shape[1], "use_bias": False}
             label = names.claim(f"{own}_projection")
-            yield KerasLayer("Dense", label, config, weights=[Weight("kernel", kernel)], path=label)
+            yield KerasLayer(
+                "Dense", label, config, weights=[KerasWeight("kernel", kernel)], path=label
+            )
 
 
 def _half(
@@ -120,7 +118,7 @@ def _half(
     }
     if layout == "gemm" and not stack.has_bias:
         config["use_bias"], tensors = False, tensors[:2]
-    own = [Weight(role, tensor) for role, tensor in zip(ROLES, tensors, strict=False)]
+    own = [KerasWeight(role, tensor) for role, tensor in zip(ROLES, tensors, strict=False)]
     return KerasLayer(class_name, name, config, weights=own, path=path)
 
 
@@ -143,12 +141,12 @@ def _projection_kernel(stack: Stack, cells: tuple[CellWeights, ...]) -> Tensor:
 def _call(model: KerasLayer, chain: list[KerasLayer], stack: Stack, input_name: str) -> None:
     config = {"batch_shape": [None, None, stack.shape.input_size], "dtype": stack.dtype.name}
     model.layers.append(KerasLayer("InputLayer", input_name, config))
-    port = Port(input_name)
+    port = KerasPort(input_name)
     model.inputs.append(port)
     for layer in chain:
         layer.calls.append(Call([port]))
         second_output = layer.kind == "Bidirectional" and stack.go_backwards
-        port = Port(layer.name, len(layer.calls) - 1, int(second_output))
+        port = KerasPort(layer.name, len(layer.calls) - 1, int(second_output))
     model.outputs.append(port)
 
 
@@ -160,11 +158,7 @@ def _usage(folded: Stack, stack: Stack, layout: LayoutName) -> str:
 
 
 def _notes(stack: Stack, layout: LayoutName) -> Iterator[Note]:
-    one_bias = layout == "gemm" and (stack.cell != "gru" or stack.variant.reset_before)
-    if one_bias and any(weights.bw and weights.br for _, _, weights in stack.cells()):
-        yield Note("merged", stack.name, "its two biases are summed, as Keras's layer has one")
-    if layout == "cudnn" and not stack.has_bias:
-        yield Note("changed", stack.name, "has no biases, so zeros are written")
+    yield from relayout.bias_notes(stack, layout)
     if stack.shape.proj_size:
         message = "its projection is folded into the recurrent matrix, and a Dense layer follows"
         yield Note("merged", stack.name, message)

@@ -24,7 +24,7 @@ from cudnn_convert.frameworks.keras.masks import makes_mask, masked_layers
 
 def parse_keras_1(config: Config, version: str, notes: list[Note]) -> KerasLayer:
     """A layer that has no equivalent stays opaque, so that the other weights can be exported."""
-    model = parse_model(_Translator(config, version, notes).entry(config), 2)
+    model = parse_model(_ConfigTranslator(config, version, notes).entry(config), 2)
     for layer in model.walk():
         if layer.kind != "InputLayer":
             layer.config.pop("dtype", None)  # that of the model's input, which now has a layer
@@ -32,7 +32,7 @@ def parse_keras_1(config: Config, version: str, notes: list[Note]) -> KerasLayer
     return model
 
 
-class _Translator:
+class _ConfigTranslator:
     def __init__(self, config: Config, version: str, notes: list[Note]) -> None:
         text = json.dumps(config)
         self._orderings = set(re.findall(r'"dim_ordering": "(t[fh])"', text))

@@ -9,7 +9,7 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONVOLUTIONS
 from cudnn_convert.frameworks.keras.file.keras1 import WEIGHT_NAME
 from cudnn_convert.frameworks.keras.file.legacy import units_of
-from cudnn_convert.frameworks.keras.file.model import KerasLayer, Weight
+from cudnn_convert.frameworks.keras.file.model import KerasLayer, KerasWeight
 from cudnn_convert.frameworks.keras.read.cells import PLAIN, ROLES
 from cudnn_convert.rnn.layout import join_gates
 from cudnn_convert.rnn.stack import Cell
@@ -50,15 +50,17 @@ def translate_weights(stored: KerasLayer, model: KerasLayer) -> None:
             scope = owner if owner == outer else f"{outer}/{owner}"
             named = [(f"{scope}/{role}:0", tensor) for role, tensor in (tensors or {}).items()]
             weights += named or [(weight.name, weight.tensor) for weight in own]
-        group.weights = [Weight(name, t, name, index) for index, (name, t) in enumerate(weights)]
+        group.weights = [
+            KerasWeight(name, t, name, index) for index, (name, t) in enumerate(weights)
+        ]
 
 
-def _owner(weight: Weight) -> str:
+def _owner(weight: KerasWeight) -> str:
     match = re.fullmatch(WEIGHT_NAME, weight.name)
     return match[1] if match else ""
 
 
-def _translated(weights: list[Weight], layer: KerasLayer | None) -> dict[str, Tensor] | None:
+def _translated(weights: list[KerasWeight], layer: KerasLayer | None) -> dict[str, Tensor] | None:
     tensors = {re.sub(WEIGHT_NAME, r"\2", weight.name): weight.tensor for weight in weights}
     if len(tensors) < len(weights) or (layer and not layer.builtin):
         return None
