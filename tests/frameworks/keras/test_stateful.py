@@ -1,6 +1,6 @@
-"""A stateful Bidirectional, which some releases started from zeros at each prediction.
+"""Stateful layers of old releases, which today's Keras would compute differently.
 
-tf.keras 1.15 saved one model, and predicted two chunks with it: in a graph, and eagerly.
+tf.keras 1.15 saved a stateful Bidirectional, and predicted two chunks in a graph and eagerly.
 """
 
 import keras
@@ -16,6 +16,7 @@ from tests.frameworks.onnx.running import run_onnx
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SOURCE = DATA / "onnx/from_keras/tf_1_15_stateful.h5"
+MASKED = DATA / "onnx/from_keras/keras_2_2_stateful_masks.h5"
 RECORDED = np.load(SOURCE.with_suffix(".npz"))
 
 
@@ -60,3 +61,18 @@ def test_keras_2_2_always_restarted_it(tmp_path):
     recorded = np.load(folder / "chunks.npz")
     found = predictions(tmp_path / "model.keras", np.split(recorded["x"], 3, 1))
     assert_close(np.concatenate(found, 1), recorded["y"])
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.h5"])
+def test_the_kept_state_at_padded_steps_is_refused(name, tmp_path):
+    """Keras 2.2.4 predicted two chunks, of which the second starts with padding."""
+    with pytest.raises(cudnn_convert.Refused, match=r"state that it kept.*write \.onnx"):
+        cudnn_convert.convert(MASKED, tmp_path / name)
+
+
+def test_onnx_gives_the_kept_state_at_padded_steps(tmp_path):
+    cudnn_convert.convert(MASKED, tmp_path / "model.onnx")
+    recorded, state = np.load(MASKED.with_suffix(".npz")), np.zeros((1, 2, 3), np.float32)
+    for x, expected in zip(recorded["x"], recorded["y"], strict=True):
+        y, state = run_onnx(tmp_path / "model.onnx", x, state)
+        assert_close(y, expected)

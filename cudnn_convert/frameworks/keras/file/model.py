@@ -49,7 +49,7 @@ class Call:
         return ports_in([self.args, self.kwargs])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class KerasWeight:
     role: str
     """Keras's name for it (`kernel`); in an opaque layer, the same as `name`."""
@@ -66,7 +66,7 @@ class KerasWeight:
         self.role, self.name = name if self.role == self.name else self.role, name
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class KerasLayer:
     """A layer, a wrapper, a cell or a model."""
 
@@ -173,7 +173,7 @@ class KerasLayer:
             yield from layer.walk()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class KerasFile(ParsedFile):
     """What `Checkpoint.document` is for a Keras source."""
 

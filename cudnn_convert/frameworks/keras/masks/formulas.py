@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cudnn_convert.core.record import record
 from cudnn_convert.frameworks.keras.file.call_order import NumberedCall
 from cudnn_convert.frameworks.keras.file.model import KerasPort
 
@@ -20,7 +20,7 @@ class TensorPlace(NamedTuple):
     port: KerasPort
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Mask:
     """Equal formulas are one object."""
 

@@ -63,6 +63,8 @@ def keep_padded_steps(
             half.config["zero_output_for_mask"] = None
         yield Note("changed", layer.path, "is set to repeat its latest output at padded steps")
     for use in _starts_from_state(document, masks):
+        if _is_stateful(use.layer):  # no operation can read that state
+            raise _refusal(use.layer, "gives the state that it kept", ".onnx or .py")
         if major == 2:
             raise _refusal(use.layer, "gives its initial state", ".keras or .onnx")
         _add_initial_state(use.model_in(document.model), use, masks)
@@ -76,18 +78,28 @@ def _refusal(layer: KerasLayer, what: str, instead: str) -> Refused:
     )
 
 
-def _starts_from_state(document: KerasFile, masks: MaskFlow) -> Iterator[Use]:
-    """Up to Keras 2.2.4, the output before the first unmasked step is the initial state."""
-    met = set()
-    for use in masks.taken if document.release < (2, 2, 5) else ():
+def _starts_from_state(document: KerasFile, masks: MaskFlow) -> list[Use]:
+    """Up to Keras 2.2.4, the output before the first unmasked step is the state at the start."""
+    if document.release >= (2, 2, 5):
+        return []
+    uses: dict[tuple[KerasLayer, int], Use] = {}
+    for use in filter(masks.read_by, masks.taken):
         layer = use.layer
-        if layer.kind in RECURRENT and layer.calls and masks.read_by(use) and use[1:] not in met:
-            met.add(use[1:])
-            used = use.output in used_ports(use.model_in(document.model))
-            shown = layer in masks.shows_padding if layer.returns_sequences else used
-            unrolled = any(inner.config.get("unroll") for inner in layer.walk())
-            if shown and not unrolled and "initial_state" in layer.calls[use.call].kwargs:
-                yield use
+        is_given = layer.calls and "initial_state" in layer.calls[use.call].kwargs
+        is_unrolled = any(inner.config.get("unroll") for inner in layer.walk())
+        if layer.kind not in RECURRENT or is_unrolled or not (is_given or _is_stateful(layer)):
+            continue
+        if layer.returns_sequences:
+            is_shown = layer in masks.shows_padding
+        else:
+            is_shown = not layer.calls or use.output in used_ports(use.model_in(document.model))
+        if is_shown:
+            uses.setdefault((layer, use.call), use)
+    return list(uses.values())
+
+
+def _is_stateful(layer: KerasLayer) -> bool:
+    return bool(layer.halves[0].config.get("stateful"))
 
 
 def _add_initial_state(model: KerasLayer, use: Use, masks: MaskFlow) -> None:

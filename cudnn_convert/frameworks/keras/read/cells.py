@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cudnn_convert.checkpoint.facts import ACTIVATIONS, StackFacts
 from cudnn_convert.core.notes import Note
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
 from cudnn_convert.rnn.layout import Layout, Stored, apply_layout, undo_layout
@@ -28,7 +29,7 @@ _TENSORFLOW_NAMES = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
 """Keras 2 saves TensorFlow's own functions under these names."""
 
 
-@dataclass(frozen=True)
+@record
 class Defaults:
     """What one generation of Keras does unless it is told otherwise."""
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import (
@@ -32,7 +32,7 @@ _DIRECTION = re.compile(r"(forward|backward)(_.*)?", re.DOTALL)
 _NOT_A_LAYER = ("layers", "layer", "cell", "cells", "forward_layer", "backward_layer")
 
 
-@dataclass
+@record
 class _FoundWeights:
     """Weights that belong to one layer, or to one direction of it."""
 

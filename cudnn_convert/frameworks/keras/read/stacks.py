@@ -6,12 +6,13 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import CELL_OF, CONV_LSTM, CUDNN, RECURRENT
@@ -35,7 +36,8 @@ EQUATION_KEYS = ("activation", "recurrent_activation", "reset_after")
 _FACT_KEYS = (*EQUATION_KEYS, "go_backwards")
 
 
-class Half(NamedTuple):
+@record
+class Half:
     """One direction of a stack. `Stack.sites` is a tuple of these."""
 
     runner: KerasLayer
@@ -58,7 +60,8 @@ class Half(NamedTuple):
         return stated | self.holder.shown
 
 
-class StackLocation(NamedTuple):
+@record
+class StackLocation:
     """Where a stack is, or what looks like one."""
 
     name: str

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Any
+
+from cudnn_convert.core.record import record
 
 _SLOTS = {
     "SGD": "momentum",
@@ -32,7 +33,7 @@ class NotKept(Exception):
     """Says why a setting or the optimizer's state cannot go into the output."""
 
 
-@dataclass(frozen=True)
+@record
 class Optimizer:
     class_name: str
     config: dict[str, Any]
