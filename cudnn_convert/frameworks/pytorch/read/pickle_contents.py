@@ -208,7 +208,8 @@ def _with_numbers(path: KeyPath, value: object, depth: int = 2) -> list[str]:
     if isinstance(value, list | tuple):
         numbers = [text for _, child in children if (text := _number(child)) is not None]
         return [f"{name}=[{', '.join(numbers)}]" if len(numbers) == len(children) else name]
-    if not depth:
+    # An object's attributes have names; the arguments that rebuild it mean nothing to a reader.
+    if not depth or not (as_mapping(value) or _attributes(value)):
         return [name]
     inner = [
         text
