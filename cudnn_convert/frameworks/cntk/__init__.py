@@ -28,8 +28,12 @@ def _is_model(probe: Probe) -> bool:
 
 
 def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
-    is_v1 = checkpoint.stacks and not checkpoint.has_graph
-    return None if checkpoint.refusals or is_v1 else ".cntk"
+    from cudnn_convert.frameworks.cntk.read.reader import CntkModel, without_cpu_kernel
+
+    model = checkpoint.document
+    if not isinstance(model, CntkModel) or model.broken_stacks:
+        return None
+    return ".onnx" if without_cpu_kernel(model.graph) else ".cntk"
 
 
 CNTK = Format(

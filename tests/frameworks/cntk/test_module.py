@@ -51,8 +51,25 @@ def test_dropout_acts_only_in_training(tmp_path):
 
 
 def test_a_model_that_was_frozen_as_a_whole_can_train_again(tmp_path):
-    _, module = to_module(case("cntk/frozen").entry, tmp_path)
+    """`clone("freeze")` leaves only constants, so the file does not show which were trained."""
+    report, module = to_module(case("cntk/frozen").entry, tmp_path)
     assert trained(module) == set(module.state_dict())
+    assert any("frozen as a whole" in note.message for note in report.notes)
+
+
+def test_parameters_without_a_gradient_stay_frozen_even_if_all_are(tmp_path):
+    def freeze(document):
+        for variable in document["inputs"]:
+            variable["needs_gradient"] = False
+
+    _, module = to_module(altered(model("tagger"), tmp_path / "source", freeze), tmp_path)
+    assert trained(module) == set()
+
+
+def test_a_frozen_direction_stays_frozen_and_a_frozen_layer_is_reported(tmp_path):
+    report, module = to_module(model("partly_frozen"), tmp_path)
+    assert trained(module.both) == {"weight_ih_l0", "weight_hh_l0", "bias_ih_l0"}
+    assert [note.where for note in report.notes if "frozen" in note.message] == ["deep"]
 
 
 def test_constants_beside_parameters_do_not_train(tmp_path):

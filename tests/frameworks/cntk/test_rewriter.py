@@ -181,3 +181,11 @@ def test_custom_attributes_of_a_replaced_node_stay(tmp_path):
     stripped = cudnn_convert.load(altered(tmp_path / "cpu.cntk", tmp_path / "bare.cntk", strip))
     with pytest.raises(CheckFailed, match="custom attributes"):
         rewriter.check_structure(cudnn_convert.load(source), stripped, Options(layout="gemm"))
+
+
+def test_inspect_suggests_a_command_that_works(tmp_path):
+    assert cudnn_convert.inspect(model("dilated")).next_command.endswith(".onnx")
+    assert cudnn_convert.inspect(model("beside_unknown_loop")).next_command.endswith(".cntk")
+    assert_computes(
+        rewritten(model("beside_unknown_loop"), tmp_path), "beside_unknown_loop", tmp_path
+    )

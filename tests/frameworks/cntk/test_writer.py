@@ -13,6 +13,7 @@ from cudnn_convert.frameworks.cntk.write.writer import write
 from cudnn_convert.rnn.stack import Shape, Variant
 from tests.cases import assert_close, assert_recorded_outputs, case, convertible
 from tests.frameworks.cntk.recorded import arrays, model, run_as_onnx
+from tests.frameworks.torch7.assembling import backward_first
 from tests.modules import stack_of, torch_module
 
 WITHOUT_PROJECTION = [c for c in convertible("raw") if not c.stacks[0].get("proj_size")]
@@ -54,3 +55,10 @@ def test_a_clipped_cell_state_is_written_at_the_precision_of_the_stack(tmp_path)
     output = cudnn_convert.load(tmp_path / "out.cntk")
     check_parameters([stack], written, output)
     assert output.stacks[0].variant.cell_clip == float(np.float32(0.1))
+
+
+def test_a_stack_whose_backward_direction_comes_first(tmp_path):
+    source, x, y = backward_first(tmp_path)
+    cudnn_convert.convert(source, tmp_path / "out.cntk")
+    (found,) = run_as_onnx(tmp_path / "out.cntk", tmp_path, [x.swapaxes(0, 1)])
+    assert_close(found.swapaxes(0, 1), y)

@@ -181,6 +181,16 @@ def batch_brnn(dense, norm, rnn, leave_out=()):
     )
 
 
+def backward_first(folder):
+    """A file whose bidirectional layer has its backward half first, an input, and its output."""
+    behind, ahead, x = nn.LSTM(5, 7), nn.LSTM(5, 7), torch.randn(6, 3, 5)
+    first, last = (module("SeqReverseSequence", dim=1) for _ in range(2))
+    halves = module("ConcatTable", chain(first, seq_lstm(behind), last), seq_lstm(ahead))
+    path = save(chain(halves, module("JoinTable", dimension=3)), folder / "backward_first.t7")
+    y = torch.cat([behind(x.flip(0))[0].flip(0), ahead(x)[0]], 2)
+    return path, x.numpy(), y.detach().numpy()
+
+
 def save(root, path, encoding=None):
     with path.open("wb") as file:
         encode(lua(root), file, encoding or Encoding())

@@ -44,6 +44,9 @@ DYNAMIC_AXIS, ALL_STATIC_AXES, UNKNOWN_AXES, NEW_AXIS, ALL_AXES = (2**31 - n for
 SUM_OVER_TIME = -2
 """The `inferInputRankToMap` of a Times that also sums over the sequence."""
 
+LOG_THRESHOLD, LOG_FLOOR = 1e-37, -85.1
+"""CNTK's logarithm of anything below the first is the second."""
+
 LAYERS_LAYOUT = Layout(lstm_gates="igfo", gru_gates="zrn", matrices="columns", biases="sum")
 """How the cells of `cntk.layers` hold their parameters."""
 

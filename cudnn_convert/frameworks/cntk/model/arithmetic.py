@@ -10,6 +10,8 @@ from cudnn_convert.frameworks.cntk.file.ops import (
     ALL_AXES,
     ALL_STATIC_AXES,
     DYNAMIC_AXIS,
+    LOG_FLOOR,
+    LOG_THRESHOLD,
     SUM_OVER_TIME,
 )
 from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis
@@ -44,8 +46,15 @@ def is_zero(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """CNTK's has a floor."""
-    return x.op("Greater", x.like(1e-37)).op("Where", x.op("Log"), x.like(-85.1))
+    return x.op("Greater", x.like(LOG_THRESHOLD)).op("Where", x.op("Log"), x.like(LOG_FLOOR))
+
+
+def power(x: Value, exponent: Value) -> Value:
+    """In CNTK a negative power of zero is zero, not infinite."""
+    y, known = x.op("Pow", exponent), x.graph.literals.get(exponent)
+    if known is not None and known.min() >= 0:
+        return y
+    return is_zero(x).op("Where", is_zero(exponent).cast(x.dtype), y)
 
 
 def log_plus(x: Value, y: Value) -> Value:

@@ -11,6 +11,7 @@ from cudnn_convert.frameworks.cntk.file.ops import DELAYS
 from cudnn_convert.frameworks.cntk.model.dynamic_axes import BATCH, SEQUENCE, CntkValue
 from cudnn_convert.frameworks.cntk.model.sequences import start_state
 from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
+from cudnn_convert.frameworks.cntk.read.reader import CntkModel
 from cudnn_convert.frameworks.cntk.read.stacks import site_of
 from cudnn_convert.graph import loops, shaping
 from cudnn_convert.graph.nodes import ShapeError, Unsupported, Value
@@ -39,10 +40,10 @@ def stack_outputs(stack: Stack) -> list[str]:
 
 
 def convert_stack(
-    builder: Builder, stack: Stack, items: Mapping[str, CntkValue], is_zero: Callable[[str], bool]
+    builder: Builder, stack: Stack, items: Mapping[str, CntkValue], frozen_directions: list[int]
 ) -> list[CntkValue]:
     site, size = site_of(stack), stack.shape.state_size
-    cells = site.cells
+    cells, is_zero = site.cells, builder.source.parsed(CntkModel).constants.is_zero
     rows = _Rows(x := items[site.x].widened(1))
     starts = [
         [
@@ -59,6 +60,7 @@ def convert_stack(
         batch_first=batch_first,
         initial_h=starts[0],
         initial_c=starts[1],
+        frozen_directions=frozen_directions,
         lengths=x.lengths and shaping.squeeze(rows.of(CntkValue(x.lengths, BATCH)), 1),
     )
     y = result.y if batch_first else shaping.swap(rows.split(result.y, 1), 0, 1)

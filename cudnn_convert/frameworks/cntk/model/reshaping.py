@@ -23,7 +23,7 @@ def squeeze(node: CntkNode, x: CntkValue) -> CntkValue:
 
 
 def transpose(node: CntkNode, x: CntkValue) -> CntkValue:
-    if order := node.attributes.get("axisVec"):
+    if (order := node.attributes.get("axisVec")) is not None:
         axes = [*range(x.dynamic), *map(x.axis, reversed(order))]
         return x.holding(shaping.transpose(x.value, axes))
     pair = node.attributes["axis1"], node.attributes["axis2"]

@@ -14,7 +14,7 @@ Converter: TypeAlias = Callable[..., CntkValue | list[CntkValue]]
 """Takes the node and the values of its inputs."""
 
 _SAME_NAME = """
-    Sigmoid Tanh Exp Floor Abs Pow Equal Less Greater
+    Sigmoid Tanh Exp Floor Abs Equal Less Greater
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Atanh
 """
 
@@ -37,6 +37,7 @@ TABLE: dict[str, Converter] = {
     "Sqrt": elementwise(lambda x: x.op("Relu").op("Sqrt")),
     "Reciprocal": elementwise(lambda x: is_zero(x).op("Where", x, x.op("Reciprocal"))),
     "Log": elementwise(arithmetic.log),
+    "Pow": elementwise(arithmetic.power),
     "LogPlus": elementwise(arithmetic.log_plus),
     "Clip": elementwise(arithmetic.clip),
     "Select": elementwise(lambda flag, yes, no: is_zero(flag).op("Where", no, yes)),

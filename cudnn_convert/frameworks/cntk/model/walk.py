@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -87,6 +87,9 @@ class GraphConverter:
                 raise Refused(f"{unit.name} starts from its own output; pass --stacks-only")
             self._convert(unit, items)
         builder.notes += [note for note in builder.source.export_notes if note.kind == "merged"]
+        if not graph.has_parameters and any(map(graph.is_trained, self.needed)):
+            message = "the model was frozen as a whole, but its weights can train again in PyTorch"
+            self._note_on_training("", f"{message}; requires_grad_(False) freezes them")
         for name, value in outputs:
             builder.output(name, builder.layer(name, "output", self._output, name, items[value]))
 
@@ -99,10 +102,23 @@ class GraphConverter:
         return self.builder.weight(tensor, label, trainable=is_trained)
 
     def _stack(self, stack: Stack, items: _Values) -> list[CntkValue]:
-        nodes = (node for node in site_of(stack).nodes if node.op not in DELAYS)
-        is_trained = any(self.graph.is_trained(value) for node in nodes for value in node.inputs)
-        with self.builder.scope(stack.name, is_trained):
-            return convert_stack(self.builder, stack, items, self.model.constants.is_zero)
+        site = site_of(stack)
+        by_layer = [[self._trains(cell.nodes) for cell in layer] for layer in site.layers]
+        by_direction = list(zip(*by_layer, strict=True))
+        if any(len(set(layers)) > 1 for layers in by_direction):
+            self._note_on_training(stack.name, "some of its layers were frozen, but all can train")
+        frozen = [direction for direction, layers in enumerate(by_direction) if not any(layers)]
+        with self.builder.scope(stack.name, self._trains(site.nodes)):
+            return convert_stack(self.builder, stack, items, frozen)
+
+    def _trains(self, nodes: Iterable[CntkNode]) -> bool:
+        """A learned initial state, which the delays take, is no weight of the cell."""
+        inputs = (value for node in nodes if node.op not in DELAYS for value in node.inputs)
+        return any(map(self.graph.is_trained, inputs))
+
+    def _note_on_training(self, where: str, message: str) -> None:
+        if self.builder.options.to == "torch-module":
+            self.builder.notes.append(Note("changed", where, message))
 
     def _function(self, node: CntkNode) -> tuple[Converter | None, list[str]]:
         """What converts a node, and the values that it takes."""

@@ -86,6 +86,8 @@ def _crop(axis: WindowAxis, length: int | None, wanted: int) -> tuple[int, int]:
 def pooling(node: CntkNode, x: CntkValue) -> CntkValue:
     attributes = node.attributes
     window, maximum = list(attributes["poolingWindowShape"][::-1]), attributes["poolingType"] == 0
+    if not window:  # global, over a single number
+        return x
     if min(window) < 0:  # global, over axes whose size is open
         count = x.rank - 1 if window == [-2] else len(window)
         kind = "Max" if maximum else "Mean"

@@ -12,7 +12,7 @@ from cudnn_convert.containers.limits import check_expansion
 from cudnn_convert.core.arrays import FLOAT64, Array, cast, common_dtype, is_float
 from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.core.tensor import Tensor, concatenate
-from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES
+from cudnn_convert.frameworks.cntk.file.ops import IDENTITIES, LOG_FLOOR, LOG_THRESHOLD
 from cudnn_convert.frameworks.cntk.file.schema import DTYPES, Axis, Record
 from cudnn_convert.frameworks.cntk.read.graph import CntkGraph, CntkNode
 
@@ -27,12 +27,13 @@ _ELEMENTWISE: dict[str, tuple[Callable[..., Array], int]] = {
     "ElementTimes": (np.multiply, 2),
     "LogPlus": (np.logaddexp, 2),
     "Negate": (np.negative, 1),
-    "Reciprocal": (np.reciprocal, 1),
     "Exp": (np.exp, 1),
-    "Log": (np.log, 1),
-    "Sqrt": (np.sqrt, 1),
     "Tanh": (np.tanh, 1),
     "Abs": (np.abs, 1),
+    # In CNTK these three stay finite outside their domains.
+    "Reciprocal": (lambda x: np.where(x == 0, 0, 1 / x), 1),
+    "Log": (lambda x: np.where(x < LOG_THRESHOLD, LOG_FLOOR, np.log(x)), 1),
+    "Sqrt": (lambda x: np.sqrt(np.maximum(x, 0)), 1),
 }
 
 

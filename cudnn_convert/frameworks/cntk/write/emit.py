@@ -115,7 +115,8 @@ class Emitter:
         """An OptimizedRNNStack."""
         stack.require_standard(STACK_OP, projection=False)
         if stack.go_backwards:
-            raise Refused(f"{stack.name} runs only backwards, which {STACK_OP} cannot express")
+            order = "backwards first" if stack.shape.bidirectional else "only backwards"
+            raise Refused(f"{stack.name} runs {order}, which {STACK_OP} cannot express")
         shape, key = stack.shape, (stack.layers, stack.dtype, kind)
         if key not in self._shared:
             packed = pack(stack)

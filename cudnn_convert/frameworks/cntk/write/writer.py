@@ -64,7 +64,9 @@ def placed(stack: Stack, options: Options) -> Placed:
     if (clip := stack.variant.cell_clip) is not None:  # it is a constant of the stack's type
         rounded = float(cast(np.array(clip), stack.dtype))
         expected = replace(stack, variant=replace(stack.variant, cell_clip=rounded))
-    return Placed(stack.name, usage, (stack.name,), expected)
+    # The reader joins two directions into one stack only if the forward one comes first.
+    is_split = stack.go_backwards and stack.shape.bidirectional
+    return Placed(stack.name, usage, None if is_split else (stack.name,), expected)
 
 
 def _optimized_usage(stack: Stack) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from cntk import layers as L
 from cntk import sequence as S
 
-from .parts import model, random, steps
+from .parts import model, random, steps, weight
 
 
 def optimized(x, size, make_weights, name="encoder"):
@@ -98,3 +98,42 @@ def unsupported():
     x = C.input_variable((1, 4, 4))
     y = L.MaxUnpooling((2, 2), 2, name="unpool")(L.MaxPooling((2, 2), 2)(x), x)
     return C.crop_manual(y, y[:, :2, :2], 1, 1, name="crop")
+
+
+@model
+def outside_domains():
+    """Where NumPy gives NaN or infinity, on the input and on a cell's weights."""
+    x, edges = steps(), C.constant(np.array([-1, 0, 4], "f"))
+    bias = C.sqrt(edges) + C.reciprocal(edges) + C.log(edges) * 0.01
+    w, r = weight(5, 3), weight(3, 3)
+    y = L.Recurrence(lambda h, x: C.tanh(C.times(x, w) + C.times(h, r) + bias))(x)
+    whole = C.round(x * 2)
+    return [y, C.pow(whole, -2), C.pow(whole, C.constant(np.arange(-2, 3, dtype="f")))]
+
+
+@model
+def scalars():
+    y = C.reshape(C.input_variable(1), ())
+    return [C.transpose(y, []), L.GlobalMaxPooling()(y)]
+
+
+@model
+def partly_frozen():
+    """A frozen backward direction, and a frozen layer below one of the same size that trains."""
+
+    def layer(x, frozen, **options):
+        y = L.Recurrence(L.LSTM(2), **options)(x)
+        values = (random.uniform(-0.5, 0.5, p.shape).astype("f") for p in y.parameters)
+        constants = dict(zip(y.parameters, map(C.constant, values)))  # noqa: B905
+        return y.clone("share", {**constants, y.arguments[0]: y.arguments[0]}) if frozen else y
+
+    x = steps()
+    both = C.splice(layer(x, False), layer(x, True, go_backwards=True), name="both")
+    return [both, C.alias(layer(layer(x, True), False), name="deep")]
+
+
+@model
+def beside_unknown_loop():
+    w = weight(6)
+    decay = L.Recurrence(lambda h, x: h * w + x)
+    return tuple(decay(y) for y in optimized(steps(), 5, C.constant))
