@@ -13,6 +13,7 @@ from cudnn_convert.errors import CheckFailed, Refused
 from cudnn_convert.frameworks.singa.rewrite import check_structure
 from tests.cases import assert_close, assert_recorded_outputs, case, cases
 from tests.frameworks.singa.files import read_zip, run_cpu_layer, write_zip
+from tests.frameworks.torch7.assembling import backward_first, forward
 from tests.modules import arrays_of
 
 CPU = case("singa/cpu_lstm_and_rnn")
@@ -160,3 +161,17 @@ def test_the_structure_check_sees_a_lost_auxiliary_mark(tmp_path):
     )
     with pytest.raises(CheckFailed, match="epoch, learning_rate"):
         check_structure(source, output, Options())
+
+
+def test_a_stack_whose_backward_direction_comes_first(tmp_path):
+    source, x, y = backward_first(tmp_path)
+    report = cudnn_convert.convert(source, tmp_path / "cpu.zip", to="singa")
+    assert any("reverse its input sequence" in note.message for note in report.notes)
+    arrays = read_zip(tmp_path / "cpu.zip")[0]
+    halves = [
+        run_cpu_layer(arrays, "rnn_l0", x[::-1])[::-1],
+        run_cpu_layer(arrays, "rnn_l0_reverse", x),
+    ]
+    assert_close(np.concatenate(halves, 2), y)
+    cudnn_convert.convert(tmp_path / "cpu.zip", tmp_path / "gpu.zip", layout="cudnn")
+    assert_close(forward(tmp_path / "gpu.zip", tmp_path, x), y)

@@ -67,7 +67,8 @@ def read_buffers(checkpoint: Checkpoint, document: SingaFile, facts: Facts) -> N
         neighbours[key] = tensor
         checkpoint.gpu_only.append(name)
         if stack and state.described:
-            checkpoint.stacks[-1] = replace(stack, go_backwards=_backwards(state.described, stack))
+            backwards = bool(state.described.get("go_backwards"))
+            checkpoint.stacks[-1] = replace(stack, go_backwards=backwards)
         elif stack and not old and BUFFER_NAME.fullmatch(key) and key != "W":
             _ask_about_extras(checkpoint, [key.removesuffix(".W")], (key,), states, about)
         elif stack and old and key != CHAR_RNN_BUFFER:
@@ -151,10 +152,6 @@ def _described_facts(described: Mapping[str, Any], about: StackFacts) -> dict[st
     return known
 
 
-def _backwards(described: Mapping[str, Any], stack: Stack) -> bool:
-    return bool(described.get("go_backwards")) and not stack.shape.bidirectional
-
-
 def _with_input_mode(stack: Stack, buffer: Tensor, about: StackFacts) -> Stack:
     """With input_mode="skip", cuDNN 5 kept room for the first input matrices and ignored them."""
     if stack.shape.input_size != stack.shape.hidden_size:
@@ -224,7 +221,7 @@ def _cpu_stack(
         cell = about.plain_cell("rnn_tanh", "the nonlinearity argument of layer.RNN")
     stack = Stack.build(name, cell, [[weights for _, weights, _ in layer] for layer in found])
     if described:
-        backwards = _backwards(described, stack)
+        backwards = bool(described.get("go_backwards"))
     else:
         backwards = not stack.shape.bidirectional and bool(about.given("go_backwards"))
     keys = dict.fromkeys(key for layer in found for _, _, names in layer for key in names)
