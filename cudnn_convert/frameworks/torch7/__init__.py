@@ -34,7 +34,7 @@ def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
     from cudnn_convert.frameworks.torch7.rewrite.plan_for_cpu import can_be_planned
 
     bare_buffer = checkpoint.stacks and not checkpoint.has_graph
-    return None if checkpoint.refusals or bare_buffer or not can_be_planned(checkpoint) else ".t7"
+    return None if bare_buffer or not can_be_planned(checkpoint) else ".t7"
 
 
 TORCH7 = Format(

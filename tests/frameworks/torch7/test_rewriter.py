@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -357,3 +359,24 @@ def test_the_structure_check_notices_a_change(spoil, tmp_path):
     output = cudnn_convert.load(save(root, tmp_path / "spoiled.t7"))
     with pytest.raises(CheckFailed, match="differs"):
         check_structure(cudnn_convert.load(source), output, Options(layout="gemm"))
+
+
+def test_a_layer_whose_input_may_be_strided_stays_in_nn(tmp_path):
+    """cudnn.torch's pooling asserts that its input is contiguous."""
+    pool = partial(module, "SpatialMaxPooling", **window(nn.MaxPool2d(2)))
+    step = [module("SplitTable", dimension=2), module("SelectTable", index=-1)]
+    copies = module("Replicate", nfeatures=2, dim=2)
+    root = chain(pool(), *step, pool(), copies, pool(), copies, module("Contiguous"), pool())
+    layers = load(rewritten(root, tmp_path, layout="cudnn")[0]).children()
+    packages = [layer.name.split(".")[0] for layer in layers if "Pooling" in layer.name]
+    assert packages == ["cudnn", "nn", "nn", "cudnn"]
+
+
+def test_a_cell_that_makes_no_stack_does_not_hide_the_rewrite(tmp_path):
+    cell = recurrence(nn.RNN(7, 7), "Exp")
+    source = save(chain(cudnn_rnn(nn.LSTM(5, 7)), module("Sequencer", cell)), tmp_path / "a.t7")
+    with pytest.raises(Refused, match=r"write \.t7, \.onnx or \.py"):
+        cudnn_convert.convert(source, tmp_path / "out.safetensors")
+    assert cudnn_convert.inspect(source).next_command.endswith(".t7")
+    y = forward(rewritten(source, tmp_path)[0], tmp_path, sequence(5)[:2])
+    assert_close(y, forward(source, tmp_path, sequence(5)[:2]))

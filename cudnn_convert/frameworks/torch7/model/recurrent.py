@@ -13,7 +13,6 @@ from typing import Any
 from cudnn_convert.core.notes import Note
 from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.walk import (
-    STEP_CELLS,
     ModuleWalk,
     StepBatch,
     Zipped,
@@ -21,7 +20,7 @@ from cudnn_convert.frameworks.torch7.model.walk import (
     is_padding,
     mapped,
 )
-from cudnn_convert.frameworks.torch7.read.classes import LOOKUP_TABLES
+from cudnn_convert.frameworks.torch7.read.classes import LOOKUP_TABLES, STEP_CELLS
 from cudnn_convert.frameworks.torch7.read.containers import as_list, flattened, unchained
 from cudnn_convert.frameworks.torch7.read.cpu_cells import (
     remembers,

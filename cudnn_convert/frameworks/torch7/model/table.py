@@ -6,19 +6,14 @@ from collections.abc import Iterable
 from functools import partial
 
 from cudnn_convert.frameworks.torch7.model import arithmetic, containers, recurrent, reshaping
-from cudnn_convert.frameworks.torch7.model.arithmetic import (
-    activation,
-    learned,
-    pointwise,
-)
-from cudnn_convert.frameworks.torch7.model.walk import (
-    STACK,
+from cudnn_convert.frameworks.torch7.model.arithmetic import activation, learned, pointwise
+from cudnn_convert.frameworks.torch7.model.walk import STACK, Converter, as_tensor, mapped
+from cudnn_convert.frameworks.torch7.read.classes import (
+    BATCH_BRNNS,
+    LOOKUP_TABLES,
+    MASKING,
     STEP_CELLS,
-    Converter,
-    as_tensor,
-    mapped,
 )
-from cudnn_convert.frameworks.torch7.read.classes import BATCH_BRNNS, LOOKUP_TABLES, MASKING
 from cudnn_convert.frameworks.torch7.read.containers import ROUTES
 from cudnn_convert.frameworks.torch7.read.layers import (
     BATCH_NORMS,

@@ -16,6 +16,7 @@ from cudnn_convert.frameworks.torch7.file.objects import LuaInstance
 from cudnn_convert.frameworks.torch7.model.memory import Memory
 from cudnn_convert.frameworks.torch7.model.uncertain_axes import UncertainAxes
 from cudnn_convert.frameworks.torch7.read.classes import (
+    STEP_CELLS,
     has_own_code,
     overwrites_its_input,
     shares_its_input,
@@ -38,11 +39,6 @@ Converter: TypeAlias = Callable[["ModuleWalk", LuaInstance, Any], Any]
 
 _REARRANGING = ("Reshape", "Transpose", "Gather", "Slice", "Squeeze", "Unsqueeze", "Pad")
 _WITH_NET_FIELD = ("nn.LanguageModel", "nn.TemporalAdapter")
-STEP_CELLS = (
-    *("nn.Recurrence", "nn.LinearRNN", "nn.LookupRNN", "nn.Recurrent"),
-    *("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.MuFuRu"),
-)
-"""Cells whose step is made of ordinary modules, so that it can be converted in any case."""
 STACK = "a stack"
 """The key of the table's function for all modules that make one."""
 

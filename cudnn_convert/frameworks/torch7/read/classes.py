@@ -13,6 +13,11 @@ DECORATORS = (
 """These compute what their one child does."""
 CHAINS = ("nn.Sequential", *DECORATORS, *DEVICE_WRAPPERS)
 """These call their children in a row."""
+STEP_CELLS = (
+    *("nn.Recurrence", "nn.LinearRNN", "nn.LookupRNN", "nn.Recurrent"),
+    *("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.MuFuRu"),
+)
+"""Cells whose step is made of ordinary modules, so that it can be converted in any case."""
 MASKING = ("nn.MaskZero", "nn.TrimZero")
 BATCH_BRNNS = ("cudnn.BatchBRNN", "cudnn.BatchBRNNReLU")
 """From deepspeech.torch."""

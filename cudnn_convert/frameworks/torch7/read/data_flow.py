@@ -65,13 +65,25 @@ class DataFlow:
             if is_cpu_cell(owner) and owner.children():  # its output is its state
                 return True
             return False if gives_tensor(owner) else None
-        outermost = self._with_same_input(passers[-1])[-1]
-        is_models_input = outermost not in self._before and not self.object_map.owner(outermost)
-        return False if is_models_input else None
+        return False if self._gets_models_input(passers[-1]) else None
+
+    def gets_contiguous(self, module: LuaInstance) -> bool:
+        """Whether its input is known to be contiguous, given that the model's input is."""
+        first = module
+        for first in self._upstream(module):
+            if first.name in ("nn.View", "nn.Reshape", "nn.Contiguous"):
+                return True
+            if first.name == "nn.Replicate" or first.flag("batchFirst"):  # these give strided views
+                return False
+        return gives_tensor(first) if self.memory_owner(module) else self._gets_models_input(first)
 
     def memory_owner(self, module: LuaInstance) -> LuaInstance | None:
         """The layer that owns the memory of this module's first input."""
         return next((m for m in self._upstream(module) if not shares_its_input(m)), None)
+
+    def _gets_models_input(self, module: LuaInstance) -> bool:
+        outermost = self._with_same_input(module)[-1]
+        return outermost not in self._before and not self.object_map.owner(outermost)
 
     def _upstream(self, module: LuaInstance) -> Iterator[LuaInstance]:
         """Back along first inputs, as far as they are the same memory."""

@@ -18,6 +18,7 @@ from cudnn_convert.frameworks.torch7.file.objects import LuaInstance, Storage, T
 from cudnn_convert.frameworks.torch7.read.classes import (
     DECORATORS,
     DEVICE_WRAPPERS,
+    STEP_CELLS,
     has_own_code,
     is_inert_dropout,
 )
@@ -38,7 +39,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         form=f"{noun}, {document.encoding}",
         stacks=document.stacks(),
         tensors={name: view.tensor() for name, view in document.weights.kept.items()},
-        refusals=[why for m, why in document.recurrent.refusals.items() if document.is_visible(m)],
+        refusals=list(_refusals(document)),
         gpu_only=_gpu_only(document),
         has_graph=bool(modules),
         other_computation=_other_computation(document),
@@ -59,6 +60,16 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if isinstance(root, TensorView) and _is_described_buffer(root, facts):
         read_buffer(checkpoint, "tensor", checkpoint.tensors.pop("tensor"), facts)
     return checkpoint
+
+
+def _refusals(document: Torch7File) -> Iterator[str]:
+    for module, why in document.recurrent.refusals.items():
+        if not document.is_visible(module):
+            continue
+        if module.name in STEP_CELLS and module.children() and not has_own_code(module):
+            yield f"{why}, so only the whole model converts: write .t7, .onnx or .py"
+        else:
+            yield why if is_cudnn_rnn(module) else f"{why}, so only a .t7 output can keep it"
 
 
 def _is_described_buffer(view: TensorView, facts: Facts) -> bool:

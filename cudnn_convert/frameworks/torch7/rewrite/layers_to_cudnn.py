@@ -24,7 +24,7 @@ from cudnn_convert.frameworks.torch7.write.factory import longs
 _LEAST_EPSILON = 1e-5
 """cuDNN rejects a smaller one in batch normalisation."""
 _POINTWISE = ("ReLU", "Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax")
-_GIVING_CONTIGUOUS = ("Linear", *layers.CONVOLUTIONS, *layers.BATCH_NORMS, *layers.POOLINGS)
+_BEFORE_ACTIVATIONS = ("Linear", *layers.CONVOLUTIONS, *layers.BATCH_NORMS, *layers.POOLINGS)
 
 
 def on_cudnn(module: LuaInstance, flow: DataFlow) -> LuaInstance | None:
@@ -32,6 +32,10 @@ def on_cudnn(module: LuaInstance, flow: DataFlow) -> LuaInstance | None:
     if not module.name.startswith("nn.") or has_own_code(module):
         return None
     kind = kind_of(module)
+    # Only cudnn's plain convolutions copy an input that is not contiguous.
+    copies_input = kind in ("SpatialConvolution", "SpatialConvolutionMM", "VolumetricConvolution")
+    if not copies_input and not flow.gets_contiguous(module):
+        return None
     if kind == "Sequential":
         return _padded_temporal_convolution(module, flow.object_map)
     if kind in layers.CONVOLUTIONS and module.view("weight") and "Dilated" not in kind:
@@ -40,9 +44,9 @@ def on_cudnn(module: LuaInstance, flow: DataFlow) -> LuaInstance | None:
         return _batch_norm(module)
     if kind in layers.POOLINGS:
         return _pooling(module)
-    # cudnn's other layers reject an input that is not contiguous.
+    # An activation moves only behind such a layer, whose output has a rank that cudnn takes.
     feeder = flow.feeder(module)
-    if feeder is None or kind_of(feeder) not in _GIVING_CONTIGUOUS:
+    if feeder is None or kind_of(feeder) not in _BEFORE_ACTIVATIONS:
         return None
     if kind in _POINTWISE or (kind in ("SoftMax", "LogSoftMax") and feeder.name == "nn.Linear"):
         plain = module.number("threshold", 0) == module.number("val", 0) == 0
