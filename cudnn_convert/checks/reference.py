@@ -1,4 +1,4 @@
-"""Holds what a library computes to our own forward pass of the source."""
+"""Compares what a library computes with our own forward pass of the source."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _LOOSEST = 0.2
 
 
 @dataclass(eq=False)
-class _Piece:
+class _SourcePart:
     """A stack, a layer or a cell of the source: a library may run any of them as one part."""
 
     rows: list[list[StackCell]]
 
     @cached_property
     def output(self) -> Array:
-        return self._run(0.0)
+        return self._forward(0.0)
 
     @property
     def tolerance(self) -> float:
@@ -46,9 +46,9 @@ class _Piece:
     def allowance(self) -> float:
         """Large trained weights amplify a library's rounding; this measures by how much."""
         noise = max(epsilon(self.rows[0][0].stack.dtype), epsilon(FLOAT32))
-        return min(20 * output_error(self._run(noise), self.output), _LOOSEST)
+        return min(20 * output_error(self._forward(noise), self.output), _LOOSEST)
 
-    def _run(self, noise: float) -> Array:
+    def _forward(self, noise: float) -> Array:
         x = Reference.input(self.rows[0][0].weights.w.shape[1])
         for row in self.rows:
             halves = []
@@ -67,7 +67,7 @@ class Reference:
     def __init__(self, stacks: Sequence[Stack]) -> None:
         self._stacks = stacks
         self._ran: set[StackCell] = set()
-        self._pieces: dict[tuple[int, int], list[_Piece]] = defaultdict(list)
+        self._pieces: dict[tuple[int, int], list[_SourcePart]] = defaultdict(list)
         self._unknown = {s.shape.input_size for s in stacks if not can_run(s.variant)}
         self._unknown |= {s.shape.output_size for s in stacks if not can_run(s.variant)}
         for stack in (stack for stack in stacks if can_run(stack.variant)):
@@ -75,7 +75,7 @@ class Reference:
             pieces = [[[cell]] for row in rows for cell in row] + [[r] for r in rows if len(r) > 1]
             for piece in pieces + [rows] * (len(rows) > 1):
                 widths = piece[0][0].weights.w.shape[1], len(piece[-1]) * stack.shape.state_size
-                self._pieces[widths].append(_Piece(piece))
+                self._pieces[widths].append(_SourcePart(piece))
 
     @staticmethod
     def input(size: int) -> Array:
@@ -83,7 +83,7 @@ class Reference:
         x: Array = (seeded_input(_STEPS, _BATCH, size, FLOAT64) * 32).round() / 32
         return x
 
-    def hold(self, part: Part, library: str, whole: bool = False) -> bool:
+    def check(self, part: Part, library: str, whole: bool = False) -> bool:
         """Fails unless the part computes what some piece does; False if we cannot run its like."""
         found = np.asarray(part.run(self.input(part.input_size)))
         # Under mixed precision a library computes in a narrower type than that of the weights.

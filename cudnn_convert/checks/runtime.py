@@ -17,8 +17,6 @@ from cudnn_convert.errors import UsageError
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.rnn.stack import Stack
 
-__all__ = ["NotRunnable", "check_file", "check_runtime", "run_model"]
-
 
 def check_runtime(
     stacks: Sequence[Stack],
@@ -28,14 +26,13 @@ def check_runtime(
     *,
     exported: bool = False,
 ) -> bool:
-    """Holds a conversion's output to the source's stacks. False, with a note, if nothing ran."""
+    """Compares a conversion's output with its source. False, with a note, if nothing ran."""
     try:
         with in_library("running the output"):
             model = _load(output, exported)
             if exported and model.inputs:
-                _check_export(
-                    model, stacks, batch_major=not FORMATS[output.format].parts.write_model
-                )
+                is_batch_major = not FORMATS[output.format].parts.write_model
+                _check_export(model, stacks, is_batch_major)
                 return True
             placed = zip(stacks, written.stacks, strict=True)
             notes += _check_model(model, [p.expected or stack for stack, p in placed])
@@ -46,7 +43,7 @@ def check_runtime(
 
 
 def check_file(checkpoint: Checkpoint) -> list[Note]:
-    """Holds what a file's library computes to what we read in it."""
+    """Compares what a file's library computes with what we read in it."""
     with in_library(f"running {checkpoint.path}"):
         return _check_model(_load(checkpoint), checkpoint.stacks)
 
@@ -74,11 +71,10 @@ def _load(checkpoint: Checkpoint, exported: bool = False) -> Model:
             f"not run: --runtime has no library for {checkpoint.format}. It runs torch.nn's "
             "weights, Keras, TensorFlow and ONNX, so convert to one of those to run the model"
         )
-    module = format.runner()
-    if checkpoint.needs_cudnn and module.NEEDS_CPU_FORM:
+    runner = format.runner()
+    if checkpoint.needs_cudnn and runner.NEEDS_CPU_FORM:
         raise NotRunnable("not run: the model needs cuDNN, and --runtime uses the CPU")
-    model: Model = module.load(checkpoint, exported)
-    return model
+    return runner.load(checkpoint, exported)
 
 
 def _check_export(model: Model, stacks: Sequence[Stack], batch_major: bool) -> None:
@@ -92,7 +88,7 @@ def _check_export(model: Model, stacks: Sequence[Stack], batch_major: bool) -> N
     outputs = model.run(feeds).values()
     for stack, reference, y in zip(stacks, references, outputs, strict=True):
         part = Part(stack.name, stack.shape.input_size, lambda _, y=y: y.transpose(axes))  # type: ignore[misc]
-        if not reference.hold(part, model.library, whole=True):
+        if not reference.check(part, model.library, whole=True):
             raise NotRunnable(
                 f"not compared in {model.library}: nothing here computes {stack.name}"
             )
@@ -102,7 +98,7 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
     """Each recurrent part on its own, because nothing here can run the rest of the source."""
     reference = Reference(stacks)
     notes: list[Note] = []
-    compared = [reference.hold(part, model.library) for part in model.parts()]
+    compared = [reference.check(part, model.library) for part in model.parts()]
     ran_whole = False
     if model.inputs:
         try:
@@ -113,7 +109,8 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
     if not any(compared) and (stacks or not ran_whole):
         cause = "no stack in it can be run on its own" if stacks else "it has no recurrent stack"
         reasons = [f"not compared in {model.library}: {cause}", *map(str, notes)]
-        reasons += ["`verify --runtime --inputs X --expect Y` runs the model"] * bool(model.inputs)
+        if model.inputs:
+            reasons.append("`verify --runtime --inputs X --expect Y` runs the model")
         raise NotRunnable("; ".join(reasons))
     if missed := reference.missed():
         notes.append(Note("caution", "", f"{model.library} did not run {listed(missed)}"))

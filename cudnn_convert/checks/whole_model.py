@@ -18,12 +18,13 @@ from cudnn_convert.graph.layers import Placeholder
 from cudnn_convert.graph.nodes import LayerCall, all_nodes
 from cudnn_convert.graph.samples import samples
 from cudnn_convert.graph.streaming import WITHOUT_STREAMING
+from cudnn_convert.graph.tracing import Graph
 from cudnn_convert.rnn.compare import output_error, tolerance_for
 
 _RUNS = 2
 _MARGIN = 20
 """Two runtimes sum in different orders, and a deep model adds that up."""
-_Run = tuple[list[Array], list[Array]]
+_Sample = tuple[list[Array], list[Array]]
 """Inputs and outputs."""
 
 
@@ -33,7 +34,8 @@ def check_whole_model(graph: Builder, target: Format, path: Path, checked: list[
         _check_reference(graph, path, checked)
         checked.append("runtime")
         return
-    if any(_is_placeholder(node) for node in all_nodes(graph.nodes)):
+    calls = (node for node in all_nodes(graph.nodes) if isinstance(node, LayerCall))
+    if any(isinstance(call.layer, Placeholder) for call in calls):
         target.model_writer().run_samples(path, [])
         return
     with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
@@ -47,11 +49,11 @@ def check_whole_model(graph: Builder, target: Format, path: Path, checked: list[
     for found, (_, expected) in zip(
         target.model_writer().run_samples(path, given), runs, strict=True
     ):
-        compare_outputs(found, expected, reference.dtype, f"{target.name} and {REFERENCE.name}")
+        _compare_outputs(found, expected, reference.dtype, f"{target.name} and {REFERENCE.name}")
     checked.append("runtime")
 
 
-def compare_outputs(
+def _compare_outputs(
     found: Sequence[Array], expected: Sequence[Array], dtype: DType, sides: str
 ) -> None:
     for index, (y, other) in enumerate(zip(found, expected, strict=True)):
@@ -62,11 +64,7 @@ def compare_outputs(
             raise CheckFailed(f"{sides} differ in the model's output {index + 1} {how}")
 
 
-def _is_placeholder(node: object) -> bool:
-    return isinstance(node, LayerCall) and isinstance(node.layer, Placeholder)
-
-
-def _check_reference(graph: Builder, path: Path, checked: list[str]) -> list[_Run]:
+def _check_reference(graph: Builder, path: Path, checked: list[str]) -> list[_Sample]:
     with in_library("loading the model in onnxruntime"):
         model = REFERENCE.runner().load(Checkpoint(path), True)
 
@@ -75,12 +73,12 @@ def _check_reference(graph: Builder, path: Path, checked: list[str]) -> list[_Ru
         with in_library(f"on inputs of the shapes {[x.shape for x in inputs]}, onnxruntime"):
             return list(model.run(feeds).values())
 
-    runs, flow = _runs(graph, run), graph.time_flow
+    runs, flow = runs_on_samples(graph, run), graph.time_flow
     inputs = runs[-1][0]
     if flow and can_be_split(flow, graph, inputs):
         try:
             whole, chunked = whole_and_chunked(flow, graph, run, inputs)
-            compare_outputs(chunked, whole, graph.dtype, "two chunks and one call")
+            _compare_outputs(chunked, whole, graph.dtype, "two chunks and one call")
         except CheckFailed as failure:
             if not graph.options.streaming:
                 raise
@@ -92,9 +90,9 @@ def _check_reference(graph: Builder, path: Path, checked: list[str]) -> list[_Ru
     return runs
 
 
-def _runs(graph: Builder, run: Run) -> list[_Run]:
+def runs_on_samples(graph: Graph, run: Run) -> list[_Sample]:
     """On inputs of two sizes, or of the one size that the model takes."""
-    runs: list[_Run] = []
+    runs: list[_Sample] = []
     first_failure = None
     for inputs in samples(graph):
         try:

@@ -30,8 +30,9 @@ def test_a_mismatch_has_the_contracts_keys_and_a_diagnosis(command, tmp_path, mo
 @pytest.mark.skipif(sys.platform != "linux", reason="only there a worker runs the job")
 def test_the_verdict_outlives_a_worker_that_is_killed(tmp_path, module):
     script = (
-        "import os, signal, time, runpy; from cudnn_convert.checks.verify import between\n"
-        "between.search = lambda *_, **__: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))\n"
+        "import os, signal, time, runpy\n"
+        "from cudnn_convert.checks.verify.diagnosis import from_checkpoints as module\n"
+        "module.search = lambda *_, **__: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))\n"
         "runpy.run_module('cudnn_convert_cli', run_name='__main__')"
     )
     a = saved(tmp_path / "a", rnn=module)

@@ -13,15 +13,22 @@ from cudnn_convert.checkpoint.checkpoint import Buffer, Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, OpenFact
 from cudnn_convert.checkpoint.report import StackReport
 from cudnn_convert.checkpoint.settings import Setting, value_text
-from cudnn_convert.checks.verify import choices, readings
-from cudnn_convert.checks.verify.budget import Budget
-from cudnn_convert.checks.verify.network import Cells
-from cudnn_convert.checks.verify.recording import Recording, load_recording
-from cudnn_convert.checks.verify.replay import Replay, runs_only_backwards
+from cudnn_convert.checks.verify import candidate_stacks
+from cudnn_convert.checks.verify.diagnosis.from_recording import blame_open_facts, diagnose
+from cudnn_convert.checks.verify.diagnosis.time_limit import TimeLimit
+from cudnn_convert.checks.verify.network import Cells, stack_names
+from cudnn_convert.checks.verify.open_facts import (
+    facts_of_stacks,
+    open_lines,
+    other_values,
+    read_again,
+)
+from cudnn_convert.checks.verify.recordings.recording import Recording, load_recording
+from cudnn_convert.checks.verify.recordings.replay import Replay, replays
+from cudnn_convert.checks.verify.recordings.whole_model import compare_model
 from cudnn_convert.checks.verify.report import Identified, VerifyReport
-from cudnn_convert.checks.verify.request import Request, chosen
-from cudnn_convert.checks.verify.verdict import judge, run_in_library
-from cudnn_convert.checks.verify.whole_model import compare_model
+from cudnn_convert.checks.verify.request import Request, chosen_stacks
+from cudnn_convert.checks.verify.verdict import raise_on_mismatch, run_in_library
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks import FORMATS
@@ -38,87 +45,83 @@ def against_recording(request: Request, a: Checkpoint, report: VerifyReport) -> 
             report.notes.append(Note("unused", "", f"--batch-first and --lengths: {message}"))
         report.comparisons = compare_model(a, request.inputs, request.expect, request.tolerance)
         report.checked += ["outputs", "runtime"]
-        judge(report, request.announce)
+        raise_on_mismatch(report, request.announce)
         return
     if len(request.inputs) > 1 or len(request.expect) > 1:
         raise UsageError("a stack has one input and one output; a whole model takes --runtime")
     (x,), (y,) = request.inputs, request.expect
-    runs = _Runs(request, a, load_recording(x, y, request.lengths, request.batch_first))
-    tried = _closest_first(runs)
-    cells, replay = tried[0]
-    report.comparisons = [replay.result]
+    recording = load_recording(x, y, request.lengths, request.batch_first)
+    replayer = _Replayer(request, a, recording)
+    tried = replayer.closest_first()
+    report.comparisons = [tried[0].result]
     report.checked.append("outputs")
-    if replay.result.ok:
-        _record_agreement(runs, cells, replay, report)
+    if tried[0].result.ok:
+        _record_agreement(replayer, tried[0], report)
     else:
-        _explain_mismatch(runs, tried, report)
+        _explain_mismatch(replayer, tried, report)
     if request.runtime:
         run_in_library(report, a)
 
 
 @dataclass(frozen=True)
-class _Runs:
+class _Replayer:
     """Replays the recording on cells of one checkpoint."""
 
     request: Request
     checkpoint: Checkpoint
     recording: Recording
 
-    def replays(self, cells: Cells) -> Iterator[Replay]:
-        yield Replay(cells, self.recording, self.request.tolerance)
-        may_be_flipped = FORMATS[self.checkpoint.format].reverses_backward_output
-        if may_be_flipped and any(map(runs_only_backwards, cells)):
-            yield Replay(cells, self.recording, self.request.tolerance, flipped=True)
+    def closest_first(self) -> list[Replay]:
+        """A run of everything in the checkpoint that could have given the recording."""
+        candidates = _candidates(self.request, self.checkpoint, self.recording)
+        tried = [replay for cells in candidates for replay in self._replays(cells, self.recording)]
+        tried.sort(key=lambda r: math.inf if r.result.difference is None else r.result.difference)
+        agreeing = [replay.cells[0][0].stack for replay in tried if replay.result.ok]
+        shapes = dict.fromkeys(_described(s) for s in agreeing if s.name == agreeing[0].name)
+        if len(shapes) > 1:
+            which = listed(list(shapes))
+            raise Refused(f"the recording cannot tell these apart: {which}. Record more steps")
+        return tried
 
     def open_facts(self, cells: Cells) -> list[OpenFact]:
-        return readings.facts_of_stacks(self.checkpoint, readings.stack_names(cells))
+        return facts_of_stacks(self.checkpoint, stack_names(cells))
 
     def agrees_with(self, cells: Cells, settings: Sequence[Setting]) -> bool:
         """Whether these cells reproduce the recording once their file is read with `settings`."""
-        reread = readings.same_cells(cells, readings.read_with(self.request.a, settings))
+        reread = read_again(self.request.a, cells, settings)
         if reread is None:
             return False
-        forward = not any(cell.backwards for row in reread for cell in row)
-        steps = 4 if forward and self.recording.y.ndim == 3 else None
-        # Most values are wrong, and a little of the recording shows that.
-        few = replace(self.recording.part(np.arange(1), steps), states=None)
-        stages = (
-            [self] if self.recording.states is not None else [replace(self, recording=few), self]
-        )
+        parts = [self.recording]
+        if self.recording.states is None:
+            # Most values are wrong, and a little of the recording shows that.
+            is_forward = not any(cell.backwards for layer in reread for cell in layer)
+            steps = 4 if is_forward and self.recording.y.ndim == 3 else None
+            parts.insert(0, self.recording.part(np.arange(1), steps))
         try:
-            return all(any(r.result.ok for r in runs.replays(reread)) for runs in stages)
+            return all(any(r.result.ok for r in self._replays(reread, part)) for part in parts)
         except Refused:  # a value that the forward pass does not know
             return False
 
-
-def _closest_first(runs: _Runs) -> list[tuple[Cells, Replay]]:
-    options = _options(runs.request, runs.checkpoint, runs.recording)
-    tried = [(cells, replay) for cells in options for replay in runs.replays(cells)]
-    tried.sort(key=lambda t: math.inf if t[1].result.difference is None else t[1].result.difference)
-    agreeing = [cells[0][0].stack for cells, replay in tried if replay.result.ok]
-    rivals = dict.fromkeys(
-        _described(stack) for stack in agreeing if stack.name == agreeing[0].name
-    )
-    if len(rivals) > 1:
-        shapes = listed(list(rivals))
-        raise Refused(f"the recording cannot tell these apart: {shapes}. Record more steps")
-    return tried
+    def _replays(self, cells: Cells, recording: Recording) -> Iterator[Replay]:
+        may_be_flipped = FORMATS[self.checkpoint.format].reverses_backward_output
+        return replays(cells, recording, self.request.tolerance, may_be_flipped)
 
 
-def _record_agreement(runs: _Runs, cells: Cells, replay: Replay, report: VerifyReport) -> None:
+def _record_agreement(replayer: _Replayer, replay: Replay, report: VerifyReport) -> None:
+    cells = replay.cells
     if replay.flipped:
         message = (
             "the recording is in the order of processing, as Keras leaves a go_backwards layer's; "
             "in an export, output t belongs to input t"
         )
         report.notes.append(Note("surroundings", replay.result.label, message))
-    _record_shape(runs.checkpoint, cells[0][0].stack, report)
-    for fact in runs.open_facts(cells):
+    _record_shape(replayer.checkpoint, cells[0][0].stack, report)
+    for fact in replayer.open_facts(cells):
         others = [[fact.setting(value)] for value in fact.choices[1:]]
-        if not any(runs.agrees_with(cells, settings) for settings in others):
-            runs.checkpoint.facts.about(fact.where).dismiss(fact.key)
-            _record_inferred(fact, runs.checkpoint, report)
-    report.open_facts = runs.checkpoint.facts.open
+        if not any(replayer.agrees_with(cells, settings) for settings in others):
+            replayer.checkpoint.facts.about(fact.where).dismiss(fact.key)
+            _record_inferred(fact, replayer.checkpoint, report)
+    report.open_facts = replayer.checkpoint.facts.open
 
 
 def _record_inferred(fact: OpenFact, checkpoint: Checkpoint, report: VerifyReport) -> None:
@@ -132,33 +135,30 @@ def _record_inferred(fact: OpenFact, checkpoint: Checkpoint, report: VerifyRepor
             report.stacks[index] = StackReport.of(known, entry.shares_weights_with)
 
 
-def _explain_mismatch(
-    runs: _Runs, tried: Sequence[tuple[Cells, Replay]], report: VerifyReport
-) -> None:
+def _explain_mismatch(replayer: _Replayer, tried: Sequence[Replay], report: VerifyReport) -> None:
+    checkpoint = replayer.checkpoint
     ending: list[str] = []
 
-    def find_causes(budget: Budget) -> None:
-        for cells, replay in tried:
-            for settings in readings.other_values(runs.open_facts(cells)):
-                if runs.agrees_with(cells, settings):
+    def find_causes(time_limit: TimeLimit) -> None:
+        for replay in tried:
+            for settings in other_values(replayer.open_facts(replay.cells)):
+                if replayer.agrees_with(replay.cells, settings):
                     report.comparisons = [replay.result]
-                    replay.blame_open_facts(settings)
+                    blame_open_facts(replay, settings)
                     return
-        cells, replay = tried[0]
-        for candidate in tried:
-            candidate[1].diagnose(budget)
-            if candidate[1].result.diagnoses:
-                cells, replay = candidate
+        for replay in tried:
+            diagnose(replay, time_limit)
+            if replay.result.diagnoses:
+                report.comparisons = [replay.result]
+                _record_shape(checkpoint, replay.cells[0][0].stack, report)
                 break
-        report.comparisons = [replay.result]
-        stack = cells[0][0].stack
-        if replay.result.diagnoses:
-            _record_shape(runs.checkpoint, stack, report)
-        elif stack not in runs.checkpoint.stacks:
-            replay.result.remark = f"no shape that fits does better than {_described(stack)}"
-        ending.extend(readings.open_lines(runs.open_facts(cells), str(runs.checkpoint.path)))
+        else:
+            replay = tried[0]
+            if (stack := replay.cells[0][0].stack) not in checkpoint.stacks:
+                replay.result.remark = f"no shape that fits does better than {_described(stack)}"
+        ending.extend(open_lines(replayer.open_facts(replay.cells), str(checkpoint.path)))
 
-    judge(report, runs.request.announce, find_causes, ending)
+    raise_on_mismatch(report, replayer.request.announce, find_causes, ending)
 
 
 def _record_shape(checkpoint: Checkpoint, stack: Stack, report: VerifyReport) -> None:
@@ -179,36 +179,37 @@ def _described(stack: Stack) -> str:
 def _buffer_stacks(request: Request, buffer: Buffer, recording: Recording) -> Iterator[Stack]:
     facts = Facts(request.a.settings, assume_defaults=request.a.assume_defaults)
     for outputs in recording.output_sizes:
-        for shape in choices.buffer_shapes(buffer, facts, recording.x.shape[2], outputs):
-            yield choices.buffer_stack(buffer, shape, facts)
+        for shape in candidate_stacks.buffer_shapes(buffer, facts, recording.x.shape[2], outputs):
+            yield candidate_stacks.buffer_stack(buffer, shape, facts)
             if shape.keeps_unused_matrices and not facts.find(buffer.name, "skip_input_bias"):
                 no_bias = Setting(buffer.name, "skip_input_bias", False)
-                yield choices.buffer_stack(buffer, shape, Facts([*request.a.settings, no_bias]))
+                yield candidate_stacks.buffer_stack(
+                    buffer, shape, Facts([*request.a.settings, no_bias])
+                )
 
 
-def _options(request: Request, a: Checkpoint, recording: Recording) -> list[Cells]:
+def _candidates(request: Request, a: Checkpoint, recording: Recording) -> list[Cells]:
     """Whatever in the checkpoint could have given the recording, judging by the widths."""
     inputs, outputs = recording.x.shape[2], recording.y.shape[-1]
-    stacks = chosen(a, request.stacks)
+    stacks = chosen_stacks(a, request.stacks)
     buffers = [b for b in a.buffers if not request.stacks or b.name in request.stacks]
     if buffers and len(request.stacks) > 1:
         raise Refused(buffers[0].problem)
     if request.stacks and not buffers:
-        runs = choices.named_chains(stacks, inputs)
+        runs = candidate_stacks.named_chains(stacks, inputs)
     else:
-        runs = [cells for _, cells in choices.chains(stacks, inputs)]
-    options: list[Cells] = [c for c in runs if choices.output_size(c) in recording.output_sizes]
+        runs = list(candidate_stacks.chains(stacks, inputs))
+    fitting = [c for c in runs if candidate_stacks.output_size(c) in recording.output_sizes]
     for buffer in buffers:
-        options += map(rows_of, _buffer_stacks(request, buffer, recording))
-    if options or runs:
-        return options or runs
+        fitting += map(rows_of, _buffer_stacks(request, buffer, recording))
+    if fitting or runs:
+        return fitting or runs
     if buffers:
         lines = [f"no shape of a buffer takes {inputs} values a step and gives {outputs}"]
         raise Refused("\n".join([*lines, *(buffer.problem for buffer in buffers)]))
     if not stacks:
         raise Refused("\n".join([f"{a.path} has no recurrent stack to run", *a.refusals]))
-    takes = listed([f"{stack.name} takes {stack.shape.input_size}" for stack in stacks])
+    problem = candidate_stacks.wrong_width(stacks, inputs)
     raise UsageError(
-        f"--inputs has {inputs} features a step, but {takes}. Record the stack's own input, or "
-        "pass --runtime to run the whole model"
+        f"{problem}. Record the stack's own input, or pass --runtime to run the whole model"
     )

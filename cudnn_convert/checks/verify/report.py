@@ -11,7 +11,7 @@ Direction = Literal["forward", "backward"]
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """One direction of one layer, counted from 0."""
 
     layer: int
@@ -23,16 +23,16 @@ class Place:
 
 @dataclass
 class Diagnosis:
-    """A fault whose undoing made the outputs agree."""
+    """A mistake whose correction made the outputs agree."""
 
     kind: str
     message: str
-    """The fault, and then its fix."""
+    """The mistake, and then its fix."""
     layer: int
     direction: Direction
     """With `layer`, where it starts."""
-    places: list[Place]
-    """Everywhere that it was undone."""
+    places: list[Location]
+    """Everywhere that it was corrected."""
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Comparison:
     None if the shapes differ or a value is not finite."""
     tolerance: float
     ok: bool
-    starts: Place | None = None
+    starts: Location | None = None
     """The first cell that differs, where that can be told."""
     diagnoses: list[Diagnosis] = field(default_factory=list)
     remark: str | None = None
@@ -64,9 +64,11 @@ class Comparison:
         return " + ".join(self.stacks) or "the model"
 
     def findings(self) -> list[str]:
-        """Why the sides differ, a line for each fault."""
+        """Why the sides differ, a line for each mistake."""
         if self.diagnoses:
             return [f"{_where(found.places)}: {found.message}" for found in self.diagnoses]
+        if not self.stacks:
+            return list(filter(None, [self.remark]))
         start = f"; it starts in {self.starts}" if self.starts else ""
         return [f"the cause is unknown{start}", *filter(None, [self.remark])]
 
@@ -110,7 +112,7 @@ class VerifyReport(Report):
         return same_weights and not self.unpaired and all(c.ok for c in self.comparisons)
 
 
-def _where(places: list[Place]) -> str:
+def _where(places: list[Location]) -> str:
     first, *others = places
     if not others:
         return str(first)

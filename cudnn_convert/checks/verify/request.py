@@ -70,7 +70,7 @@ def check_usage(request: Request) -> None:
         raise UsageError("--tolerance must be a finite number, and not negative")
 
 
-def chosen(checkpoint: Checkpoint, names: Sequence[str]) -> list[Stack]:
+def chosen_stacks(checkpoint: Checkpoint, names: Sequence[str]) -> list[Stack]:
     """The stacks that --stack names, in that order, or all. It may also name a buffer."""
     known = {stack.name: stack for stack in checkpoint.stacks}
     others = [buffer.name for buffer in checkpoint.buffers]

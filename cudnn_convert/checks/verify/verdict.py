@@ -1,13 +1,14 @@
-"""How every kind of comparison ends."""
+"""How a comparison ends: the mismatch is raised, or the file is run in its library."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checks.runtime import NotRunnable, check_file
-from cudnn_convert.checks.verify.budget import Budget
-from cudnn_convert.checks.verify.readings import facts_of_stacks, open_lines
+from cudnn_convert.checkpoint.library import NotRunnable
+from cudnn_convert.checks.runtime import check_file
+from cudnn_convert.checks.verify.diagnosis.time_limit import TimeLimit
+from cudnn_convert.checks.verify.open_facts import facts_of_stacks, open_lines
 from cudnn_convert.checks.verify.report import VerifyReport
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import CheckFailed, ConvertError, Refused
@@ -16,23 +17,23 @@ from cudnn_convert.frameworks import FORMATS
 _MOST_WEIGHTS = 20
 
 
-def judge(
+def raise_on_mismatch(
     report: VerifyReport,
     announce: Callable[[str], None],
-    find_causes: Callable[[Budget], None] = lambda _: None,
+    find_causes: Callable[[TimeLimit], None] = lambda _: None,
     context: Sequence[str] = (),
 ) -> None:
     """Raises `CheckFailed` on a mismatch, whatever becomes of the search for its causes."""
     if report.agrees:
         return
     announce("\n".join(_mismatches(report, with_causes=False)))
-    budget, ending = Budget(), []
+    time_limit, ending = TimeLimit(), []
     try:
-        find_causes(budget)
+        find_causes(time_limit)
     except (MemoryError, ConvertError) as error:
         reason = "out of memory" if isinstance(error, MemoryError) else error
         ending.append(f"the search for a cause was given up: {reason}")
-    if budget.spent and any(not (c.ok or c.diagnoses) for c in report.comparisons):
+    if time_limit.is_reached and any(not (c.ok or c.diagnoses) for c in report.comparisons):
         ending.append("the search for a cause was cut short, because it would take too long")
     raise CheckFailed("\n".join([*_mismatches(report, with_causes=True), *ending, *context]))
 

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 import cudnn_convert
-from cudnn_convert.checks.verify import between, network, replay
-from cudnn_convert.checks.verify.faults import FIXES, faults_of
-from cudnn_convert.checks.verify.pairing import pair
+from cudnn_convert.checks.verify import against_recording, network
+from cudnn_convert.checks.verify.diagnosis import from_checkpoints, from_recording
+from cudnn_convert.checks.verify.diagnosis.mistakes import mistakes_of
+from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import FIXES
+from cudnn_convert.checks.verify.stacks.outputs import compare
+from cudnn_convert.checks.verify.stacks.pairing import pair
 from cudnn_convert.rnn.compare import rows_of
 from cudnn_convert.rnn.stack import Shape, Variant
 from tests.checks.verify.ports import (
@@ -88,7 +91,7 @@ def test_a_port_without_batch_first(tmp_path):
 @pytest.mark.parametrize("steps", [2, 4, 10])
 @pytest.mark.parametrize(("layers", "both"), [(1, False), (1, True), (2, False), (2, True)])
 def test_the_final_state_of_torch(tmp_path, monkeypatch, layers, both, steps, batch_first):
-    monkeypatch.setattr(replay.Replay, "diagnose", lambda *_: None)  # only the verdict matters
+    monkeypatch.setattr(against_recording, "diagnose", lambda *_: None)  # only the verdict matters
     module, x = torch_module(Shape("gru", 5, 7, layers, both)), recorded_input(5, steps)
     path = saved(tmp_path / "a", rnn=module)
     h_n = module(torch.from_numpy(x))[1].detach().numpy()
@@ -102,13 +105,13 @@ def test_other_equations_differ_even_if_the_seeded_input_hides_them(tmp_path):
     path = saved(tmp_path / "a", rnn=torch_module(Shape("lstm", 5, 7)))
     (match,) = pair(cudnn_convert.load(path).stacks, cudnn_convert.load(path).stacks).matches
     clipped = replace(match.b[0][0].stack, variant=Variant(cell_clip=50.0))
-    result = between.compare(replace(match, b=rows_of(clipped)), None)
+    result = compare(replace(match, b=rows_of(clipped)), None)
     assert (result.ok, result.difference) == (False, 0)
     assert "clipped at 50" in result.remark
 
 
 def test_every_kind_has_a_fix():
-    assert {fault.kind for cell in ("lstm", "gru") for fault in faults_of(cell)} <= set(FIXES)
+    assert {found.kind for cell in ("lstm", "gru") for found in mistakes_of(cell)} <= set(FIXES)
 
 
 @pytest.mark.parametrize(
@@ -154,8 +157,8 @@ def test_the_verdict_outlives_the_search(tmp_path, monkeypatch):
     def fail(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(between, "search", fail)
-    monkeypatch.setattr(replay, "rounds", fail)
+    monkeypatch.setattr(from_checkpoints, "search", fail)
+    monkeypatch.setattr(from_recording, "rounds", fail)
     first, second = (torch_module(Shape("gru", 5, 7), seed) for seed in (0, 1))
     a, x = saved(tmp_path / "a", rnn=first), recorded_input(5)
     for report in (

@@ -9,36 +9,53 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from cudnn_convert.checks.verify.fingerprints import (
+    IDENTICAL,
+    ROUNDED,
+    SCALED,
+    fingerprint,
+    related,
+)
 from cudnn_convert.checks.verify.network import Cells
-from cudnn_convert.core.arrays import FLOAT64, Array, chunks
+from cudnn_convert.core.arrays import FLOAT64, DType
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.rnn.compare import StackCell, cells_of, rows_of
+from cudnn_convert.rnn.compare import StackCell, cells_of, rows_of, tolerance_for
 from cudnn_convert.rnn.stack import CellWeights, Stack
-
-_IDENTICAL, _RELATED, _SCALED = 1e-9, 0.05, 0.6
-"""Distances between fingerprints: of values that are equal, rounded, or scaled to a new slope."""
 
 
 @dataclass(frozen=True)
 class Match:
-    """Consecutive layers of both sides. A row of one side may lack a direction."""
+    """Consecutive layers of both sides. A layer of one side may lack a direction."""
 
     a: Cells
     b: Cells
     first_layer: int
     """Where they start in the stack that holds them all."""
 
+    @property
+    def dtype(self) -> DType:
+        """The coarsest of either side."""
+        dtypes = (cell.stack.dtype for layer in (*self.a, *self.b) for cell in layer)
+        return max(dtypes, key=tolerance_for)
+
+    def stack_pairs(self) -> list[tuple[Stack, Stack]]:
+        """Each stack of A with each stack of B that holds a partner of its cells."""
+        cells = (
+            pair for both in zip(self.a, self.b, strict=True) for pair in zip(*both, strict=False)
+        )
+        return list(dict.fromkeys((first.stack, second.stack) for first, second in cells))
+
 
 @dataclass(frozen=True)
 class Pairing:
     matches: list[Match]
-    lonely_a: list[StackCell]
-    lonely_b: list[StackCell]
+    unpaired_a: list[StackCell]
+    unpaired_b: list[StackCell]
 
 
 def pair(a: Sequence[Stack], b: Sequence[Stack]) -> Pairing:
@@ -48,32 +65,15 @@ def pair(a: Sequence[Stack], b: Sequence[Stack]) -> Pairing:
     for group in _groups(a, partners):
         # The side that says more about the wiring lays out the run.
         sides = [s for s in group if s in in_a], [s for s in group if s not in in_a]
-        anchors = min(sides, key=lambda side: (-_halves(side), len(side)))
-        for stack in anchors:
+        leading = min(sides, key=lambda side: (-_bidirectional_layers(side), len(side)))
+        for stack in leading:
             for own, other in _runs(stack, partners):
                 first, second = (own, other) if stack in in_a else (other, own)
                 matches.append(Match(first, second, own[0][0].layer))
     matches.sort(key=lambda match: (in_a[match.a[0][0].stack], match.a[0][0].layer))
     covered = {cell for match in matches for row in (*match.a, *match.b) for cell in row}
-    lonely_a, lonely_b = ([c for c in cells_of(side) if c not in covered] for side in (a, b))
-    return Pairing(matches, lonely_a, lonely_b)
-
-
-def fingerprint(matrices: Iterable[Array]) -> Array:
-    """Numbers that no rearrangement of the values changes, and that rounding barely does."""
-    sums = np.zeros(4)
-    for matrix in matrices:
-        for chunk in chunks(matrix.T if matrix.flags.f_contiguous else matrix):
-            values = np.clip(np.nan_to_num(chunk.astype(FLOAT64)), -1e30, 1e30)
-            square = values * values
-            cube = square * values
-            sums += values.sum(), square.sum(), cube.sum(), cube @ cube
-    total, squares, cubes, sixths = sums + 1e-300
-    return np.array([total / squares**0.5, cubes / sixths**0.5, np.log(squares)])
-
-
-def related(first: Array, second: Array, scaled: bool = False) -> bool:
-    return bool(np.abs(first - second).max() <= (_SCALED if scaled else _RELATED))
+    unpaired_a, unpaired_b = ([c for c in cells_of(side) if c not in covered] for side in (a, b))
+    return Pairing(matches, unpaired_a, unpaired_b)
 
 
 def has_related_weights(match: Match) -> bool:
@@ -82,7 +82,7 @@ def has_related_weights(match: Match) -> bool:
         fingerprint(cell.weights.r.load() for row in cells for cell in row)
         for cells in (match.a, match.b)
     )
-    return related(first, second, scaled=True)
+    return related(first, second, SCALED)
 
 
 def _partners(a: list[StackCell], b: list[StackCell]) -> dict[StackCell, StackCell]:
@@ -97,19 +97,19 @@ def _partners(a: list[StackCell], b: list[StackCell]) -> dict[StackCell, StackCe
         alike[_sizes(cell)].append(cell)
     tables = {key: np.array([prints[c.weights] for c in cells]) for key, cells in alike.items()}
     partners: dict[StackCell, StackCell] = {}
-    lanes: set[tuple[Stack, Stack]] = set()
-    for reach in (_IDENTICAL, _RELATED, np.inf):
+    linked: set[tuple[Stack, Stack]] = set()
+    for distance in (IDENTICAL, ROUNDED, np.inf):
         for cell in a:
             if cell in partners or (key := _sizes(cell)) not in alike:
                 continue
-            near = np.abs(tables[key] - prints[cell.weights]).max(axis=1) <= reach
+            near = np.abs(tables[key] - prints[cell.weights]).max(axis=1) <= distance
             free = (alike[key][i] for i in np.flatnonzero(near) if alike[key][i] not in partners)
-            for other in sorted(free, key=functools.partial(_unlikeness, biases, cell)):
+            for other in sorted(free, key=functools.partial(_differences, biases, cell)):
                 pairs = _overlap(cell, other)
                 # Two stacks overlap in one way only: else layers out of order would pass.
-                fresh = (cell.stack, other.stack) not in lanes
-                if fresh and pairs and not any(c in partners for both in pairs for c in both):
-                    lanes.add((cell.stack, other.stack))
+                is_new = (cell.stack, other.stack) not in linked
+                if is_new and pairs and not any(c in partners for both in pairs for c in both):
+                    linked.add((cell.stack, other.stack))
                     partners.update(pairs)
                     partners.update((second, first) for first, second in pairs)
                     break
@@ -125,9 +125,10 @@ def _total(tensor: Tensor) -> float:
         return float(tensor.load().astype(FLOAT64).sum())
 
 
-def _unlikeness(
+def _differences(
     biases: Mapping[CellWeights, float], cell: StackCell, other: StackCell
 ) -> tuple[bool, ...]:
+    """A sort key for cells with the same matrices, the most telling difference first."""
     return (
         not abs(biases[cell.weights] - biases[other.weights]) < 1e-4,
         cell.stack.cell != other.stack.cell,
@@ -168,7 +169,7 @@ def _groups(a: Sequence[Stack], partners: dict[StackCell, StackCell]) -> Iterato
         yield group
 
 
-def _halves(stacks: Sequence[Stack]) -> int:
+def _bidirectional_layers(stacks: Sequence[Stack]) -> int:
     return sum(len(stack.layers) for stack in stacks if stack.shape.bidirectional)
 
 

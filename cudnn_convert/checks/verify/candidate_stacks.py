@@ -11,7 +11,7 @@ import numpy as np
 from cudnn_convert.checkpoint.buffers import USUAL_PACKING, unpack_with_facts
 from cudnn_convert.checkpoint.checkpoint import Buffer
 from cudnn_convert.checkpoint.facts import Facts
-from cudnn_convert.checks.verify.network import Cells
+from cudnn_convert.checks.verify.network import Cells, stack_names
 from cudnn_convert.core.arrays import FLOAT64
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import UsageError
@@ -23,8 +23,8 @@ from cudnn_convert.rnn.stack import BufferShape, Shape, Stack
 _LONGEST_CHAIN = 32
 
 
-def chains(stacks: Sequence[Stack], input_size: int) -> Iterator[tuple[int, Cells]]:
-    """Runs of neighbouring stacks that take this input, each with how many stacks it has.
+def chains(stacks: Sequence[Stack], input_size: int) -> Iterator[Cells]:
+    """Runs of neighbouring stacks that take this input.
 
     A file may hold as several stacks what was recorded as one: by layer, or by direction.
     """
@@ -34,13 +34,16 @@ def chains(stacks: Sequence[Stack], input_size: int) -> Iterator[tuple[int, Cell
 
 def named_chains(stacks: Sequence[Stack], input_size: int) -> list[Cells]:
     """The ways to run all these stacks in this order."""
-    found = [cells for count, cells in _chains_from(stacks, input_size) if count == len(stacks)]
+    every = _chains_from(stacks, input_size)
+    found = [cells for cells in every if len(stack_names(cells)) == len(stacks)]
     if not found:
-        sizes = [
-            f"{s.name} takes {s.shape.input_size}, gives {s.shape.output_size}" for s in stacks
-        ]
-        raise UsageError(f"--inputs has {input_size} features a step, but {listed(sizes)}")
+        raise UsageError(wrong_width(stacks, input_size))
     return found
+
+
+def wrong_width(stacks: Sequence[Stack], input_size: int) -> str:
+    sizes = [f"{s.name} takes {s.shape.input_size}, gives {s.shape.output_size}" for s in stacks]
+    return f"--inputs has {input_size} features a step, but {listed(sizes) or 'there is no stack'}"
 
 
 def output_size(cells: Cells) -> int:
@@ -54,9 +57,9 @@ def buffer_shapes(buffer: Buffer, facts: Facts, inputs: int, outputs: int) -> li
     if facts.assume_defaults:
         given = USUAL_PACKING | given
     shapes = list(buffer.candidates)
-    for both in (False, True):
-        known = {"cell": "lstm", "input_size": inputs, "bidirectional": both}
-        known |= {"proj_size": outputs // (1 + both)}
+    for directions in (1, 2):
+        known = {"cell": "lstm", "input_size": inputs, "bidirectional": directions == 2}
+        known |= {"proj_size": outputs // directions}
         if all(given.get(key, value) == value for key, value in known.items()):
             shapes += shapes_that_fit(buffer.tensor.size, given | known)
     fitting = (s for s in shapes if (s.input_size, s.output_size) == (inputs, outputs))
@@ -66,12 +69,12 @@ def buffer_shapes(buffer: Buffer, facts: Facts, inputs: int, outputs: int) -> li
 def shapes_like(buffer: Buffer, facts: Facts, stacks: Sequence[Stack]) -> list[BufferShape]:
     """The candidates that some stacks make up. tanh against ReLU stays open.
 
-    Where the sizes leave several, as a GRU's lone bias does, those with the stacks' values win.
+    Where the sizes leave several, as a GRU with one bias does, those with the stacks' values win.
     """
     found: dict[BufferShape, bool] = {}
     for width in dict.fromkeys(stack.shape.input_size for stack in stacks):
         fitting = functools.cache(functools.partial(buffer_shapes, buffer, facts, width))
-        for _, cells in chains(stacks, width):
+        for cells in chains(stacks, width):
             first = cells[0][0].stack.shape
             sizes = replace(first, num_layers=len(cells), bidirectional=len(cells[0]) == 2)
             for shape in fitting(sizes.output_size):
@@ -106,16 +109,21 @@ def _same_biases(stack: Stack, other: StackCell) -> bool:
     return bool(np.allclose(ours, theirs, rtol=0.01, atol=1e-6))
 
 
-def _chains_from(stacks: Sequence[Stack], width: int) -> Iterator[tuple[int, Cells]]:
+def _chains_from(stacks: Sequence[Stack], width: int) -> Iterator[Cells]:
+    """Those that start with the first stack."""
     if not stacks or stacks[0].shape.input_size != width:
         return
-    first, *others = stacks
-    starts = [(1, rows_of(first))]
-    halves = sorted(stacks[:2], key=lambda stack: stack.go_backwards)
-    lone = first.shape.num_layers == first.shape.directions == 1
-    if others and lone and others[0].shape == first.shape and halves[1].go_backwards:
-        starts += [(2, [cells_of(halves)])] * (not halves[0].go_backwards)
-    for count, cells in starts:
-        yield count, cells
-        for more, rest in _chains_from(stacks[count:], output_size(cells)):
-            yield count + more, [*cells, *rest]
+    starts = [(rows_of(stacks[0]), stacks[1:])]
+    if len(stacks) > 1 and _are_halves(stacks[0], stacks[1]):
+        halves = sorted(stacks[:2], key=lambda stack: stack.go_backwards)
+        starts.append(([cells_of(halves)], stacks[2:]))
+    for cells, later in starts:
+        yield cells
+        for rest in _chains_from(later, output_size(cells)):
+            yield [*cells, *rest]
+
+
+def _are_halves(first: Stack, second: Stack) -> bool:
+    """Whether two stacks can be the directions of one bidirectional layer."""
+    is_same_cell = first.cell_count == 1 and first.shape == second.shape
+    return is_same_cell and first.go_backwards != second.go_backwards

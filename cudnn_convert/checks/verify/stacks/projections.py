@@ -14,7 +14,7 @@ from cudnn_convert.rnn.stack import CellWeights, Stack
 
 
 @dataclass
-class Folded:
+class FoldedStacks:
     """Stacks as the other checkpoint can hold them."""
 
     stacks: list[Stack] = field(default_factory=list)
@@ -24,10 +24,10 @@ class Folded:
     """Its tensors that hold the rest."""
 
 
-def folded_for(stacks: list[Stack], other: Checkpoint) -> Folded:
+def folded_for(stacks: list[Stack], other: Checkpoint) -> FoldedStacks:
     if not FORMATS[other.format].folds_projections:
-        return Folded(stacks)
-    result = Folded()
+        return FoldedStacks(stacks)
+    result = FoldedStacks()
     for stack in stacks:
         if not stack.shape.proj_size:
             result.stacks.append(stack)
@@ -47,11 +47,13 @@ def _projection_kernels(checkpoint: Checkpoint, layer: Sequence[CellWeights]) ->
     """As a kernel for each direction, or as one with both on its diagonal."""
     kernels = [w.projection.load().astype(FLOAT64).T for w in layer if w.projection]
     diagonal = np.block([[k if k is own else 0 * k for k in kernels] for own in kernels])
-    apart = [_holders(checkpoint, kernel) for kernel in kernels]
-    return _holders(checkpoint, diagonal) or [n for names in apart if all(apart) for n in names]
+    apart = [_tensors_equal_to(checkpoint, kernel) for kernel in kernels]
+    return _tensors_equal_to(checkpoint, diagonal) or [
+        n for names in apart if all(apart) for n in names
+    ]
 
 
-def _holders(checkpoint: Checkpoint, expected: Array) -> list[str]:
+def _tensors_equal_to(checkpoint: Checkpoint, expected: Array) -> list[str]:
     return [
         name
         for name, t in checkpoint.tensors.items()

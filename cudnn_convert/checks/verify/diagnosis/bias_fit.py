@@ -5,14 +5,20 @@ The recording must hold far more values than there are biases, so a fit that agr
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
-from cudnn_convert.checks.verify.budget import Budget, seconds_for
-from cudnn_convert.checks.verify.network import Network, Unit, error_of, run_network
-from cudnn_convert.checks.verify.search import Step
-from cudnn_convert.checks.verify.subject import Scope, Subject
+from cudnn_convert.checks.verify.diagnosis.experiment import Experiment
+from cudnn_convert.checks.verify.diagnosis.search import Cause
+from cudnn_convert.checks.verify.diagnosis.time_limit import TimeLimit, seconds_to_run
+from cudnn_convert.checks.verify.network import (
+    LoadedCell,
+    Network,
+    Positions,
+    all_positions,
+    error_of,
+    run_network,
+    with_cells,
+)
 from cudnn_convert.core.arrays import Array
 
 _MOST_BIASES = 2048
@@ -21,51 +27,62 @@ _AT_ONCE = 64
 _NUDGE = 1e-6
 
 
-def fit_biases(subject: Subject, limit: float, budget: Budget) -> tuple[list[Step], Network] | None:
+def fit_biases(
+    experiment: Experiment, limit: float, time_limit: TimeLimit
+) -> tuple[list[Cause], Network] | None:
     """What is wrong with the biases, and the network with right ones, if they are all that is."""
-    network = subject.network
-    if not subject.resembles(run_network(network, subject.x, subject.lengths)[-1]):
+    network = experiment.network
+    if not experiment.resembles(run_network(network, experiment.x, experiment.lengths)[-1]):
         return None
-    scope = tuple((layer, way) for layer, row in enumerate(network) for way in range(len(row)))
-    shifts = _fit(subject, scope, limit, budget)
+    positions = all_positions(network)
+    shifts = _fit(experiment, positions, limit, time_limit)
     if shifts is None:
         return None
     largest = max(np.abs(shift).max() for shift in shifts)
-    wrong = tuple(c for c, s in zip(scope, shifts, strict=True) if np.abs(s).max() > largest / 20)
-    if wrong != scope and (fewer := _fit(subject, wrong, limit, budget)):
-        scope, shifts = wrong, fewer
-    steps = [
-        Step(*_name(network[layer][way], shift, subject.name), ((layer, way),))
-        for (layer, way), shift in zip(scope, shifts, strict=True)
+    wrong = tuple(
+        c for c, s in zip(positions, shifts, strict=True) if np.abs(s).max() > largest / 20
+    )
+    if wrong != positions and (fewer := _fit(experiment, wrong, limit, time_limit)):
+        positions, shifts = wrong, fewer
+    causes = [
+        Cause(*_kind_and_message(network[layer][way], shift, experiment.name), ((layer, way),))
+        for (layer, way), shift in zip(positions, shifts, strict=True)
     ]
-    return steps, _shifted(network, scope, shifts)
+    return causes, _shifted(network, positions, shifts)
 
 
-def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[Array] | None:
+def _fit(
+    experiment: Experiment, positions: Positions, limit: float, time_limit: TimeLimit
+) -> list[Array] | None:
     """Levenberg-Marquardt, with many nudged copies of the batch in one run."""
-    sizes = [_count(subject.network[layer][way]) for layer, way in scope]
-    count, batch, cuts = sum(sizes), subject.x.shape[1], np.cumsum(sizes)[:-1]
-    if count > _MOST_BIASES or np.count_nonzero(subject.expected) < 1.5 * count + 16:
+    sizes = [_bias_count(experiment.network[layer][way]) for layer, way in positions]
+    count, batch, cuts = sum(sizes), experiment.x.shape[1], np.cumsum(sizes)[:-1]
+    if count > _MOST_BIASES or np.count_nonzero(experiment.expected) < 1.5 * count + 16:
         return None
     # A sample of the recorded values determines the biases too, and needs far less memory.
-    sample = np.random.default_rng(0).permutation(np.flatnonzero(subject.expected))
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(experiment.expected))
     sample = sample[: max(3 * count, 4096)]
 
     def outputs(shifts: Array) -> Array:
         copies = len(shifts)
-        by_unit = np.split(shifts.repeat(batch, axis=0), cuts, axis=1)
-        network, x = _shifted(subject.network, scope, by_unit), np.tile(subject.x, (1, copies, 1))
-        lengths = None if subject.lengths is None else np.tile(subject.lengths, copies)
-        budget.charge((unit for row in subject.network for unit in row), x)
+        by_cell = np.split(shifts.repeat(batch, axis=0), cuts, axis=1)
+        network, x = (
+            _shifted(experiment.network, positions, by_cell),
+            np.tile(experiment.x, (1, copies, 1)),
+        )
+        lengths = None if experiment.lengths is None else np.tile(experiment.lengths, copies)
+        time_limit.count_run(experiment.cells, x)
         y = run_network(network, x, lengths)[-1]
-        return np.stack([subject.view(part).ravel()[sample] for part in np.split(y, copies, 1)])
+        return np.stack([experiment.view(part).ravel()[sample] for part in np.split(y, copies, 1)])
 
-    expected, shift, damping = subject.expected.ravel()[sample], np.zeros(count), 1e-2
+    expected, shift, damping = experiment.expected.ravel()[sample], np.zeros(count), 1e-2
     found = outputs(shift[None])[0]
     enough = min(limit, error_of(found, expected) / 50)
-    one_round = count / _AT_ONCE * seconds_for(subject.units, np.tile(subject.x, (1, _AT_ONCE, 1)))
+    one_round = (
+        count / _AT_ONCE * seconds_to_run(experiment.cells, np.tile(experiment.x, (1, _AT_ONCE, 1)))
+    )
     for _ in range(_ROUNDS):
-        if budget.left < one_round or not np.isfinite(found).all():
+        if time_limit.seconds_left < one_round or not np.isfinite(found).all():
             return None
         nudged = np.array_split(shift + _NUDGE * np.eye(count), -(-count // _AT_ONCE))
         slopes = (np.concatenate([outputs(part) for part in nudged]) - found) / _NUDGE
@@ -83,31 +100,31 @@ def _fit(subject: Subject, scope: Scope, limit: float, budget: Budget) -> list[A
     return np.split(shift, cuts) if error_of(found, expected) <= enough else None
 
 
-def _count(unit: Unit) -> int:
+def _bias_count(cell: LoadedCell) -> int:
     """The sum of the two biases for each gate, then a GRU candidate's recurrent bias."""
-    rows = len(unit.arrays["w"])
-    return rows + rows // 3 * (unit.cell == "gru" and not unit.variant.reset_before)
+    rows = len(cell.arrays["w"])
+    return rows + rows // 3 if cell.keeps_biases_apart else rows
 
 
-def _shifted(network: Network, scope: Scope, shifts: list[Array]) -> Network:
-    rows = [list(row) for row in network]
-    for (layer, way), shift in zip(scope, shifts, strict=True):
-        unit = rows[layer][way]
-        first, candidate = np.split(shift, [len(unit.arrays["w"])], axis=-1)
+def _shifted(network: Network, positions: Positions, shifts: list[Array]) -> Network:
+    cells = {}
+    for (layer, way), shift in zip(positions, shifts, strict=True):
+        cell = network[layer][way]
+        first, candidate = np.split(shift, [len(cell.arrays["w"])], axis=-1)
         second = np.zeros_like(first)
         second[..., first.shape[-1] - candidate.shape[-1] :] = candidate
-        biases = {"bw": unit.arrays["bw"] + first, "br": unit.arrays["br"] + second}
-        rows[layer][way] = replace(unit, arrays={**unit.arrays, **biases})
-    return tuple(map(tuple, rows))
+        bw, br = cell.arrays["bw"] + first, cell.arrays["br"] + second
+        cells[layer, way] = cell.changed(bw=bw, br=br)
+    return with_cells(network, cells)
 
 
-def _name(unit: Unit, shift: Array, side: str) -> tuple[str, str]:
-    bw, br = unit.arrays["bw"], unit.arrays["br"]
+def _kind_and_message(cell: LoadedCell, shift: Array, side: str) -> tuple[str, str]:
+    bw, br = cell.arrays["bw"], cell.arrays["br"]
 
     def small(values: Array) -> bool:
         return bool(np.abs(values).max() < np.abs(shift).max() / 20)
 
-    if unit.cell == "lstm":
+    if cell.kind == "lstm":
         i, f, g, o = np.split(shift, 4)
         if small(np.concatenate([i, f - (value := float(np.median(f))), g, o])):
             verb = "missing from" if value > 0 else "added in"

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.checks.verify.weights import Weight, by_layer, same_values
+from cudnn_convert.checks.verify.weights.values import NamedWeight, by_layer, same_values
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, epsilon, is_float
 from cudnn_convert.core.tensor import Tensor
 
@@ -17,13 +17,13 @@ _EPSILONS = (1e-5, 1e-3, 2e-5, 1e-4, 1e-6)
 
 
 def with_norms_folded(
-    weights: Sequence[Weight], free: Sequence[Weight], others: Sequence[Weight]
-) -> list[Weight]:
+    weights: Sequence[NamedWeight], free: Sequence[NamedWeight], others: Sequence[NamedWeight]
+) -> list[NamedWeight]:
     """With each pair of `free` layers folded whose product is one of the other side's weights."""
     layers = by_layer(w for w in free if w.in_torch_shape and is_float(w.tensor.dtype))
     norms = [layer for layer in layers.values() if {"running_mean", "running_var"} <= layer.keys()]
     products = [layer for layer in layers.values() if "weight" in layer and layer not in norms]
-    replaced: dict[Weight, list[Weight]] = {}
+    replaced: dict[NamedWeight, list[NamedWeight]] = {}
     for norm, product in itertools.product(norms, products):
         weight = product["weight"]
         partners = [other for other in others if other.tensor.shape == weight.tensor.shape]
@@ -37,14 +37,16 @@ def with_norms_folded(
     return [new for weight in weights for new in replaced.get(weight, [weight])]
 
 
-def _foldings(product: Mapping[str, Weight], norm: Mapping[str, Weight]) -> Iterator[list[Weight]]:
+def _foldings(
+    product: Mapping[str, NamedWeight], norm: Mapping[str, NamedWeight]
+) -> Iterator[list[NamedWeight]]:
     """The weight and the bias, for each usual epsilon."""
     weight = product["weight"]
     vectors = [*norm.values(), *(w for w in product.values() if w is not weight)]
     if weight.tensor.ndim < 2 or any(v.tensor.shape != weight.tensor.shape[:1] for v in vectors):
         return
 
-    def values(layer: Mapping[str, Weight], role: str, default: float = 0.0) -> Array:
+    def values(layer: Mapping[str, NamedWeight], role: str, default: float = 0.0) -> Array:
         return layer[role].tensor.load().astype(FLOAT64) if role in layer else np.array(default)
 
     centred, offset = values(product, "bias") - values(norm, "running_mean"), values(norm, "bias")

@@ -1,4 +1,4 @@
-"""A file read with other values for its open facts, to see whether a verdict depends on them."""
+"""Reads a file with other values for its open facts, to see whether a result depends on them."""
 
 from __future__ import annotations
 
@@ -15,56 +15,48 @@ from cudnn_convert.checks.verify.request import Side
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.rnn.compare import StackCell
 
-_MOST_READINGS = 48
-
 
 def facts_of_stacks(checkpoint: Checkpoint, names: Collection[str]) -> list[OpenFact]:
     """Those that are open for these stacks or the whole file. Other layers are not run."""
     return [fact for fact in checkpoint.facts.open if not fact.where or fact.where in names]
 
 
-def stack_names(cells: Cells) -> list[str]:
-    return list(dict.fromkeys(cell.stack.name for row in cells for cell in row))
+def other_values(facts: Sequence[OpenFact], most: int = 48) -> list[tuple[Setting, ...]]:
+    """Ways to depart from the placeholders, likeliest first. Each costs a read of the file.
 
-
-def other_values(facts: Sequence[OpenFact]) -> Iterator[list[Setting]]:
-    """Departures from the placeholders, the fewest first.
-
-    A key changes in all its places at once or in one alone, since all combinations are too many.
+    The layers of a model are usually alike, and most of their values are the defaults.
     """
     by_key: dict[str, list[OpenFact]] = {}
     for fact in facts:
         by_key.setdefault(fact.key, []).append(fact)
-    everywhere = [
+    in_all_layers = [
         [[fact.setting(value) for fact in group] for value in group[0].choices[1:]]
         for group in by_key.values()
     ]
+    in_one_layer = [[[fact.setting(value)] for value in fact.choices[1:]] for fact in facts]
+    ways = itertools.chain(
+        _combinations(in_all_layers, [1]),
+        _combinations([changes[:2] for changes in in_one_layer], [1]),
+        _combinations(in_all_layers, range(2, len(by_key) + 1)),
+        _combinations(in_one_layer, range(1, len(facts) + 1)),
+    )
+    found: dict[frozenset[Setting], tuple[Setting, ...]] = {}
+    for settings in ways:
+        found.setdefault(frozenset(settings), settings)
+        if len(found) == most:
+            break
+    return list(found.values())
 
-    def departures(count: int) -> Iterator[list[Setting]]:
-        for keys in itertools.combinations(everywhere, count):
-            for values in itertools.product(*keys):
-                yield [setting for settings in values for setting in settings]
 
-    several = (fact for group in by_key.values() if len(group) > 1 for fact in group)
-    alone = ([fact.setting(value)] for fact in several for value in fact.choices[1:3])
-    every = itertools.chain(departures(1), alone, departures(2), departures(3))
-    return itertools.islice(every, _MOST_READINGS)
-
-
-def read_with(side: Side, settings: Sequence[Setting]) -> Checkpoint | None:
-    """None if the file cannot have these values."""
+def read_again(side: Side, cells: Cells, settings: Iterable[Setting]) -> Cells | None:
+    """These cells with further settings; None if the file rules those out, or loses the cells."""
     try:
-        return side.also_given(settings).load()
+        stacks = {stack.name: stack for stack in side.also_given(settings).load().stacks}
     except (Refused, UsageError):
         return None
-
-
-def same_cells(cells: Cells, checkpoint: Checkpoint | None) -> Cells | None:
-    """These cells in another reading of their file, if it still has them."""
-    stacks = {stack.name: stack for stack in checkpoint.stacks} if checkpoint else {}
-    for cell in (cell for row in cells for cell in row):
-        other = stacks.get(cell.stack.name)
-        if not other or replace(other.shape, cell=cell.stack.cell) != cell.stack.shape:
+    for old in {cell.stack for layer in cells for cell in layer}:
+        new = stacks.get(old.name)
+        if not new or replace(new.shape, cell=old.cell) != old.shape:
             return None
     return [[StackCell(stacks[c.stack.name], c.layer, c.direction) for c in row] for row in cells]
 
@@ -87,3 +79,13 @@ def open_lines(
         *describe_open(facts),
         f"Correct each value, and add: {flags(settings, side)}",
     ]
+
+
+def _combinations(
+    options: Sequence[Sequence[Sequence[Setting]]], counts: Iterable[int]
+) -> Iterator[tuple[Setting, ...]]:
+    """Every way to take one change each from so many of the options."""
+    for count in counts:
+        for taken in itertools.combinations(options, count):
+            for changes in itertools.product(*taken):
+                yield tuple(itertools.chain(*changes))

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.checks.verify.faults.fault import Fault, by_gate, on_parts, total_bias
-from cudnn_convert.checks.verify.network import Unit
+from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import Mistake, by_gate, on_parts
+from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, chunks, dtype_named, epsilon
 
 _NARROW = ("bfloat16", "float16", "float32")
 
 
-def rounding_faults() -> Iterator[Fault]:
+def rounding_mistakes() -> Iterator[Mistake]:
     def int8(array: Array) -> Array:
         step = float(np.abs(array).max()) / 127 or 1.0
         rounded: Array = np.round(_wide(array) / step) * step
@@ -29,13 +29,13 @@ def rounding_faults() -> Iterator[Fault]:
     }
     for (name, way), parts in itertools.product(ways.items(), (("w", "r", "bw", "br"), ("w", "r"))):
         text = f"precision loss: the weights of {{bad}} were rounded to {name}"
-        yield Fault("precision", text, on_parts(parts, way, "projection"), rare=True)
+        yield Mistake("precision", text, on_parts(parts, way, "projection"), rare=True)
 
 
-def roundings_to(other: Unit) -> Iterator[Fault]:
+def roundings_to(other: LoadedCell) -> Iterator[Mistake]:
     for dtype in _NARROW:
         text = f"precision loss: the weights of {{bad}} were rounded to {dtype}"
-        yield Fault("precision", text, functools.partial(_as_rounded, other, dtype))
+        yield Mistake("precision", text, functools.partial(_as_rounded, other, dtype))
 
 
 def _wide(array: Array) -> Array:
@@ -50,31 +50,29 @@ def _decimals(count: int, array: Array) -> Array:
     return _wide(array).round(count)
 
 
-def _as_rounded(other: Unit, dtype: str, unit: Unit) -> Unit | None:
+def _as_rounded(other: LoadedCell, dtype: str, cell: LoadedCell) -> LoadedCell | None:
     """The other's weights, if they are these in a narrower type, however its biases were split."""
 
     def near(exact: Array, coarse: Array, size: Array) -> bool:
         return bool((np.abs(exact - coarse) <= epsilon(dtype_named(dtype)) * (size + 1e-3)).all())
 
-    matrices = [part for part in unit.arrays if part not in ("bw", "br")]
+    matrices = [part for part in cell.arrays if part not in ("bw", "br")]
     coarse, exact = (
         all(np.array_equal(_rounded(dtype, c), c) for p in matrices for c in chunks(side.arrays[p]))
-        for side in (other, unit)
+        for side in (other, cell)
     )
     if exact or not coarse:
         return None
     pairs = (
         (mine.astype(FLOAT64), theirs.astype(FLOAT64))
         for part in matrices
-        for mine, theirs in zip(chunks(unit.arrays[part]), chunks(other.arrays[part]), strict=True)
+        for mine, theirs in zip(chunks(cell.arrays[part]), chunks(other.arrays[part]), strict=True)
     )
-    size = np.abs([side.arrays[part] for side in (unit, other) for part in ("bw", "br")]).sum(0)
-    apart = by_gate(size, (0, 0, 1)) * (unit.cell == "gru" and not unit.variant.reset_before)
-    same = (
-        all(near(mine, theirs, np.abs(mine)) for mine, theirs in pairs)
-        and near(total_bias(unit), total_bias(other), size)
-        and (
-            unit.cell != "gru" or near(unit.arrays["br"] * apart, other.arrays["br"] * apart, size)
-        )
-    )
-    return replace(unit, arrays=other.arrays) if same else None
+    size = np.abs([side.arrays[part] for side in (cell, other) for part in ("bw", "br")]).sum(0)
+    if not all(near(mine, theirs, np.abs(mine)) for mine, theirs in pairs):
+        return None
+    same = near(cell.total_bias, other.total_bias, size)
+    if cell.keeps_biases_apart:
+        candidate = by_gate(size, (0, 0, 1))
+        same &= near(cell.arrays["br"] * candidate, other.arrays["br"] * candidate, size)
+    return replace(cell, arrays=other.arrays) if same else None

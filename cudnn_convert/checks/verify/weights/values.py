@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checks.verify.pairing import fingerprint
-from cudnn_convert.checks.verify.swaps import spelling
+from cudnn_convert.checks.verify.fingerprints import fingerprint
+from cudnn_convert.checks.verify.flatten_order import FlattenOrder, flatten_order
+from cudnn_convert.checks.verify.swapped_layers import LayerSlot, spelling
 from cudnn_convert.core.arrays import FLOAT64, Array, chunks, epsilon, is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks import FORMATS
@@ -34,7 +35,7 @@ _MOST_AXES = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class NamedWeight:
     name: str
     tensor: Tensor
     layer: str
@@ -44,7 +45,9 @@ class Weight:
     in_torch_shape: bool = False
     """Whether the order of its axes is known to be torch.nn's."""
     module: str = ""
-    """The kind of its layer, where the file states it: "nn.Linear"."""
+    """The kind of its layer, where the file states it: "Linear"."""
+    position: int | None = None
+    """Of its layer in the flow of data, where a graph gives that."""
     slack: float = 0.0
     """By how much values that were computed here may be off."""
 
@@ -52,6 +55,10 @@ class Weight:
     def key(self) -> tuple[str, str]:
         """Equal for names that correspond, as `dense/kernel` and `dense.weight` do."""
         return self.layer, self.role
+
+    @property
+    def slot(self) -> LayerSlot:
+        return LayerSlot(self.layer, self.name, self.position)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -69,15 +76,16 @@ class Weight:
         return all((chunk == values.flat[0]).all() for chunk in chunks(values))
 
 
-def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[Weight]:
+def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[NamedWeight]:
     """Known layers in torch.nn's shapes, then the other tensors as they are stored."""
     weights, adapted = [], set(left_out)
-    for layer in checkpoint.layers:
+    for index, layer in enumerate(checkpoint.layers):
         if not any(source in left_out for source in layer.sources):
             adapted.update(layer.sources)
-            module = type(layer).__name__
+            name, module = spelling(layer.name), type(layer).__name__
+            position = index if checkpoint.has_graph else None
             weights += [
-                Weight(f"{layer.name}.{role}", tensor, spelling(layer.name), role, True, module)
+                NamedWeight(f"{layer.name}.{role}", tensor, name, role, True, module, position)
                 for role, tensor in layer.state.items()
             ]
     has_torch_names = FORMATS[checkpoint.format].is_state_dict
@@ -87,22 +95,22 @@ def weights_of(checkpoint: Checkpoint, left_out: Collection[str] = ()) -> list[W
         if match := _LAYER_AND_ROLE.fullmatch(name):
             known = has_torch_names and name.rpartition(".")[2] in _TORCH_ROLES
             role = _ROLES.get(match[2].lower(), "")
-            weights.append(Weight(name, tensor, spelling(match[1] or ""), role, known))
+            weights.append(NamedWeight(name, tensor, spelling(match[1] or ""), role, known))
         else:
-            weights.append(Weight(name, tensor, spelling(name)))
+            weights.append(NamedWeight(name, tensor, spelling(name)))
     return weights
 
 
-def by_layer(weights: Iterable[Weight]) -> dict[str, dict[str, Weight]]:
+def by_layer(weights: Iterable[NamedWeight]) -> dict[str, dict[str, NamedWeight]]:
     """Those that have a role, by layer and then role."""
-    layers: dict[str, dict[str, Weight]] = defaultdict(dict)
+    layers: dict[str, dict[str, NamedWeight]] = defaultdict(dict)
     for weight in weights:
         if weight.role:
             layers[weight.layer][weight.role] = weight
     return layers
 
 
-def same_values(a: Weight, b: Weight, tolerance: float | None) -> bool:
+def same_values(a: NamedWeight, b: NamedWeight, tolerance: float | None) -> bool:
     """Axes may be in another order only where the order of one side is unknown."""
     is_fixed = (a.in_torch_shape and b.in_torch_shape) or a.name == b.name
     # A product with one-hot vectors is an embedding, whose table is the other way round.
@@ -111,7 +119,7 @@ def same_values(a: Weight, b: Weight, tolerance: float | None) -> bool:
     return _equal_in_some_order(a.tensor, b.tensor, limit, is_fixed)
 
 
-def how_they_differ(a: Weight, b: Weight, tolerance: float | None) -> str:
+def how_they_differ(a: NamedWeight, b: NamedWeight, tolerance: float | None) -> str:
     shapes = f"the shapes are {a.tensor.shape} and {b.tensor.shape}"
     if a.tensor.size != b.tensor.size:
         return shapes
@@ -123,12 +131,30 @@ def how_they_differ(a: Weight, b: Weight, tolerance: float | None) -> str:
     for side, values, other in (("B", second, first), ("A", first, second)):
         if not _is_finite(values) and _is_finite(other):
             return f"{side} holds values that are NaN or infinite"
+    if order := reordered_for_flatten(a, b):
+        return (
+            f"B has {order}. That is right if the port's Flatten uses that order, which only a "
+            "recording of the whole model can show; --stack NAME leaves this weight out"
+        )
     if _equal(np.sort(first, axis=None), np.sort(second, axis=None), tolerance):
         return "the same values are in another order. Fix: look for a reshape that should transpose"
     if first.squeeze().shape != second.squeeze().shape:
         return "the values differ" if a.sizes == b.sizes else shapes
     gaps = (np.abs(one - other).max() for one, other in _wide_chunks(first, second))
     return f"the values differ by up to {max(gaps):.2g}"
+
+
+def reordered_for_flatten(a: NamedWeight, b: NamedWeight) -> FlattenOrder | None:
+    """A matrix whose purpose the file does not state may have its inputs on either axis."""
+    for first, second in itertools.product(_as_linear(a), _as_linear(b)):
+        if order := flatten_order(first, second):
+            return order
+    return None
+
+
+def _as_linear(weight: NamedWeight) -> list[Array]:
+    matrix = weight.tensor.load()
+    return [matrix] if weight.in_torch_shape else [matrix, matrix.T]
 
 
 def _squeezed(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A fault, as a change that plants it and, if one exists, its undoing."""
+"""A mistake in a port, as the change that makes it and, if there is one, the change back."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cudnn_convert.checks.verify.network import Row, Unit
+from cudnn_convert.checks.verify.network import LoadedCell, LoadedLayer
 from cudnn_convert.core.arrays import Array
 
-Change: TypeAlias = Callable[[Unit], Unit | None]
-"""Gives None for a unit that it does not apply to."""
+Change: TypeAlias = Callable[[LoadedCell], LoadedCell | None]
+"""Gives None for a cell that it does not apply to."""
 
 
 FIXES = {
+    "flatten_order": "put the columns back, unless the port's Flatten or Reshape has that order "
+    "too, which only a recording of the whole model can show",
     "gate_order": "move the gates' blocks of rows into the expected order",
     "reshaped": "transpose the source's matrix where the port reshapes it",
     "matrices_swapped": "the input matrix goes into weight_ih, the recurrent one into weight_hh",
@@ -38,53 +40,50 @@ FIXES = {
     "padding": "pack or mask the sequences in the recorded model, or leave out --lengths",
     "merge": "merge the two halves of the output in the same way after the stack",
 }
-"""The usual fix for each kind of fault."""
+"""The usual fix for each kind of mistake."""
 
 
 @dataclass(frozen=True)
-class Fault:
+class Mistake:
     kind: str
     text: str
-    """With {bad} for the side that has the fault and {good} for the other."""
-    plant: Change | None
+    """With {bad} for the side that has the mistake and {good} for the other."""
+    make: Change | None
     undo: Change | None = None
-    mutual: bool = False
-    """Whether its undoing is a fault of the list too, so that either side could be blamed."""
-    hides: str = ""
-    """A kind of fault that often comes with this one, and keeps its undoing from helping."""
+    symmetric: bool = False
+    """Whether the change back is a listed mistake too, so that either side could be blamed."""
+    often_with: str = ""
+    """A kind of mistake that often comes with this one, and hides the effect of undoing it."""
     rare: bool = False
-    """Tried only after the common faults have been tried everywhere."""
+    """Tried only after the common mistakes have been tried everywhere."""
     fix: str = ""
-    """Like `text`; empty for the one that `FIXES` has for its kind."""
+    """Empty for the one that `FIXES` has for its kind."""
     moves_matrices: bool = False
     """Then it is not worth trying once they are the same on both sides."""
 
 
 @dataclass(frozen=True)
-class RowFault:
-    """A fault in how the two directions of a layer are put together."""
+class LayerMistake:
+    """A mistake in how the two directions of a layer are put together."""
 
-    kind: str
     text: str
-    change: Callable[[Row], Row]
+    change: Callable[[LoadedLayer], LoadedLayer]
     """It undoes itself."""
     fix: str
 
 
 def on_parts(parts: tuple[str, ...], function: Callable[[Array], Array], *optional: str) -> Change:
-    def change(unit: Unit) -> Unit | None:
-        if not unit.arrays.keys() >= set(parts):
+    """Applies a function to these arrays of a cell, and to the optional ones that it has."""
+
+    def change(cell: LoadedCell) -> LoadedCell | None:
+        if not cell.arrays.keys() >= set(parts):
             return None
-        present = [part for part in (*parts, *optional) if part in unit.arrays]
-        return unit.changed(**{part: function(unit.arrays[part]) for part in present})
+        present = [part for part in (*parts, *optional) if part in cell.arrays]
+        return cell.changed(**{part: function(cell.arrays[part]) for part in present})
 
     return change
 
 
 def by_gate(array: Array, values: tuple[float, ...]) -> Array:
+    """A vector for the rows of the array, with one value for each gate."""
     return np.repeat(values, len(array) // len(values)).astype(array.dtype)
-
-
-def total_bias(unit: Unit) -> Array:
-    total: Array = unit.arrays["bw"] + unit.arrays["br"]
-    return total

@@ -9,24 +9,22 @@ from cudnn_convert.checkpoint.buffers import shape_facts
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import OpenFact
 from cudnn_convert.checkpoint.settings import Setting
-from cudnn_convert.checks.verify.network import Cells
-from cudnn_convert.checks.verify.pairing import Match, has_related_weights
-from cudnn_convert.checks.verify.readings import (
+from cudnn_convert.checks.verify.network import Cells, stack_names
+from cudnn_convert.checks.verify.open_facts import (
     facts_of_stacks,
     open_lines,
     other_values,
-    read_with,
-    same_cells,
-    stack_names,
+    read_again,
 )
 from cudnn_convert.checks.verify.request import Side
+from cudnn_convert.checks.verify.stacks.pairing import Match, has_related_weights
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.rnn.stack import Stack
 
 
 @dataclass
-class OpenSide:
+class SideFacts:
     """One side, and the open facts of it that matter."""
 
     name: str
@@ -41,26 +39,21 @@ class OpenSide:
         return open_lines(list(self.needed), label, self.name, self.agreeing)
 
 
-def note_needed_facts(a: OpenSide, b: OpenSide, match: Match, agrees: bool) -> None:
+def note_needed_facts(a: SideFacts, b: SideFacts, match: Match, agrees: bool) -> None:
     """Records the open facts of these stacks, except the harmless ones."""
-    pairs = {
-        (first.stack, second.stack): None
-        for rows in zip(match.a, match.b, strict=True)
-        for first, second in zip(*rows, strict=False)
-    }
-    for first, second in pairs:
+    for first, second in match.stack_pairs():
         for own, stack, other, partner in ((a, first, b, second), (b, second, a, first)):
             for fact in facts_of_stacks(own.checkpoint, [stack.name]):
                 if not (agrees and _is_harmless(fact, stack, other.checkpoint, partner)):
                     own.needed[fact] = None
 
 
-def can_agree(a: OpenSide, b: OpenSide, match: Match, agrees: Callable[[Match], bool]) -> bool:
+def can_agree(a: SideFacts, b: SideFacts, match: Match, agrees: Callable[[Match], bool]) -> bool:
     """Whether other values of one side's open facts end a mismatch. They are recorded."""
     if not has_related_weights(match):
         return False
     for own, cells in ((a, match.a), (b, match.b)):
-        for settings, reread in _other_readings(own, cells):
+        for settings, reread in _with_other_values(own, cells):
             try:
                 found = agrees(replace(match, a=reread) if own is a else replace(match, b=reread))
             except Refused:  # a value that the forward pass does not know
@@ -71,7 +64,7 @@ def can_agree(a: OpenSide, b: OpenSide, match: Match, agrees: Callable[[Match], 
     return False
 
 
-def refuse_undecided(sides: Sequence[OpenSide]) -> None:
+def refuse_needed_facts(sides: Sequence[SideFacts]) -> None:
     if lines := [line for side in sides for line in side.lines()]:
         head = "whether they agree depends on open facts; they do with the values below"
         if all(fact.has_default for side in sides for fact in side.needed):
@@ -79,7 +72,7 @@ def refuse_undecided(sides: Sequence[OpenSide]) -> None:
         raise Refused("\n".join([head, *lines]))
 
 
-def _other_readings(own: OpenSide, cells: Cells) -> Iterator[tuple[list[Setting], Cells]]:
+def _with_other_values(own: SideFacts, cells: Cells) -> Iterator[tuple[Sequence[Setting], Cells]]:
     buffers = {buffer.name for buffer in own.checkpoint.buffers}
     side = own.side.also_given(
         Setting(stack.name, key, value)
@@ -88,7 +81,7 @@ def _other_readings(own: OpenSide, cells: Cells) -> Iterator[tuple[list[Setting]
         for key, value in shape_facts(stack.buffer_shape).items()
     )
     for settings in other_values(facts_of_stacks(own.checkpoint, stack_names(cells))):
-        if reread := same_cells(cells, read_with(side, settings)):
+        if reread := read_again(side, cells, settings):
             yield settings, reread
 
 

@@ -42,7 +42,7 @@ class Recording:
         can_be_bidirectional = self.states is not None and len(self.states) % 2 == 0
         return sizes | {2 * self.y.shape[-1]} if can_be_bidirectional else sizes
 
-    def readings(self, directions: Sequence[int]) -> list[Recording]:
+    def interpretations(self, directions: Sequence[int]) -> list[Recording]:
         """What the output can be, for layers that have these numbers of directions."""
         plain = replace(self, states=None)
         if self.y.ndim == 3:
@@ -98,12 +98,7 @@ def load_recording(
         raise UsageError("--inputs, --expect and --lengths disagree on the sequences' lengths")
     ends = known[0] if known else None
     if ends is not None:
-        shortest, steps = int(y.ndim == 2), min(len(x), len(y) if y.ndim == 3 else len(x))
-        if ends.shape != x.shape[1:2] or ends.min() < shortest or not 0 < ends.max() <= steps:
-            raise UsageError(
-                f"--lengths must hold {x.shape[1]} lengths of up to {steps} steps for inputs of "
-                f"(time, batch, features) = {x.shape}{_layout_hint(batch_first)}"
-            )
+        _check_lengths(ends, x, y, batch_first)
         if x_lengths is not None or y_lengths is not None:
             x, y = x[: ends.max()], y[: ends.max()] if y.ndim == 3 else y
     if y.shape[:-1] != (x.shape[:2] if y.ndim == 3 else x.shape[1:2]):
@@ -190,6 +185,17 @@ def _lengths(source: Path | Sequence[int] | None) -> Array | None:
     if not (np.abs(values) < 2**62).all() or (values != np.floor(values)).any():
         raise UsageError("--lengths must hold whole numbers")
     return values.astype(np.int64)
+
+
+def _check_lengths(lengths: Array, x: Array, y: Array, batch_first: bool) -> None:
+    # A row without any step has no final output.
+    shortest, longest = (0, min(len(x), len(y))) if y.ndim == 3 else (1, len(x))
+    fits_batch = lengths.shape == x.shape[1:2]
+    if not (fits_batch and lengths.min() >= shortest and 0 < lengths.max() <= longest):
+        raise UsageError(
+            f"--lengths must hold {x.shape[1]} lengths of up to {longest} steps for inputs of "
+            f"(time, batch, features) = {x.shape}{_layout_hint(batch_first)}"
+        )
 
 
 def _masked(array: Array, lengths: Array | None) -> Array:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudnn_convert.checks.verify.faults.fault import Fault, by_gate, on_parts
-from cudnn_convert.checks.verify.network import Unit
+from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import Mistake, by_gate, on_parts
+from cudnn_convert.checks.verify.flatten_order import flatten_order
+from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.core.arrays import Array, copy_into
 
 _MATRICES = {"w": "input matrix", "r": "recurrent matrix", "projection": "projection"}
@@ -21,13 +22,13 @@ _USUAL_ORDERS = {"ifgo": ("igfo", "ifog", "iofg", "igof"), "rzn": ("zrn",)}
 """TensorFlow's and CNTK's, Torch7's and SINGA's, ONNX's and its inverse; Keras's and ONNX's GRU."""
 
 
-def gate_order_faults(gates: str) -> Iterator[Fault]:
+def gate_order_mistakes(gates: str) -> Iterator[Mistake]:
     if len(gates) == 1:
         return
     usual = _USUAL_ORDERS[gates]
     every = dict.fromkeys([*usual, *map("".join, itertools.permutations(gates))])
     names = dict(zip(gates, _GATE_NAMES[gates], strict=True))
-    for orders, parts, scope in (
+    for orders, parts, where in (
         (every, ("w", "r", "bw", "br"), ""),
         (usual, ("w", "r"), " in its matrices"),
         (usual, ("bw", "br"), " in its biases"),
@@ -37,79 +38,84 @@ def gate_order_faults(gates: str) -> Iterator[Fault]:
         for order in filter(gates.__ne__, orders):
             text = (
                 f"the gates are in another order: {{bad}} has {', '.join(order)} "
-                f"({', '.join(names[gate] for gate in order)}){scope} where {', '.join(gates)} "
+                f"({', '.join(names[gate] for gate in order)}){where} where {', '.join(gates)} "
                 "is expected"
             )
             blocks = [order.index(gate) for gate in gates]
             fix = f"split the rows into {len(gates)} blocks, and take them in the order {blocks}"
-            plant = on_parts(parts, functools.partial(_reorder, gates, order))
+            make = on_parts(parts, functools.partial(_reorder, gates, order))
             undo = on_parts(parts, functools.partial(_reorder, order, gates))
-            hides = "reshaped" * (order in usual and not scope)
-            yield Fault(
+            is_common = order in usual and not where
+            yield Mistake(
                 "gate_order",
                 text,
-                plant,
+                make,
                 undo,
-                mutual=True,
-                hides=hides,
-                rare=not hides,
+                symmetric=True,
+                often_with="reshaped" if is_common else "",
+                rare=not is_common,
                 fix=fix,
-                moves_matrices="bw" not in parts or not scope,
+                moves_matrices="bw" not in parts or not where,
             )
     if gates == "ifgo":
         # TensorFlow's forget gate is the third.
         text = "a forget bias of 1 is added to the candidate in {bad}, not to the forget gate"
-        plant, undo = (
-            on_parts(("bw",), functools.partial(lambda s, b: b + by_gate(b, (0, -s, s, 0)), sign))
-            for sign in (1, -1)
-        )
-        yield Fault("forget_bias", text, plant, undo)
+        make = on_parts(("bw",), lambda bias: bias + by_gate(bias, (0, -1, 1, 0)))
+        undo = on_parts(("bw",), lambda bias: bias - by_gate(bias, (0, -1, 1, 0)))
+        yield Mistake("forget_bias", text, make, undo)
 
 
-def swapped_matrices() -> Fault:
+def swapped_matrices() -> Mistake:
     """Matrices of different widths are swapped by cutting a joined kernel at the wrong end."""
 
-    def cut_anew(forward: bool, unit: Unit) -> Unit:
-        w, r = unit.arrays["w"], unit.arrays["r"]
+    def cut_anew(forward: bool, cell: LoadedCell) -> LoadedCell:
+        w, r = cell.arrays["w"], cell.arrays["r"]
         if w.shape == r.shape:
-            return unit.changed(w=r, r=w)
+            return cell.changed(w=r, r=w)
         if forward:
             r, w = np.hsplit(np.hstack([w, r]), [r.shape[1]])
         else:
             w, r = np.hsplit(np.hstack([r, w]), [w.shape[1]])
-        return unit.changed(w=w, r=r)
+        return cell.changed(w=w, r=r)
 
     text = "weight_ih and weight_hh are swapped in {bad}"
-    plant, undo = (functools.partial(cut_anew, forward) for forward in (True, False))
-    return Fault("matrices_swapped", text, plant, undo, moves_matrices=True)
+    make, undo = (functools.partial(cut_anew, forward) for forward in (True, False))
+    return Mistake("matrices_swapped", text, make, undo, moves_matrices=True)
 
 
-def reshape_faults(gates: str) -> Iterator[Fault]:
+def reshape_mistakes(gates: str) -> Iterator[Mistake]:
     """A whole matrix may be reshaped while its gates are still in another framework's order."""
     ways = [(gates, 1), *((order, 1) for order in _USUAL_ORDERS.get(gates, ()))]
-    ways += [(gates, len(gates))] * (len(gates) > 1)
+    if len(gates) > 1:
+        ways.append((gates, len(gates)))
     groups = (("w", "r"), ("w",), ("r",), ("projection",), ("w", "r", "projection"))
     for (order, blocks), parts, outward in itertools.product(ways, groups, (True, False)):
         if "projection" in parts and (order, blocks) != ("ifgo", 1):
             continue
         which = " and ".join(_MATRICES[part] for part in parts)
         text = f"a matrix is reshaped instead of transposed: the {which} of {{bad}}"
-        plant, undo = (
+        make, undo = (
             on_parts(parts, functools.partial(_reshaped, gates, order, blocks, way))
             for way in (outward, not outward)
         )
-        text += ", gate by gate" * (blocks > 1)
-        hides = "gate_order" * (order == gates and parts in groups[:2])
-        yield Fault(
+        is_common = order == gates and parts in groups[:2]
+        yield Mistake(
             "reshaped",
-            text,
-            plant,
+            f"{text}, gate by gate" if blocks > 1 else text,
+            make,
             undo,
-            mutual=True,
-            hides=hides,
+            symmetric=True,
+            often_with="gate_order" if is_common else "",
             rare=order != gates,
             moves_matrices=parts != ("projection",),
         )
+
+
+def flatten_order_mistakes(cell: LoadedCell, other: LoadedCell) -> Iterator[Mistake]:
+    """The layers before the stack may flatten their axes in another order on each side."""
+    if order := flatten_order(cell.arrays["w"], other.arrays["w"]):
+        text = f"the input matrix of {{bad}} has {order}"
+        yield Mistake("flatten_order", text, on_parts(("w",), order.apply))
 
 
 def _reorder(old: str, new: str, array: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Why two sides differ. The verdict never depends on anything here."""

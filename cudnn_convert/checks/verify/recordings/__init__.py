@@ -1,0 +1,1 @@
+"""Inputs and outputs that were recorded elsewhere, and runs of a checkpoint on them."""

@@ -1,0 +1,1 @@
+"""The weights outside the stacks: which belong together, and whether they are equal."""

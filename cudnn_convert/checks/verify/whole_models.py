@@ -1,0 +1,106 @@
+"""Runs two whole models on the same input. Equal weights do not show their settings or wiring."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
+from cudnn_convert.checkpoint.library import Model, NotRunnable, in_library
+from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.checks.verify.report import Comparison
+from cudnn_convert.checks.whole_model import runs_on_samples
+from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, is_float
+from cudnn_convert.errors import CheckFailed, reading
+from cudnn_convert.frameworks import FORMATS, REFERENCE
+from cudnn_convert.graph.tracing import Graph
+from cudnn_convert.rnn.compare import output_error, tolerance_for
+
+_MARGIN, _LOOSEST = 10, 0.1
+"""Each layer adds to the rounding."""
+_LAYOUTS: list[Callable[[Array], Array]] = [
+    lambda x: x,
+    lambda x: x.swapaxes(0, 1) if x.ndim > 1 else x,
+    lambda x: np.moveaxis(x, -1, 1) if x.ndim > 2 else x,
+    lambda x: np.moveaxis(x, 1, -1) if x.ndim > 3 else x,
+]
+"""A port may put time before the batch, or have its channels at the other end."""
+
+
+def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Comparison:
+    """Both run in onnxruntime. Raises a `ConvertError` if they cannot be compared."""
+    with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
+        # A graph knows which inputs are ids, so a side that has one chooses the samples.
+        sides = sorted([a, b], key=lambda side: FORMATS[side.format] is REFERENCE)
+        first, graph = _load(sides[0], Path(folder, "first"))
+        second, _ = _load(sides[1], Path(folder, "second"))
+        error = min(_errors(first, second, graph), default=np.inf)
+    if error == np.inf:
+        raise NotRunnable("their inputs or outputs do not have the same shapes")
+    if tolerance is None:
+        dtypes = {FLOAT32, *(stack.dtype for side in sides for stack in side.stacks)}
+        dtypes |= {t.dtype for side in sides for t in side.tensors.values() if is_float(t.dtype)}
+        tolerance = min(_MARGIN * max(map(tolerance_for, dtypes)), _LOOSEST)
+    return Comparison.of([], ["B's model"], error, tolerance)
+
+
+def _load(checkpoint: Checkpoint, path: Path) -> tuple[Model, Graph]:
+    """The running model, and a graph that has at least its inputs."""
+    format = FORMATS[checkpoint.format]
+    if format is REFERENCE:
+        with in_library(f"loading {checkpoint.path}"):
+            model = REFERENCE.runner().load(checkpoint, False)
+        graph = Graph(FLOAT32)
+        for port in model.inputs:
+            dims = [size or f"axis{axis}" for axis, size in enumerate(port.shape or ())]
+            graph.add_input(port.name, dims, port.dtype)
+        return model, graph
+    with reading(checkpoint.path):
+        built = format.model_reader().build(checkpoint, Options(to=REFERENCE.name))
+    built.check_complete()
+    if facts := checkpoint.facts.open:
+        raise NotRunnable(f"{checkpoint.path} does not show its {facts[0].key}")
+    REFERENCE.model_writer().write_model(built, path, built.options)
+    with in_library(f"loading {checkpoint.path}"):
+        return REFERENCE.runner().load(Checkpoint(path), True), built
+
+
+def _errors(first: Model, second: Model, graph: Graph) -> Iterator[float]:
+    """The difference in each layout of its inputs that the second model takes."""
+    names = [port.name for port in first.inputs]
+    inputs, _ = runs_on_samples(graph, lambda xs: list(_run(first, names, xs).values()))[0]
+    expected = _run(first, names, inputs)
+    feeds = _in_order_of(names, [port.name for port in second.inputs])
+    for layout in _LAYOUTS:
+        try:
+            found = _run(second, feeds, map(layout, inputs))
+        except CheckFailed:
+            continue
+        if len(found) == len(expected):
+            pairs = zip(_in_order_of(expected, found), expected.values(), strict=True)
+            yield max((_error(found[name], y) for name, y in pairs), default=np.inf)
+
+
+def _in_order_of(wanted: Collection[str], names: Collection[str]) -> list[str]:
+    """By name if both sides have the same ones, and otherwise by position."""
+    return list(wanted if set(wanted) == set(names) else names)
+
+
+def _run(model: Model, names: Sequence[str], inputs: Iterable[Array]) -> dict[str, Array]:
+    dtypes = {port.name: port.dtype for port in model.inputs}
+    with in_library("running the model"):
+        return model.run({n: x.astype(dtypes[n]) for n, x in zip(names, inputs, strict=True)})
+
+
+def _error(found: Array, expected: Array) -> float:
+    """Relative to the largest expected value even below 1, since probabilities are small."""
+    found, expected = found.astype(FLOAT64), expected.astype(FLOAT64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-6)
+    # A NaN on one side must count as a difference, not as a shape that does not fit.
+    found, expected = (
+        np.nan_to_num(y / scale, nan=2, posinf=2, neginf=-2) for y in (found, expected)
+    )
+    return min(output_error(layout(found), expected) for layout in _LAYOUTS)
