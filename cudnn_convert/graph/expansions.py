@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from cudnn_convert.core.arrays import DType
@@ -137,20 +137,9 @@ def _expand(layer: layers.Layer, x: Value) -> Value:
                 extra=layer.extra,
             )
         case layers.Pool():
-            return windows.pool(
-                x,
-                layer.kind,
-                layer.window,
-                strides=layer.strides,
-                pads=layer.pads,
-                ceil=layer.ceil,
-                count_pads=layer.count_pads,
-            )
+            return windows.pool(x, layer)
         case layers.BatchNorm():
-            statistics = layer.running_mean, layer.running_var
-            return functional.batch_norm(
-                x, layer.weight, layer.bias, *statistics, layer.epsilon, layer.axis
-            )
+            return _batch_norm(layer, x)
         case layers.LayerNorm():
             axes = [shaping.axis_of(x, axis) for axis in layer.axes]
             y = functional.standardise(x, axes, layer.epsilon)
@@ -168,6 +157,17 @@ def _expand(layer: layers.Layer, x: Value) -> Value:
         case layers.Dropout():
             return x
     raise TypeError(f"{type(layer).__name__} is not a layer of one input")
+
+
+def _batch_norm(layer: layers.BatchNorm, x: Value) -> Value:
+    """With the running statistics."""
+    if x.rank == 1:
+        return shaping.squeeze(_batch_norm(replace(layer, axis=1), shaping.unsqueeze(x, 0)), 0)
+    labels = ("scale", "offset", "mean", "variance")
+    weights = list(map(x.graph.weight, layer.state.values(), labels))
+    y = shaping.move(x, layer.axis, 1)
+    y = y.op("BatchNormalization", *weights, epsilon=float(layer.epsilon))
+    return shaping.move(y, 1, layer.axis)
 
 
 def _group_norm(layer: layers.GroupNorm, x: Value) -> Value:

@@ -65,9 +65,8 @@ class _TimeFreer:
             return
         if isinstance(node, LayerCall):
             node.expansion = self._rewritten(node.expansion)
-        elif isinstance(node, Primitive) and isinstance(
-            steps := self.flow.of(old.inputs[0]), Steps
-        ):
+        steps = self.flow.of(old.first_input)
+        if isinstance(node, Primitive) and isinstance(steps, Steps):
             node.inputs = self._operands(node, steps.axis, old.outputs[0])
         self.graph.nodes.append(node)
 

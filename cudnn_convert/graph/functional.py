@@ -35,30 +35,6 @@ def along(x: Value, weight: Weight, axis: int, label: str = "weight") -> Value:
     return shaping.unsqueeze(named(x, weight, label), *range(1, x.rank - shaping.axis_of(x, axis)))
 
 
-def batch_norm(
-    x: Value,
-    scale: Tensor | None,
-    offset: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    epsilon: float,
-    axis: int = 1,
-) -> Value:
-    """With the running statistics. All four tensors are vectors."""
-    if x.rank == 1:
-        row = batch_norm(shaping.unsqueeze(x, 0), scale, offset, mean, variance, epsilon)
-        return shaping.squeeze(row, 0)
-    parts = {
-        "scale": scale or Tensor.full(mean.shape, 1.0, mean.dtype),
-        "offset": offset or Tensor.full(mean.shape, 0.0, mean.dtype),
-        "mean": mean,
-        "variance": variance,
-    }
-    weights = [named(x, tensor, label) for label, tensor in parts.items()]
-    y = shaping.move(x, axis, 1).op("BatchNormalization", *weights, epsilon=float(epsilon))
-    return shaping.move(y, 1, axis)
-
-
 def standardise(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     """Layer normalisation without its scale and offset. Squares would overflow float16."""
     wide = x.cast(FLOAT32)
@@ -73,7 +49,7 @@ def variance(x: Value, axes: Sequence[int], keep: bool = False) -> Value:
 
 
 def reduce(x: Value, kind: str, axes: Sequence[int], keep: bool = False) -> Value:
-    """`kind` is Sum, Mean, Max, Min, Prod, L1, L2, SumSquare or LogSumExp."""
+    """`kind` is Sum, Mean, Max, Min, Prod, L2, SumSquare or LogSumExp."""
     axes = [shaping.axis_of(x, axis) for axis in axes]
     if not axes:
         raise ShapeError(f"its input {x} has no axis to reduce")

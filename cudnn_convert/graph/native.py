@@ -37,8 +37,8 @@ def native_stack(stack: Stack, inputs: RecurrentInputs) -> list[Value]:
     shape, x = stack.shape, inputs.x
     lengths = inputs.lengths and inputs.lengths.cast(np.dtype(np.int32))
     # A node's direction 0 always runs forwards.
-    groups = [[0], [1]] if stack.go_backwards else [[0, 1]]
-    groups = groups if shape.bidirectional else [[0]]
+    directions = list(range(shape.directions))
+    groups = [[direction] for direction in directions] if stack.go_backwards else [directions]
     h: list[Value] = []
     c: list[Value] = []
     for index, layer in enumerate(stack.layers):

@@ -107,7 +107,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Weight:
+class GraphWeight:
     tensor: Tensor
     """At the source's precision."""
     label: str
@@ -119,6 +119,10 @@ class Node:
     inputs: Sequence[Value | None]
     outputs: Sequence[Value]
     scope: Scope
+
+    @property
+    def first_input(self) -> Value:
+        return next(self.used_values())
 
     def used_values(self) -> Iterator[Value]:
         return filter(None, self.inputs)

@@ -40,8 +40,8 @@ def samples(graph: Graph) -> Iterator[list[Array]]:
     for plan in plans:
         order = dict(zip(dict.fromkeys(groups.values()), plan, strict=False))
         sizes = {name: order[group] for name, group in groups.items()} | fixed
-        shapes = tuple(tuple(sizes.get(dim, dim) or 1 for dim in x.dims) for x in graph.inputs)
-        if shapes not in seen and sum(map(math.prod, shapes)) <= _MOST_ELEMENTS:  # type: ignore[arg-type]
+        shapes = tuple(tuple(int(sizes.get(d, d) or 1) for d in x.dims) for x in graph.inputs)
+        if shapes not in seen and sum(map(math.prod, shapes)) <= _MOST_ELEMENTS:
             seen.add(shapes)
             dice = np.random.default_rng(len(seen))
             yield [
@@ -50,8 +50,7 @@ def samples(graph: Graph) -> Iterator[list[Array]]:
             ]
 
 
-def _filled(x: Value, shape: Sequence[_Dim], ids: range | None, dice: np.random.Generator) -> Array:
-    sizes = [int(size or 1) for size in shape]
+def _filled(x: Value, sizes: Sequence[int], ids: range | None, dice: np.random.Generator) -> Array:
     if ids is not None:
         return dice.integers(ids.start, ids.stop, sizes).astype(x.dtype)
     if is_float(x.dtype):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from cudnn_convert.graph.nodes import ShapeError, Value
+from cudnn_convert.graph.nodes import Primitive, ShapeError, Value
 from cudnn_convert.graph.tracing import Graph
 
 END = 2**63 - 1
@@ -35,6 +35,12 @@ def sizes(x: Value) -> list[Size]:
         size if isinstance(size, int) else Free(x.op("Shape", start=axis, end=axis + 1), size)
         for axis, size in enumerate(x.dims)
     ]
+
+
+def measured_axes(shape: Primitive) -> range:
+    """Those that a Shape node asks for."""
+    attributes = shape.attributes
+    return range(shape.first_input.rank)[attributes.get("start") : attributes.get("end")]
 
 
 def product(factors: Sequence[Size]) -> Size:

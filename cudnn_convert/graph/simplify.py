@@ -1,6 +1,7 @@
 """Rewrites a graph's nodes as a person would write them, for a target that people read.
 
-Dead nodes go, transposes cancel, and cuts that are joined again disappear.
+Dead and repeated nodes go, transposes and reversals cancel, and cuts that are joined again
+disappear. No stack is left that runs only backwards.
 """
 
 from __future__ import annotations
@@ -8,11 +9,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cudnn_convert.graph import layers
-from cudnn_convert.graph.nodes import LayerCall, Loop, Node, Primitive, Value, live_nodes
+from cudnn_convert.graph import layers, shaping
+from cudnn_convert.graph.nodes import (
+    BOOL,
+    LayerCall,
+    Loop,
+    Node,
+    Primitive,
+    RecurrentInputs,
+    Value,
+    live_nodes,
+)
 from cudnn_convert.graph.tracing import Graph
 
 _SWAP = [1, 0, 2]
+_OPPOSITES = {
+    "Squeeze": "Unsqueeze",
+    "Unsqueeze": "Squeeze",
+    "ReverseSequence": "ReverseSequence",
+    "Slice": "Slice",  # if it is a flip
+}
 _POINTWISE = frozenset(
     {"Relu", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus"}
 )
@@ -32,18 +48,22 @@ class _Simplifier:
     def __init__(self, graph: Graph, is_kept: Callable[[LayerCall], bool]) -> None:
         self._graph, self._literals, self._is_kept = graph, graph.literals, is_kept
         self._same_as: dict[Value, Value] = {}
-        self._makers: dict[Value, Primitive] = {}
+        self._makers: dict[Value, Node] = {}
+        self._computed: dict[object, Primitive] = {}
+        """The primitives so far, by all that their results depend on."""
         self._nodes: list[Node] = []
 
     def run(
         self, nodes: Sequence[Node], outputs: Sequence[Value]
     ) -> tuple[list[Node], list[Value]]:
-        outer, self._nodes = self._nodes, []
+        outer = self._nodes, dict(self._computed)  # a loop's values stay inside it
+        self._nodes = []
         for node in nodes:
             self._add(node)
         results = [self._same_as.get(value, value) for value in outputs]
-        done, self._nodes = self._nodes, outer
-        return live_nodes(done, results), results
+        done = live_nodes(self._nodes, results)
+        self._nodes, self._computed = outer
+        return done, results
 
     def _add(self, node: Node) -> None:
         node = replace(node, inputs=[x and self._same_as.get(x, x) for x in node.inputs])
@@ -63,23 +83,31 @@ class _Simplifier:
             self._add_before_transpose(node)
             or self._add_before_merge(node)
             or self._add_with_channels_first(node)
+            or self._add_as_forward_stack(node)
+            or self._add_with_reversed_mask(node)
+            or self._add_as_any(node)
         ):
             self._append(node)
 
     def _append(self, node: Node) -> None:
-        self._nodes.append(node)
         if isinstance(node, Primitive):
-            self._makers[node.outputs[0]] = node
+            key = node.kind, *node.inputs, repr(node.attributes), node.scope.models
+            if (earlier := self._computed.setdefault(key, node)) is not node:
+                self._same_as.update(zip(node.outputs, earlier.outputs, strict=True))
+                return
+        self._nodes.append(node)
+        self._makers[node.outputs[0]] = node
+
+    def _source(self, user: Node, index: int = 0) -> Node | None:
+        """The node that gives one of a node's inputs, if it is in the same nested model."""
+        value = user.inputs[index] if user.inputs else None
+        maker = self._makers.get(value) if value else None
+        return maker if maker and maker.scope.models == user.scope.models else None
 
     def _maker(self, user: Node, kind: str, index: int = 0) -> Primitive | None:
-        """The primitive that gives one of a node's inputs, if it is in the same nested model."""
-        value = user.inputs[index]
-        maker = self._makers.get(value) if value else None
-        return (
-            maker
-            if maker and (maker.kind, maker.scope.models) == (kind, user.scope.models)
-            else None
-        )
+        """That node, if it is a primitive of this kind."""
+        maker = self._source(user, index)
+        return maker if isinstance(maker, Primitive) and maker.kind == kind else None
 
     def _unchanged_value(self, node: Node) -> Value | None:
         """The value that the node merely gives back, if there is one."""
@@ -95,10 +123,17 @@ class _Simplifier:
         keeps_shape = x and x.dims.count(None) <= most_unknown and x.dims == y.dims
         if node.kind == "Identity" or (node.kind in ("Reshape", "Expand") and keeps_shape):
             return x
-        opposite = {"Squeeze": "Unsqueeze", "Unsqueeze": "Squeeze"}.get(node.kind)
+        opposite = _OPPOSITES.get(node.kind)
         if opposite and (maker := self._maker(node, opposite)):
-            return maker.inputs[0] if maker.inputs[1:] == node.inputs[1:] else None
+            is_alike = (maker.inputs[1:], maker.attributes) == (node.inputs[1:], node.attributes)
+            if is_alike and (node.kind != "Slice" or self._is_flip(node)):
+                return maker.inputs[0]
         return self._rejoined(node) if node.kind == "Concat" else None
+
+    def _is_flip(self, cut: Primitive) -> bool:
+        """Whether a Slice is `shaping.reverse`."""
+        bounds = [self._literals[x].tolist() for x in cut.used_values() if x in self._literals]
+        return len(bounds) == 4 and (*bounds[:2], bounds[3]) == ([-1], [-shaping.END], [-1])
 
     def _rejoined(self, concat: Primitive) -> Value | None:
         """The value whose consecutive cuts are all that is joined here."""
@@ -108,11 +143,9 @@ class _Simplifier:
             return None
         axis, position = concat.attributes["axis"] % whole.rank, 0
         for cut in cuts:
-            if (
-                not cut
-                or cut.inputs[0] is not whole
-                or not all(x in self._literals for x in cut.inputs[1:])
-            ):
+            if not cut or cut.inputs[0] is not whole:
+                return None
+            if not all(x in self._literals for x in cut.inputs[1:]):
                 return None
             start, stop, *rest = (self._literals[x].tolist() for x in cut.inputs[1:] if x)
             if (start, rest) != ([position], [[axis], [1]]):
@@ -130,7 +163,7 @@ class _Simplifier:
 
         That Reshape may then meet the one that splits the rows again.
         """
-        maker = self._maker(node, "Reshape") if node.inputs else None
+        maker = self._maker(node, "Reshape")
         if maker is None or not (whole := maker.inputs[0]) or not self._is_row_by_row(node):
             return False
         rows, y = maker.outputs[0], node.outputs[0]
@@ -168,7 +201,7 @@ class _Simplifier:
 
     def _add_before_transpose(self, node: Node) -> bool:
         """Moves a node before the Transpose that feeds it, which may then meet its reverse."""
-        maker = self._maker(node, "Transpose") if node.inputs else None
+        maker = self._maker(node, "Transpose")
         if maker is None:
             return False
         order = maker.attributes["perm"]
@@ -192,9 +225,8 @@ class _Simplifier:
         assert x
         order = list(range(x.rank))
         order.insert(1, order.pop(layer.axis % x.rank))
-        if order == sorted(order) or (
-            layer.weight and layer.weight.size == 1 and isinstance(layer, layers.PReLU)
-        ):
+        has_one_slope = isinstance(layer, layers.PReLU) and layer.weight.size == 1
+        if order == sorted(order) or has_one_slope:
             return False
         moved = replace(x, dims=tuple(x.dims[axis] for axis in order))
         self._add(Primitive([x], [moved], node.scope, "Transpose", {"perm": order}))
@@ -207,8 +239,69 @@ class _Simplifier:
         """Adds a node whose first output needs this order of its axes to be what it was."""
         y = node.outputs[0]
         early = replace(y, dims=tuple(y.dims[order.index(axis)] for axis in range(y.rank)))
-        self._append(replace(node, outputs=[early, *node.outputs[1:]]))
+        self._add(replace(node, outputs=[early, *node.outputs[1:]]))
         self._add(Primitive([early], [y], node.scope, "Transpose", {"perm": order}))
+
+    def _add_as_forward_stack(self, node: Node) -> bool:
+        """torch.nn runs no direction backwards alone. The reversals may then meet others."""
+        layer = node.layer if isinstance(node, LayerCall) else None
+        if not (isinstance(layer, layers.Recurrent) and layer.stack.go_backwards):
+            return False
+        inputs, axis = RecurrentInputs.of(node.inputs, layer.stack), int(layer.batch_first)
+        x = self._reversed(node, inputs.x, axis, inputs.lengths)
+        reset = inputs.reset and self._reversed(node, inputs.reset, axis, inputs.lengths)
+        forward = replace(layer, stack=replace(layer.stack, go_backwards=False))
+        y, *finals = node.outputs
+        in_running_order = replace(y)
+        given = inputs._replace(x=x, reset=reset).flat()
+        self._add(LayerCall(given, [in_running_order, *finals], node.scope, forward, []))
+        self._same_as[y] = self._reversed(node, in_running_order, axis, inputs.lengths)
+        return True
+
+    def _add_with_reversed_mask(self, node: Node) -> bool:
+        """Reversing packed steps within their lengths is flipping the steps and their mask."""
+        if isinstance(node, Primitive) and node.kind == "ReverseSequence":
+            pack = self._source(node)
+            if not (isinstance(pack, LayerCall) and isinstance(pack.layer, layers.PackSteps)):
+                return False
+            if list(node.inputs) != list(pack.outputs):
+                return False
+            lengths = self._same_as[pack.outputs[1]] = replace(pack.outputs[1])
+            flipped = [self._reversed(node, x, 1) for x in pack.used_values()]
+            self._append(replace(pack, inputs=flipped, outputs=[node.outputs[0], lengths]))
+            return True
+        layer = node.layer if isinstance(node, LayerCall) else None
+        reversal = self._maker(node, "ReverseSequence")
+        if not (reversal and isinstance(layer, layers.UnpackSteps)):
+            return False
+        (_, mask, before), (y,) = node.inputs, node.outputs
+        assert mask
+        inputs, unpacked = [reversal.inputs[0], self._reversed(node, mask, 1), before], replace(y)
+        mirrored = replace(layer, backwards=layer.repeat and not layer.backwards)
+        self._append(LayerCall(inputs, [unpacked], node.scope, mirrored, []))
+        self._same_as[y] = self._reversed(node, unpacked, 1)
+        return True
+
+    def _reversed(self, user: Node, x: Value, axis: int, lengths: Value | None = None) -> Value:
+        with self._graph.within(user.scope), self._graph.recording() as nodes:
+            if lengths:
+                y = replace(x)
+                axes = {"time_axis": axis, "batch_axis": 1 - axis}
+                nodes.append(Primitive([x, lengths], [y], user.scope, "ReverseSequence", axes))
+            else:
+                y = shaping.reverse(x, axis)
+        self._add(nodes[0])
+        return self._same_as.get(y, y)
+
+    def _add_as_any(self, node: Node) -> bool:
+        """ONNX reduces booleans only as numbers, where torch needs no casts."""
+        is_cast = isinstance(node, Primitive) and node.kind == "Cast"
+        largest = self._maker(node, "ReduceMax") if is_cast else None
+        cast = largest and self._maker(largest, "Cast")
+        if not (largest and cast and node.outputs[0].dtype == cast.first_input.dtype == BOOL):
+            return False
+        self._append(replace(largest, inputs=cast.inputs, outputs=node.outputs))
+        return True
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -222,7 +315,7 @@ def _is_pointwise(node: Node) -> bool:
 
 def _is_along_last_axis(node: Node) -> bool:
     """Of an input that has other axes too."""
-    rank = next(node.used_values()).rank
+    rank = node.first_input.rank
     if isinstance(node, LayerCall):
         return isinstance(node.layer, layers.Linear) and rank > 1
     if not isinstance(node, Primitive) or node.kind not in ("Softmax", "LogSoftmax"):

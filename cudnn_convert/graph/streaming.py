@@ -23,7 +23,7 @@ from cudnn_convert.graph.nodes import (
     live_nodes,
 )
 from cudnn_convert.graph.time_axis import TimeFlow, follow_time
-from cudnn_convert.graph.time_rules import MOVING
+from cudnn_convert.graph.time_rules import origin
 from cudnn_convert.graph.timings import Steps
 from cudnn_convert.graph.tracing import Graph, State
 
@@ -105,22 +105,24 @@ class _StateAdder:
 
     def run(self) -> None:
         graph = self.graph
-        nodes, outer, graph.nodes = graph.nodes, graph.current, []
+        nodes, graph.nodes = graph.nodes, []
         for node in nodes:
-            graph.current = node.scope
-            layer = node.layer if isinstance(node, LayerCall) else None
-            if isinstance(node, Loop) and node in self.recurrences:
-                self._loop(node)
-            elif isinstance(layer, Recurrent) and node in self.recurrences:
-                self._stack(node, layer)
-            elif isinstance(layer, UnpackSteps):
-                self._unpack(node, layer)
-            else:
-                graph.nodes.append(node)
-        graph.current = outer
+            with graph.within(node.scope):
+                self._add(node)
         for state, final in self._finals:
             graph.output(f"{state.name}_next", final)
             graph.states.append(State(state, graph.outputs[-1]))
+
+    def _add(self, node: Node) -> None:
+        layer = node.layer if isinstance(node, LayerCall) else None
+        if isinstance(node, Loop) and node in self.recurrences:
+            self._loop(node)
+        elif isinstance(layer, Recurrent) and node in self.recurrences:
+            self._stack(node, layer)
+        elif isinstance(layer, UnpackSteps):
+            self._unpack(node, layer)
+        else:
+            self.graph.nodes.append(node)
 
     def _stack(self, node: Node, layer: Recurrent) -> None:
         stack, old = layer.stack, RecurrentInputs.of(node.inputs, layer.stack)
@@ -160,7 +162,7 @@ class _StateAdder:
         y, mask, before = node.inputs
         assert y
         cut = self._makers.get(y.name)  # of one direction from both
-        whole = next(cut.used_values()) if cut and cut.kind == "Slice" else y
+        whole = cut.first_input if cut and cut.kind == "Slice" else y
         old, new = self._starts.get((whole.name, layer.backwards), (None, None))
         is_start = self._unless_zero(before) is old
         repeats_start = new and is_start and (before or node in self.repeating)
@@ -187,8 +189,6 @@ class _StateAdder:
         self._finals.append((state, shaping.concat([shaping.unsqueeze(x, 0) for x in rows], 0)))
 
     def _unless_zero(self, state: Value | None) -> Value | None:
-        source = state
-        while source and (maker := self._makers.get(source.name)) and maker.kind in MOVING:
-            source = maker.inputs[0]
-        is_zero = source in self.graph.literals and not self.graph.literals[source].any()
+        constant = self.graph.literals.get(origin(state, self._makers)) if state else None
+        is_zero = constant is not None and not constant.any()
         return None if is_zero else state

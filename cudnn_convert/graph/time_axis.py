@@ -15,7 +15,7 @@ from cudnn_convert.graph.nodes import (
     Value,
     live_nodes,
 )
-from cudnn_convert.graph.time_rules import MOVING, USES_LENGTH, USES_POSITION, TimeRules
+from cudnn_convert.graph.time_rules import USES_LENGTH, USES_POSITION, TimeRules, origin
 from cudnn_convert.graph.timings import (
     Latest,
     LooksAcrossTime,
@@ -86,14 +86,13 @@ class TimeFlow:
             return self._loop(node)
         assert isinstance(node, LayerCall)
         first = self.of(node.inputs[0])
-        along_time = isinstance(first, Steps) and first.axis == 1
         match node.layer:
             case layers.Recurrent():
                 return self._recurrent(node, node.layer)
-            case layers.PackSteps() if isinstance(first, Steps) and along_time:
+            case layers.PackSteps() if isinstance(first, Steps) and first.axis == 1:
                 self._require_steps(node.inputs[1], 1)
                 return [replace(first, holds="packed"), StepCount()]
-            case layers.UnpackSteps() if isinstance(first, Steps) and along_time:
+            case layers.UnpackSteps() if isinstance(first, Steps) and first.axis == 1:
                 return [replace(first, holds="data")]
             case layers.PackSteps() | layers.UnpackSteps():
                 return [first] * len(node.outputs)
@@ -142,8 +141,7 @@ class TimeFlow:
         for x in loop.inputs[count:]:
             self._require_steps(x, 0)
         # The body is given single steps, so any timing in it comes from outside.
-        inside = (self._uses_sequence(node) for node in loop.body)
-        if any(inside):
+        if any(map(self._uses_sequence, loop.body)):
             raise LooksAcrossTime("each of its steps uses the whole sequence")
         return [*[Latest()] * count, *[steps] * (len(loop.outputs) - count)]
 
@@ -173,8 +171,7 @@ class TimeFlow:
 
     def _counts_this_chunk(self, lengths: Value) -> bool:
         """Whether these lengths are the chunk's own, or an input that the caller can make so."""
-        while (maker := self._rules.makers.get(lengths.name)) and maker.kind in MOVING:
-            lengths = next(maker.used_values())
+        lengths = origin(lengths, self._rules.makers)
         if timing := self.of(lengths):
             return isinstance(timing, StepCount) and timing.is_exact
         if lengths.name in self._inputs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.graph.nodes import Primitive, Value
+from cudnn_convert.graph.shaping import measured_axes
 from cudnn_convert.graph.timings import (
     Latest,
     LooksAcrossTime,
@@ -19,7 +20,7 @@ from cudnn_convert.graph.timings import (
     Timing,
 )
 
-MOVING = frozenset({"Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Expand", "Transpose"})
+_MOVING = frozenset({"Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Expand", "Transpose"})
 _ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf
     Exp Floor Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less
@@ -28,8 +29,16 @@ _ELEMENTWISE = frozenset(
     Xor""".split()  # noqa: SIM905
 )
 USES_LAST_STEP = "it uses the last step at earlier ones"
+_PICKS_A_STEP = "it picks a step that is not always the last"
 USES_LENGTH = "it computes with the number of steps"
 USES_POSITION = "it treats steps differently by their position"
+
+
+def origin(value: Value, makers: Mapping[str, Primitive]) -> Value:
+    """The value that this one is a reshaped or retyped form of. `makers` is by a value's name."""
+    while (maker := makers.get(value.name)) and maker.kind in _MOVING:
+        value = maker.first_input
+    return value
 
 
 class TimeRules:
@@ -70,7 +79,7 @@ class TimeRules:
             return Latest()
         if Latest() in found:
             raise LooksAcrossTime(USES_LAST_STEP)
-        if node.kind not in MOVING and any(each.holds == "positions" for each in steps):
+        if node.kind not in _MOVING and any(each.holds == "positions" for each in steps):
             raise LooksAcrossTime(USES_POSITION)
         if node.kind in _ELEMENTWISE:
             return self.aligned(node, list(node.used_values()))
@@ -92,7 +101,7 @@ class TimeRules:
             return
         if not (maker and maker.kind in ("Expand", "Tile", "Cast", "Identity")):
             raise LooksAcrossTime(USES_POSITION)
-        source = next(maker.used_values())
+        source = maker.first_input
         self.require_uniform(source, axis - value.rank + source.rank)
 
     def aligned(self, node: Primitive, operands: Sequence[Value]) -> Steps:
@@ -118,13 +127,13 @@ class TimeRules:
             return False
         if steps.axis != _axis(gather, table, 0):
             return False
-        while (maker := self.makers.get(index.name)) and maker.kind in MOVING:
-            index = next(maker.used_values())
+        maker = self.makers.get(origin(index, self.makers).name)
         if maker and maker.kind == "Sub":
             return self.of(maker.inputs[0]) == StepCount() and self.constant(maker, 1) == [1]
         return self.constant(gather, 1) in ([-1], [(table.shape[steps.axis] or 0) - 1])
 
     def _from_count(self, node: Primitive, found: Sequence[Timing]) -> Timing | None:
+        """For a node that takes the number of steps."""
         y, first = node.outputs[0], self.of(node.inputs[0])
         counts = [timing for timing in found if isinstance(timing, StepCount)]
         if Latest() in found:
@@ -134,7 +143,7 @@ class TimeRules:
         places = frozenset().union(*(count.places for count in counts))
         is_exact = all(count.is_exact for count in counts)
         if node.kind in ("Expand", "Tile") and not first and len(places) == 1:
-            source, axis = next(node.used_values()), min(places)
+            source, axis = node.first_input, min(places)
             axis += y.rank - (list(node.used_values())[1].shape[0] or y.rank)
             self.require_uniform(source, axis - y.rank + source.rank)
             return Steps(axis, y.dims[axis])
@@ -143,27 +152,27 @@ class TimeRules:
         if y.rank > 1 or node.kind == "Range":
             raise LooksAcrossTime(USES_LENGTH)
         if node.kind == "Concat":
-            flags = np.concatenate([self._flags(x) for x in node.used_values()])
+            is_count = np.concatenate([self._count_mask(x) for x in node.used_values()])
         elif node.kind == "Gather" and (indices := self.constant(node, 1)) is not None:
-            flags = self._flags(next(node.used_values()))[indices]
+            is_count = self._count_mask(node.first_input)[indices]
         elif node.kind == "Slice" and (cut := _cuts(self, node).get(0)):
-            flags = self._flags(next(node.used_values()))[cut]
+            is_count = self._count_mask(node.first_input)[cut]
         else:
-            is_exact = is_exact and node.kind in (*MOVING, "Tile") and first is not None
-            flags = np.ones(y.shape[0] or 1 if y.rank else 1, bool)
+            is_exact = is_exact and node.kind in (*_MOVING, "Tile") and first is not None
+            is_count = np.ones(y.shape[0] or 1 if y.rank else 1, bool)
             if all(x.dims == y.dims for x in node.used_values() if self.of(x)):
-                flags = np.isin(np.arange(flags.size), list(places))
-        return StepCount(frozenset(np.flatnonzero(flags)), is_exact) if flags.any() else None
+                is_count = np.isin(np.arange(is_count.size), list(places))
+        return StepCount(frozenset(np.flatnonzero(is_count)), is_exact) if is_count.any() else None
 
-    def _flags(self, sizes: Value) -> Array:
+    def _count_mask(self, sizes: Value) -> Array:
+        """Which of these sizes come from the number of steps."""
         count = self.of(sizes)
         places = list(count.places) if isinstance(count, StepCount) else []
         return np.isin(np.arange(math.prod(size or 1 for size in sizes.shape)), places)
 
 
 def _shape(node: Primitive, steps: Steps) -> StepCount | None:
-    (x,) = node.used_values()
-    axes = range(x.rank)[node.attributes.get("start") : node.attributes.get("end")]
+    axes = measured_axes(node)
     if steps.axis not in axes:
         return None
     return StepCount(frozenset({axes.index(steps.axis)}), steps.inner == Product())
@@ -297,7 +306,8 @@ def _window(rules: TimeRules, node: Primitive, x: Value, steps: Steps) -> Timing
 
 
 def _one_hot(_: TimeRules, node: Primitive, x: Value, steps: Steps) -> Timing:
-    return replace(steps, axis=steps.axis + (_axis(node, node.outputs[0], -1) <= steps.axis))
+    is_before_time = _axis(node, node.outputs[0], -1) <= steps.axis
+    return replace(steps, axis=steps.axis + 1) if is_before_time else steps
 
 
 def _concat(rules: TimeRules, node: Primitive) -> Timing:
@@ -314,14 +324,14 @@ def _gather(rules: TimeRules, node: Primitive) -> Timing:
         return replace(index_steps, axis=axis + index_steps.axis)
     if isinstance(steps, Steps) and not index_steps and steps.axis != axis:
         return replace(steps, axis=steps.axis + (index.rank - 1 if axis < steps.axis else 0))
-    raise LooksAcrossTime("it picks a step that is not always the last")
+    raise LooksAcrossTime(_PICKS_A_STEP)
 
 
 def _by_elements(rules: TimeRules, node: Primitive) -> Timing:
     operands = list(node.used_values())
     steps = rules.aligned(node, operands)
     if _axis(node, operands[0], 0) == steps.axis:
-        raise LooksAcrossTime("it picks a step that is not always the last")
+        raise LooksAcrossTime(_PICKS_A_STEP)
     return steps
 
 
@@ -329,13 +339,10 @@ def _gather_nd(rules: TimeRules, node: Primitive) -> Timing:
     table, index = map(rules.of, node.inputs)
     if isinstance(index, Steps) and not table:
         return index
-    if (
-        isinstance(table, Steps)
-        and table == index
-        and table.axis < node.attributes.get("batch_dims", 0)
-    ):
+    batch_axes = node.attributes.get("batch_dims", 0)
+    if isinstance(table, Steps) and table == index and table.axis < batch_axes:
         return table
-    raise LooksAcrossTime("it picks a step that is not always the last")
+    raise LooksAcrossTime(_PICKS_A_STEP)
 
 
 def _product(rules: TimeRules, node: Primitive) -> Timing:

@@ -17,6 +17,7 @@ from cudnn_convert.graph.layers import Activation, Layer
 from cudnn_convert.graph.nodes import (
     INT64,
     Dims,
+    GraphWeight,
     LayerCall,
     ModelCall,
     Node,
@@ -25,7 +26,6 @@ from cudnn_convert.graph.nodes import (
     Scope,
     ShapeError,
     Value,
-    Weight,
 )
 from cudnn_convert.rnn.stack import Stack
 
@@ -45,7 +45,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.literals: dict[Value, Array] = {}
         """Sizes, axes and numbers."""
-        self.weights: dict[Value, Weight] = {}
+        self.weights: dict[Value, GraphWeight] = {}
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.states: list[State] = []
@@ -99,13 +99,16 @@ class Graph:
         self.outputs.append(replace(value, name=self.unique(name)))
         self.nodes.append(Primitive([value], self.outputs[-1:], self.current, "Identity"))
 
+    def is_state(self, value: Value) -> bool:
+        return any(value is state.input for state in self.states)
+
     def weight(self, tensor: Tensor, label: str = "weight", *, trainable: bool = True) -> Value:
         """Stored once, however often it is asked for."""
         if tensor not in self._constants:
             dtype = self.dtype if is_float(tensor.dtype) else tensor.dtype
             value = self._constants[tensor] = self.fresh(label, dtype, tensor.shape)
             scope = self.current if trainable else replace(self.current, trainable=False)
-            self.weights[value] = Weight(tensor, label, scope)
+            self.weights[value] = GraphWeight(tensor, label, scope)
         return self._constants[tensor]
 
     def literal(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.functional import Weight, named
-from cudnn_convert.graph.layers import Pads
+from cudnn_convert.graph.layers import Pads, Pool
 from cudnn_convert.graph.nodes import ShapeError, Value
 
 
@@ -28,7 +28,7 @@ def convolution(
     if groups < 1 or outputs % groups or (bias and bias.shape != (outputs,)):
         raise ShapeError(f"a kernel of shape {kernel} does not fit its bias or {groups} groups")
     strides, dilations = _per_axis(strides, window), _per_axis(dilations, window)
-    spans = [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
+    spans = spans_of(window, dilations)
     pairs = padding_pairs(x, pads, spans, strides)
     if pairs is None:
         x, pairs = _padded_at_run_time(x, spans, strides, 0), [(0, 0)] * len(window)
@@ -58,42 +58,29 @@ def transposed_convolution(
     return y + shaping.unsqueeze(named(x, bias, "bias"), *range(1, x.rank - 1)) if bias else y
 
 
-def pool(
-    x: Value,
-    kind: Literal["max", "average"],
-    window: Sequence[int],
-    *,
-    strides: Sequence[int] = (),
-    pads: Pads = (),
-    ceil: bool = False,
-    count_pads: bool = False,
-) -> Value:
-    """Strides default to 1.
-
-    `ceil` keeps a last window that overhangs, unless it starts in the padding. An average never
-    counts that overhang, and counts the padding only with `count_pads`.
-    """
+def pool(x: Value, layer: Pool) -> Value:
+    kind, window = layer.kind, layer.window
     _require_channels(x, len(window), None)
-    window, strides = _per_axis(window, window), _per_axis(strides, window)
+    window, strides = _per_axis(window, window), _per_axis(layer.strides, window)
     operator = "MaxPool" if kind == "max" else "AveragePool"
-    pairs = padding_pairs(x, pads, window, strides)
+    pairs = padding_pairs(x, layer.pads, window, strides)
     if pairs is None:
         padded = _padded_at_run_time(x, window, strides, float("-inf") if kind == "max" else 0)
-        y = pool(padded, kind, window, strides=strides)
-        if kind == "max" or count_pads:
+        y = pool(padded, Pool(kind, window, strides))
+        if kind == "max" or layer.count_pads:
             return y
         ones = shaping.expand(x.like(1), [1, 1, *shaping.sizes(x)[2:]])
-        return y / pool(ones, kind, window, strides=strides, pads=pads, count_pads=True)
+        return y / pool(ones, Pool(kind, window, strides, layer.pads, count_pads=True))
     if any(max(pair) >= size for pair, size in zip(pairs, window, strict=True)):
         raise ShapeError(f"its padding {pairs} is not smaller than its window {window}")
     # onnx and onnxruntime disagree on ceil_mode, so the overhang is written as padding.
     more = [0] * len(window)
-    if ceil:
+    if layer.ceil:
         more = [
             max(0, min(step - 1, size - 1 - after))
             for (_, after), size, step in zip(pairs, window, strides, strict=True)
         ]
-    if kind == "average" and count_pads:
+    if kind == "average" and layer.count_pads:
         x, pairs = shaping.pad(x, pairs), [(0, 0)] * len(window)
     pairs = [(before, after + extra) for (before, after), extra in zip(pairs, more, strict=True)]
     return x.op(operator, **_settings(x, window, window, strides, pairs))
@@ -112,6 +99,12 @@ def _per_axis(values: Sequence[int], window: Sequence[int]) -> list[int]:
     return result
 
 
+def spans_of(window: Sequence[int], dilations: Sequence[int]) -> list[int]:
+    """How many positions a dilated window covers on each axis."""
+    steps = _per_axis(dilations, window)
+    return [(size - 1) * step + 1 for size, step in zip(window, steps, strict=True)]
+
+
 def padding_pairs(
     x: Value, pads: Pads, spans: Sequence[int], strides: Sequence[int]
 ) -> list[tuple[int, int]] | None:
@@ -119,7 +112,7 @@ def padding_pairs(
     if not isinstance(pads, str):
         return [p if isinstance(p, tuple) else (p, p) for p in pads] or [(0, 0)] * len(spans)
     pairs = []
-    for size, span, stride in zip(x.shape[2:], spans, strides, strict=True):
+    for size, span, stride in zip(x.shape[2:], spans, _per_axis(strides, spans), strict=True):
         if size is None and stride > 1 and span > 1:
             return None
         total = max(span - 1 - ((size or 1) - 1) % stride, 0)
@@ -133,10 +126,8 @@ def _padded_at_run_time(
     """The "same" rule in nodes: auto_pad fails with dilation, or a stride above the window."""
     graph = x.graph
     steps = graph.literal([1, 1, *strides])
-    total = graph.literal([0, 0, *(span - 1 for span in spans)]) - (x.op("Shape") - 1).op(
-        "Mod", steps
-    )
-    total = total.op("Max", 0)
+    overlap = graph.literal([0, 0, *(span - 1 for span in spans)])
+    total = (overlap - (x.op("Shape") - 1).op("Mod", steps)).op("Max", 0)
     pads = shaping.concat([total / 2, total - total / 2], 0)
     dims = [
         size and size + max(span - 1 - (size - 1) % stride, 0)

@@ -20,6 +20,7 @@ from cudnn_convert.frameworks.onnx.read import reader
 from cudnn_convert.frameworks.onnx.write.model import write_model
 from cudnn_convert.graph import functional as layers
 from cudnn_convert.graph import shaping, windows
+from cudnn_convert.graph.layers import Pool
 from cudnn_convert.graph.nodes import INT64
 from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.stack import Shape, Variant
@@ -115,10 +116,11 @@ def test_pooling(stated, length, run):
     for window, stride, pad, ceil in itertools.product([2, 3], [1, 2, 4], [0, 1], [False, True]):
         settings = {"strides": [stride], "pads": [pad], "ceil": ceil}
         arguments = torch.tensor(x), window, stride, pad
-        outputs.append(windows.pool(port, "max", [window], **settings))
+        outputs.append(windows.pool(port, Pool("max", [window], **settings)))
         due.append(functional.max_pool1d(*arguments, ceil_mode=ceil))
         for count in (False, True):
-            outputs.append(windows.pool(port, "average", [window], count_pads=count, **settings))
+            layer = Pool("average", [window], count_pads=count, **settings)
+            outputs.append(windows.pool(port, layer))
             due.append(functional.avg_pool1d(*arguments, ceil, count))
     for ours, theirs in zip(run(builder, outputs, x), due, strict=True):
         assert_close(ours, theirs.numpy())

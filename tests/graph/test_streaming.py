@@ -10,6 +10,7 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks import REFERENCE
 from cudnn_convert.frameworks.onnx.write.model import write_model
 from cudnn_convert.graph import functional, loops, shaping, windows
+from cudnn_convert.graph.layers import Pool
 from cudnn_convert.graph.nodes import INT64
 from cudnn_convert.graph.streaming import keep_states, stream
 from cudnn_convert.rnn.stack import Shape
@@ -131,7 +132,7 @@ def attention(y):
 
 ACROSS_TIME = {
     "convolves": lambda y: windows.convolution(channels_first(y), weight(2, 4, 2), pads=[(1, 0)]),
-    "pools over": lambda y: windows.pool(channels_first(y), "max", [2]),
+    "pools over": lambda y: windows.pool(channels_first(y), Pool("max", [2])),
     "reduces": lambda y: functional.reduce(y, "Mean", [0]),
     "Softmax": lambda y: functional.softmax(y, 0),
     "CumSum": lambda y: y.op("CumSum", 0),

@@ -19,7 +19,7 @@ from cudnn_convert.frameworks.pytorch.write.module.primitives import WRITERS
 from cudnn_convert.frameworks.pytorch.write.module.recurrent import write_recurrent
 from cudnn_convert.frameworks.pytorch.write.module.source import ModelClass
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, call, definition_lines, literal
-from cudnn_convert.graph import layers
+from cudnn_convert.graph import layers, shaping
 from cudnn_convert.graph.nodes import (
     LayerCall,
     Loop,
@@ -52,8 +52,8 @@ def write_forward(
         f.add("if ", Code(f"{f.tensor(x)} is None"), ":")
         with f.indented():
             shape = (f.size(x, axis) for axis in range(x.rank))
-            f.add(f"{f.tensor(x)} = ", call("torch.zeros", *shape, **f.placed(x.dtype)))
-    _Walk(f, nesting).write(nodes)
+            f.add(f"{f.tensor(x)} = ", f.zeros(shape, x.dtype))
+    _NodeWriter(f, nesting).write(nodes)
 
     def result() -> Code:
         return literal(tuple(map(f.tensor, outputs))) if outputs[1:] else f.tensor(outputs[0])
@@ -70,12 +70,8 @@ def write_forward(
     return owner.method("\n".join([*lines, *f.lines()]))
 
 
-def _is_state(value: Value) -> bool:
-    return any(value is state.input for state in value.graph.states)
-
-
 def _parameter_name(value: Value, nesting: int) -> str:
-    if not nesting or _is_state(value):
+    if not nesting or value.graph.is_state(value):
         return value.name
     return "mask" if value.dtype.kind == "b" else "inputs"
 
@@ -90,15 +86,16 @@ def _count_uses(
         if isinstance(node, Loop):
             uses += _count_uses(node.body, inputs, [*node.body_outputs, *filter(None, node.inputs)])
         elif isinstance(node, Primitive) and node.kind == "Shape":
-            (x,) = node.used_values()
-            dims = [x.dims[axis] for axis in sizes.shape_axes(node)]
-            uses[x] += not all(isinstance(dim, int) or dim in known for dim in dims)
+            x = node.first_input
+            dims = [x.dims[axis] for axis in shaping.measured_axes(node)]
+            if not all(isinstance(dim, int) or dim in known for dim in dims):
+                uses[x] += 1
         else:
             uses.update(node.used_values())
     return uses
 
 
-class _Walk:
+class _NodeWriter:
     def __init__(self, f: Function, nesting: int) -> None:
         self.f, self.nesting = f, nesting
 
@@ -132,9 +129,8 @@ class _Walk:
         if sizes.fold_constant(f, node) or sizes.write_sizes(f, node):
             return
         if node.kind in _TUPLE_WRITERS:
-            self._unpack(
-                node.outputs, f.fitted(lambda: _TUPLE_WRITERS[node.kind](f, node), 30), True
-            )
+            code = f.fitted(lambda: _TUPLE_WRITERS[node.kind](f, node), 30)
+            self._unpack(node.outputs, code, is_tuple=True)
         elif node.kind in WRITERS:
             f.define(node.outputs[0], functools.partial(WRITERS[node.kind], f, node))
         else:
@@ -185,10 +181,8 @@ class _Walk:
             for x in dict.fromkeys(x for node in nodes for x in node.used_values())
             if x not in own and x not in f.graph.weights and x not in f.graph.literals
         ]
-        inputs.sort(key=_is_state)
-        outputs = [
-            y for y in made if f.uses[y] > inner_uses[y] or self._is_measured_outside(y, nodes)
-        ]
+        inputs.sort(key=f.graph.is_state)
+        outputs = [y for y in made if f.uses[y] > inner_uses[y] or self._is_only_result(y, nodes)]
         attribute, inner = f.owner.nested(model.path)
         method = write_forward(f.graph, inner, nodes, inputs, outputs, self.nesting + 1)
         function = attribute.text if method == "forward" else f"{attribute}.{method}"
@@ -196,7 +190,7 @@ class _Walk:
         f.finish_modules(inputs)
         self._unpack(outputs, f.fitted(lambda: call(function, *map(f.tensor, inputs)), 30))
 
-    def _is_measured_outside(self, value: Value, nodes: list[Node]) -> bool:
+    def _is_only_result(self, value: Value, nodes: list[Node]) -> bool:
         """A model that gives nothing else still has to give something."""
         return value is nodes[-1].outputs[0] and not any(self.f.uses[y] for y in nodes[-1].outputs)
 
@@ -212,9 +206,8 @@ class _Walk:
             f.add(f"{variable} = ", Code("[]"))
         step, steps = f.new_variable("step"), call("range", sequences[0].size(0))
         f.add(f"for {step} in ", call("reversed", steps) if loop.backwards else steps, ":")
-        for value, code in zip(
-            loop.body_inputs, [*states, *(x.at(step) for x in sequences)], strict=True
-        ):
+        current = [*states, *(x.at(step) for x in sequences)]
+        for value, code in zip(loop.body_inputs, current, strict=True):
             f.bind(value, code)
         with f.indented():
             self.write(loop.body)

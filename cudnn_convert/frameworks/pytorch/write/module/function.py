@@ -25,10 +25,11 @@ from cudnn_convert.frameworks.pytorch.write.syntax import (
     literal,
     statement_lines,
 )
-from cudnn_convert.graph.nodes import Value, Weight
+from cudnn_convert.graph.nodes import GraphWeight, Value
 from cudnn_convert.graph.tracing import Graph
 
 LONGEST_VARIABLE = 20
+_METHOD_DEPTH = 2
 _LONGEST_INLINED = 52
 _LARGEST_WRITTEN_OUT = 16
 """A constant with more elements goes into the weights file."""
@@ -54,7 +55,7 @@ class Function:
         self.graph, self.owner, self.file, self.uses = graph, owner, owner.file, uses
         self.parameters: dict[Value, Code] = {}
         self.statements: list[Statement] = []
-        self.depth = 2
+        self.depth = _METHOD_DEPTH
         self.path = ""
         """Of the layer whose code is being written. Variables are named after it."""
         self.constants: dict[Value, Array] = {}
@@ -83,7 +84,8 @@ class Function:
         return self._codes[value]
 
     def add(self, prefix: str, code: Code, suffix: str = "", result: Code | None = None) -> None:
-        main = result.text if result and self.depth == 2 else ""
+        is_main = result and self.depth == _METHOD_DEPTH and not result.text.startswith("mask")
+        main = str(result) if is_main else ""
         self.statements.append(Statement(self.depth, prefix, code.text, suffix, main))
 
     def assign(self, code: Code, path: str = "") -> Code:
@@ -98,11 +100,13 @@ class Function:
         """For code that costs nothing to repeat."""
         self._codes[value] = code
 
-    def define(self, value: Value, write: Callable[[], Code], own_line: bool = False) -> None:
+    def define(self, value: Value, write: Callable[[], Code]) -> None:
         """Gives a value the code that `write` makes, with as much inlined as fits a line."""
         code = self.fitted(write, LONGEST_VARIABLE + len(" = "))
         name = "mask" if value.dtype.kind == "b" else self.path
-        if self.uses[value] == 1 and len(code.text) <= _LONGEST_INLINED and not own_line:
+        if not name and value.dtype.kind == "i":
+            name = "ids"
+        if self.uses[value] == 1 and len(code.text) <= _LONGEST_INLINED:
             self._codes[value], self._waiting[value] = code, name
         else:
             self._codes[value] = self.assign(code, name)
@@ -197,6 +201,13 @@ class Function:
                 return code.size(parameter.dims.index(dim))
         return self.variable(value).size(axis)
 
+    def zeros(self, shape: Iterable[Code], dtype: DType) -> Code:
+        """In the type and on the device of an input of that type, if there is one."""
+        for parameter, code in self.parameters.items():
+            if parameter.dtype == dtype and not self.graph.is_state(parameter):
+                return code.method("new_zeros", *shape)
+        return call("torch.zeros", *shape, **self.placed(dtype))
+
     def placed(self, dtype: DType) -> dict[str, Code]:
         """The keywords for a new tensor."""
         first = next(iter(self.parameters.values()), Code("next(self.parameters())"))
@@ -233,17 +244,17 @@ class Function:
             self.statements[-2:] = [Statement(last.depth, last.prefix, before.expression)]
 
     def _reuse_x(self) -> None:
-        """Calls `x` each value that only passes from one statement to a later one."""
-        readers: dict[str, list[int]] = {}
-        for index, each in enumerate(self.statements):
-            for name in dict.fromkeys(_VARIABLE.findall(each.expression)):
-                readers.setdefault(name, []).append(index)
-        renamed, free_from = set(), 0
-        for index, each in enumerate(self.statements):
-            later = readers.get(each.result, [])
-            if len(later) == 1 and index >= free_from and self.statements[later[0]].depth == 2:
-                renamed.add(each.result)
-                free_from = later[0]
+        """Calls `x` each result that only the next statement reads, and without another one."""
+        reads = [set(_VARIABLE.findall(each.expression)) for each in self.statements]
+        readers = Counter(name for names in reads for name in names)
+        read_once = {each.result for each in self.statements if readers[each.result] == 1}
+        renamed = {
+            each.result
+            for each, reader, names in zip(
+                self.statements, self.statements[1:], reads[1:], strict=False
+            )
+            if reader.depth == _METHOD_DEPTH and names & read_once == {each.result}
+        }
         for each in self.statements:
             each.prefix, each.expression = (
                 _VARIABLE.sub(lambda name: "x" if name[0] in renamed else name[0], text)
@@ -261,27 +272,20 @@ class Function:
         key = array.dtype, array.shape, array.tobytes()
         dtype = None if array.dtype.name in ("float32", "int64") else dtype_code(array.dtype)
         if array.size > _LARGEST_WRITTEN_OUT:
-            blank = call("torch.zeros", array.shape, dtype=dtype_code(array.dtype))
-            return self.owner.buffer(key, f"{self.path}_constant", blank, Tensor.of(array))
+            stored = Tensor.of(array)
+            return self.owner.buffer(key, f"{self.path}_constant", zeros_like(stored), stored)
         written_out = call("torch.tensor", _plain(array), dtype=dtype)
         return self.owner.buffer(key, f"{self.path}_constant", written_out, None)
 
-    def _parameter(self, weight: Weight) -> Code:
+    def _parameter(self, weight: GraphWeight) -> Code:
         tensor, path = weight.tensor, weight.scope.path
         path = self.graph.readable_names.get(path, path)
         path = path if weight.label in path else f"{path}_{weight.label}"
         if not is_float(tensor.dtype):
-            blank = call("torch.zeros", tensor.shape, dtype=dtype_code(tensor.dtype))
-            return self.owner.buffer(tensor, path, blank, tensor)
+            return self.owner.buffer(tensor, path, zeros_like(tensor), tensor)
         # A transpose of a weight that the model has already must train with that.
-        order, stored = next(
-            (
-                (order, other)
-                for order, other in tensor.transposes.items()
-                if self.file.holds(other)
-            ),
-            ((), tensor),
-        )
+        held = (entry for entry in tensor.transposes.items() if self.file.holds(entry[1]))
+        order, stored = next(held, ((), tensor))
         frozen = () if weight.scope.trainable else ("",)
         module = Module(
             call("nn.Parameter", fresh_weight(weight.label, stored)), {"": stored}, frozen
@@ -298,6 +302,10 @@ def fresh_weight(label: str, tensor: Tensor) -> Code:
     if tensor.ndim < 2:
         return call("torch.zeros", *shape)
     return call("torch.normal", 0.0, 0.05, tensor.shape)
+
+
+def zeros_like(tensor: Tensor) -> Code:
+    return call("torch.zeros", tensor.shape, dtype=dtype_code(tensor.dtype))
 
 
 def dtype_code(dtype: DType) -> Code:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudnn_convert.frameworks.pytorch.write.module.function import Function
-from cudnn_convert.frameworks.pytorch.write.syntax import ATOM, Code, binary, call, literal
-from cudnn_convert.graph.nodes import Dims, Primitive, Unsupported, Value
+from cudnn_convert.frameworks.pytorch.write.syntax import Code, binary, call, literal
+from cudnn_convert.graph.nodes import Dims, Primitive, Unsupported
 
 _FAR = 2**31
 """A bound this far out means the end of the axis."""
@@ -31,26 +31,23 @@ def pad(x: Code, pairs: Sequence[tuple[object, object]], value: object = 0, mode
     return call("F.pad", x, tuple(amounts), mode=mode or None, value=fill) if amounts else x
 
 
-def _first(node: Primitive) -> Value:
-    return next(node.used_values())
-
-
 def _along(x: Code, axis: int, rank: int, index: object) -> Code:
     axis %= rank
     return x.at("...", index) if axis == rank - 1 > 1 else x.at(*[":"] * axis, index)
 
 
 def _transpose(f: Function, node: Primitive) -> Code:
-    order, x = node.attributes["perm"], f.tensor(_first(node))
+    order, x = node.attributes["perm"], f.tensor(node.first_input)
     moved = [axis for axis, source in enumerate(order) if axis != source]
     return x.method("transpose", *moved) if len(moved) == 2 else x.method("permute", *order)
 
 
 def _reshape(f: Function, node: Primitive) -> Code:
-    source, old, new = _first(node), _first(node).dims, node.outputs[0].dims
+    source, old, new = node.first_input, node.first_input.dims, node.outputs[0].dims
     if joined := _joined_axes(old, new):
-        ends = [joined[0]] if joined[-1] == len(old) - 1 else [joined[0], joined[-1]]
-        return f.tensor(source).method("flatten", *ends)
+        if joined[-1] < len(old) - 1:
+            return f.tensor(source).method("flatten", joined[0], joined[-1])
+        return f.tensor(source).method("flatten", *([joined[0]] if joined[0] else []))
     if parts := _joined_axes(new, old):
         sizes = tuple(new[axis] for axis in parts)
         if all(isinstance(size, int) for size in sizes):
@@ -72,7 +69,7 @@ def _joined_axes(many: Dims, fewer: Dims) -> range | None:
 
 
 def _expand(f: Function, node: Primitive) -> Code:
-    x, y = _first(node), node.outputs[0]
+    x, y = node.first_input, node.outputs[0]
     shape = tuple(f.integers(node.inputs[1]))
     if f.is_number(x, y.rank):
         number = f.operand(x, y.rank)
@@ -90,12 +87,12 @@ def _expand(f: Function, node: Primitive) -> Code:
 def _unsqueeze(f: Function, node: Primitive) -> Code:
     rank = node.outputs[0].rank
     axes = sorted(axis % rank for axis in integers(f, node, 1))
-    whole, index, length = f.rows.get(_first(node), (None, 0, 0))
+    whole, index, length = f.rows.get(node.first_input, (None, 0, 0))
     if whole and axes == [0]:
         f.kept_rows[node.outputs[0]] = whole, index, length
         if length == 1:
             return whole
-    x = f.tensor(_first(node))
+    x = f.tensor(node.first_input)
     if len(axes) == 1:
         return x.method("unsqueeze", axes[0])
     return x.at(*("None" if axis in axes else ":" for axis in range(axes[-1] + 1)))
@@ -103,7 +100,7 @@ def _unsqueeze(f: Function, node: Primitive) -> Code:
 
 def _squeeze(f: Function, node: Primitive) -> Code:
     axes = integers(f, node, 1)
-    return f.tensor(_first(node)).method("squeeze", axes[0] if len(axes) == 1 else tuple(axes))
+    return f.tensor(node.first_input).method("squeeze", axes[0] if len(axes) == 1 else tuple(axes))
 
 
 def _concat(f: Function, node: Primitive) -> Code:
@@ -116,28 +113,21 @@ def _concat(f: Function, node: Primitive) -> Code:
 
 
 def _slice(f: Function, node: Primitive) -> Code:
-    source = _first(node)
+    source = node.first_input
     starts, stops = (f.integers(node.inputs[index]) for index in (1, 2))
-    given = [integers(f, node, at) if x else [] for at, x in enumerate(node.inputs) if at > 2]
-    axes, steps = [*given, [], []][:2]
+    axes, steps = (integers(f, node, at) if any(node.inputs[at : at + 1]) else [] for at in (3, 4))
     x = f.tensor(source)
     for start, stop, axis, step in zip(
         starts, stops, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
         if step < 0:  # torch has no negative steps, so the axis is flipped first
-            x, step = _flipped(x, axis), -step
+            x, step = x.method("flip", axis), -step
             start, stop = (_mirrored(bound) for bound in (start, stop))
         bounds = [_bound(f, start, "0"), _bound(f, stop, str(source.shape[axis]))]
-        bounds += [str(step)] if step > 1 else []
+        if step > 1:
+            bounds.append(str(step))
         x = _along(x, axis, source.rank, ":".join(bounds)) if any(bounds) else x
     return x
-
-
-def _flipped(x: Code, axis: int) -> Code:
-    """Two flips cancel."""
-    flip = f".flip({axis})"
-    is_flipped = x.precedence == ATOM and x.text.endswith(flip)
-    return Code(x.text.removesuffix(flip)) if is_flipped else x.method("flip", axis)
 
 
 def _mirrored(bound: Code) -> Code:
@@ -187,24 +177,22 @@ def _gather_steps(f: Function, node: Primitive) -> Code:
 
 def _scatter(f: Function, node: Primitive) -> Code:
     x, index, updates = map(f.tensor, node.inputs)
-    function = {"none": "scatter", "add": "scatter_add"}.get(
-        node.attributes.get("reduction", "none")
-    )
-    if function is None:
-        raise Unsupported(f"scattering with the reduction {node.attributes['reduction']}")
+    function = {"none": "scatter", "add": "scatter_add"}[node.attributes.get("reduction", "none")]
     return call(f"torch.{function}", x, node.attributes.get("axis", 0), index, updates)
 
 
 def _pad(f: Function, node: Primitive) -> Code:
-    amounts, rank = f.integers(node.inputs[1]), _first(node).rank
+    amounts, rank = f.integers(node.inputs[1]), node.first_input.rank
     pairs = list(zip(amounts[:rank], amounts[rank:], strict=True))
     if mode := _PAD_MODES[node.attributes.get("mode", "constant")]:
         # These modes pad every axis after the batch and the channels, and only those.
         if rank < 3 or {amount.text for pair in pairs[:2] for amount in pair} != {"0"}:
             raise Unsupported(f"{mode} padding of the first two axes")
         every = tuple(amount for pair in reversed(pairs[2:]) for amount in pair)
-        return call("F.pad", f.tensor(_first(node)), every, mode=mode)
-    return pad(f.tensor(_first(node)), pairs, f.operand(node.inputs[2]) if node.inputs[2:] else 0)
+        return call("F.pad", f.tensor(node.first_input), every, mode=mode)
+    return pad(
+        f.tensor(node.first_input), pairs, f.operand(node.inputs[2]) if node.inputs[2:] else 0
+    )
 
 
 def _range(f: Function, node: Primitive) -> Code:
@@ -234,7 +222,7 @@ def _reverse_sequence(f: Function, node: Primitive) -> Code:
 
 def split(f: Function, node: Primitive) -> Code:
     """Gives a tuple, as does `top_k`."""
-    x, axis = f.tensor(_first(node)), node.attributes.get("axis", 0)
+    x, axis = f.tensor(node.first_input), node.attributes.get("axis", 0)
     if node.inputs[1:]:
         return x.method("split", f.integers(node.inputs[1]), dim=axis)
     return x.method("chunk", len(node.outputs), dim=axis)
@@ -242,7 +230,7 @@ def split(f: Function, node: Primitive) -> Code:
 
 def top_k(f: Function, node: Primitive) -> Code:
     largest = None if node.attributes.get("largest", 1) else False
-    x, axis = f.tensor(_first(node)), node.attributes.get("axis", -1)
+    x, axis = f.tensor(node.first_input), node.attributes.get("axis", -1)
     return x.method("topk", *f.integers(node.inputs[1]), dim=axis, largest=largest)
 
 
@@ -259,7 +247,9 @@ WRITERS: dict[str, Callable[[Function, Primitive], Code]] = {
     "GatherND": _gather_steps,
     "ScatterElements": _scatter,
     "Pad": _pad,
-    "Tile": lambda f, node: f.tensor(_first(node)).method("repeat", *f.integers(node.inputs[1])),
+    "Tile": lambda f, node: f.tensor(node.first_input).method(
+        "repeat", *f.integers(node.inputs[1])
+    ),
     "Range": _range,
     "OneHot": _one_hot,
     "ReverseSequence": _reverse_sequence,

@@ -18,7 +18,7 @@ from cudnn_convert.frameworks.pytorch.write.module.source import Module
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, call
 from cudnn_convert.graph import layers
 from cudnn_convert.graph.nodes import LayerCall, Value
-from cudnn_convert.graph.windows import padding_pairs
+from cudnn_convert.graph.windows import padding_pairs, spans_of
 
 _FUNCTIONS = {
     **{name: f"torch.{name}" for name in ("relu", "tanh", "sigmoid")},
@@ -48,7 +48,7 @@ ACTIVATIONS: dict[str, Callable[[Code], Code]] = {
 
 def has_torch_form(node: LayerCall) -> bool:
     """If it has none, the layer's expansion is written instead."""
-    layer, x = node.layer, _input(node)
+    layer, x = node.layer, node.first_input
     match layer:
         case layers.Activation():
             return layer.function in ACTIVATIONS
@@ -69,7 +69,7 @@ def has_torch_form(node: LayerCall) -> bool:
 
 def write_layer(f: Function, node: LayerCall) -> Code:
     """The call of a layer with one output."""
-    layer, source = node.layer, _input(node)
+    layer, source = node.layer, node.first_input
     x = f.tensor(source)
     match layer:
         case layers.Activation():
@@ -91,9 +91,7 @@ def write_layer(f: Function, node: LayerCall) -> Code:
         case layers.BatchNorm():
             layer = replace(layer, spatial_axes=max(source.rank - 2, 1))
         case layers.Conv() if own_padding(layer) is None:
-            kernel = layer.weight.shape[2:]
-            dilations = layer.dilations or [1] * len(kernel)
-            spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
+            spans = spans_of(layer.weight.shape[2:], layer.dilations)
             x = _padded(f, x, source, layer, spans, 0.0)
     y = _called(f, node, _module(layer, node.scope.trainable), x)
     if isinstance(layer, layers.ConvTranspose) and own_padding(layer) is None:
@@ -104,10 +102,6 @@ def write_layer(f: Function, node: LayerCall) -> Code:
 
 def path_of(node: LayerCall) -> str:
     return node.layer.name or node.scope.path
-
-
-def _input(node: LayerCall) -> Value:
-    return next(node.used_values())
 
 
 def _module(layer: layers.Layer, trainable: bool) -> Module:
@@ -147,7 +141,7 @@ def _dropout(f: Function, layer: layers.Dropout, x: Value) -> Code:
 
 def _pool_padding(layer: layers.Pool, x: Value) -> list[int] | None:
     """As torch.nn takes it: the same at both ends, and at most half the window."""
-    pairs = padding_pairs(x, layer.pads, layer.window, layer.strides or [1] * len(layer.window))
+    pairs = padding_pairs(x, layer.pads, layer.window, layer.strides)
     if pairs is None:
         return None
     fits = (a == b <= size // 2 for (a, b), size in zip(pairs, layer.window, strict=True))
@@ -155,9 +149,12 @@ def _pool_padding(layer: layers.Pool, x: Value) -> list[int] | None:
 
 
 def _pool(f: Function, node: LayerCall, layer: layers.Pool, x: Code) -> Code:
-    padding, strides = _pool_padding(layer, _input(node)), layer.strides or [1] * len(layer.window)
+    padding, strides = (
+        _pool_padding(layer, node.first_input),
+        layer.strides or [1] * len(layer.window),
+    )
     if padding is None:
-        x = _padded(f, x, _input(node), layer, list(layer.window), -math.inf)
+        x = _padded(f, x, node.first_input, layer, list(layer.window), -math.inf)
     skips_pads = layer.kind == "average" and any(padding or ()) and not layer.count_pads
     module = call(
         f"nn.{'Max' if layer.kind == 'max' else 'Avg'}Pool{len(layer.window)}d",
@@ -178,7 +175,6 @@ def _padded(
     spans: list[int],
     fill: float,
 ) -> Code:
-    strides = layer.strides or [1] * len(spans)
-    if (pairs := padding_pairs(source, layer.pads, spans, strides)) is not None:
+    if (pairs := padding_pairs(source, layer.pads, spans, layer.strides)) is not None:
         return pad(x, pairs, fill)
-    return f.file.helper("pad_same", x, tuple(spans), tuple(strides), value=fill or None)
+    return f.file.helper("pad_same", x, tuple(spans), tuple(layer.strides), value=fill or None)

@@ -9,10 +9,10 @@ from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.pytorch.write.module.function import (
     Function,
-    dtype_code,
     fresh_weight,
+    zeros_like,
 )
-from cudnn_convert.frameworks.pytorch.write.module.source import Module, attribute_name
+from cudnn_convert.frameworks.pytorch.write.module.source import Module, attribute_name, class_name
 from cudnn_convert.frameworks.pytorch.write.syntax import (
     INDENT,
     RESERVED,
@@ -34,8 +34,7 @@ def placeholder_call(f: Function, node: LayerCall, layer: Placeholder) -> Code:
         names.claim(attribute_name(identifier(name, "weight"))): tensor
         for name, tensor in layer.own_weights.items()
     }
-    words = identifier(layer.kind, "Layer").split("_")
-    kind = identifier("".join(word[:1].upper() + word[1:] for word in words), "Layer")
+    kind = identifier(class_name(identifier(layer.kind, "Layer")), "Layer")
     lines = [
         "class {name}(nn.Module):",
         f'{INDENT}"""A placeholder for code of your own. Its weights have the source\'s shapes."""',
@@ -63,8 +62,8 @@ def _constructor(layer: Placeholder, weights: Mapping[str, Tensor]) -> list[str]
             parameter = call("nn.Parameter", fresh_weight(name, tensor))
             lines += statement_lines(f"self.{name} = ", parameter.text, 2)
         else:
-            blank = call("torch.zeros", tensor.shape, dtype=dtype_code(tensor.dtype))
-            lines += statement_lines("", call("self.register_buffer", name, blank).text, 2)
+            buffer = call("self.register_buffer", name, zeros_like(tensor))
+            lines += statement_lines("", buffer.text, 2)
     return [*lines, ""]
 
 

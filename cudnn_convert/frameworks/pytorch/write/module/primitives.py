@@ -24,7 +24,6 @@ _OPERATORS = {
     "MatMul": "@",
     "And": "&",
     "Or": "|",
-    "Xor": "^",
     "Equal": "==",
     "Less": "<",
     "Greater": ">",
@@ -34,7 +33,7 @@ _OPERATORS = {
 _OF_TORCH = (
     *("Abs", "Ceil", "Floor", "Round", "Sign", "Exp", "Log", "Sqrt", "Reciprocal", "Erf", "IsNaN"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
-    *("Tanh", "Sigmoid", "Relu", "IsInf"),
+    *("Tanh", "Sigmoid", "Relu"),
 )
 _CASTS = {"float16": "half", "float32": "float", "float64": "double", "int32": "int"}
 _CASTS |= {"int64": "long", "bool": "bool"}
@@ -59,12 +58,10 @@ def _pair(f: Function, node: Primitive) -> tuple[Code, Code]:
 
 def _operator(f: Function, node: Primitive) -> Code:
     if node.kind == "MatMul":
-        return binary(f.tensor(node.inputs[0]), "@", f.tensor(node.inputs[1]))
+        return binary(Code(_x(f, node).operand), "@", f.tensor(node.inputs[1]))
     a, b = _pair(f, node)
     if node.kind == "Div" and not is_float(node.outputs[0].dtype):
         return call("torch.div", a, b, rounding_mode="trunc")
-    if node.kind == "Mod" and node.attributes.get("fmod"):
-        return call("torch.fmod", _x(f, node), b)
     return binary(a, _OPERATORS[node.kind], b)
 
 
@@ -90,11 +87,6 @@ def _extreme(f: Function, node: Primitive) -> Code:
     return y
 
 
-def _total(f: Function, node: Primitive) -> Code:
-    total = call("sum", [f.tensor(value) for value in node.used_values()])
-    return total if node.kind == "Sum" else binary(total, "/", len(node.inputs))
-
-
 def _where(f: Function, node: Primitive) -> Code:
     condition, a, b = node.used_values()
     rank = max(condition.rank, *(v.rank for v in (a, b) if not f.is_number(v, v.rank)), 0)
@@ -117,8 +109,7 @@ def _cast(f: Function, node: Primitive) -> Code:
 
 
 def _reduce(f: Function, node: Primitive) -> Code:
-    kind, x, source = node.kind.removeprefix("Reduce"), _x(f, node), node.inputs[0]
-    assert source
+    kind, x, source = node.kind.removeprefix("Reduce"), _x(f, node), node.first_input
     given = integers(f, node, 1) if node.inputs[1:] else node.attributes.get("axes")
     axes = sorted(axis % source.rank for axis in given or range(source.rank))
     keep = bool(node.attributes.get("keepdims", 1)) or None
@@ -129,8 +120,10 @@ def _reduce(f: Function, node: Primitive) -> Code:
         return x
     if kind == "L2":
         return call("torch.linalg.vector_norm", x, dim=dim, keepdim=keep)
-    if kind in ("L1", "SumSquare"):
-        kind, x = "Sum", call("torch.abs" if kind == "L1" else "torch.square", x)
+    if kind == "SumSquare":
+        kind, x = "Sum", call("torch.square", x)
+    if kind == "Max" and source.dtype.kind == "b":
+        return x.method("any", dim=dim, keepdim=keep)
     # torch sums every kind of integer as int64.
     narrow = kind == "Sum" and not is_float(source.dtype) and source.dtype.name != "int64"
     dtype = dtype_code(source.dtype) if narrow else None
@@ -138,8 +131,6 @@ def _reduce(f: Function, node: Primitive) -> Code:
 
 
 def _position(f: Function, node: Primitive) -> Code:
-    if node.attributes.get("select_last_index"):
-        raise Unsupported(f"{node.kind} that takes the last of equal values")
     keep = bool(node.attributes.get("keepdims", 1)) or None
     return _x(f, node).method(node.kind.lower(), dim=node.attributes.get("axis", 0), keepdim=keep)
 
@@ -165,13 +156,6 @@ def hard_sigmoid(x: Code, slope: float, offset: float = 0.5) -> Code:
     if math.isclose(slope, 1 / 6, rel_tol=1e-6) and offset == 0.5:
         return call("F.hardsigmoid", x)
     return call("torch.clamp", binary(binary(slope, "*", x), "+", offset), 0.0, 1.0)
-
-
-def _selu(f: Function, node: Primitive) -> Code:
-    if not node.attributes:
-        return call("F.selu", _x(f, node))
-    scaled = call("F.elu", _x(f, node), _number(node, "alpha", 1.6732632423543772))
-    return binary(_number(node, "gamma", 1.0507009873554805), "*", scaled)
 
 
 def _shrink(f: Function, node: Primitive) -> Code:
@@ -251,17 +235,15 @@ WRITERS: dict[str, Writer] = {
     **dict.fromkeys(_OPERATORS, _operator),
     **dict.fromkeys(_OF_TORCH, lambda f, node: call(f"torch.{node.kind.lower()}", _x(f, node))),
     **dict.fromkeys(
-        ("Softplus", "Softsign", "HardSwish"),
+        ("Softplus", "Softsign", "HardSwish", "Selu"),
         lambda f, node: call(f"F.{node.kind.lower()}", _x(f, node)),
     ),
-    **{f"Reduce{kind}": _reduce for kind in (*_REDUCTIONS, "Prod", "L1", "L2", "SumSquare")},
+    **{f"Reduce{kind}": _reduce for kind in (*_REDUCTIONS, "Prod", "L2", "SumSquare")},
     "Neg": lambda f, node: unary("-", _x(f, node)),
     "Not": _not,
     "Pow": lambda f, node: call("torch.pow", *_pair(f, node)),
     "Max": _extreme,
     "Min": _extreme,
-    "Sum": _total,
-    "Mean": _total,
     "Where": _where,
     "Clip": _clip,
     "Cast": _cast,
@@ -272,13 +254,11 @@ WRITERS: dict[str, Writer] = {
     "Softmax": _along_axis("torch.softmax"),
     "LogSoftmax": _along_axis("torch.log_softmax"),
     "Elu": _with_number("F.elu", "alpha", 1.0),
-    "Celu": _with_number("F.celu", "alpha", 1.0),
     "LeakyRelu": _with_number("F.leaky_relu", "alpha", 0.01),
     "ThresholdedRelu": _with_number("F.threshold", "alpha", 1.0, 0.0),
     "HardSigmoid": lambda f, node: hard_sigmoid(
         _x(f, node), _number(node, "alpha", 0.2), _number(node, "beta", 0.5)
     ),
-    "Selu": _selu,
     "Shrink": _shrink,
     "PRelu": _prelu,
     "LRN": _response_norm,

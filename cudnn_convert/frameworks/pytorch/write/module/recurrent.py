@@ -29,26 +29,17 @@ _CELL_PARTS = {
 
 def write_recurrent(f: Function, node: LayerCall, layer: Recurrent) -> None:
     stack, inputs = layer.stack, RecurrentInputs.of(node.inputs, layer.stack)
-    time_axis = int(layer.batch_first)
     is_torchs = _is_torchs_cell(layer) and not inputs.reset
     module = (_torch_module if is_torchs else _own_module)(f, layer, node.scope.trainable)
     rnn = f.owner.attribute(stack.name, stack.cell.partition("_")[0], module)
     f.file.stacks.setdefault(stack.name, (f.owner.path_of(rnn), is_torchs))
-    state = _initial_state(f, inputs, stack, batch_axis=1 - time_axis)
-    lengths = inputs.lengths and (f.variable if stack.go_backwards else f.tensor)(inputs.lengths)
-
-    def in_running_order(x: Code) -> Code:
-        if not stack.go_backwards:
-            return x
-        if lengths:
-            return f.file.helper("reverse_steps", x, lengths, time_dim=time_axis)
-        return x.method("flip", time_axis)
+    state = _initial_state(f, inputs, stack, batch_axis=0 if layer.batch_first else 1)
 
     def run() -> Code:
-        x, states = in_running_order(f.tensor(inputs.x)), [state] if state else []
+        x, lengths, reset = (value and f.tensor(value) for value in node.inputs[:3])
+        states = [state] if state else []
         if is_torchs and lengths:
             return f.file.helper("run_packed", rnn, x, lengths, *states)
-        reset = inputs.reset and in_running_order(f.tensor(inputs.reset))
         return call(rnn.text, x, *states, lengths=lengths, reset=reset)
 
     code = f.fitted(run, len("some_layer_name, _ = "))
@@ -59,10 +50,10 @@ def write_recurrent(f: Function, node: LayerCall, layer: Recurrent) -> None:
         _final_state(f, label, finals[index * count : (index + 1) * count])
         for index, label in enumerate("hc"[: stack.state_count])
     ]
-    kept = tuple(names) if names[1:] and {name.text for name in names} != {"_"} else names[0]
+    is_unused = all(name.text == "_" for name in names)
+    kept = names[0] if is_unused or len(names) == 1 else tuple(names)
     f.add(f"{output}, {literal(kept)} = ", code, result=output)
-    if f.uses[y]:
-        f.define(y, lambda: in_running_order(output))
+    f.bind(y, output)
 
 
 def _is_torchs_cell(layer: Recurrent) -> bool:

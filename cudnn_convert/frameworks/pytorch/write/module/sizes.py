@@ -10,15 +10,17 @@ from cudnn_convert.core.arrays import Array
 from cudnn_convert.frameworks.pytorch.write.module.function import Function
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, binary, call, unary
 from cudnn_convert.graph.nodes import Primitive, Value
+from cudnn_convert.graph.shaping import measured_axes
 
 _OPERATORS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "//", "Mod": "%"}
+_KEEP_VALUES = ("Unsqueeze", "Squeeze", "Reshape", "Cast")
 _LONGEST = 30
 
 
 def fold_constant(f: Function, node: Primitive) -> bool:
     """Keeps a literal that is only reshaped or retyped a literal."""
     array, y = f.constant(node.inputs[0]), node.outputs[0]
-    if array is None or node.kind not in ("Unsqueeze", "Squeeze", "Reshape", "Cast"):
+    if array is None or node.kind not in _KEEP_VALUES:
         return False
     shape: Any = [-1 if size is None else size for size in y.shape]
     if shape.count(-1) > 1:
@@ -36,24 +38,15 @@ def write_sizes(f: Function, node: Primitive) -> bool:
     return True
 
 
-def shape_axes(node: Primitive) -> range:
-    """Those that a Shape node asks for."""
-    x = node.inputs[0]
-    assert x
-    return range(x.rank)[node.attributes.get("start") : node.attributes.get("end")]
-
-
 def _sizes(f: Function, node: Primitive) -> list[Code] | None:
     inputs, y = list(node.used_values()), node.outputs[0]
     if node.kind == "Shape":
-        return [f.size(inputs[0], axis) for axis in shape_axes(node)]
+        return [f.size(inputs[0], axis) for axis in measured_axes(node)]
     if not all(_is_small(f, value) for value in inputs):
         return None
     first, *others = map(f.integers, inputs)
     settings = [f.constant(value) for value in inputs[1:]]
-    if node.kind in ("Squeeze", "Unsqueeze", "Reshape") or (
-        node.kind == "Cast" and y.dtype.kind != "b"
-    ):
+    if node.kind in _KEEP_VALUES and y.dtype.kind != "b":
         return first
     if y.dtype.kind != "i":
         return None

@@ -35,6 +35,10 @@ def attribute_name(name: str) -> str:
     return f"{name}_layer" if _MODULE_ATTRIBUTE.fullmatch(name) else name
 
 
+def class_name(name: str) -> str:
+    return "".join(word[:1].upper() + word[1:] for word in name.split("_"))
+
+
 @functools.cache
 def templates() -> dict[str, str]:
     """The source of each helper function and class, by its name."""
@@ -97,7 +101,7 @@ class SourceFile:
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._owners
 
-    def text(self, summary: str) -> str:
+    def text(self) -> str:
         self.root.setup += [line for path, owner in self._ties for line in _tie(path, owner)]
         if cast := _CASTS.get(self.dtype.name):
             self.root.setup.append(f"{INDENT * 2}self.{cast}()")
@@ -115,14 +119,16 @@ class SourceFile:
             "from torch import Tensor, nn",
             "from torch.nn import functional as F" if "F" in names else "",
         ]
-        head = [
-            f'"""{summary}"""',
-            "from __future__ import annotations",
-            "from pathlib import Path",
-        ]
-        return "\n\n".join([*head, "\n".join(filter(None, imports))]) + f"\n\n\n{body}\n"
+        return _HEAD + "\n".join(filter(None, imports)) + f"\n\n\n{body}\n"
 
 
+_HEAD = '''"""A model converted by cudnn-convert. `load()` gives it with its weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+'''
 _LOAD = '''def load() -> Model:
     """The model with its converted weights, in evaluation mode."""
     model = Model()
@@ -202,10 +208,8 @@ class ModelClass:
         """The attribute and the class of a model inside this one."""
         if path not in self._nested:
             name = self._claim(path, "model")
-            words = "".join(word[:1].upper() + word[1:] for word in name.split("_"))
-            inner = ModelClass(
-                self.file, self.file.names.claim(words), f"{self._prefix}{name}.", path
-            )
+            prefix = f"{self._prefix}{name}."
+            inner = ModelClass(self.file, self.file.names.claim(class_name(name)), prefix, path)
             self._nested[path] = Code(f"self.{name}"), inner
             self._add_line(f"self.{name} = ", call(inner.name))
         return self._nested[path]

@@ -24,8 +24,6 @@ from cudnn_convert.graph.simplify import simplified
 
 __all__ = ["graph_dtype", "run_samples", "write_model"]
 
-_SUMMARY = "A model converted by cudnn-convert. `load()` gives it with its weights."
-
 
 def graph_dtype(source: Checkpoint, options: Options) -> DType:
     """float16 does not train well, so it is kept only on request."""
@@ -39,7 +37,7 @@ def write_model(graph: Builder, destination: Path, options: Options) -> Written:
     file = SourceFile(graph.dtype, graph.readable_names)
     nodes, outputs = simplified(graph, has_torch_form)
     write_forward(graph, file.root, nodes, graph.inputs, outputs, optional=_optional_states(graph))
-    destination.write_text(file.text(_SUMMARY), "ascii", newline="\n")
+    destination.write_text(file.text(), "ascii", newline="\n")
     state = {name: tensor.astype(graph.dtype) for name, tensor in file.state.items()}
     written = Written([], state, modules=dict(file.constructors))
     described = {}
