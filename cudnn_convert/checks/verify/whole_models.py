@@ -32,12 +32,14 @@ _LAYOUTS: list[Callable[[Array], Array]] = [
 
 def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Comparison:
     """Both run in onnxruntime. Raises a `ConvertError` if they cannot be compared."""
+    # A graph knows which inputs are ids, so a side that has one chooses the samples.
+    sides = sorted([a, b], key=lambda side: FORMATS[side.format] is REFERENCE)
     with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
-        # A graph knows which inputs are ids, so a side that has one chooses the samples.
-        sides = sorted([a, b], key=lambda side: FORMATS[side.format] is REFERENCE)
-        first, graph = _load(sides[0], Path(folder, "first"))
-        second, _ = _load(sides[1], Path(folder, "second"))
-        error = min(_errors(first, second, graph), default=np.inf)
+        one, graph = _as_onnx(sides[0], Path(folder, "first"))
+        other, _ = _as_onnx(sides[1], Path(folder, "second"))
+        with in_library("loading the models"):
+            first, second = (REFERENCE.runner().load(side, False) for side in (one, other))
+        error = min(_errors(first, second, graph or _inputs_of(first)), default=np.inf)
     if error == np.inf:
         raise NotRunnable("their inputs or outputs do not have the same shapes")
     if tolerance is None:
@@ -47,25 +49,26 @@ def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Com
     return Comparison.of([], ["B's model"], error, tolerance)
 
 
-def _load(checkpoint: Checkpoint, path: Path) -> tuple[Model, Graph]:
-    """The running model, and a graph that has at least its inputs."""
+def _as_onnx(checkpoint: Checkpoint, path: Path) -> tuple[Checkpoint, Graph | None]:
+    """The checkpoint itself, or its model written to this path with the graph of that."""
     format = FORMATS[checkpoint.format]
     if format is REFERENCE:
-        with in_library(f"loading {checkpoint.path}"):
-            model = REFERENCE.runner().load(checkpoint, False)
-        graph = Graph(FLOAT32)
-        for port in model.inputs:
-            dims = [size or f"axis{axis}" for axis, size in enumerate(port.shape or ())]
-            graph.add_input(port.name, dims, port.dtype)
-        return model, graph
+        return checkpoint, None
     with reading(checkpoint.path):
-        built = format.model_reader().build(checkpoint, Options(to=REFERENCE.name))
-    built.check_complete()
+        graph = format.model_reader().build(checkpoint, Options(to=REFERENCE.name))
+    graph.check_complete()
     if facts := checkpoint.facts.open:
         raise NotRunnable(f"{checkpoint.path} does not show its {facts[0].key}")
-    REFERENCE.model_writer().write_model(built, path, built.options)
-    with in_library(f"loading {checkpoint.path}"):
-        return REFERENCE.runner().load(Checkpoint(path), True), built
+    REFERENCE.model_writer().write_model(graph, path, graph.options)
+    return Checkpoint(path), graph
+
+
+def _inputs_of(model: Model) -> Graph:
+    graph = Graph(FLOAT32)
+    for port in model.inputs:
+        dims = [size or f"axis{axis}" for axis, size in enumerate(port.shape or ())]
+        graph.add_input(port.name, dims, port.dtype)
+    return graph
 
 
 def _errors(first: Model, second: Model, graph: Graph) -> Iterator[float]:
