@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import Any
 
 from cudnn_convert.core.arrays import DType
 from cudnn_convert.core.tensor import Tensor
@@ -116,26 +117,10 @@ def _expand(layer: layers.Layer, x: Value) -> Value:
             too_long = length.op("Greater", rows.like(layer.max_norm))
             return too_long.op("Where", rows * layer.max_norm / (length + 1e-7), rows)
         case layers.Conv():
-            return windows.convolution(
-                x,
-                layer.weight,
-                layer.bias,
-                strides=layer.strides,
-                pads=layer.pads,
-                dilations=layer.dilations,
-                groups=layer.groups,
-            )
+            return windows.convolution(x, layer.weight, layer.bias, **_window_settings(layer))
         case layers.ConvTranspose():
-            return windows.transposed_convolution(
-                x,
-                layer.weight,
-                layer.bias,
-                strides=layer.strides,
-                pads=layer.pads,
-                dilations=layer.dilations,
-                groups=layer.groups,
-                extra=layer.extra,
-            )
+            settings = dict(_window_settings(layer), extra=layer.extra)
+            return windows.transposed_convolution(x, layer.weight, layer.bias, **settings)
         case layers.Pool():
             return windows.pool(x, layer)
         case layers.BatchNorm():
@@ -157,6 +142,10 @@ def _expand(layer: layers.Layer, x: Value) -> Value:
         case layers.Dropout():
             return x
     raise TypeError(f"{type(layer).__name__} is not a layer of one input")
+
+
+def _window_settings(layer: layers.Conv | layers.ConvTranspose) -> dict[str, Any]:
+    return {key: getattr(layer, key) for key in ("strides", "pads", "dilations", "groups")}
 
 
 def _batch_norm(layer: layers.BatchNorm, x: Value) -> Value:

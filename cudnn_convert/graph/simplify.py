@@ -91,7 +91,13 @@ class _Simplifier:
 
     def _append(self, node: Node) -> None:
         if isinstance(node, Primitive):
-            key = node.kind, *node.inputs, repr(node.attributes), node.scope.models
+            key = (
+                node.kind,
+                *node.inputs,
+                repr(node.attributes),
+                len(node.outputs),
+                node.scope.models,
+            )
             if (earlier := self._computed.setdefault(key, node)) is not node:
                 self._same_as.update(zip(node.outputs, earlier.outputs, strict=True))
                 return

@@ -155,7 +155,7 @@ def _check_wiring(
     elif moved and report.agrees:
         raise Refused(
             f"the weights agree, but {moved}. That is right only for parallel branches, and the "
-            "models could not be run to find out. Compare a recording, or name a --stack"
+            "whole models could not be compared. Compare a recording, or name a --stack"
         )
     elif order.unknown:
         message = (
@@ -181,7 +181,7 @@ def _whole_model_comparison(
     except (ConvertError, MemoryError) as error:
         # What follows the cause is advice on the flags of `convert`.
         reason = " ".join(str(error).splitlines()[:2]).partition(". ")[0] or "out of memory"
-        message = f"the whole models were not run, so only their weights were compared: {reason}"
+        message = f"only the weights were compared, not the whole models: {reason}"
         report.notes.append(Note("surroundings", "", message))
         return None
     return report.comparisons[-1]

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from cudnn_convert.core.arrays import FLOAT64, Array, epsilon, is_float
+from cudnn_convert.checks.verify.similarity import equal_values
+from cudnn_convert.core.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,10 @@ def flatten_order(first: Array, second: Array) -> FlattenOrder | None:
     """The order that turns the first matrix into the second, if there is one."""
     if first.ndim != 2 or first.shape != second.shape:
         return None
-    if not (is_float(first.dtype) and is_float(second.dtype)):
-        return None
-    rounding = 4 * max(epsilon(first.dtype), epsilon(second.dtype))
 
-    def is_same(change: FlattenOrder) -> bool:
-        rows = zip(map(change.apply, first), second, strict=True)
-        return all(
-            np.allclose(a.astype(FLOAT64), b.astype(FLOAT64), rounding, 1e-7) for a, b in rows
-        )
+    def is_same(order: FlattenOrder) -> bool:
+        """Row by row, so that a wrong order costs only one."""
+        return all(map(equal_values, map(order.apply, first), second))
 
     width = first.shape[1]
     orders = (FlattenOrder(size, width // size) for size in range(2, width) if width % size == 0)

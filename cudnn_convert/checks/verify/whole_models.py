@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -39,14 +40,24 @@ def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Com
         other, _ = _as_onnx(sides[1], Path(folder, "second"))
         with in_library("loading the models"):
             first, second = (REFERENCE.runner().load(side, False) for side in (one, other))
-        error = min(_errors(first, second, graph or _inputs_of(first)), default=np.inf)
+        graph = graph or _inputs_of(first)
+        names = [port.name for port in first.inputs]
+        inputs, _ = runs_on_samples(graph, lambda xs: list(_run(first, names, xs).values()))[0]
+        expected = _run(first, names, inputs)
+        error = min(_errors(second, names, inputs, expected), default=np.inf)
+        sensitivity = _largest_error(_run(first, names, map(np.flip, inputs)), expected)
     if error == np.inf:
         raise NotRunnable("their inputs or outputs do not have the same shapes")
-    if tolerance is None:
-        dtypes = {FLOAT32, *(stack.dtype for side in sides for stack in side.stacks)}
-        dtypes |= {t.dtype for side in sides for t in side.tensors.values() if is_float(t.dtype)}
-        tolerance = min(_MARGIN * max(map(tolerance_for, dtypes)), _LOOSEST)
+    tolerance = _default_tolerance(sides) if tolerance is None else tolerance
+    if error <= tolerance and sensitivity < 4 * tolerance:  # as when a softmax is saturated
+        raise NotRunnable("another seeded input barely changes their output")
     return Comparison.of([], ["B's model"], error, tolerance)
+
+
+def _default_tolerance(sides: Sequence[Checkpoint]) -> float:
+    dtypes = {FLOAT32, *(stack.dtype for side in sides for stack in side.stacks)}
+    dtypes |= {t.dtype for side in sides for t in side.tensors.values() if is_float(t.dtype)}
+    return min(_MARGIN * max(map(tolerance_for, dtypes)), _LOOSEST)
 
 
 def _as_onnx(checkpoint: Checkpoint, path: Path) -> tuple[Checkpoint, Graph | None]:
@@ -71,20 +82,21 @@ def _inputs_of(model: Model) -> Graph:
     return graph
 
 
-def _errors(first: Model, second: Model, graph: Graph) -> Iterator[float]:
-    """The difference in each layout of its inputs that the second model takes."""
-    names = [port.name for port in first.inputs]
-    inputs, _ = runs_on_samples(graph, lambda xs: list(_run(first, names, xs).values()))[0]
-    expected = _run(first, names, inputs)
-    feeds = _in_order_of(names, [port.name for port in second.inputs])
+def _errors(
+    model: Model, names: Sequence[str], inputs: Sequence[Array], expected: Mapping[str, Array]
+) -> Iterator[float]:
+    """The difference in each layout of the other side's inputs that the model takes."""
+    own_names = _in_order_of(names, [port.name for port in model.inputs])
     for layout in _LAYOUTS:
-        try:
-            found = _run(second, feeds, map(layout, inputs))
-        except CheckFailed:
-            continue
-        if len(found) == len(expected):
-            pairs = zip(_in_order_of(expected, found), expected.values(), strict=True)
-            yield max((_error(found[name], y) for name, y in pairs), default=np.inf)
+        with suppress(CheckFailed):
+            yield _largest_error(_run(model, own_names, map(layout, inputs)), expected)
+
+
+def _largest_error(found: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
+    if not found or len(found) != len(expected):
+        return np.inf
+    pairs = zip(_in_order_of(expected, found), expected.values(), strict=True)
+    return max(_error(found[name], y) for name, y in pairs)
 
 
 def _in_order_of(wanted: Collection[str], names: Collection[str]) -> list[str]:

@@ -10,8 +10,8 @@ import torch
 import cudnn_convert
 from cudnn_convert.checks.verify import against_recording, network
 from cudnn_convert.checks.verify.diagnosis import from_checkpoints, from_recording
-from cudnn_convert.checks.verify.diagnosis.mistakes import mistakes_of
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import FIXES
+from cudnn_convert.checks.verify.mistakes import mistakes_of
+from cudnn_convert.checks.verify.mistakes.mistake import FIXES
 from cudnn_convert.checks.verify.stacks.outputs import compare
 from cudnn_convert.checks.verify.stacks.pairing import pair
 from cudnn_convert.rnn.compare import rows_of

@@ -64,6 +64,16 @@ def test_another_order_in_graphs_that_cannot_be_run_is_no_success(tmp_path):
         cudnn_convert.verify(a, b)
 
 
+def test_a_saturated_output_does_not_vouch_for_the_order(tmp_path):
+    for name, names, seeds in (("a", NAMES_A, (0, 1)), ("b", NAMES_B, (1, 0))):
+        body = chain("Dense", names, seeds)
+        start = {"kernel_initializer": "ones", "bias_initializer": keras.initializers.Constant(20)}
+        head = keras.layers.Dense(1, "sigmoid", name="head", **start)
+        saved(tmp_path / f"{name}.keras", keras.Model(body.input, head(body.output)))
+    with pytest.raises(cudnn_convert.Refused, match="another order"):
+        cudnn_convert.verify(tmp_path / "a.keras", tmp_path / "b.keras")
+
+
 def state_file(path, **layers):
     state = nn.ModuleDict(layers).state_dict()
     save_file({name.replace(":", "."): t.contiguous() for name, t in state.items()}, path)

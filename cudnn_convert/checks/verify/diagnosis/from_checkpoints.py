@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cudnn_convert.checks.verify.diagnosis.experiment import Experiment
-from cudnn_convert.checks.verify.diagnosis.mistakes.directions import SWAPPED_WEIGHTS
 from cudnn_convert.checks.verify.diagnosis.search import Cause, diagnoses, search
 from cudnn_convert.checks.verify.diagnosis.time_limit import TimeLimit
-from cudnn_convert.checks.verify.fingerprints import fingerprint, related
+from cudnn_convert.checks.verify.mistakes.directions import SWAPPED_WEIGHTS
 from cudnn_convert.checks.verify.network import (
     LoadedCell,
     LoadedLayer,
@@ -23,6 +22,7 @@ from cudnn_convert.checks.verify.network import (
     with_one_direction,
 )
 from cudnn_convert.checks.verify.report import Comparison, Location
+from cudnn_convert.checks.verify.similarity import fingerprint, related
 from cudnn_convert.checks.verify.stacks.outputs import default_tolerance, largest_error, load_match
 from cudnn_convert.checks.verify.stacks.pairing import Match
 from cudnn_convert.core.arrays import Array

@@ -11,7 +11,6 @@ import numpy as np
 from cudnn_convert.checkpoint.settings import Setting, value_text
 from cudnn_convert.checks.verify.diagnosis.bias_fit import fit_biases
 from cudnn_convert.checks.verify.diagnosis.experiment import Experiment
-from cudnn_convert.checks.verify.diagnosis.mistakes.biases import forget_bias_starts, with_twin_bias
 from cudnn_convert.checks.verify.diagnosis.search import (
     REVERSALS,
     Cause,
@@ -21,6 +20,7 @@ from cudnn_convert.checks.verify.diagnosis.search import (
     search,
 )
 from cudnn_convert.checks.verify.diagnosis.time_limit import TimeLimit
+from cudnn_convert.checks.verify.mistakes.biases import forget_bias_starts, with_twin_bias
 from cudnn_convert.checks.verify.network import (
     all_cells,
     all_positions,

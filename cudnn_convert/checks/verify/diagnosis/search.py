@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from cudnn_convert.checks.verify.diagnosis.experiment import Experiment
-from cudnn_convert.checks.verify.diagnosis.mistakes import mistakes_between, mistakes_of
-from cudnn_convert.checks.verify.diagnosis.mistakes.directions import LAYER_MISTAKES
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import FIXES, Change, LayerMistake
 from cudnn_convert.checks.verify.diagnosis.time_limit import TimeLimit
+from cudnn_convert.checks.verify.mistakes import mistakes_between, mistakes_of
+from cudnn_convert.checks.verify.mistakes.directions import LAYER_MISTAKES
+from cudnn_convert.checks.verify.mistakes.mistake import FIXES, Change, LayerMistake
 from cudnn_convert.checks.verify.network import (
     LoadedCell,
     Network,

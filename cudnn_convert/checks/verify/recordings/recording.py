@@ -122,7 +122,7 @@ def precision_of(array: Array) -> DType:
 
 
 def load_arrays(source: Recorded, flag: str) -> dict[str, Array]:
-    """The arrays of an .npz by their names, or a lone array under the empty name."""
+    """The arrays of an .npz by their names, or a single array under the empty name."""
     found = _read(source) if isinstance(source, Path) else source
     if isinstance(found, dict):
         return {name: _numbers(array, flag) for name, array in found.items()}

@@ -14,14 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudnn_convert.checks.verify.fingerprints import (
-    IDENTICAL,
-    ROUNDED,
-    SCALED,
-    fingerprint,
-    related,
-)
 from cudnn_convert.checks.verify.network import Cells
+from cudnn_convert.checks.verify.similarity import IDENTICAL, ROUNDED, SCALED, fingerprint, related
 from cudnn_convert.core.arrays import FLOAT64, DType
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.rnn.compare import StackCell, cells_of, rows_of, tolerance_for

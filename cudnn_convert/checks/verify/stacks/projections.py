@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.core.arrays import FLOAT64, Array, epsilon, is_float
+from cudnn_convert.checks.verify.similarity import equal_values
+from cudnn_convert.core.arrays import FLOAT64, Array
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.rnn.stack import CellWeights, Stack
 
@@ -56,7 +57,6 @@ def _projection_kernels(checkpoint: Checkpoint, layer: Sequence[CellWeights]) ->
 def _tensors_equal_to(checkpoint: Checkpoint, expected: Array) -> list[str]:
     return [
         name
-        for name, t in checkpoint.tensors.items()
-        if t.shape == expected.shape and is_float(t.dtype)
-        if np.allclose(t.load().astype(FLOAT64), expected, rtol=epsilon(t.dtype), atol=1e-7)
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.shape == expected.shape and equal_values(expected, tensor.load(), 1e-7)
     ]

@@ -14,15 +14,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudnn_convert.checks.verify.fingerprints import related
 from cudnn_convert.checks.verify.report import WeightComparison
+from cudnn_convert.checks.verify.similarity import is_number, related
 from cudnn_convert.checks.verify.swapped_layers import EqualPair
 from cudnn_convert.checks.verify.weights.batch_norm import with_norms_folded
 from cudnn_convert.checks.verify.weights.values import (
     NamedWeight,
     by_layer,
     how_they_differ,
-    is_number,
     reordered_for_flatten,
     same_values,
 )
@@ -113,8 +112,8 @@ class _Pairs:
 
     def _by_value(self) -> None:
         """Within one shape, then where axes were joined or split."""
-        theirs = _by_sizes(w for w in self._b if is_number(w.tensor))
-        ours = _by_sizes(w for w in self._a if is_number(w.tensor))
+        theirs = _by_sizes(w for w in self._b if is_number(w.tensor.dtype))
+        ours = _by_sizes(w for w in self._a if is_number(w.tensor.dtype))
         for sizes, own in ours.items():
             self._by_value_among(own, theirs.get(sizes, []))
         for sizes, own in ours.items():
@@ -205,7 +204,7 @@ def _roles_conflict(a: NamedWeight, b: NamedWeight) -> bool:
 
 
 def _has_same_values_somewhere(a: NamedWeight, b: NamedWeight) -> bool:
-    if not (is_number(a.tensor) and is_number(b.tensor)) or _roles_conflict(a, b):
+    if not (is_number(a.tensor.dtype) and is_number(b.tensor.dtype)) or _roles_conflict(a, b):
         return False
     return related(a.fingerprint, b.fingerprint) and (a.tensor.size > 1 or same_values(a, b, None))
 
@@ -216,7 +215,7 @@ def _has_same_role(a: NamedWeight, b: NamedWeight) -> bool:
 
 def _may_be_partners(a: NamedWeight, b: NamedWeight) -> bool:
     """A graph's constants, folded or not, often have the length of some vector by chance."""
-    if (a.role and b.role) or not (is_number(a.tensor) and is_number(b.tensor)):
+    if (a.role and b.role) or not (is_number(a.tensor.dtype) and is_number(b.tensor.dtype)):
         return False
     is_weight = len(a.sizes) > 1 or (bool(a.sizes) and bool(a.role or b.role))
     # Zeros are more likely an initial state, unless they are in a layer's matrix.

@@ -6,16 +6,16 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checks.verify.fingerprints import fingerprint
 from cudnn_convert.checks.verify.flatten_order import FlattenOrder, flatten_order
+from cudnn_convert.checks.verify.similarity import equal_values, fingerprint, is_number, wide_chunks
 from cudnn_convert.checks.verify.swapped_layers import LayerSlot, spelling
-from cudnn_convert.core.arrays import FLOAT64, Array, chunks, epsilon, is_float
+from cudnn_convert.core.arrays import Array, chunks
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks import FORMATS
 
@@ -123,7 +123,7 @@ def how_they_differ(a: NamedWeight, b: NamedWeight, tolerance: float | None) -> 
     shapes = f"the shapes are {a.tensor.shape} and {b.tensor.shape}"
     if a.tensor.size != b.tensor.size:
         return shapes
-    if not (is_number(a.tensor) and is_number(b.tensor)):
+    if not (is_number(a.tensor.dtype) and is_number(b.tensor.dtype)):
         return "the values differ"
     if _equal_in_some_order(a.tensor, b.tensor, tolerance, is_fixed=False):
         return "it is transposed. Fix: transpose it back"
@@ -136,11 +136,11 @@ def how_they_differ(a: NamedWeight, b: NamedWeight, tolerance: float | None) -> 
             f"B has {order}. That is right if the port's Flatten uses that order, which only a "
             "recording of the whole model can show; --stack NAME leaves this weight out"
         )
-    if _equal(np.sort(first, axis=None), np.sort(second, axis=None), tolerance):
+    if equal_values(np.sort(first, axis=None), np.sort(second, axis=None), tolerance):
         return "the same values are in another order. Fix: look for a reshape that should transpose"
     if first.squeeze().shape != second.squeeze().shape:
         return "the values differ" if a.sizes == b.sizes else shapes
-    gaps = (np.abs(one - other).max() for one, other in _wide_chunks(first, second))
+    gaps = (np.abs(one - other).max() for one, other in wide_chunks(first, second))
     return f"the values differ by up to {max(gaps):.2g}"
 
 
@@ -161,10 +161,6 @@ def _squeezed(tensor: Tensor) -> Tensor:
     return tensor.reshape(*(size for size in tensor.shape if size != 1))
 
 
-def is_number(tensor: Tensor) -> bool:
-    return tensor.dtype.kind in "biu" or is_float(tensor.dtype)
-
-
 def _is_finite(values: Array) -> bool:
     return all(np.isfinite(chunk).all() for chunk in chunks(values))
 
@@ -175,28 +171,10 @@ def _equal_in_some_order(a: Tensor, b: Tensor, tolerance: float | None, is_fixed
         return False
     first, second = a.load(), b.load()
     if is_fixed or a.ndim > _MOST_AXES:
-        return a.shape == b.shape and _equal(first, second, tolerance)
+        return a.shape == b.shape and equal_values(first, second, tolerance)
     orders = (first.transpose(axes) for axes in itertools.permutations(range(a.ndim)))
     if a.ndim != b.ndim:  # axes were joined or split, as for the heads of an attention layer
-        return any(_equal(one, other, tolerance) for one in orders for other in (second, second.T))
-    return any(_equal(one, second, tolerance) for one in orders if one.shape == b.shape)
-
-
-def _equal(first: Array, second: Array, tolerance: float | None) -> bool:
-    """Element by element in C order, within the rounding of the coarser type."""
-    steps = [epsilon(array.dtype) for array in (first, second) if is_float(array.dtype)]
-    if not steps or not all(is_number(Tensor.of(array)) for array in (first, second)):
-        return bool(np.array_equal(first.ravel(), second.ravel()))
-    # Wide types get room for a little arithmetic. The floor covers subnormal numbers.
-    step = max(steps) if max(steps) > 1e-6 else 4 * max(steps)
-    for one, other in _wide_chunks(first, second):
-        limit = np.maximum(step * (np.abs(one) + 1e-4), tolerance or 0.0)
-        close = (np.abs(one - other) <= limit) & np.isfinite(one)
-        if not (close | (one == other) | (np.isnan(one) & np.isnan(other))).all():
-            return False
-    return True
-
-
-def _wide_chunks(first: Array, second: Array) -> Iterator[tuple[Array, Array]]:
-    for one, other in zip(chunks(first), chunks(second), strict=True):
-        yield one.astype(FLOAT64), other.astype(FLOAT64)
+        return any(
+            equal_values(one, other, tolerance) for one in orders for other in (second, second.T)
+        )
+    return any(equal_values(one, second, tolerance) for one in orders if one.shape == b.shape)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 
-from cudnn_convert.frameworks.pytorch.write.module.function import Function
 from cudnn_convert.frameworks.pytorch.write.module.layers import ACTIVATIONS
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody
 from cudnn_convert.frameworks.pytorch.write.module.primitives import WRITERS, hard_sigmoid
 from cudnn_convert.frameworks.pytorch.write.syntax import (
     INDENT,
@@ -25,7 +25,7 @@ _Lines = list[tuple[str, object]]
 """Statements, each as what precedes the expression, and the expression."""
 
 
-def cell_constructor(f: Function, layer: Recurrent, weights: CellWeights) -> Code:
+def cell_constructor(f: MethodBody, layer: Recurrent, weights: CellWeights) -> Code:
     """Adds the class of one of the stack's cells to the file, and gives a call of it."""
     stack, step = layer.stack, _StepWriter(f, layer)
     sizes = {"inputs": weights.w.shape[1], "hidden": stack.shape.hidden_size}
@@ -74,10 +74,10 @@ def _attributes(stack: Stack, weights: CellWeights) -> _Lines:
 class _StepWriter:
     """Collects the statements of a cell's forward method."""
 
-    def __init__(self, outer: Function, layer: Recurrent) -> None:
+    def __init__(self, outer: MethodBody, layer: Recurrent) -> None:
         self.stack, self._activations = layer.stack, layer.activations
         self.lines: _Lines = []
-        self._f = Function(outer.graph, outer.owner, Counter())
+        self._f = MethodBody(outer.graph, outer.owner, Counter())
         self._f.path = "part"
 
     def add(self, prefix: str, code: object) -> None:

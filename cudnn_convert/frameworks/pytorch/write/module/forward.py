@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch.write.module import indexing, sizes
-from cudnn_convert.frameworks.pytorch.write.module.function import Function
 from cudnn_convert.frameworks.pytorch.write.module.layers import path_of, write_layer
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody
 from cudnn_convert.frameworks.pytorch.write.module.placeholders import (
     placeholder_call,
     shape_docstring,
@@ -46,7 +46,7 @@ def write_forward(
     optional: Sequence[Value] = (),
 ) -> str:
     """Adds the method to its class, and gives its name. `optional` inputs default to zeros."""
-    f = Function(graph, owner, _count_uses(nodes, inputs, outputs))
+    f = MethodBody(graph, owner, _count_uses(nodes, inputs, outputs))
     names = [f.add_parameter(x, _parameter_name(x, nesting)) for x in inputs]
     for x in optional:
         f.add("if ", Code(f"{f.tensor(x)} is None"), ":")
@@ -96,7 +96,7 @@ def _count_uses(
 
 
 class _NodeWriter:
-    def __init__(self, f: Function, nesting: int) -> None:
+    def __init__(self, f: MethodBody, nesting: int) -> None:
         self.f, self.nesting = f, nesting
 
     def write(self, nodes: Sequence[Node]) -> None:

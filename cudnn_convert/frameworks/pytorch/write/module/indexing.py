@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from cudnn_convert.frameworks.pytorch.write.module.function import Function
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, binary, call, literal
 from cudnn_convert.graph.nodes import Dims, Primitive, Unsupported
 
@@ -14,7 +14,7 @@ _FAR = 2**31
 _PAD_MODES = {"constant": None, "reflect": "reflect", "edge": "replicate"}
 
 
-def integers(f: Function, node: Primitive, index: int) -> list[int]:
+def integers(f: MethodBody, node: Primitive, index: int) -> list[int]:
     """An input that must be known now, such as a list of axes."""
     array = f.constant(node.inputs[index])
     if array is None:
@@ -36,13 +36,13 @@ def _along(x: Code, axis: int, rank: int, index: object) -> Code:
     return x.at("...", index) if axis == rank - 1 > 1 else x.at(*[":"] * axis, index)
 
 
-def _transpose(f: Function, node: Primitive) -> Code:
+def _transpose(f: MethodBody, node: Primitive) -> Code:
     order, x = node.attributes["perm"], f.tensor(node.first_input)
     moved = [axis for axis, source in enumerate(order) if axis != source]
     return x.method("transpose", *moved) if len(moved) == 2 else x.method("permute", *order)
 
 
-def _reshape(f: Function, node: Primitive) -> Code:
+def _reshape(f: MethodBody, node: Primitive) -> Code:
     source, old, new = node.first_input, node.first_input.dims, node.outputs[0].dims
     if joined := _joined_axes(old, new):
         if joined[-1] < len(old) - 1:
@@ -68,7 +68,7 @@ def _joined_axes(many: Dims, fewer: Dims) -> range | None:
     return None
 
 
-def _expand(f: Function, node: Primitive) -> Code:
+def _expand(f: MethodBody, node: Primitive) -> Code:
     x, y = node.first_input, node.outputs[0]
     shape = tuple(f.integers(node.inputs[1]))
     if f.is_number(x, y.rank):
@@ -84,7 +84,7 @@ def _expand(f: Function, node: Primitive) -> Code:
     return f.tensor(x).method("expand", *[-1] * -padding, *sizes)
 
 
-def _unsqueeze(f: Function, node: Primitive) -> Code:
+def _unsqueeze(f: MethodBody, node: Primitive) -> Code:
     rank = node.outputs[0].rank
     axes = sorted(axis % rank for axis in integers(f, node, 1))
     whole, index, length = f.rows.get(node.first_input, (None, 0, 0))
@@ -98,12 +98,12 @@ def _unsqueeze(f: Function, node: Primitive) -> Code:
     return x.at(*("None" if axis in axes else ":" for axis in range(axes[-1] + 1)))
 
 
-def _squeeze(f: Function, node: Primitive) -> Code:
+def _squeeze(f: MethodBody, node: Primitive) -> Code:
     axes = integers(f, node, 1)
     return f.tensor(node.first_input).method("squeeze", axes[0] if len(axes) == 1 else tuple(axes))
 
 
-def _concat(f: Function, node: Primitive) -> Code:
+def _concat(f: MethodBody, node: Primitive) -> Code:
     rows = [f.kept_rows.get(x) for x in node.used_values()]
     if rows[0] and node.attributes["axis"] == 0:
         whole = rows[0][0]
@@ -112,7 +112,7 @@ def _concat(f: Function, node: Primitive) -> Code:
     return call("torch.cat", [f.tensor(x) for x in node.inputs], dim=node.attributes["axis"])
 
 
-def _slice(f: Function, node: Primitive) -> Code:
+def _slice(f: MethodBody, node: Primitive) -> Code:
     source = node.first_input
     starts, stops = (f.integers(node.inputs[index]) for index in (1, 2))
     axes, steps = (integers(f, node, at) if any(node.inputs[at : at + 1]) else [] for at in (3, 4))
@@ -135,7 +135,7 @@ def _mirrored(bound: Code) -> Code:
     return literal(-1 - int(bound.text)) if is_number else binary(-1, "-", bound)
 
 
-def _bound(f: Function, bound: Code, default: str) -> str:
+def _bound(f: MethodBody, bound: Code, default: str) -> str:
     if not bound.text.lstrip("-").isdecimal():
         return f.assign(bound, "bound").text
     far = abs(int(bound.text)) >= _FAR - 2
@@ -143,7 +143,7 @@ def _bound(f: Function, bound: Code, default: str) -> str:
     return "" if is_default else bound.text
 
 
-def _gather(f: Function, node: Primitive) -> Code:
+def _gather(f: MethodBody, node: Primitive) -> Code:
     source, index = node.used_values()
     axis = node.attributes.get("axis", 0)
     row, length = f.constant(index), source.shape[0]
@@ -155,13 +155,13 @@ def _gather(f: Function, node: Primitive) -> Code:
     return _along(f.tensor(source), axis, source.rank, position)
 
 
-def _gather_elements(f: Function, node: Primitive) -> Code:
+def _gather_elements(f: MethodBody, node: Primitive) -> Code:
     source, index = node.used_values()
     positions = f.tensor(index) if index.dtype.name == "int64" else f.tensor(index).method("long")
     return call("torch.gather", f.tensor(source), node.attributes.get("axis", 0), positions)
 
 
-def _gather_steps(f: Function, node: Primitive) -> Code:
+def _gather_steps(f: MethodBody, node: Primitive) -> Code:
     """GatherND with one index for each position: a choice along the axis after the batch axes."""
     source, index = node.used_values()
     batch_axes = node.attributes.get("batch_dims", 0)
@@ -175,13 +175,13 @@ def _gather_steps(f: Function, node: Primitive) -> Code:
     return f.tensor(source).at(column, positions)
 
 
-def _scatter(f: Function, node: Primitive) -> Code:
+def _scatter(f: MethodBody, node: Primitive) -> Code:
     x, index, updates = map(f.tensor, node.inputs)
     function = {"none": "scatter", "add": "scatter_add"}[node.attributes.get("reduction", "none")]
     return call(f"torch.{function}", x, node.attributes.get("axis", 0), index, updates)
 
 
-def _pad(f: Function, node: Primitive) -> Code:
+def _pad(f: MethodBody, node: Primitive) -> Code:
     amounts, rank = f.integers(node.inputs[1]), node.first_input.rank
     pairs = list(zip(amounts[:rank], amounts[rank:], strict=True))
     if mode := _PAD_MODES[node.attributes.get("mode", "constant")]:
@@ -195,7 +195,7 @@ def _pad(f: Function, node: Primitive) -> Code:
     )
 
 
-def _range(f: Function, node: Primitive) -> Code:
+def _range(f: MethodBody, node: Primitive) -> Code:
     start, stop, step = (f.operand(x) for x in node.inputs)
     arguments = [stop] if (start.text, step.text) == ("0", "1") else [start, stop, step]
     keywords = f.placed(node.outputs[0].dtype)
@@ -204,7 +204,7 @@ def _range(f: Function, node: Primitive) -> Code:
     return call("torch.arange", *arguments, **keywords)
 
 
-def _one_hot(f: Function, node: Primitive) -> Code:
+def _one_hot(f: MethodBody, node: Primitive) -> Code:
     """By comparison, so that an id out of range gives a row of the "off" value."""
     ids, depth, values = node.used_values()
     off, on = (f.tensor(values).at(index) for index in (0, 1))
@@ -215,12 +215,12 @@ def _one_hot(f: Function, node: Primitive) -> Code:
     return y if axis == ids.rank else call("torch.movedim", y, -1, axis)
 
 
-def _reverse_sequence(f: Function, node: Primitive) -> Code:
+def _reverse_sequence(f: MethodBody, node: Primitive) -> Code:
     time_axis = node.attributes.get("time_axis", 0)
     return f.file.helper("reverse_steps", *map(f.tensor, node.inputs), time_dim=time_axis)
 
 
-def split(f: Function, node: Primitive) -> Code:
+def split(f: MethodBody, node: Primitive) -> Code:
     """Gives a tuple, as does `top_k`."""
     x, axis = f.tensor(node.first_input), node.attributes.get("axis", 0)
     if node.inputs[1:]:
@@ -228,13 +228,13 @@ def split(f: Function, node: Primitive) -> Code:
     return x.method("chunk", len(node.outputs), dim=axis)
 
 
-def top_k(f: Function, node: Primitive) -> Code:
+def top_k(f: MethodBody, node: Primitive) -> Code:
     largest = None if node.attributes.get("largest", 1) else False
     x, axis = f.tensor(node.first_input), node.attributes.get("axis", -1)
     return x.method("topk", *f.integers(node.inputs[1]), dim=axis, largest=largest)
 
 
-WRITERS: dict[str, Callable[[Function, Primitive], Code]] = {
+WRITERS: dict[str, Callable[[MethodBody, Primitive], Code]] = {
     "Transpose": _transpose,
     "Reshape": _reshape,
     "Expand": _expand,

@@ -7,14 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from cudnn_convert.frameworks.pytorch.write.constructors import (
-    constructor,
-    own_padding,
-    per_axis,
-)
-from cudnn_convert.frameworks.pytorch.write.module.function import Function
+from cudnn_convert.frameworks.pytorch.write.constructors import constructor, own_padding, per_axis
 from cudnn_convert.frameworks.pytorch.write.module.indexing import pad
-from cudnn_convert.frameworks.pytorch.write.module.source import Module
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody
+from cudnn_convert.frameworks.pytorch.write.module.source import ModuleSpec
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, call
 from cudnn_convert.graph import layers
 from cudnn_convert.graph.nodes import LayerCall, Value
@@ -67,7 +63,7 @@ def has_torch_form(node: LayerCall) -> bool:
     return True
 
 
-def write_layer(f: Function, node: LayerCall) -> Code:
+def write_layer(f: MethodBody, node: LayerCall) -> Code:
     """The call of a layer with one output."""
     layer, source = node.layer, node.first_input
     x = f.tensor(source)
@@ -79,7 +75,7 @@ def write_layer(f: Function, node: LayerCall) -> Code:
             flags = {"backwards": layer.backwards or None, "repeat": layer.repeat or None}
             return f.file.helper("unpack_steps", x, mask, **flags, before=before)
         case layers.Dropout():
-            return _called(f, node, Module(_dropout(f, layer, source)), x)
+            return _called(f, node, ModuleSpec(_dropout(f, layer, source)), x)
         case layers.Pool():
             return _pool(f, node, layer, x)
         case layers.LayerNorm() if not layer.weights:
@@ -104,7 +100,7 @@ def path_of(node: LayerCall) -> str:
     return node.layer.name or node.scope.path
 
 
-def _module(layer: layers.Layer, trainable: bool) -> Module:
+def _module(layer: layers.Layer, trainable: bool) -> ModuleSpec:
     state = layer.state
     filled_in = [name for name in state if name not in layer.weights]
     is_batch_norm = isinstance(layer, layers.BatchNorm)
@@ -113,12 +109,12 @@ def _module(layer: layers.Layer, trainable: bool) -> Module:
     frozen = [*filled_in, *fixed]
     if not trainable or set(frozen) == set(state):
         frozen = [""]
-    return Module(
+    return ModuleSpec(
         constructor(layer), state, frozen, stays_in_eval=keeps_statistics, filled_in=filled_in
     )
 
 
-def _called(f: Function, node: LayerCall, module: Module, x: Code) -> Code:
+def _called(f: MethodBody, node: LayerCall, module: ModuleSpec, x: Code) -> Code:
     kind = type(node.layer).__name__.lower()
     path = path_of(node)
     # Dropout that is an option of another layer must leave that layer its name.
@@ -127,7 +123,7 @@ def _called(f: Function, node: LayerCall, module: Module, x: Code) -> Code:
     return call(f.owner.attribute(path, kind, module).text, x)
 
 
-def _dropout(f: Function, layer: layers.Dropout, x: Value) -> Code:
+def _dropout(f: MethodBody, layer: layers.Dropout, x: Value) -> Code:
     if layer.kind == "noise":
         return f.file.helper("GaussianNoise", layer.rate)
     if layer.kind == "gaussian":
@@ -148,7 +144,7 @@ def _pool_padding(layer: layers.Pool, x: Value) -> list[int] | None:
     return [before for before, _ in pairs] if all(fits) else None
 
 
-def _pool(f: Function, node: LayerCall, layer: layers.Pool, x: Code) -> Code:
+def _pool(f: MethodBody, node: LayerCall, layer: layers.Pool, x: Code) -> Code:
     padding, strides = (
         _pool_padding(layer, node.first_input),
         layer.strides or [1] * len(layer.window),
@@ -164,11 +160,11 @@ def _pool(f: Function, node: LayerCall, layer: layers.Pool, x: Code) -> Code:
         ceil_mode=layer.ceil or None,
         count_include_pad=False if skips_pads else None,
     )
-    return _called(f, node, Module(module), x)
+    return _called(f, node, ModuleSpec(module), x)
 
 
 def _padded(
-    f: Function,
+    f: MethodBody,
     x: Code,
     source: Value,
     layer: layers.Conv | layers.Pool,

@@ -7,12 +7,16 @@ from collections.abc import Mapping, Sequence
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.pytorch.write.module.function import (
-    Function,
+from cudnn_convert.frameworks.pytorch.write.module.method_body import (
+    MethodBody,
     fresh_weight,
     zeros_like,
 )
-from cudnn_convert.frameworks.pytorch.write.module.source import Module, attribute_name, class_name
+from cudnn_convert.frameworks.pytorch.write.module.source import (
+    ModuleSpec,
+    attribute_name,
+    class_name,
+)
 from cudnn_convert.frameworks.pytorch.write.syntax import (
     INDENT,
     RESERVED,
@@ -27,7 +31,7 @@ from cudnn_convert.graph.layers import Placeholder
 from cudnn_convert.graph.nodes import LayerCall, Value
 
 
-def placeholder_call(f: Function, node: LayerCall, layer: Placeholder) -> Code:
+def placeholder_call(f: MethodBody, node: LayerCall, layer: Placeholder) -> Code:
     """Adds the layer's class to the file and a module of it to the model, and gives its call."""
     names = UniqueNames(["config"])
     weights = {
@@ -43,7 +47,7 @@ def placeholder_call(f: Function, node: LayerCall, layer: Placeholder) -> Code:
         *_forward(node, layer, kind),
     ]
     name = f.file.define(kind, "\n".join(lines))
-    module = Module(call(name), weights, () if node.scope.trainable else ("",))
+    module = ModuleSpec(call(name), weights, () if node.scope.trainable else ("",))
     attribute = f.owner.attribute(layer.name or node.scope.path, "custom", module)
     path = f.owner.path_of(attribute)
     f.file.placeholders[path] = name

@@ -8,12 +8,12 @@ from typing import Any
 
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.frameworks.pytorch.write.module import indexing
-from cudnn_convert.frameworks.pytorch.write.module.function import Function, dtype_code
 from cudnn_convert.frameworks.pytorch.write.module.indexing import integers, pad
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody, dtype_code
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, binary, call, literal, unary
 from cudnn_convert.graph.nodes import Primitive, Unsupported
 
-Writer = Callable[[Function, Primitive], Code]
+Writer = Callable[[MethodBody, Primitive], Code]
 
 _OPERATORS = {
     "Add": "+",
@@ -40,7 +40,7 @@ _CASTS |= {"int64": "long", "bool": "bool"}
 _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "LogSumExp": "logsumexp"}
 
 
-def _x(f: Function, node: Primitive) -> Code:
+def _x(f: MethodBody, node: Primitive) -> Code:
     return f.tensor(node.inputs[0])
 
 
@@ -48,7 +48,7 @@ def _number(node: Primitive, key: str, default: float) -> float:
     return float(node.attributes.get(key, default))
 
 
-def _pair(f: Function, node: Primitive) -> tuple[Code, Code]:
+def _pair(f: MethodBody, node: Primitive) -> tuple[Code, Code]:
     """Two operands, of which at most one is a plain number."""
     a, b = node.used_values()
     if f.is_number(b, a.rank):
@@ -56,7 +56,7 @@ def _pair(f: Function, node: Primitive) -> tuple[Code, Code]:
     return f.operand(a, b.rank), f.tensor(b)
 
 
-def _operator(f: Function, node: Primitive) -> Code:
+def _operator(f: MethodBody, node: Primitive) -> Code:
     if node.kind == "MatMul":
         return binary(Code(_x(f, node).operand), "@", f.tensor(node.inputs[1]))
     a, b = _pair(f, node)
@@ -65,7 +65,7 @@ def _operator(f: Function, node: Primitive) -> Code:
     return binary(a, _OPERATORS[node.kind], b)
 
 
-def _not(f: Function, node: Primitive) -> Code:
+def _not(f: MethodBody, node: Primitive) -> Code:
     x = _x(f, node)
     is_equality = (
         x.precedence < 3 and x.text.count(" == ") == 1 and not {"<", ">", "!"} & set(x.text)
@@ -73,7 +73,7 @@ def _not(f: Function, node: Primitive) -> Code:
     return x._replace(text=x.text.replace(" == ", " != ")) if is_equality else unary("~", x)
 
 
-def _extreme(f: Function, node: Primitive) -> Code:
+def _extreme(f: MethodBody, node: Primitive) -> Code:
     first, *others = node.used_values()
     if f.is_number(first, others[0].rank if others else -1):
         first, others = others[0], [first, *others[1:]]
@@ -87,7 +87,7 @@ def _extreme(f: Function, node: Primitive) -> Code:
     return y
 
 
-def _where(f: Function, node: Primitive) -> Code:
+def _where(f: MethodBody, node: Primitive) -> Code:
     condition, a, b = node.used_values()
     rank = max(condition.rank, *(v.rank for v in (a, b) if not f.is_number(v, v.rank)), 0)
     # Two plain numbers would get torch's default type.
@@ -96,19 +96,19 @@ def _where(f: Function, node: Primitive) -> Code:
     return call("torch.where", f.tensor(condition), first, f.operand(b, rank))
 
 
-def _clip(f: Function, node: Primitive) -> Code:
+def _clip(f: MethodBody, node: Primitive) -> Code:
     low, high = (v and f.operand(v) for v in (*node.inputs, None, None)[1:3])
     return _x(f, node).method("clamp", min=low, max=high) if low or high else _x(f, node)
 
 
-def _cast(f: Function, node: Primitive) -> Code:
+def _cast(f: MethodBody, node: Primitive) -> Code:
     x, dtype = _x(f, node), node.outputs[0].dtype
     return (
         x.method(_CASTS[dtype.name]) if dtype.name in _CASTS else x.method("to", dtype_code(dtype))
     )
 
 
-def _reduce(f: Function, node: Primitive) -> Code:
+def _reduce(f: MethodBody, node: Primitive) -> Code:
     kind, x, source = node.kind.removeprefix("Reduce"), _x(f, node), node.first_input
     given = integers(f, node, 1) if node.inputs[1:] else node.attributes.get("axes")
     axes = sorted(axis % source.rank for axis in given or range(source.rank))
@@ -130,18 +130,18 @@ def _reduce(f: Function, node: Primitive) -> Code:
     return x.method(_REDUCTIONS[kind], dim=dim, keepdim=keep, dtype=dtype)
 
 
-def _position(f: Function, node: Primitive) -> Code:
+def _position(f: MethodBody, node: Primitive) -> Code:
     keep = bool(node.attributes.get("keepdims", 1)) or None
     return _x(f, node).method(node.kind.lower(), dim=node.attributes.get("axis", 0), keepdim=keep)
 
 
-def _hardmax(f: Function, node: Primitive) -> Code:
+def _hardmax(f: MethodBody, node: Primitive) -> Code:
     x, axis = f.variable(node.inputs[0]), node.attributes.get("axis", -1)
     index = f.assign(x.method("argmax", dim=axis, keepdim=True), "index")
     return call("torch.scatter", call("torch.zeros_like", x), axis, index, 1)
 
 
-def _cumulative_sum(f: Function, node: Primitive) -> Code:
+def _cumulative_sum(f: MethodBody, node: Primitive) -> Code:
     (axis,), x = integers(f, node, 1), _x(f, node)
     if node.attributes.get("exclusive"):
         x = f.variable(node.inputs[0])
@@ -158,26 +158,26 @@ def hard_sigmoid(x: Code, slope: float, offset: float = 0.5) -> Code:
     return call("torch.clamp", binary(binary(slope, "*", x), "+", offset), 0.0, 1.0)
 
 
-def _shrink(f: Function, node: Primitive) -> Code:
+def _shrink(f: MethodBody, node: Primitive) -> Code:
     threshold, bias = _number(node, "lambd", 0.5), _number(node, "bias", 0)
     if bias not in (0, threshold):
         raise Unsupported("Shrink with a bias of its own")
     return call("F.softshrink" if bias else "F.hardshrink", _x(f, node), threshold)
 
 
-def _prelu(f: Function, node: Primitive) -> Code:
+def _prelu(f: MethodBody, node: Primitive) -> Code:
     x = f.variable(node.inputs[0])
     return call("torch.where", binary(x, ">", 0), x, binary(f.operand(node.inputs[1]), "*", x))
 
 
-def _response_norm(f: Function, node: Primitive) -> Code:
+def _response_norm(f: MethodBody, node: Primitive) -> Code:
     if node.attributes["size"] % 2 == 0:
         raise Unsupported("local response normalisation over an even number of channels")
     numbers = _number(node, "alpha", 1e-4), _number(node, "beta", 0.75), _number(node, "bias", 1)
     return call("F.local_response_norm", _x(f, node), node.attributes["size"], *numbers)
 
 
-def _batch_norm(f: Function, node: Primitive) -> Code:
+def _batch_norm(f: MethodBody, node: Primitive) -> Code:
     x, scale, offset, mean, variance = map(f.tensor, node.inputs)
     statistics = (code.method("detach") for code in (mean, variance))
     return call("F.batch_norm", x, *statistics, scale, offset, eps=_number(node, "epsilon", 1e-5))
@@ -193,7 +193,7 @@ def _setting(node: Primitive, key: str) -> tuple[int, ...] | None:
     return values if any(value != 1 for value in values) else None
 
 
-def _convolution(f: Function, node: Primitive) -> Code:
+def _convolution(f: MethodBody, node: Primitive) -> Code:
     x, *weights = map(f.tensor, node.used_values())
     name = "conv" if node.kind == "Conv" else "conv_transpose"
     groups = node.attributes.get("group", 1)
@@ -207,7 +207,7 @@ def _convolution(f: Function, node: Primitive) -> Code:
     )
 
 
-def _pool(f: Function, node: Primitive) -> Code:
+def _pool(f: MethodBody, node: Primitive) -> Code:
     pads, axes = _window_pads(node), node.outputs[0].rank - 2
     window, strides = (tuple(node.attributes[key]) for key in ("kernel_shape", "strides"))
     if node.kind == "MaxPool":

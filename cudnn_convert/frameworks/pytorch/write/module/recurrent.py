@@ -8,8 +8,8 @@ from dataclasses import replace
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.pytorch.write.constructors import stack_constructor
 from cudnn_convert.frameworks.pytorch.write.module.cells import cell_constructor
-from cudnn_convert.frameworks.pytorch.write.module.function import Function
-from cudnn_convert.frameworks.pytorch.write.module.source import Module
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody
+from cudnn_convert.frameworks.pytorch.write.module.source import ModuleSpec
 from cudnn_convert.frameworks.pytorch.write.state_dict import stack_tensors
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, call, literal
 from cudnn_convert.graph.layers import Recurrent
@@ -27,7 +27,7 @@ _CELL_PARTS = {
 }
 
 
-def write_recurrent(f: Function, node: LayerCall, layer: Recurrent) -> None:
+def write_recurrent(f: MethodBody, node: LayerCall, layer: Recurrent) -> None:
     stack, inputs = layer.stack, RecurrentInputs.of(node.inputs, layer.stack)
     is_torchs = _is_torchs_cell(layer) and not inputs.reset
     module = (_torch_module if is_torchs else _own_module)(f, layer, node.scope.trainable)
@@ -62,7 +62,7 @@ def _is_torchs_cell(layer: Recurrent) -> bool:
     return is_usual and shape.proj_size < shape.hidden_size
 
 
-def _torch_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
+def _torch_module(f: MethodBody, layer: Recurrent, trainable: bool) -> ModuleSpec:
     stack = layer.stack
     key = "torch.nn", stack.layers
     if key not in f.graph.shared:
@@ -71,7 +71,7 @@ def _torch_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
     dropout = layer.dropout if stack.shape.num_layers > 1 else 0.0
     constructor = stack_constructor(stack, layer.batch_first, dropout, bias=stack.has_bias)
     frozen = [name for name in weights if int(name.endswith("_reverse")) in layer.frozen_directions]
-    return Module(constructor, weights, frozen if trainable else ("",), zeroed)
+    return ModuleSpec(constructor, weights, frozen if trainable else ("",), zeroed)
 
 
 def _weights(stack: Stack) -> tuple[dict[str, Tensor], list[str]]:
@@ -94,10 +94,10 @@ def _with_one_bias(stack: Stack, cell: CellWeights) -> CellWeights:
     return CellWeights(cell.w, cell.r, total, None, cell.projection)
 
 
-def _own_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
+def _own_module(f: MethodBody, layer: Recurrent, trainable: bool) -> ModuleSpec:
     cells = [weights for _, _, weights in layer.stack.cells()]
     constructor = f.file.helper(
-        "Recurrent",
+        "CustomRNN",
         [cell_constructor(f, layer, cell) for cell in cells],
         bidirectional=layer.stack.shape.bidirectional or None,
         batch_first=layer.batch_first or None,
@@ -114,11 +114,11 @@ def _own_module(f: Function, layer: Recurrent, trainable: bool) -> Module:
         for index, (_, direction, _) in enumerate(layer.stack.cells())
         if direction in layer.frozen_directions
     ]
-    return Module(constructor, weights, frozen if trainable else ("",))
+    return ModuleSpec(constructor, weights, frozen if trainable else ("",))
 
 
 def _initial_state(
-    f: Function, inputs: RecurrentInputs, stack: Stack, batch_axis: int
+    f: MethodBody, inputs: RecurrentInputs, stack: Stack, batch_axis: int
 ) -> Code | None:
     """h, or (h, c), each as (cells, batch, size)."""
     if not any((*inputs.h, *inputs.c)):
@@ -142,7 +142,7 @@ def _initial_state(
     return literal((h, stacked(inputs.c, stack.shape.hidden_size, "c0"))) if inputs.c else h
 
 
-def _final_state(f: Function, label: str, states: Sequence[Value]) -> Code:
+def _final_state(f: MethodBody, label: str, states: Sequence[Value]) -> Code:
     if not any(f.uses[state] for state in states):
         return Code("_")
     whole = f.new_variable(label)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.core.arrays import Array
-from cudnn_convert.frameworks.pytorch.write.module.function import Function
+from cudnn_convert.frameworks.pytorch.write.module.method_body import MethodBody
 from cudnn_convert.frameworks.pytorch.write.syntax import Code, binary, call, unary
 from cudnn_convert.graph.nodes import Primitive, Value
 from cudnn_convert.graph.shaping import measured_axes
@@ -17,7 +17,7 @@ _KEEP_VALUES = ("Unsqueeze", "Squeeze", "Reshape", "Cast")
 _LONGEST = 30
 
 
-def fold_constant(f: Function, node: Primitive) -> bool:
+def fold_constant(f: MethodBody, node: Primitive) -> bool:
     """Keeps a literal that is only reshaped or retyped a literal."""
     array, y = f.constant(node.inputs[0]), node.outputs[0]
     if array is None or node.kind not in _KEEP_VALUES:
@@ -29,7 +29,7 @@ def fold_constant(f: Function, node: Primitive) -> bool:
     return True
 
 
-def write_sizes(f: Function, node: Primitive) -> bool:
+def write_sizes(f: MethodBody, node: Primitive) -> bool:
     """Handles the node if it computes sizes from sizes."""
     y = node.outputs[0]
     if y.rank > 1 or (codes := _sizes(f, node)) is None:
@@ -38,7 +38,7 @@ def write_sizes(f: Function, node: Primitive) -> bool:
     return True
 
 
-def _sizes(f: Function, node: Primitive) -> list[Code] | None:
+def _sizes(f: MethodBody, node: Primitive) -> list[Code] | None:
     inputs, y = list(node.used_values()), node.outputs[0]
     if node.kind == "Shape":
         return [f.size(inputs[0], axis) for axis in measured_axes(node)]
@@ -69,6 +69,6 @@ def _sizes(f: Function, node: Primitive) -> list[Code] | None:
     return None
 
 
-def _is_small(f: Function, value: Value) -> bool:
+def _is_small(f: MethodBody, value: Value) -> bool:
     known = value in f.sizes or f.constant(value) is not None
     return known and value.rank <= 1 and value.dtype.kind == "i" and (value.shape or [1])[0] != 0

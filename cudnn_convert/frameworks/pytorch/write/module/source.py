@@ -48,7 +48,7 @@ def templates() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Module:
+class ModuleSpec:
     """How to make one attribute of a class."""
 
     constructor: Code
@@ -172,7 +172,7 @@ class ModelClass:
         """From the whole model."""
         return self._prefix + attribute.text.removeprefix("self.")
 
-    def attribute(self, path: str, kind: str, module: Module) -> Code:
+    def attribute(self, path: str, kind: str, module: ModuleSpec) -> Code:
         """`self.NAME` for the module. The same module of the same layer is made once."""
         own_weights = (t for leaf, t in module.weights.items() if leaf not in module.filled_in)
         key = path, module.constructor, *own_weights

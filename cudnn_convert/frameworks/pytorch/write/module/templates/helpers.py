@@ -110,7 +110,7 @@ class GaussianNoise(nn.Module):
         return x + (noise * x if self.relative else noise)
 
 
-class Recurrent(nn.Module):
+class CustomRNN(nn.Module):
     """Runs cells that torch.nn lacks. It takes and gives what nn.LSTM and nn.GRU do."""
 
     def __init__(

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import Mistake, by_gate, on_parts
+from cudnn_convert.checks.verify.mistakes.mistake import Mistake, by_gate, on_parts
 from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, chunks, dtype_named, epsilon
 

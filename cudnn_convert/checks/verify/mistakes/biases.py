@@ -9,12 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import (
-    Change,
-    Mistake,
-    by_gate,
-    on_parts,
-)
+from cudnn_convert.checks.verify.mistakes.mistake import Change, Mistake, by_gate, on_parts
 from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.core.arrays import Array
 

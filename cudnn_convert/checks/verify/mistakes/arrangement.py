@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import Mistake, by_gate, on_parts
 from cudnn_convert.checks.verify.flatten_order import flatten_order
+from cudnn_convert.checks.verify.mistakes.mistake import Mistake, by_gate, on_parts
 from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.core.arrays import Array, copy_into
 

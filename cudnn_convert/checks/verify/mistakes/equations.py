@@ -7,11 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import (
-    Mistake,
-    by_gate,
-    on_parts,
-)
+from cudnn_convert.checks.verify.mistakes.mistake import Mistake, by_gate, on_parts
 from cudnn_convert.checks.verify.network import LoadedCell
 
 _SLOPES = {0.2: "0.2 (Keras 2)", 1 / 6: "1/6 (Keras 3)"}

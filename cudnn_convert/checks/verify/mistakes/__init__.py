@@ -7,17 +7,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudnn_convert.checks.verify.diagnosis.mistakes.arrangement import (
+from cudnn_convert.checks.verify.mistakes.arrangement import (
     flatten_order_mistakes,
     gate_order_mistakes,
     reshape_mistakes,
     swapped_matrices,
 )
-from cudnn_convert.checks.verify.diagnosis.mistakes.biases import bias_mistakes, forget_bias_mistake
-from cudnn_convert.checks.verify.diagnosis.mistakes.directions import direction_mistakes
-from cudnn_convert.checks.verify.diagnosis.mistakes.equations import equation_mistakes
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import Mistake
-from cudnn_convert.checks.verify.diagnosis.mistakes.precision import rounding_mistakes, roundings_to
+from cudnn_convert.checks.verify.mistakes.biases import bias_mistakes, forget_bias_mistake
+from cudnn_convert.checks.verify.mistakes.directions import direction_mistakes
+from cudnn_convert.checks.verify.mistakes.equations import equation_mistakes
+from cudnn_convert.checks.verify.mistakes.mistake import Mistake
+from cudnn_convert.checks.verify.mistakes.precision import rounding_mistakes, roundings_to
 from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.rnn.stack import GATES, Cell
 

@@ -7,12 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.checks.verify.diagnosis.mistakes.mistake import (
-    Change,
-    LayerMistake,
-    Mistake,
-    on_parts,
-)
+from cudnn_convert.checks.verify.mistakes.mistake import Change, LayerMistake, Mistake, on_parts
 from cudnn_convert.checks.verify.network import LoadedCell
 
 SWAPPED_WEIGHTS = LayerMistake(

@@ -13,7 +13,7 @@ import numpy as np
 from cudnn_convert.core.arrays import Array, DType, is_float
 from cudnn_convert.core.names import UniqueNames
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.pytorch.write.module.source import ModelClass, Module, templates
+from cudnn_convert.frameworks.pytorch.write.module.source import ModelClass, ModuleSpec, templates
 from cudnn_convert.frameworks.pytorch.write.syntax import (
     ATOM,
     INDENT,
@@ -48,7 +48,7 @@ class Statement:
     """The variable of its main result, which may be called `x` if that name is free."""
 
 
-class Function:
+class MethodBody:
     """Holds the code of each value. One that is used once waits to be inlined where it is used."""
 
     def __init__(self, graph: Graph, owner: ModelClass, uses: Counter[Value]) -> None:
@@ -287,7 +287,7 @@ class Function:
         held = (entry for entry in tensor.transposes.items() if self.file.holds(entry[1]))
         order, stored = next(held, ((), tensor))
         frozen = () if weight.scope.trainable else ("",)
-        module = Module(
+        module = ModuleSpec(
             call("nn.Parameter", fresh_weight(weight.label, stored)), {"": stored}, frozen
         )
         code = self.owner.attribute(path, "weight", module)
