@@ -119,8 +119,9 @@ def _expand(layer: layers.Layer, x: Value) -> Value:
         case layers.Conv():
             return windows.convolution(x, layer.weight, layer.bias, **_window_settings(layer))
         case layers.ConvTranspose():
-            settings = dict(_window_settings(layer), extra=layer.extra)
-            return windows.transposed_convolution(x, layer.weight, layer.bias, **settings)
+            return windows.transposed_convolution(
+                x, layer.weight, layer.bias, extra=layer.extra, **_window_settings(layer)
+            )
         case layers.Pool():
             return windows.pool(x, layer)
         case layers.BatchNorm():
