@@ -97,3 +97,16 @@ def test_an_input_shape_is_asked_for_only_if_no_layer_settles_it(tmp_path):
     x = np.log(np.tanh(np.abs(arrays("unbound", "x")[0])))
     (y,) = run_as_onnx(source, tmp_path, [x], input_shapes=[(None, None, 5)])
     assert_close(y, run_as_onnx(model("unbound"), tmp_path, [np.abs(arrays("unbound", "x")[0])])[0])
+
+
+def test_a_convolution_whose_groups_cntk_mixes_up_is_refused(tmp_path):
+    """In CNTK 2.7 every group then reads the channels of the first."""
+
+    def step_by_one(document):
+        functions(document, 33)[0]["attributes"]["strides"] = Dims([1, 1, 2])
+
+    source = altered(model("even_groups"), tmp_path / "model", step_by_one)
+    with pytest.raises(Refused, match="mixes up the groups"):
+        cudnn_convert.convert(source, tmp_path / "out.onnx")
+    assert len(cudnn_convert.load(model("even_groups")).layers) == 1
+    assert cudnn_convert.load(source).layers == []

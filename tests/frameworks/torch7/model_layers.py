@@ -1,6 +1,6 @@
 """Layers whose outputs a real Torch7 computed. To record them again, set TORCH7 to a `th` and run
 
-python -m tests.lowering.torch7_layers
+python -m tests.frameworks.torch7.model_layers
 """
 
 import os
@@ -96,6 +96,24 @@ ON_SEQUENCES = {
         module("MulConstant", constant_scalar=3), module("Copy", output=np.zeros(1, np.int64))
     ),
     "view_of_rows": module("View", size=(6, 1), numInputDims=3, output=numbers(2, 6, 1)),
+    "pad_inside": module("Padding", dim=3, pad=2, index=2, value=0.5),
+    "pad_inside_front": module("Padding", dim=3, pad=-1, index=3, value=0.5),
+    "narrow_negative_index": module("Narrow", dimension=3, index=-1, length=2),
+    "squeeze_all": chain(module("Sum", dimension=2), module("Unsqueeze", pos=2), module("Squeeze")),
+    "parallel": module(
+        "Parallel",
+        *[module("Tanh") for _ in range(6)],
+        inputDimension=3,
+        outputDimension=2,
+        size=(),
+    ),
+    "shifted": module("SAdd", addend=0.5, negate=True),
+    "scalar_factor": module("Mul", weight=numbers(1)),
+    "constant": module("Constant", value=numbers(2), nInputDim=2),
+    "matrix_vector": chain(each(module("Tanh"), module("Sum", dimension=2)), module("MV")),
+    "listed_steps": chain(
+        each(module("Tanh"), module("Exp")), sequencer(module("Abs")), module("CSubTable")
+    ),
 }
 ON_IMAGES = {
     "batch_norm": module(

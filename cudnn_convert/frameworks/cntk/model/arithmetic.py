@@ -85,7 +85,7 @@ def constant_like(node: CntkNode, x: CntkValue) -> CntkValue:
 
 
 def over_sample(kind: str) -> Callable[[CntkNode, CntkValue], CntkValue]:
-    """Without an axis, softmax and its kin take all of a sample together."""
+    """Without an axis, softmax, log_softmax and hardmax take all of a sample together."""
 
     def convert(node: CntkNode, x: CntkValue) -> CntkValue:
         y = x.flat().op(kind, axis=-1)

@@ -55,6 +55,8 @@ def convolution(
     depth = channels.size if transposed or groups > 1 else x.shape[0] or channels.size
     if depth != channels.size or channels.count(depth) != 1 or (channels.pads(depth) or [1])[0]:
         raise Unsupported("its kernel also slides along the channels")
+    if groups > 1 and any(map(WindowAxis.breaks_groups, axes, x.shape[1:])):
+        raise Unsupported("it pads an even kernel, for which CNTK mixes up the groups")
 
     def convolve(batch: Value) -> Value:
         if transposed:

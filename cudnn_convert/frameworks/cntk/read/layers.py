@@ -139,6 +139,9 @@ class _LayerFinder:
             axes = window_axes(node, weight.shape[2:])
         except ShapeError:
             return None
+        lengths = shape[1:] if shape else [None] * rank
+        if groups > 1 and any(map(WindowAxis.breaks_groups, axes, lengths)):
+            return None
         last, delayed = self._along_time(node)
         by_channel = self._bias(last, (outputs, *[1] * rank))
         added = by_channel or self._bias(last, (outputs, *[1] * (rank - 1)))

@@ -33,6 +33,15 @@ class WindowAxis:
         lower = (self.span - 1) // 2 - ((length or 1) - 1) % self.stride // 2
         return lower, self.span - 1 - lower
 
+    def breaks_groups(self, length: int | None) -> bool:
+        """Whether it may pad more after the input than before it.
+
+        CNTK then turns to code that gives every group of a convolution the first group's channels.
+        """
+        if not self.automatic or self.span % 2:
+            return False
+        return length is None or (self.stride < length and (length - 1) % self.stride % 2 == 0)
+
     def count(self, length: int) -> int:
         return (length + sum(self.pads(length) or ()) - self.span) // self.stride + 1
 

@@ -17,7 +17,7 @@ STEP_CELLS = (
     *("nn.Recurrence", "nn.LinearRNN", "nn.LookupRNN", "nn.Recurrent"),
     *("nn.LSTM", "nn.FastLSTM", "nn.GRU", "nn.MuFuRu"),
 )
-"""Cells whose step is made of ordinary modules, so that it can be converted in any case."""
+"""Cells whose step is made of ordinary modules, so that a whole model takes any equations."""
 MASKING = ("nn.MaskZero", "nn.TrimZero")
 BATCH_BRNNS = ("cudnn.BatchBRNN", "cudnn.BatchBRNNReLU")
 """From deepspeech.torch."""
@@ -46,20 +46,20 @@ def is_module(node: object) -> bool:
 
 
 def has_own_code(module: LuaInstance) -> bool:
-    """Whether a function stored in the module stands in for its class's."""
+    """Whether a function stored in the module overrides a method that decides its output."""
     keeps_training = "evaluate" in module.fields and module.flag("train")
     return keeps_training or any(key in module.fields for key in _FORWARD_METHODS)
 
 
 def is_inert_dropout(module: LuaInstance) -> bool:
-    """The first version of dropout scales at inference, not in training."""
+    """Whether it changes nothing at inference. The first version of dropout scales there."""
     if module.name != "nn.Dropout" or module.flag("stochastic_inference"):
         return False
     return module.flag("v2") or module.get("p") == 0
 
 
 def _works_in_place(module: LuaInstance) -> bool:
-    """cudnn.convert leaves the field in two classes that ignore it."""
+    # cudnn.convert leaves the field in two classes that ignore it.
     return module.flag("inplace") and module.name not in ("nn.Tanh", "nn.Sigmoid")
 
 

@@ -69,13 +69,14 @@ class DataFlow:
 
     def gets_contiguous(self, module: LuaInstance) -> bool:
         """Whether its input is known to be contiguous, given that the model's input is."""
-        first = module
-        for first in self._upstream(module):
-            if first.name in ("nn.View", "nn.Reshape", "nn.Contiguous"):
+        chain = [module, *self._upstream(module)]
+        for layer in chain[1:]:
+            if layer.name in ("nn.View", "nn.Reshape", "nn.Contiguous"):
                 return True
-            if first.name == "nn.Replicate" or first.flag("batchFirst"):  # these give strided views
+            if layer.name == "nn.Replicate" or layer.flag("batchFirst"):  # these give strided views
                 return False
-        return gives_tensor(first) if self.memory_owner(module) else self._gets_models_input(first)
+        owner = self.memory_owner(module)
+        return gives_tensor(owner) if owner else self._gets_models_input(chain[-1])
 
     def memory_owner(self, module: LuaInstance) -> LuaInstance | None:
         """The layer that owns the memory of this module's first input."""

@@ -54,7 +54,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         if dropout := site_of(stack).dropout:
             message = f"dropout of {dropout:g} between its layers, which only training applies"
             notes.append(Note("dropped", stack.name, message))
-    if stale := [slot.name for slot in (*document.weights.flat, *document.weights.optimizer)]:
+    if stale := [entry.name for entry in (*document.weights.flat, *document.weights.optimizer)]:
         message = f"optimizer state and flat copies of the parameters: {listed(stale)}"
         notes.append(Note("dropped", "", message))
     if isinstance(root, TensorView) and _is_described_buffer(root, facts):

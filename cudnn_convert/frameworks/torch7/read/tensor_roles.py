@@ -56,13 +56,13 @@ def sort_tensors(object_map: ObjectMap, in_stacks: Container[LuaNode]) -> Sorted
                 continue
             if role == "module" and is_scratch(node, key):
                 continue
-            slot = TensorField(place.below(key), table, key, view)
+            entry = TensorField(place.below(key), table, key, view)
             if role != "module" and len(view.size) == 1 and view.count in flat_sizes:
-                found.flat.append(slot)
+                found.flat.append(entry)
             elif role == "optimizer" and has_model:
-                found.optimizer.append(slot)
+                found.optimizer.append(entry)
             else:
-                found.kept[unique_name(slot.name, found.kept)] = view
+                found.kept[unique_name(entry.name, found.kept)] = view
     return found
 
 

@@ -116,9 +116,8 @@ def _pooling(module: LuaInstance) -> LuaInstance:
     make, fields = factory_for(module), dict.fromkeys(window_fields(module), 0)
     name = f"nn.{kind_of(module).replace('Average', 'Max')}"
     sizer = recast(module, name, **fields | {"padding": None, "ceil_mode": True})
-    return make.merge(
-        "nn.CAddTable", plain, make.sequential(*_zero_padding(module), sizer, make.zeros())
-    )
+    zeros = make.sequential(*_zero_padding(module), sizer, make.zeros())
+    return make.merge("nn.CAddTable", plain, zeros)
 
 
 def _plain_pooling(module: LuaInstance) -> LuaInstance:

@@ -90,12 +90,12 @@ def _plan(source: Checkpoint, options: Options) -> Edits:
         keep_added_fields(edits, document)
     # An optimizer's table also holds tensors that follow no weight, such as a schedule.
     sizes = {view.count for m in document.modules() if (view := m.view("weight"))}
-    moments = (slot for slot in document.weights.optimizer if slot.view.count in sizes)
+    moments = (entry for entry in document.weights.optimizer if entry.view.count in sizes)
     stale = [*document.weights.flat, *moments]
     if stale and _remaps(source, options):
-        for slot in stale:
-            edits.fields[slot.table][slot.key] = None
-        names = listed([slot.name for slot in stale])
+        for entry in stale:
+            edits.fields[entry.table][entry.key] = None
+        names = listed([entry.name for entry in stale])
         message = f"{names}: optimizer state and flat parameters follow the old order of weights"
         edits.notes.append(Note("dropped", "", message))
     return edits

@@ -137,3 +137,24 @@ def beside_unknown_loop():
     w = weight(6)
     decay = L.Recurrence(lambda h, x: h * w + x)
     return tuple(decay(y) for y in optimized(steps(), 5, C.constant))
+
+
+@model
+def computed_layers():
+    """Operations whose weights are results, so that the reader makes no layer of them."""
+    x, ids = C.input_variable((2, 5, 6)), C.input_variable(2, name="ids")
+    kernel, table = C.tanh(weight(2, 2, 2, 3)), weight(6, 3)
+    statistics = [C.exp(weight(2)), weight(2), C.constant(0.1, 2), C.constant(0.7, 2)]
+    return [
+        C.convolution(kernel, x, strides=(2, 1, 2), auto_padding=[False, True, False]),
+        C.convolution_transpose(kernel, x, strides=(2, 2, 1), auto_padding=[False]),
+        C.batch_normalization(x, *statistics, spatial=True, running_count=C.constant(1)),
+        C.times(C.one_hot(ids, 6), table) + C.gather(table, ids) + C.gather(C.tanh(table), ids),
+    ]
+
+
+@model
+def even_groups():
+    """With this stride no padding is needed, so CNTK keeps the groups apart."""
+    x = C.input_variable((4, 6, 6))
+    return C.convolution(weight(4, 2, 2, 2), x, 2, auto_padding=[False, True, True], groups=2)
