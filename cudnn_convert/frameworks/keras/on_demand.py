@@ -1,7 +1,7 @@
 """The modules that an ordinary Keras 2 file does not need. Each is imported at its first use.
 
 A small job is mostly imports. So the reader and the rewriter test whether a file needs one of
-these, and then reach it as `on_demand.theano.adapt_theano(...)`.
+these, and then reach it as `on_demand.backends.adapt_theano(...)`.
 """
 
 # mypy: implicit-reexport
@@ -11,11 +11,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 _MODULES = {
+    "backends": "file.backends",
     "keras1_config": "file.keras1.config",
     "keras1_weights": "file.keras1.weights",
     "pickled": "file.pickled",
     "store": "file.store",
-    "theano": "file.theano",
     "mask_flow": "masks.flow",
     "mask_releases": "masks.releases",
     "discover": "read.discover",
@@ -28,7 +28,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from cudnn_convert.frameworks.keras.file import pickled, store, theano
+    from cudnn_convert.frameworks.keras.file import backends, pickled, store
     from cudnn_convert.frameworks.keras.file.keras1 import config as keras1_config
     from cudnn_convert.frameworks.keras.file.keras1 import weights as keras1_weights
     from cudnn_convert.frameworks.keras.masks import flow as mask_flow

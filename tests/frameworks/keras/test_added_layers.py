@@ -109,3 +109,14 @@ def test_repeated_outputs_survive_a_further_conversion(tmp_path):
     cudnn_convert.convert(source, tmp_path / "model.keras")
     cudnn_convert.convert(tmp_path / "model.keras", tmp_path / "model.onnx")
     assert_close(run_onnx(tmp_path / "model.onnx", probes["model.x"])[0], probes["model.y"], 5e-5)
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.h5", "model.onnx"])
+def test_strided_same_padding_of_the_cntk_backend_is_refused(name, tmp_path):
+    """On 8 steps, Keras 2.2.4 gives other numbers for this layer with CNTK than with TensorFlow."""
+    convolution = OLD.Conv1D(2, 3, strides=2, padding="same")
+    source, _ = saved(tf_keras, lambda x: gru(OLD)(convolution(x)), tmp_path)
+    with h5py.File(signed(source, "2.2.4"), "a") as file:
+        file.attrs["backend"] = file["model_weights"].attrs["backend"] = "cntk"
+    with pytest.raises(Refused, match=r"(?i)cntk backend"):
+        cudnn_convert.convert(source, tmp_path / name)

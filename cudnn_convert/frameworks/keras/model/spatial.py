@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
+from cudnn_convert.frameworks.keras.file.backends import has_cntk_padding
 from cudnn_convert.frameworks.keras.model.calls import KerasCall, LayerFunction
 from cudnn_convert.frameworks.keras.model.elementwise import activate
 from cudnn_convert.frameworks.keras.model.masks import zeroed
@@ -26,6 +27,8 @@ def _layer(function: Spatial, dimensions: int, at: KerasCall) -> Value:
     x, order = at.x, at.option("data_format") or "channels_last"
     if x.rank != dimensions + 2 or order not in ("channels_first", "channels_last"):
         raise ShapeError(f"it takes {dimensions + 2} axes, {order}, not {x}")
+    if at.context.document.backend == "cntk" and has_cntk_padding(at.layer):
+        raise Unsupported("same padding as the cntk backend placed it")
     channels = 1 if order == "channels_first" else -1
     at.require_sizes(x, channels)
     y = shaping.move(function(at, shaping.move(x, channels, 1), dimensions), 1, channels)
@@ -35,14 +38,6 @@ def _layer(function: Spatial, dimensions: int, at: KerasCall) -> Value:
 def _sizes(at: KerasCall, key: str, dimensions: int, default: int | list[int] = 1) -> list[int]:
     given = at.option(key) or default
     return list(given) if isinstance(given, list) else [given] * dimensions
-
-
-def _refuse_foreign_padding(at: KerasCall, spans: Sequence[int], strides: Sequence[int]) -> None:
-    """Only TensorFlow's place for an odd padded element is known."""
-    backend = at.context.document.backend
-    is_uneven = any(span % 2 == 0 for span in spans) or max(strides) > 1
-    if at.option("padding") == "same" and is_uneven and backend in ("theano", "cntk"):
-        raise Unsupported(f"same padding as the {backend} backend placed it")
 
 
 def _convolution(at: KerasCall, x: Value, dimensions: int) -> Value:
@@ -55,8 +50,6 @@ def _convolution(at: KerasCall, x: Value, dimensions: int) -> Value:
     if "pads" in first.unknown:
         padding, extra = at.option("padding"), at.option("output_padding")
         raise Unsupported(f"the padding {padding}" + (" with output_padding" if extra else ""))
-    reach = zip(first.weight.shape[2:], first.dilations, strict=False)
-    _refuse_foreign_padding(at, [(size - 1) * step + 1 for size, step in reach], first.strides)
     for record in records:
         x = apply(record, x)
     return x
@@ -67,7 +60,6 @@ def _pool(kind: Literal["max", "average"], at: KerasCall, x: Value, dimensions: 
     strides = _sizes(at, "strides", dimensions, window)
     if padding not in ("valid", "same"):
         raise Unsupported(f"the padding {padding}")
-    _refuse_foreign_padding(at, window, strides)
     return apply(Pool(kind, window, strides, "same" if padding == "same" else ()), x)
 
 

@@ -49,7 +49,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     if pickled:
         checkpoint.form = "pickled model"
     if document.backend == "theano" and document.model.is_model:
-        document.notes += on_demand.theano.adapt_theano(document.model)
+        document.notes += on_demand.backends.adapt_theano(document.model)
     checkpoint.notes += document.notes
     _report_extras(checkpoint, document)
     read_stacks(checkpoint, document, facts)

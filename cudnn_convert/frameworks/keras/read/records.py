@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from cudnn_convert.frameworks.keras.file.backends import has_cntk_padding
 from cudnn_convert.frameworks.keras.file.classes import RENORM_STATISTICS
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.read.extra_weights import as_builtin
@@ -59,6 +60,8 @@ def _records(
         config = {"axis": -1, "epsilon": 1e-3, "momentum": 0.99} | config
     elif "Conv" in kind and not layer.shown and _has_groups(document):
         config["groups"] = None
+    if document.backend == "cntk" and has_cntk_padding(layer):
+        config["padding"] = None
     tensors = {role: t for role, t in known.tensors.items() if role not in RENORM_STATISTICS}
     records = read_layer(name, kind, config, tensors, sources, spatial_axes)
     if records and _may_be_transposed(layer, document):

@@ -40,7 +40,7 @@ def adapt_model(
         if not layer.builtin and layer.config.get("lora_rank"):
             raise Refused(f"{layer.path} has LoRA, which an .h5 holds unmerged: save it as .keras")
     for difference in old_releases.differences(document):
-        raise Refused(f"{difference}. Write .onnx or .safetensors")
+        raise Refused(f"{difference}. Write .safetensors for the weights, or pass --stacks-only")
     yield from old_releases.ask_about_activations(document, facts)
     yield from old_releases.keep_restarting(document, facts)
     if document.major < major:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras import on_demand
 from cudnn_convert.frameworks.keras.file.classes import (
     ACTIVATION_KEYS,
     ACTIVATIONS_SINCE,
@@ -53,6 +54,8 @@ def differences(document: KerasFile) -> Iterator[str]:
         cause = f"{layer.path}: Keras {document.version}"
         if layer.kind == "UpSampling2D" and layer.config.get("interpolation") == "bilinear":
             yield f"{cause} interpolates between other points than later releases"
+        if document.backend == "cntk" and on_demand.backends.has_cntk_padding(layer):
+            yield f"{layer.path}: the CNTK backend places same padding otherwise than today's Keras"
         starts = any("initial_state" in call.kwargs for call in layer.calls)
         stacked = (inner.kind == "StackedRNNCells" and inner.layers[1:] for inner in layer.walk())
         shows_states = starts or layer.config.get("return_state")

@@ -1,4 +1,4 @@
-"""Makes a model that Theano ran compute the same under the rules of the other backends."""
+"""Where the Theano and CNTK backends computed something else than TensorFlow."""
 
 from __future__ import annotations
 
@@ -16,13 +16,24 @@ from cudnn_convert.frameworks.keras.file.model import Call, KerasLayer, KerasPor
 from cudnn_convert.frameworks.keras.file.parse import name_paths
 
 
+def has_cntk_padding(layer: KerasLayer) -> bool:
+    """Whether CNTK may place its `same` padding otherwise. A plain convolution's is the same."""
+    config = layer.config
+    if not layer.builtin or config.get("padding") != "same":
+        return False
+    window = config.get("kernel_size") or config["pool_size"]
+    is_plain = re.fullmatch(r"Conv[123]D", layer.kind) and max(config["dilation_rate"]) == 1
+    return max(config["strides"]) > 1 or (not is_plain and any(size % 2 == 0 for size in window))
+
+
 def adapt_theano(model: KerasLayer) -> Iterator[Note]:
+    """Makes the model compute under TensorFlow's rules what it did."""
     for parent in list(model.walk()):
         for layer in list(parent.layers):
             if layer.kind in CONVOLUTIONS | CONV_LSTM:
                 _flip_kernels(layer)
                 yield Note("changed", layer.path, "Theano's kernels are flipped")
-            if not _pads_otherwise(layer):
+            if not _has_theano_padding(layer):
                 continue
             if re.fullmatch(r"Conv[123]D", layer.kind):
                 _pad_before(parent, layer)
@@ -42,7 +53,7 @@ def _flip_kernels(layer: KerasLayer) -> None:
             weight.tensor = weight.tensor.derive(flip, weight.tensor.shape)
 
 
-def _pads_otherwise(layer: KerasLayer) -> bool:
+def _has_theano_padding(layer: KerasLayer) -> bool:
     """With `same`, Theano pads more at the start, and as much whatever the stride is."""
     config = layer.config
     if not layer.builtin or config.get("padding") not in ("same", "full"):
