@@ -104,8 +104,6 @@ class MethodBody:
         """Gives a value the code that `write` makes, with as much inlined as fits a line."""
         code = self.fitted(write, LONGEST_VARIABLE + len(" = "))
         name = "mask" if value.dtype.kind == "b" else self.path
-        if not name and value.dtype.kind == "i":
-            name = "ids"
         if self.uses[value] == 1 and len(code.text) <= _LONGEST_INLINED:
             self._codes[value], self._waiting[value] = code, name
         else:

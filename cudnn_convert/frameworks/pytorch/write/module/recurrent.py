@@ -34,12 +34,13 @@ def write_recurrent(f: MethodBody, node: LayerCall, layer: Recurrent) -> None:
     rnn = f.owner.attribute(stack.name, stack.cell.partition("_")[0], module)
     f.file.stacks.setdefault(stack.name, (f.owner.path_of(rnn), is_torchs))
     state = _initial_state(f, inputs, stack, batch_axis=0 if layer.batch_first else 1)
+    lengths = inputs.lengths and f.tensor(inputs.lengths)
 
     def run() -> Code:
-        x, lengths, reset = (value and f.tensor(value) for value in node.inputs[:3])
-        states = [state] if state else []
+        x, states = f.tensor(inputs.x), [state] if state else []
         if is_torchs and lengths:
             return f.file.helper("run_packed", rnn, x, lengths, *states)
+        reset = inputs.reset and f.tensor(inputs.reset)
         return call(rnn.text, x, *states, lengths=lengths, reset=reset)
 
     code = f.fitted(run, len("some_layer_name, _ = "))
