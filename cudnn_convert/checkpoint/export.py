@@ -97,6 +97,8 @@ class Written:
     """Names beside the destination that would be misread as part of it: an old `.meta`."""
     graph: Builder | None = None
     """What was written, if the target holds a graph."""
+    was_run: bool = False
+    """Whether the writer has already run the output in its real library."""
 
 
 def state_dict_notes(stack: Stack) -> list[Note]:

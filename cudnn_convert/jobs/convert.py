@@ -225,6 +225,8 @@ def _check(
             raise CheckFailed(f"the output still needs cuDNN: {listed(left)}")
         target.rewriter().check_structure(source, output, options)
         report.checked.append("structure")
+    if written.was_run:
+        report.checked.append("runtime")
     # Bare stacks in the reference format were compared cell by cell, and hold nothing else.
     if written.graph and (mode == "model" or report.states or target is not REFERENCE):
         _run_whole_model(written.graph, target, path, options, report)

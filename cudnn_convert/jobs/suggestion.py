@@ -48,5 +48,6 @@ def _best_target(checkpoint: Checkpoint) -> tuple[str, ...] | None:
     if ".safetensors" not in format.extensions and not any(stack.departures() for stack in stacks):
         return (".safetensors",)
     exact = all(can_run(s.variant) and s.variant.cell_clip is None for s in stacks)
-    exact = exact and not needed_facts(checkpoint)
-    return (".onnx", "--stacks-only") if exact and ".onnx" not in format.extensions else None
+    if not exact or needed_facts(checkpoint):
+        return None
+    return (".py" if ".onnx" in format.extensions else ".onnx", "--stacks-only")

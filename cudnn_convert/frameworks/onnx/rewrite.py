@@ -42,7 +42,7 @@ def rewrite(source: Checkpoint, destination: Path, options: Options) -> Written:
     if options.input_shapes:
         notes.append(Note("unused", "", "--input-shape had no effect: the model states its own"))
     placed = [Placed(stack.name, parts=(stack.name,)) for stack in source.stacks]
-    return Written(placed, notes=notes)
+    return Written(placed, notes=notes, was_run=needs_upgrade(source))
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:

@@ -72,11 +72,24 @@ def test_an_old_opset_is_upgraded(tmp_path, kind, opset):
     report = cudnn_convert.inspect(path)
     assert f"opset {opset}" in report.gpu_only[0]
     assert report.next_command.endswith("-cpu.onnx")
+    assert "runtime" in cudnn_convert.convert(path, tmp_path / "plain.onnx").checked
     cudnn_convert.convert(path, tmp_path / "out.onnx", runtime=True)
     today = write(tmp_path, model_of([recurrent(kind)], weights(kind)), "today.onnx")
     y = run_onnx(today, x)[0] + arrays["shift"]
     expected = np.tanh(np.where(y < 0, y * arrays["slope"], y)).transpose(0, 3, 1, 2)
     assert_close(run_onnx(tmp_path / "out.onnx", x)[0], expected)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_inspect_suggests_source_for_cells_that_torch_nn_lacks(tmp_path, kind):
+    """ONNX's GRU resets before its matrix by default, and the LSTM gets peepholes."""
+    node, arrays = recurrent(kind), weights(kind)
+    if kind == "LSTM":
+        node.input.extend([""] * (7 - len(node.input)) + ["P"])
+        arrays["P"] = np.ones((1, 3 * arrays["R"].shape[2]), "f4")
+    path = write(tmp_path, model_of([node], arrays))
+    assert cudnn_convert.inspect(path).next_command.endswith("-cpu.py --stacks-only")
+    assert "runtime" in cudnn_convert.convert(path, tmp_path / "m.py", stacks_only=True).checked
 
 
 def test_an_old_operator_that_cannot_be_upgraded_is_named(tmp_path):
