@@ -17,6 +17,7 @@ from tests.frameworks.torch7.assembling import (
     recurrence,
     save,
     seq_lstm,
+    window,
 )
 from tests.frameworks.torch7.model_layers import LAYERS, RECORDING, numbers
 
@@ -114,3 +115,10 @@ def test_a_remembered_state_is_an_input_and_an_output(kind, make, converted):
     first, *states = model(x[:2])
     assert states
     torch.testing.assert_close(torch.cat([first, model(x[2:], *states)[0]]), model(x)[0])
+
+
+def test_a_convnet_that_flattens_with_reshape_needs_no_input_shape(converted):
+    convolution, dense, x = nn.Conv2d(1, 16, 5), nn.Linear(400, 3), torch.randn(2, 1, 9, 9)
+    features = module("SpatialConvolution", **window(convolution))
+    model = converted(chain(features, module("Reshape", size=(400,)), linear(dense)))
+    assert_close(model(x).detach(), dense(convolution(x).flatten(1)).detach())

@@ -86,7 +86,12 @@ def reshape(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
     x, batched = as_tensor(x), module.get("batchMode")
     if batched is None:
         batched = x.shape[0] == 1 or not _takes_whole(walk, module, x, size)
-    return shaping.regroup(x, 0 if batched is False else 1, x.rank, size)
+    if batched is False:
+        return shaping.regroup(x, 0, x.rank, size)
+    if x.shape[0] is None and element_count(x, 1) is None and -1 not in size:
+        # onnxruntime turns the batch into -1 anyway, and PyTorch must take the sizes that it takes.
+        return shaping.reshape(x, [-1, *size])
+    return shaping.regroup(x, 1, x.rank, size)
 
 
 def _takes_whole(walk: ModuleWalk, module: LuaInstance, x: Value, size: list[int]) -> bool:
