@@ -101,7 +101,10 @@ class OnnxModel:
         if isinstance(model, bytes):
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(self._path.absolute().parent))
-        return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        # That optimizer lets a Reshape take sizes that the model as written rejects.
+        return self._runtime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], disabled_optimizers=["ReshapeFusion"]
+        )
 
 
 def _run_node(run: Any, dtype: Any, step: int, x: Array) -> Array:

@@ -88,9 +88,6 @@ def reshape(walk: ModuleWalk, module: LuaInstance, x: Any) -> Value:
         batched = x.shape[0] == 1 or not _takes_whole(walk, module, x, size)
     if batched is False:
         return shaping.regroup(x, 0, x.rank, size)
-    if x.shape[0] is None and element_count(x, 1) is None and -1 not in size:
-        # onnxruntime turns the batch into -1 anyway, and PyTorch must take the sizes that it takes.
-        return shaping.reshape(x, [-1, *size])
     return shaping.regroup(x, 1, x.rank, size)
 
 
