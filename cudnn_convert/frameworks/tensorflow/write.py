@@ -14,15 +14,15 @@ from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow import SAVED_MODEL_NAMES, prefix_of
 from cudnn_convert.frameworks.tensorflow.file.bundle import save, stale_parts
-from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
-from cudnn_convert.frameworks.tensorflow.read.cell_names import (
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     OPAQUE,
     cell_scope,
     find_cells,
     group_cells,
     store_stack,
 )
-from cudnn_convert.frameworks.tensorflow.read.slots import training_state
+from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
+from cudnn_convert.frameworks.tensorflow.file.training_state import training_state
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
 

@@ -3,8 +3,12 @@ import pytest
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.read.cell_names import find_cells, group_cells, read_cell
-from cudnn_convert.frameworks.tensorflow.read.slots import lone_averages, training_state
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
+    find_cells,
+    group_cells,
+    read_cell,
+)
+from cudnn_convert.frameworks.tensorflow.file.training_state import lone_averages, training_state
 
 
 def tensors(shapes):

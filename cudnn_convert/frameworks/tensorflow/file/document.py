@@ -13,15 +13,15 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import GraphWeights, is_filler
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, ExpandedGraph
 from cudnn_convert.frameworks.tensorflow.file.bundle import Bundle
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.files import Files, locate, parse_file
 from cudnn_convert.frameworks.tensorflow.file.library import GraphDef, MetaGraphDef, SavedModel
-from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
-from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, ExpandedGraph
-from cudnn_convert.frameworks.tensorflow.read.objects import OBJECT_GRAPH_KEY, VALUE, Objects
-from cudnn_convert.frameworks.tensorflow.read.slots import lone_averages, training_state
-from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec
-from cudnn_convert.frameworks.tensorflow.read.values import GraphWeights, is_filler
+from cudnn_convert.frameworks.tensorflow.file.objects import OBJECT_GRAPH_KEY, VALUE, Objects
+from cudnn_convert.frameworks.tensorflow.file.training_state import lone_averages, training_state
 
 NodeKey = tuple[int, str, str]
 """The number of the graph, the function's name ("" at the top level) and the node's name."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT64, is_float
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.call import (
+from cudnn_convert.frameworks.tensorflow.model.layer_ops import with_bias
+from cudnn_convert.frameworks.tensorflow.model.op_call import (
     Handler,
     Item,
     OpCall,
@@ -21,7 +22,6 @@ from cudnn_convert.frameworks.tensorflow.model.call import (
     tidy,
 )
 from cudnn_convert.frameworks.tensorflow.model.tracer import SIZE_ARITHMETIC, floor_divide
-from cudnn_convert.frameworks.tensorflow.model.weighted import with_bias
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.nodes import BOOL, INT64, Dims, Unsupported, Value
 

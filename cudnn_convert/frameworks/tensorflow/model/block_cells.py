@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cudnn_convert.frameworks.tensorflow.model.call import Handler, Item, OpCall
+from cudnn_convert.frameworks.tensorflow.model.op_call import Handler, Item, OpCall
 from cudnn_convert.graph import functional, shaping
 from cudnn_convert.graph.loops import scan
 from cudnn_convert.graph.nodes import Value

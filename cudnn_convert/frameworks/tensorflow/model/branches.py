@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.model.arithmetic import where
-from cudnn_convert.frameworks.tensorflow.model.call import Item, is_known
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.model.op_call import Item, is_known
 from cudnn_convert.graph.nodes import BOOL, Unsupported
 
 if TYPE_CHECKING:

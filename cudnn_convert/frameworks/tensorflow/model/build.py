@@ -13,18 +13,18 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import Array, DType, is_float
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import static_shape
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, op_definition
-from cudnn_convert.frameworks.tensorflow.model.call import tidy
 from cudnn_convert.frameworks.tensorflow.model.ends import ModelEnds, chosen_ends
 from cudnn_convert.frameworks.tensorflow.model.joining import finished
+from cudnn_convert.frameworks.tensorflow.model.op_call import tidy
 from cudnn_convert.frameworks.tensorflow.model.patterns import dropout_ops
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
 from cudnn_convert.frameworks.tensorflow.model.translator import EarlierFailure, Translator
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.values import static_shape
 from cudnn_convert.graph.layers import Recurrent
 from cudnn_convert.graph.nodes import BOOL, INT64, Dims, LayerCall, Unsupported, Value, all_nodes
 

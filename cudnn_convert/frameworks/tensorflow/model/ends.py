@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UsageError
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.model.loops import hidden_inputs
-from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
 from cudnn_convert.frameworks.tensorflow.read.endpoints import (
     bare_endpoints,
     is_named_as_output,
@@ -23,7 +24,6 @@ from cudnn_convert.frameworks.tensorflow.read.endpoints import (
     serving_signature,
     stack_ops,
 )
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
 from cudnn_convert.rnn.stack import Stack
 
 _MOST_SUGGESTIONS = 8

@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.stacks import CountedSteps, StackResults
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op
 from cudnn_convert.graph import layers, shaping
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.nodes import LayerCall, Node, Primitive, Value, live_nodes

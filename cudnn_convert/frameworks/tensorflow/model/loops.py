@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, FunctionCall, Op, origin
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.arrays import TensorArray
-from cudnn_convert.frameworks.tensorflow.model.call import Item, is_known, sizes_item
 from cudnn_convert.frameworks.tensorflow.model.lifting import (
     LoopBody,
     LoopState,
     NotLiftable,
     lifted,
 )
+from cudnn_convert.frameworks.tensorflow.model.op_call import Item, is_known, sizes_item
+from cudnn_convert.frameworks.tensorflow.model.tensor_arrays import TensorArray
 from cudnn_convert.frameworks.tensorflow.model.tracer import Size
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, FunctionCall, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.values import scalar
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import INT64, Loop, Primitive, Unsupported, Value, live_nodes
 

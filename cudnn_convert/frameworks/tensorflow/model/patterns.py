@@ -10,12 +10,12 @@ import numpy as np
 
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_zero, scalar
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.call import Item, OpCall, is_known
+from cudnn_convert.frameworks.tensorflow.model.layer_ops import CONVOLUTIONS, convolve
+from cudnn_convert.frameworks.tensorflow.model.op_call import Item, OpCall, is_known
 from cudnn_convert.frameworks.tensorflow.model.reshaping import look_up
-from cudnn_convert.frameworks.tensorflow.model.weighted import CONVOLUTIONS, convolve
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.values import is_zero, scalar
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import BatchNorm, Dropout
 from cudnn_convert.graph.nodes import Unsupported

@@ -13,7 +13,7 @@ from cudnn_convert.containers.limits import MAX_RANK
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.call import (
+from cudnn_convert.frameworks.tensorflow.model.op_call import (
     Handler,
     Item,
     OpCall,

@@ -9,17 +9,17 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudnn_convert.core.notes import Note
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import slice_index
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run, StepEnds
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.block_cells import block_sequence
-from cudnn_convert.frameworks.tensorflow.model.call import Handler, Item, OpCall
 from cudnn_convert.frameworks.tensorflow.model.joining import PendingStack, pending_stack
+from cudnn_convert.frameworks.tensorflow.model.op_call import Handler, Item, OpCall
 from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
-from cudnn_convert.frameworks.tensorflow.read import sites, wiring
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds
-from cudnn_convert.frameworks.tensorflow.read.values import slice_index
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.expansions import pack_steps, unpack_steps
 from cudnn_convert.graph.layers import UnpackSteps
@@ -89,7 +89,7 @@ class StackCalls:
 
     def handler(self, edge: Edge) -> Handler | None:
         op = edge.op
-        if sites.role_of(op) == "run":
+        if cudnn_ops.role_of(op) == "run":
             return self._cudnn_op
         if op.kind.startswith("BlockLSTM"):
             return self._block_op
@@ -103,7 +103,7 @@ class StackCalls:
 
     def is_buffer(self, op: Op, source: Edge) -> bool:
         """The reader has unpacked a cuDNN op's weights, so that input is never translated."""
-        return sites.role_of(op) == "run" and source == op.inputs[3]
+        return cudnn_ops.role_of(op) == "run" and source == op.inputs[3]
 
     def run_cell(
         self,
@@ -184,7 +184,7 @@ class StackCalls:
         return self._of_ops[op]
 
     def _cudnn_op(self, at: OpCall) -> Item:
-        cell, time_major = self._cell_of(at.op), sites.is_time_major(at.op)
+        cell, time_major = self._cell_of(at.op), cudnn_ops.is_time_major(at.op)
         count = len(cell.layers) * len(cell.layers[0])
         if at.port > cell.stack.state_count:
             raise Unsupported("the model uses cuDNN's scratch space")
@@ -198,7 +198,7 @@ class StackCalls:
         return views.reshape(views.stack(finals, 0), [batch, count, size])
 
     def _run_cudnn(self, at: OpCall, cell: StackPart, count: int) -> StackResults:
-        op, time_major = at.op, sites.is_time_major(at.op)
+        op, time_major = at.op, cudnn_ops.is_time_major(at.op)
         ports = range(1, 1 + cell.stack.state_count)
         x, starts = at.value(0), []
         for state in map(at.value, ports):
@@ -223,7 +223,7 @@ class StackCalls:
         at.refuse_unread()
         lengths = at.value(4) if op.inputs[4:] else None
         steps = CountedSteps(
-            lengths, _counted_mask(lengths) if lengths and sites.keras_pieces(op) else None
+            lengths, _counted_mask(lengths) if lengths and cudnn_ops.keras_pieces(op) else None
         )
         stateful = self.claim_states([(op.inputs[port], [Edge(op, port)]) for port in ports])
         return self.run_cell(
@@ -316,7 +316,8 @@ def _cells(stack: Stack) -> list[StackPart]:
         for weights, row in zip(stack.layers, use, strict=False):
             for run in row:
                 is_whole = not run.steps and (
-                    stack.shape.directions == 1 or sites.stated_shape(run.ops[0])["bidirectional"]
+                    stack.shape.directions == 1
+                    or cudnn_ops.stated_shape(run.ops[0])["bidirectional"]
                 )
                 one = weights[int(run.backwards) if weights[1:] else 0]
                 cells.append(StackPart(run, stack, stack.layers if is_whole else ((one,),)))
@@ -324,7 +325,7 @@ def _cells(stack: Stack) -> list[StackPart]:
 
 
 def _is_in_loop(run: Run) -> bool:
-    return any(map(wiring.is_loop_state, wiring.state_sources(run.steps[0].state)))
+    return any(map(sources.is_loop_state, sources.state_sources(run.steps[0].state)))
 
 
 def _unshaped(edge: Edge) -> Edge:
@@ -339,4 +340,6 @@ def _takes_only_row(op: Op) -> bool:
     """As Keras takes the state of its one layer from a cuDNN op."""
     if op.kind != "StridedSlice" or slice_index(op) != (0,):
         return False
-    return sites.role_of(source := op.source(0).op) == "run" and bool(sites.keras_pieces(source))
+    return cudnn_ops.role_of(source := op.source(0).op) == "run" and bool(
+        cudnn_ops.keras_pieces(source)
+    )

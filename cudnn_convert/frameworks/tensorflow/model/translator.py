@@ -9,22 +9,22 @@ import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT32, is_float
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, Op, without_calls
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.model import (
     arithmetic,
-    arrays,
     block_cells,
     branches,
+    layer_ops,
     loops,
     patterns,
     reshaping,
-    weighted,
+    tensor_arrays,
 )
-from cudnn_convert.frameworks.tensorflow.model.call import Handler, Item, OpCall
+from cudnn_convert.frameworks.tensorflow.model.op_call import Handler, Item, OpCall
 from cudnn_convert.frameworks.tensorflow.model.stacks import StackCalls
+from cudnn_convert.frameworks.tensorflow.model.stored_weights import StoredWeights
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
-from cudnn_convert.frameworks.tensorflow.model.weights import StoredWeights
-from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Edge, Op, without_calls
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import Unsupported, Value
 
@@ -32,10 +32,10 @@ T = TypeVar("T")
 
 _HANDLERS: dict[str, Handler] = {
     **arithmetic.HANDLERS,
-    **arrays.HANDLERS,
+    **tensor_arrays.HANDLERS,
     **block_cells.HANDLERS,
     **reshaping.HANDLERS,
-    **weighted.HANDLERS,
+    **layer_ops.HANDLERS,
 }
 """Their inputs are translated first."""
 _PASSES_ON = frozenset(

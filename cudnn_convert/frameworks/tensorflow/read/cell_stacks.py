@@ -7,15 +7,19 @@ from typing import TypeVar
 
 from cudnn_convert.checkpoint.facts import ACTIVATIONS, StackFacts
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.read.cell_names import (
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import CellSettings
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     NAMELESS_LSTM,
     CellGroup,
     NamedCell,
     read_cell,
 )
-from cudnn_convert.frameworks.tensorflow.read.cell_plans import GraphPlanner, NamePlanner, StackPlan
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, StackSites
-from cudnn_convert.frameworks.tensorflow.read.steps import CellSettings
+from cudnn_convert.frameworks.tensorflow.read.context import Finder, StackSites
+from cudnn_convert.frameworks.tensorflow.read.stack_plans import (
+    GraphPlanner,
+    NamePlanner,
+    StackPlan,
+)
 from cudnn_convert.rnn.stack import Cell, Stack, Variant
 
 T = TypeVar("T")

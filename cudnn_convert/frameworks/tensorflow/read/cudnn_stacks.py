@@ -16,18 +16,18 @@ from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.file.document import variable_name
-from cudnn_convert.frameworks.tensorflow.read import sites, wiring
-from cudnn_convert.frameworks.tensorflow.read.cell_names import (
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, without_calls
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import cudnn_run
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     OPAQUE,
     CellGroup,
     natural_order,
     read_cell,
 )
+from cudnn_convert.frameworks.tensorflow.file.document import variable_name
 from cudnn_convert.frameworks.tensorflow.read.cell_stacks import read_group
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, StackSites, sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin, without_calls
-from cudnn_convert.frameworks.tensorflow.read.runs import cudnn_run
+from cudnn_convert.frameworks.tensorflow.read.context import Finder, StackSites, sites_of
 from cudnn_convert.frameworks.tensorflow.rewrite.lowering import MIOPEN
 from cudnn_convert.rnn.compare import cell_difference, cells_of
 from cudnn_convert.rnn.layout import Stored, undo_layout
@@ -56,7 +56,7 @@ class CudnnStacks:
         """One stack for each buffer and direction, however many ops read it."""
         readers: dict[tuple[Tensor | Edge, bool], list[Op]] = {}
         for op in self.document.graph.ops:
-            if sites.role_of(op) == "run":
+            if cudnn_ops.role_of(op) == "run":
                 buffer = self.document.weights.fold(op.source(3)) or op.source(3)
                 readers.setdefault((buffer, _input_of(op)[1]), []).append(op)
         stacks = self.finder.checkpoint.stacks
@@ -79,12 +79,12 @@ class CudnnStacks:
         holder = op.source(3).op
         stated = self._stated(ops, holder)
         keys = weights.roots(op.source(3)) or []
-        if buffer and (pieces := sites.keras_pieces(op)):
+        if buffer and (pieces := cudnn_ops.keras_pieces(op)):
             kernel, recurrent = (weights.fold(piece) for piece in (pieces[0], pieces[-1]))
             if kernel and recurrent and kernel.ndim == recurrent.ndim == 2:
                 stated["hidden_size"] = recurrent.shape[0]
                 stated["input_size"] = kernel.size // max(recurrent.shape[0], 1)
-        if shape := sites.buffer_shape(op, stated, buffer.size if buffer else None):
+        if shape := cudnn_ops.buffer_shape(op, stated, buffer.size if buffer else None):
             self.shapes |= dict.fromkeys(ops, shape)
         restored = self._restored(holder)
         self.document.claimed.update(restored)
@@ -110,16 +110,21 @@ class CudnnStacks:
         if any(asdict(stack.shape)[key] != size for key, size in stated.items()):
             raise Refused(f"{name}: the graph and the checkpoint disagree about its sizes")
         if (
-            len({(sites.skips_input(other), sites.stated_shape(other)["cell"]) for other in ops})
+            len(
+                {
+                    (cudnn_ops.skips_input(other), cudnn_ops.stated_shape(other)["cell"])
+                    for other in ops
+                }
+            )
             > 1
         ):
             raise Refused(f"{name}: the ops that read its buffer differ in their modes")
-        if sites.is_miopen(op):
+        if cudnn_ops.is_miopen(op):
             stack = self._from_miopen(stack)
         return replace(
             stack,
-            layout="cudnn" if any(map(sites.needs_gpu, ops)) else "gemm",
-            batch_first=(_input_of(op)[2] == 1 and not variable) or not sites.is_time_major(op),
+            layout="cudnn" if any(map(cudnn_ops.needs_gpu, ops)) else "gemm",
+            batch_first=(_input_of(op)[2] == 1 and not variable) or not cudnn_ops.is_time_major(op),
             sites=StackSites((*keys, *restored), tuple(ops)),
         )
 
@@ -130,8 +135,8 @@ class CudnnStacks:
         related += [step.source(1).op for step in self.document.weights.assigned.get(holder, ())]
         stated: dict[str, Any] = {}
         for op in (*related, holder, *ops):
-            if op in ops or sites.role_of(op) in ("pack", "unpack"):
-                stated |= sites.stated_shape(op)
+            if op in ops or cudnn_ops.role_of(op) in ("pack", "unpack"):
+                stated |= cudnn_ops.stated_shape(op)
         return stated
 
     def _restored(self, variable: Op) -> list[str]:
@@ -139,7 +144,7 @@ class CudnnStacks:
         weights, found = self.document.weights, {}
         for step in weights.assigned.get(variable, ()):
             packing = step.source(1)
-            seen, pending = set(), [packing] if sites.role_of(packing.op) == "pack" else []
+            seen, pending = set(), [packing] if cudnn_ops.role_of(packing.op) == "pack" else []
             while pending:
                 value = origin(pending.pop())
                 if key := weights.restored_key(value):
@@ -154,14 +159,14 @@ class CudnnStacks:
     ) -> Stack:
         """One stack from both copies. If they agree, the buffer is taken: it keeps both biases."""
         self.document.claimed.update(self.document.keys[name] for name in group.names)
-        cell = sites.stated_shape(op)["cell"] if op else None
+        cell = cudnn_ops.stated_shape(op)["cell"] if op else None
         stack, *others = read_group(self.finder, group, name, of_cudnn=True, cell=cell)
         if others:
             raise Refused(f"{name}: the layers of its canonical copy make no single stack")
         about, length = self.finder.facts.about(stack.name), buffer.size if buffer else None
         shape = BufferShape.of(stack.shape)
         if op:
-            shape = sites.buffer_shape(op, asdict(stack.shape), length) or shape
+            shape = cudnn_ops.buffer_shape(op, asdict(stack.shape), length) or shape
         elif length == packed_size(replace(shape, skip_input=True)):
             shape = replace(shape, skip_input=True)
         if shape.skip_input:  # the canonical copy has room for the unused matrices all the same
@@ -208,12 +213,12 @@ class CudnnStacks:
     ) -> Stack | None:
         finder = self.finder
         name = finder.free_name(name)
-        shape = op and sites.buffer_shape(op, stated, buffer.size)
+        shape = op and cudnn_ops.buffer_shape(op, stated, buffer.size)
         if shape and is_float(buffer.dtype):
             return self._unpack(finder.facts.about(name), buffer, shape, op)
         others = {key: tensor for key, tensor in finder.named.items() if tensor is not buffer}
         stated = {"biases": "both", **stated}
-        if op and (skips := sites.skips_input(op)) is not None:
+        if op and (skips := cudnn_ops.skips_input(op)) is not None:
             stated["skip_input"] = skips
         found = read_buffer(
             finder.checkpoint, name, buffer, finder.facts, stated=stated, neighbours=others
@@ -222,7 +227,7 @@ class CudnnStacks:
             return None
         finder.checkpoint.stacks.pop()
         # With the sizes known, `auto_select` says whether the input is skipped.
-        if op and (shape := sites.buffer_shape(op, asdict(found.shape), buffer.size)):
+        if op and (shape := cudnn_ops.buffer_shape(op, asdict(found.shape), buffer.size)):
             return self._unpack(finder.facts.about(name), buffer, shape, op)
         return found
 
@@ -358,7 +363,7 @@ class CudnnStacks:
 
 
 def _input_of(op: Op) -> tuple[object, bool, int]:
-    return wiring.upstream(op.source(0), 0 if sites.is_time_major(op) else 1)
+    return sources.upstream(op.source(0), 0 if cudnn_ops.is_time_major(op) else 1)
 
 
 def _is_backwards(stack: Stack) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import static_shape
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_ops import is_gpu_training
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op
-from cudnn_convert.frameworks.tensorflow.read.sites import is_gpu_training
-from cudnn_convert.frameworks.tensorflow.read.values import static_shape
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.rnn.stack import Stack
 
 _TRAINING = re.compile(r"(\A|/)gradients(_[0-9]+)?/|_grad/|cross_entropy|loss|accuracy|metric")

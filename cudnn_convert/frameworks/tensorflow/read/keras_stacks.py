@@ -12,15 +12,18 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.read import cells
+from cudnn_convert.frameworks.tensorflow.dataflow import sources
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepOps
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import without_calls
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run, StepEnds, runs_of
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
-from cudnn_convert.frameworks.tensorflow.read import wiring
-from cudnn_convert.frameworks.tensorflow.read.activations import LATE_BUILT_INS, applies_built_in
-from cudnn_convert.frameworks.tensorflow.read.cell_names import natural_order
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, StackSites
-from cudnn_convert.frameworks.tensorflow.read.graph import without_calls
-from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES
-from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds, runs_of
-from cudnn_convert.frameworks.tensorflow.read.steps import StepOps
+from cudnn_convert.frameworks.tensorflow.file.keras_metadata import PLAIN_CLASSES
+from cudnn_convert.frameworks.tensorflow.read.context import Finder, StackSites
+from cudnn_convert.frameworks.tensorflow.read.keras_activations import (
+    LATE_BUILT_INS,
+    applies_built_in,
+)
 from cudnn_convert.rnn.stack import Stack
 
 EQUATIONS_KEY = "_CUDNN_CONVERT_CUDNN_EQUATIONS"
@@ -124,7 +127,7 @@ class KerasStacks:
             # Other loops multiply their state too: a decoder's attention, an iterative solver.
             gated = len(shape) == 2 and shape[1] in (3 * shape[0], 4 * shape[0])
             cell_like = outputs or gated or any(op.source(0).op.kind == "ConcatV2" for op in uses)
-            recurs = cell_like and any(wiring.reads_state(op, outputs) for op in uses)
+            recurs = cell_like and any(sources.reads_state(op, outputs) for op in uses)
             if key in finder.document.claimed or not recurs:
                 continue
             others = sorted(steps[0].keys - {key}, key=self._bias_last) if steps else []
@@ -153,7 +156,7 @@ class KerasStacks:
             settings |= {key: config[key] for key in _SETTINGS if key in config}
         if keys[1] in self._from_cudnn:
             settings |= cells.CUDNN_SETTINGS
-        if reading := next(filter(None, map(wiring.reading_order, self._steps(keys[1]))), None):
+        if reading := next(filter(None, map(sources.reading_order, self._steps(keys[1]))), None):
             backwards, time_axis = reading
             settings = {"go_backwards": backwards, "time_major": time_axis == 0, **settings}
         slope = self.defaults.hard_sigmoid_slope
@@ -177,7 +180,7 @@ class KerasStacks:
             "reset_after": not equations.reset_before,
         }
         custom = equations.forget_bias or equations.cell_clip or steps[0].keys != set(keys)
-        altered = wiring.alters_state(steps, [step.output for step in steps])
+        altered = sources.alters_state(steps, [step.output for step in steps])
         return settings, equations.slope, bool(custom or altered)
 
     def _has_named_activations(
@@ -225,7 +228,7 @@ class KerasStacks:
         steps = {step.output: step for step in reversed(self._steps(keys[1]))}
         of_inputs = set(self.finder.steps.uses.get(keys[0], ()))
         ends = [
-            StepEnds(step, x.source(0), wiring.before_ones(step.product.source(0), [*steps]), y)
+            StepEnds(step, x.source(0), sources.before_ones(step.product.source(0), [*steps]), y)
             for y, step in steps.items()
             for x in [op for op in step.products if op in of_inputs][:1]
         ]

@@ -9,22 +9,22 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepOps
+from cudnn_convert.frameworks.tensorflow.dataflow.cells import CellUses
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Op
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import Kind, find_cells, group_cells
 from cudnn_convert.frameworks.tensorflow.file.document import (
     TensorFlowFile,
     open_document,
     training_note,
 )
-from cudnn_convert.frameworks.tensorflow.read import sites, wiring
-from cudnn_convert.frameworks.tensorflow.read.cell_names import Kind, find_cells, group_cells
-from cudnn_convert.frameworks.tensorflow.read.cell_uses import CellUses
+from cudnn_convert.frameworks.tensorflow.file.keras_metadata import PLAIN_CLASSES, layer_configs
+from cudnn_convert.frameworks.tensorflow.read.context import Finder, sites_of
 from cudnn_convert.frameworks.tensorflow.read.cudnn_stacks import CudnnStacks
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder, sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Op
-from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES, layer_configs
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import KerasStacks
-from cudnn_convert.frameworks.tensorflow.read.layers import other_weights
-from cudnn_convert.frameworks.tensorflow.read.steps import StepOps
-from cudnn_convert.frameworks.tensorflow.read.surroundings import other_computation
+from cudnn_convert.frameworks.tensorflow.read.other_computation import other_computation
+from cudnn_convert.frameworks.tensorflow.read.other_layers import other_weights
 from cudnn_convert.rnn.stack import BufferShape, Stack
 
 
@@ -41,7 +41,7 @@ def read(path: Path, facts: Facts) -> Checkpoint:
         f"no op of the graph runs {stack.name}, so there is none to replace; pass --stacks-only"
         for stack in checkpoint.stacks
         if stack.layout == "cudnn"
-        and not any(map(sites.needs_gpu, sites_of(stack).ops))
+        and not any(map(cudnn_ops.needs_gpu, sites_of(stack).ops))
         and not (rebuilt and sites_of(stack).keras)  # saved without traces, for `load_model` alone
     ]
     checkpoint.stacks.sort(key=_place_in_flow)
@@ -87,14 +87,14 @@ def _fused_cell(steps: list[StepOps]) -> Kind | None:
         return "lstm"
     # A dense layer has a plain cell's equations too, but does not read its own output.
     outputs = {step.output for step in fused}
-    recurs = any(outputs & wiring.sources(s.operands[1]) for s in fused if len({*s.operands}) == 2)
+    recurs = any(outputs & sources.sources(s.operands[1]) for s in fused if len({*s.operands}) == 2)
     return "rnn" if recurs else None
 
 
 def _plan_lowering(document: TensorFlowFile, cudnn: CudnnStacks) -> None:
     shapes, unbiased = cudnn.shapes, cudnn.without_first_bias
-    for op in filter(sites.needs_gpu, document.graph.ops):
-        role = sites.role_of(op)
+    for op in filter(cudnn_ops.needs_gpu, document.graph.ops):
+        role = cudnn_ops.role_of(op)
         if role == "gradient":
             shape: BufferShape | None = BufferShape(
                 "lstm", 1, 1
@@ -104,7 +104,7 @@ def _plan_lowering(document: TensorFlowFile, cudnn: CudnnStacks) -> None:
         try:
             if shape is None:
                 raise Refused(f"the graph does not state the sizes of {op.name}")
-            spec = sites.spec_of(op, shape, op not in unbiased)
+            spec = cudnn_ops.spec_of(op, shape, op not in unbiased)
             if document.specs.setdefault((*op.home, op.name), spec) != spec:
                 raise Refused(f"{op.name} runs with other sizes in each call of its function")
         except Refused as refusal:
@@ -113,16 +113,18 @@ def _plan_lowering(document: TensorFlowFile, cudnn: CudnnStacks) -> None:
 
 def _buffer_shape(op: Op, of_runs: dict[Op, BufferShape]) -> BufferShape | None:
     """For an op that sizes, fills or saves a buffer. Only its length shows cuDNN 5's layout."""
-    shape = sites.buffer_shape(op, sites.stated_shape(op), None)
+    shape = cudnn_ops.buffer_shape(op, cudnn_ops.stated_shape(op), None)
     old = shape and replace(shape, keeps_unused_matrices=True)
     return old if old in of_runs.values() else shape
 
 
 def _find_gpu_only(checkpoint: Checkpoint, document: TensorFlowFile) -> None:
     ops = document.graph.ops
-    names = [op.name for op in ops if sites.needs_gpu(op) or sites.is_gpu_training(op.kind)]
+    names = [op.name for op in ops if cudnn_ops.needs_gpu(op) or cudnn_ops.is_gpu_training(op.kind)]
     if not document.objects:  # TensorFlow 2 moves a pinned node by itself
-        names += [f"device {op.node.device}" for op in ops if op.node and sites.is_pinned(op.node)]
+        names += [
+            f"device {op.node.device}" for op in ops if op.node and cudnn_ops.is_pinned(op.node)
+        ]
     checkpoint.gpu_only = list(dict.fromkeys(names))
     spatial = (op for op in ops if op.kind.startswith(("Conv", "MaxPool", "AvgPool", "Depthwise")))
     if found := [op.name for op in spatial if op.attribute("data_format", "s", b"")[:2] == b"NC"]:

@@ -20,7 +20,7 @@ from cudnn_convert.frameworks.tensorflow import (
     prefix_of,
 )
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
-from cudnn_convert.frameworks.tensorflow.read.keras_metadata import METADATA_NAME
+from cudnn_convert.frameworks.tensorflow.file.keras_metadata import METADATA_NAME
 
 FINGERPRINT = "fingerprint.pb"
 MODEL_FILES = (*SAVED_MODEL_NAMES, METADATA_NAME, FINGERPRINT)

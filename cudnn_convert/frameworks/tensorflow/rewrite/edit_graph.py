@@ -10,12 +10,16 @@ from typing import Any
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.errors import CheckFailed, Refused, reading
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_ops import (
+    is_gpu_training,
+    is_pinned,
+    role_of,
+)
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import producer_name
 from cudnn_convert.frameworks.tensorflow.file.document import NodeKey, TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import CondContext, VariableDef, WhileContext
-from cudnn_convert.frameworks.tensorflow.read.graph import producer_name
-from cudnn_convert.frameworks.tensorflow.read.sites import is_gpu_training, is_pinned, role_of
-from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec
-from cudnn_convert.frameworks.tensorflow.rewrite.functions import add_shape
+from cudnn_convert.frameworks.tensorflow.rewrite.function_builder import add_shape
 from cudnn_convert.frameworks.tensorflow.rewrite.lowering import lower, output_shapes
 
 _CONTEXTS = {"cond_context": CondContext, "while_context": WhileContext}

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec, Role
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, STRING, tf
-from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec, Role
-from cudnn_convert.frameworks.tensorflow.rewrite.functions import (
+from cudnn_convert.frameworks.tensorflow.rewrite.function_builder import (
     BOOL,
     FLOAT32,
     INT32,

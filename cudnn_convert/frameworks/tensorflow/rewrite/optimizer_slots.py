@@ -8,10 +8,10 @@ from dataclasses import replace
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.read.cells import shared_bias_slots, slots_in_layout
+from cudnn_convert.frameworks.tensorflow.file import cell_variables, objects
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
-from cudnn_convert.frameworks.tensorflow.read import cell_names, objects
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.slots import SlotName, slot_of
+from cudnn_convert.frameworks.tensorflow.file.training_state import SlotName, slot_of
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.rnn.packed import pack, packed_size, unpack
 from cudnn_convert.rnn.stack import BufferShape, Layers, Stack
 
@@ -63,7 +63,7 @@ class Slots:
         """The slots of its new `variables`, and the keys of the old ones that they stand for."""
         keys = sites_of(stack).keys
         if stack.layout == "cudnn":  # an optimizer trains the buffer, and not its canonical copy
-            keys = tuple(key for key in keys if key.endswith(cell_names.OPAQUE)) or keys
+            keys = tuple(key for key in keys if key.endswith(cell_variables.OPAQUE)) or keys
         moved: dict[str, Tensor] = {}
         used: set[str] = set()
         for name, slots in self._complete(keys).items():
@@ -80,7 +80,9 @@ class Slots:
             if options.layout == "cudnn":
                 new = {variables[-1]: pack(slot)}
             else:
-                new = dict(zip(variables, cell_names.store_stack(slot, "").values(), strict=True))
+                new = dict(
+                    zip(variables, cell_variables.store_stack(slot, "").values(), strict=True)
+                )
             moved |= {f"{name[0]}{key}{name[1]}": tensor for key, tensor in new.items()}
             used.update(slots)
         return moved, used
@@ -109,11 +111,11 @@ def _as_layers(stack: Stack, slots: dict[str, Tensor]) -> Layers | None:
         shape, (buffer, *others) = BufferShape.of(stack.shape), slots.values()
         is_plain = stack.buffer_shape in (None, shape) and buffer.size == packed_size(shape)
         return unpack(stack.name, buffer, shape).layers if is_plain and not others else None
-    cells = sorted(cell_names.find_cells(slots), key=lambda c: list(slots).index(c.names[0]))
+    cells = sorted(cell_variables.find_cells(slots), key=lambda c: list(slots).index(c.names[0]))
     ways = stack.shape.directions
     if len(cells) != stack.shape.num_layers * ways:
         return None
-    weights = tuple(cell_names.read_cell(cell, slots, 0.0) for cell in cells)
+    weights = tuple(cell_variables.read_cell(cell, slots, 0.0) for cell in cells)
     return tuple(weights[start : start + ways] for start in range(0, len(weights), ways))
 
 

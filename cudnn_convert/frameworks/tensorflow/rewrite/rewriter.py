@@ -19,12 +19,12 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.frameworks.tensorflow import SAVED_MODEL_NAMES, STATE_NAME, prefix_of
+from cudnn_convert.frameworks.tensorflow.file import objects
 from cudnn_convert.frameworks.tensorflow.file.bundle import save, stale_parts
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.file.files import beside
+from cudnn_convert.frameworks.tensorflow.file.keras_metadata import METADATA_NAME, read_metadata
 from cudnn_convert.frameworks.tensorflow.file.library import CheckpointState
-from cudnn_convert.frameworks.tensorflow.read import objects
-from cudnn_convert.frameworks.tensorflow.read.keras_metadata import METADATA_NAME, read_metadata
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import EQUATIONS_KEY
 from cudnn_convert.frameworks.tensorflow.rewrite import companions, variables
 from cudnn_convert.frameworks.tensorflow.rewrite.edit_graph import (
@@ -32,7 +32,7 @@ from cudnn_convert.frameworks.tensorflow.rewrite.edit_graph import (
     compare_graphs,
     lower_graphs,
 )
-from cudnn_convert.frameworks.tensorflow.rewrite.plain_layers import PlainLayers, plain_layers
+from cudnn_convert.frameworks.tensorflow.rewrite.keras_layers import PlainLayers, plain_layers
 from cudnn_convert.frameworks.tensorflow.write import checkpoint_contents, checkpoint_prefix
 
 _VARIABLES = "variables/variables"

@@ -14,9 +14,9 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.read.cells import ROLES, bias_step_note, store_cell
+from cudnn_convert.frameworks.tensorflow.file import objects
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, training_note
-from cudnn_convert.frameworks.tensorflow.read import objects
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import EQUATIONS_KEY, listed_kernels
 from cudnn_convert.frameworks.tensorflow.rewrite.optimizer_slots import Slots
 from cudnn_convert.frameworks.tensorflow.write import add_tensors, place_stacks

@@ -17,6 +17,14 @@ import numpy as np
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.core.arrays import Array, DType
 from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    VARIABLES,
+    Edge,
+    Op,
+    functions_named_by,
+    origin,
+    producer_name,
+)
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import (
     DTYPES,
@@ -25,16 +33,8 @@ from cudnn_convert.frameworks.tensorflow.file.library import (
     op_definition,
     tf,
 )
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.frameworks.tensorflow.read.endpoints import bare_endpoints, serving_signature
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.graph import (
-    VARIABLES,
-    Edge,
-    Op,
-    functions_named_by,
-    origin,
-    producer_name,
-)
 from cudnn_convert.rnn.stack import Stack
 
 Port = tuple[DType, tuple[int | None, ...] | None]

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cudnn_convert.core.arrays import is_float
-from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.steps import WITHIN_STEP, StepOps
-from cudnn_convert.frameworks.tensorflow.read.values import (
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import WITHIN_STEP, StepOps
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
     SUMS,
     is_zero,
     scalar,
     slice_index,
     small_constant,
 )
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
 
 _CHOICES = {"Merge": 0, "NextIteration": 0, "LoopVariable": 0, "Select": 1, "SelectV2": 1}
 """Ops that give one of their inputs, from this one on."""

@@ -9,7 +9,7 @@ from typing import Any
 from cudnn_convert.core.arrays import FLOAT32
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.call import (
+from cudnn_convert.frameworks.tensorflow.model.op_call import (
     Handler,
     Item,
     OpCall,

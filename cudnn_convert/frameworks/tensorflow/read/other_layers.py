@@ -7,9 +7,9 @@ from typing import Any
 
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.keras.read.layers import adapt_layer, class_by_roles
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder
-from cudnn_convert.frameworks.tensorflow.read.graph import Op, origin
-from cudnn_convert.frameworks.tensorflow.read.values import SUMS, small_constant
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import SUMS, small_constant
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Op, origin
+from cudnn_convert.frameworks.tensorflow.read.context import Finder
 from cudnn_convert.graph.layers import Embedding, Layer, Linear
 
 _MATRIX_NAMES = ("kernel", "weights", "weight", "W", "w", "embeddings")

@@ -10,12 +10,12 @@ import numpy as np
 
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor, concatenate
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import constant_tensor, static_shape
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, Op, without_calls
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import VariableDef
-from cudnn_convert.frameworks.tensorflow.model.call import Item, tidy
+from cudnn_convert.frameworks.tensorflow.model.op_call import Item, tidy
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
-from cudnn_convert.frameworks.tensorflow.read.graph import VARIABLES, Edge, Op, without_calls
-from cudnn_convert.frameworks.tensorflow.read.values import constant_tensor, static_shape
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import Layer
 from cudnn_convert.graph.nodes import LayerCall, Node, Unsupported, Value, all_nodes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudnn_convert.frameworks.tensorflow.model.call import (
+from cudnn_convert.frameworks.tensorflow.model.op_call import (
     Handler,
     Item,
     OpCall,

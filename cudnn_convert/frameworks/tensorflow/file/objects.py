@@ -10,12 +10,12 @@ from typing import Any
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.tensorflow.file.library import ObjectGraph
-from cudnn_convert.frameworks.tensorflow.read.cell_names import (
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     NAMELESS_LSTM,
     cell_tail,
     has_lstm_shape,
 )
+from cudnn_convert.frameworks.tensorflow.file.library import ObjectGraph
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

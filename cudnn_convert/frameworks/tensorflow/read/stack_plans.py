@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.read.cell_names import CellGroup, NamedCell, read_cell
-from cudnn_convert.frameworks.tensorflow.read.finding import Finder
-from cudnn_convert.frameworks.tensorflow.read.flow import is_output_of
-from cudnn_convert.frameworks.tensorflow.read.runs import Run
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
+from cudnn_convert.frameworks.tensorflow.dataflow.sequences import is_output_of
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import CellGroup, NamedCell, read_cell
+from cudnn_convert.frameworks.tensorflow.read.context import Finder
 
 _Cells = tuple[NamedCell, ...]
 _Runs = tuple[Run, ...]

@@ -9,14 +9,14 @@ from functools import cache
 
 import numpy as np
 
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, ExpandedGraph, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.values import (
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
     SUMS,
     GraphWeights,
     scalar,
     slice_index,
     small_constant,
 )
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, ExpandedGraph, Op, origin
 from cudnn_convert.rnn.cells import terms
 from cudnn_convert.rnn.cells.recogniser import CellStep, Recogniser
 from cudnn_convert.rnn.cells.terms import Cut, Part, Term

@@ -18,9 +18,9 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.read import cells
+from cudnn_convert.frameworks.tensorflow.file import objects
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
-from cudnn_convert.frameworks.tensorflow.read import objects
-from cudnn_convert.frameworks.tensorflow.read.keras_metadata import PLAIN_CLASSES, read_metadata
+from cudnn_convert.frameworks.tensorflow.file.keras_metadata import PLAIN_CLASSES, read_metadata
 
 _LAYER = "_tf_keras_layer"
 

@@ -10,11 +10,16 @@ from collections.abc import Iterable, Sequence
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
-from cudnn_convert.frameworks.tensorflow.read import wiring
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.runs import Run
-from cudnn_convert.frameworks.tensorflow.read.steps import WITHIN_STEP
-from cudnn_convert.frameworks.tensorflow.read.values import SUMS, GraphWeights, scalar, slice_index
+from cudnn_convert.frameworks.tensorflow.dataflow import sources
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import WITHIN_STEP
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
+    SUMS,
+    GraphWeights,
+    scalar,
+    slice_index,
+)
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
 
 _PER_STEP = WITHIN_STEP | {"MatMul", "Sub", "Squeeze"}
 _READS = {"TensorArrayRead": 2, "TensorListGetItem": 0}
@@ -118,7 +123,7 @@ class SequenceFlow:
 
 def _normalised(view: SequenceView) -> SequenceView:
     """Without masks and dropout, and with unrolled steps in the order in which they were made."""
-    found = [wiring.unmasked(value) for value in view.values]
+    found = [sources.unmasked(value) for value in view.values]
     values = tuple(value for value, _ in found)
     view = view._replace(values=values, masked=view.masked or any(masked for _, masked in found))
     places = [(value.op.number, value.port) for value in values]
@@ -141,7 +146,7 @@ def _joined(view: SequenceView) -> list[SequenceView]:
 
 def _before_sequence(view: SequenceView, axis: int) -> list[SequenceView]:
     op = view.op
-    if moved := wiring.moved(op, axis):
+    if moved := sources.moved(op, axis):
         # Keras fills in the full length where it has no mask.
         masked = view.masked or (op.kind == "ReverseSequence" and op.source(1).op.kind != "Fill")
         return [SequenceView((op.source(0),), moved[0], view.reversed != moved[1], masked)]
@@ -150,7 +155,7 @@ def _before_sequence(view: SequenceView, axis: int) -> list[SequenceView]:
     array = _input_of(op, _GATHERS)
     if array is None or axis != 0 or array.op.kind != "Exit":
         return []
-    writes = [v.op for v in wiring.sources(array.op.source(0)) if v.op.kind.startswith(_WRITES)]
+    writes = [v.op for v in sources.sources(array.op.source(0)) if v.op.kind.startswith(_WRITES)]
     if len(writes) != 1:
         return []
     return [_indexed(view, writes[0].source(1), writes[0].source(2), None)]
@@ -186,9 +191,9 @@ def _indexed(view: SequenceView, index: Edge, value: Edge, time_axis: int | None
 
 
 def _stride(index: Edge) -> float | None:
-    if not wiring.is_loop_state(index):
+    if not sources.is_loop_state(index):
         return None
-    change = origin(wiring.fed_back(index)).op
+    change = origin(sources.fed_back(index)).op
     if change.kind not in (*SUMS, "Sub") or change.source(0) != index:
         return None
     step = scalar(change.source(1))

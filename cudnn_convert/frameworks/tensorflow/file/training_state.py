@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Mapping
 
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.tensorflow.read.cell_names import OPAQUE
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import OPAQUE
 
 AVERAGE = "/ExponentialMovingAverage"
 

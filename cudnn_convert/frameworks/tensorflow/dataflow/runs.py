@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from cudnn_convert.frameworks.tensorflow.read import sites, wiring
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.steps import StepOps
-from cudnn_convert.frameworks.tensorflow.read.values import is_zero
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepOps
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_zero
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
 
 
 @dataclass(eq=False)
@@ -32,12 +32,12 @@ class Run:
 
 
 def cudnn_run(op: Op) -> Run:
-    states = (1, 2) if sites.stated_shape(op)["cell"] == "lstm" else (1,)
+    states = (1, 2) if cudnn_ops.stated_shape(op)["cell"] == "lstm" else (1,)
     return Run(
         (op,),
         (op.source(0),),
         (Edge(op),),
-        0 if sites.is_time_major(op) else 1,
+        0 if cudnn_ops.is_time_major(op) else 1,
         starts_from_zero=all(is_zero(op.source(index)) for index in states),
         has_mask=len(op.inputs) == 5 and op.source(4).op.kind != "Fill",
     )
@@ -63,7 +63,7 @@ def runs_of(steps: Sequence[StepEnds]) -> list[Run]:
     makers = {new: ends for ends in steps for _, new in ends.states}
     chains: dict[StepEnds, list[StepEnds]] = {}
     for ends in sorted(steps, key=lambda ends: ends.step.product.rank):
-        given = (value for old, _ in ends.states for value in wiring.state_sources(old))
+        given = (value for old, _ in ends.states for value in sources.state_sources(old))
         earlier = [chains[makers[value]] for value in given if makers.get(value) in chains]
         chains[ends] = earlier[0] if earlier and not _takes_sequence(ends) else []
         chains[ends].append(ends)
@@ -80,23 +80,23 @@ def _run(chain: list[StepEnds]) -> Run:
     handed_on: list[tuple[Edge, set[Edge]]] = []
     has_mask = False
     for old, new in first.states:
-        for value in wiring.state_sources(old):
-            if not wiring.is_loop_state(value):
+        for value in sources.state_sources(old):
+            if not sources.is_loop_state(value):
                 starts.append(value)
                 continue
-            start, fed_back = value.op.source(0), wiring.fed_back(value)
-            starts += wiring.state_sources(start)
-            handed_on.append((new, {*wiring.state_sources(fed_back)}))
+            start, fed_back = value.op.source(0), sources.fed_back(value)
+            starts += sources.state_sources(start)
+            handed_on.append((new, {*sources.state_sources(fed_back)}))
             has_mask |= origin(fed_back).op.kind.startswith("Select")
     if len(chain) > 1:
         handed_on = [
-            (before[1], {*wiring.state_sources(after[0])})
+            (before[1], {*sources.state_sources(after[0])})
             for previous, ends in pairwise(chain)
             for before, after in zip(previous.states, ends.states, strict=True)
         ]
     own = set(outputs)
     # That happens where steps of two runs were taken for one, or input and state change places.
-    reads_itself = any(wiring.sources(ends.x) & own for ends in chain)
+    reads_itself = any(sources.sources(ends.x) & own for ends in chain)
     return Run(
         tuple(ends.step.product for ends in chain),
         tuple(ends.x for ends in chain),

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
 from cudnn_convert.errors import UnreadableSource
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
 from cudnn_convert.frameworks.tensorflow.file.library import op_definition
-from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 

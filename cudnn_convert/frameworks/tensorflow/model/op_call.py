@@ -9,9 +9,9 @@ import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT32, Array, DType, is_float
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, op_definition
 from cudnn_convert.frameworks.tensorflow.model.tracer import Size, dims_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import Unsupported, Value
 

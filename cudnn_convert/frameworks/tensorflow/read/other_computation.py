@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from cudnn_convert.frameworks.tensorflow.dataflow import sources
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, without_calls
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
+from cudnn_convert.frameworks.tensorflow.dataflow.sequences import (
+    SequenceFlow,
+    SequenceView,
+    is_output_of,
+)
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import STRING
-from cudnn_convert.frameworks.tensorflow.read import wiring
+from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach, serving_signature
-from cudnn_convert.frameworks.tensorflow.read.finding import sites_of
-from cudnn_convert.frameworks.tensorflow.read.flow import SequenceFlow, SequenceView, is_output_of
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin, without_calls
-from cudnn_convert.frameworks.tensorflow.read.runs import Run
 from cudnn_convert.rnn.stack import Stack
 
 _READS_NO_VALUES = ("Shape", "Size", "Rank", "ZerosLike", "TensorArraySize")
@@ -70,8 +74,8 @@ def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Edge]:
             is_argument = op.node is None and "LoopVariable" in (op.kind, end.kind)
             return op in inside or is_argument or op.kind.endswith(("While", "Call"))
         last = end.source(0)
-        last = wiring.fed_back(last) if wiring.is_loop_state(last) else last
-        made = (value.op for value in wiring.state_sources(last))
+        last = sources.fed_back(last) if sources.is_loop_state(last) else last
+        made = (value.op for value in sources.state_sources(last))
         return any(maker in inside or maker.kind.startswith("Tensor") for maker in made)
 
     ends = (op for op in ops if op in computed and not op.consumers and not op.home[1])

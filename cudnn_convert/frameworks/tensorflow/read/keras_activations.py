@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.core.arrays import Array
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.read.endpoints import reach
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.values import scalar
 
 LATE_BUILT_INS = frozenset({"gelu", "swish", "silu", "mish"})
 """People wrote these themselves before Keras had them."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cudnn_convert.frameworks.tensorflow.read import wiring
-from cudnn_convert.frameworks.tensorflow.read.cell_names import NamedCell
-from cudnn_convert.frameworks.tensorflow.read.flow import SequenceFlow
-from cudnn_convert.frameworks.tensorflow.read.runs import Run, StepEnds, runs_of
-from cudnn_convert.frameworks.tensorflow.read.steps import CellSettings, StepFinder
-from cudnn_convert.frameworks.tensorflow.read.values import GraphWeights
+from cudnn_convert.frameworks.tensorflow.dataflow import sources
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import CellSettings, StepFinder
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import GraphWeights
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run, StepEnds, runs_of
+from cudnn_convert.frameworks.tensorflow.dataflow.sequences import SequenceFlow
+from cudnn_convert.frameworks.tensorflow.file.cell_variables import NamedCell
 
 _ORDERS = {"lstm": "igfo", "gru": "rz", "rnn": ""}
 _UNKNOWN = "equations in the graph that are not those of a standard cell"
@@ -59,12 +59,12 @@ def _use(cell: NamedCell, keys: Mapping[str, str], all_steps: StepFinder) -> Cel
     if len(steps) < len(all_steps.uses[key]):
         return CellUse((), CellSettings(kind), (_UNKNOWN,))
     projections = {op.source(0): op for op in all_steps.uses.get(first.get("projection", ""), [])}
-    outputs = [wiring.projected(step, projections) for step in steps]
+    outputs = [sources.projected(step, projections) for step in steps]
     runs = runs_of([StepEnds(s, *s.operands, y) for s, y in zip(steps, outputs, strict=True)])
     opaque = []
     if len({step.equations for step in steps}) > 1:
         opaque.append("settings that differ from one use to the next")
-    if wiring.alters_state(steps, outputs) or not all(run.keeps_state for run in runs):
+    if sources.alters_state(steps, outputs) or not all(run.keeps_state for run in runs):
         opaque.append("a wrapper or a clipped projection that changes its state")
-    bypassed = any(map(wiring.is_bypassed, steps, outputs))
+    bypassed = any(map(sources.is_bypassed, steps, outputs))
     return CellUse(runs, steps[0].equations, tuple(opaque), bypassed)

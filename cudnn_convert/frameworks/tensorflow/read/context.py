@@ -13,11 +13,11 @@ from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepFinder
+from cudnn_convert.frameworks.tensorflow.dataflow.cells import CellUses
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Op
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
-from cudnn_convert.frameworks.tensorflow.read.cell_uses import CellUses
-from cudnn_convert.frameworks.tensorflow.read.graph import Op
-from cudnn_convert.frameworks.tensorflow.read.runs import Run
-from cudnn_convert.frameworks.tensorflow.read.steps import StepFinder
 from cudnn_convert.rnn.stack import Stack
 
 T = TypeVar("T")

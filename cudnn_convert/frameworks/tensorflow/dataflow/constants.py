@@ -13,14 +13,14 @@ from cudnn_convert.containers.limits import MAX_DEPTH, MAX_RANK, check_expansion
 from cudnn_convert.core.arrays import Array, common_dtype, is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor, concatenate
-from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, tf
-from cudnn_convert.frameworks.tensorflow.read.graph import (
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
     VARIABLES,
     Edge,
     ExpandedGraph,
     Op,
     origin,
 )
+from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, tf
 
 SUMS = frozenset({"Add", "AddV2", "BiasAdd", "AddN"})
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.errors import Refused, UnreadableSource
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar, static_shape
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec, Role
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
-from cudnn_convert.frameworks.tensorflow.read.graph import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.spec import CudnnSpec, Role
-from cudnn_convert.frameworks.tensorflow.read.values import scalar, static_shape
 from cudnn_convert.rnn.infer import complete
 from cudnn_convert.rnn.packed import input_size_for, packed_size
 from cudnn_convert.rnn.stack import GATES, BufferShape, Shape

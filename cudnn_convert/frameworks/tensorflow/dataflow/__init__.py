@@ -1,0 +1,1 @@
+"""What a graph computes, found by following its edges. Reading, rewriting and running share it."""
