@@ -33,6 +33,7 @@ PART = re.compile(r"(\.index|\.meta|(\.data)?-[0-9]{5}-of-[0-9]{5})\Z")
 _TEXT_START = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*"
 _TEXT_GRAPH = re.compile(_TEXT_START + rb"(node|library|versions)[\s:]*[{<]")
 _STATE = re.compile(_TEXT_START + rb"(all_)?model_checkpoint_paths?\s*:")
+_LATEST = re.compile(rb'model_checkpoint_path: "(?:[^"]*[/\\])?([^"/\\\0]+)"')
 _FIRST_NODE = re.compile(rb"\x0a[\x80-\xff]{0,4}[\0-\x7f]\x0a([\x80-\xff]?[\0-\x7f])")
 _NAME_AND_OP = re.compile(rb"[\w.][\w./>-]*\x12[\x01-\x7f][A-Za-z_]")
 
@@ -106,8 +107,14 @@ def _companions(path: Path) -> list[Path]:
         files = [file for name in inner for file in (folder / name).rglob("*")]
         return [*files, folder / "fingerprint.pb", folder / "keras_metadata.pb"]
     parts = parts_of(prefix_of(path))
+    if not (parts or is_table(path)):
+        return []
+    latest = _LATEST.match(Probe(folder / STATE_NAME).head)
+    named = folder / os.fsdecode(latest[1]) if latest else path
+    names_another = prefix_of(named) != prefix_of(path) and parts_of(prefix_of(named))
+    state = [] if names_another else [folder / STATE_NAME]
     # An Estimator writes the graph that its checkpoints belong to as graph.pbtxt.
-    return [*parts, folder / STATE_NAME, folder / "graph.pbtxt"] if parts or is_table(path) else []
+    return [*parts, *state, folder / "graph.pbtxt"]
 
 
 def _rewritten_ending(checkpoint: Checkpoint) -> str | None:
@@ -126,7 +133,7 @@ TENSORFLOW = Format(
         write="write",
         rewrite="rewrite.rewriter",
         read_model="model.build",
-        run="run.model",
+        run="run",
     ),
     extra="tensorflow",
     source_flags=frozenset({"--signature", "--input-node", "--output-node", "--constant"}),

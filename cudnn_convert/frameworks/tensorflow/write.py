@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_convert.checkpoint.export import Export, Placed, Written
+from cudnn_convert.checkpoint.export import Export, Placed, Written, state_dict_notes
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UsageError
-from cudnn_convert.frameworks.tensorflow import SAVED_MODEL_NAMES, prefix_of
+from cudnn_convert.frameworks.tensorflow import prefix_of
 from cudnn_convert.frameworks.tensorflow.file.bundle import save, stale_parts
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     OPAQUE,
@@ -26,6 +27,10 @@ from cudnn_convert.frameworks.tensorflow.file.training_state import training_sta
 from cudnn_convert.rnn.packed import pack
 from cudnn_convert.rnn.stack import PLAIN_CELL, Layers, Stack
 
+SlotMover = Callable[[Stack, list[str], Written], dict[str, Tensor]]
+"""Gives an optimizer's slots for a stack's new variables."""
+
+_WRITABLE = frozenset(DTYPES.values())
 _CUDNN_CLASSES = {
     "lstm": "LSTM",
     "gru": "GRU",
@@ -44,10 +49,7 @@ def write(export: Export, destination: Path, options: Options) -> Written:
 
 
 def checkpoint_prefix(destination: Path) -> Path:
-    if (
-        destination.suffix.lower() in (".pb", ".pbtxt", ".meta")
-        or destination.name in SAVED_MODEL_NAMES
-    ):
+    if destination.suffix.lower() in (".pb", ".pbtxt", ".meta"):
         raise UsageError(
             f"this output is a checkpoint without a graph, which TensorFlow would not load as "
             f"{destination.name}: name it {destination.stem}.ckpt"
@@ -55,12 +57,14 @@ def checkpoint_prefix(destination: Path) -> Path:
     return prefix_of(destination)
 
 
-def checkpoint_contents(export: Export, options: Options) -> tuple[dict[str, Tensor], Written]:
+def checkpoint_contents(
+    export: Export, options: Options, slots_of: SlotMover | None = None
+) -> tuple[dict[str, Tensor], Written]:
     written = Written([])
-    tensors = place_stacks(export.stacks, options, written)
+    tensors = place_stacks(export.stacks, options, written, slots_of)
     add_tensors(tensors, export.tensors)
     for name, tensor in export.tensors.items():
-        if tensor.dtype not in DTYPES.values() or not name or "\0" in name:
+        if tensor.dtype not in _WRITABLE or not name or "\0" in name:
             raise Refused(
                 f"a checkpoint cannot hold {name!r} ({tensor.dtype.name}); pass --stacks-only"
             )
@@ -75,7 +79,9 @@ def add_tensors(tensors: dict[str, Tensor], more: dict[str, Tensor]) -> None:
     tensors |= more
 
 
-def place_stacks(stacks: list[Stack], options: Options, written: Written) -> dict[str, Tensor]:
+def place_stacks(
+    stacks: list[Stack], options: Options, written: Written, slots_of: SlotMover | None
+) -> dict[str, Tensor]:
     """The stacks' variables by name. Says in `written` where each stack went."""
     tensors: dict[str, Tensor] = {}
     scopes: set[str] = set()
@@ -90,6 +96,8 @@ def place_stacks(stacks: list[Stack], options: Options, written: Written) -> dic
         if opaque:  # a default Saver demands both copies
             variables[f"{scope}/{OPAQUE}"] = pack(stack)
         add_tensors(tensors, variables)
+        if slots_of:
+            add_tensors(tensors, slots_of(stack, list(variables), written))
         found_as = group.owner if opaque or group.cells[0, 0].is_canonical else group.name
         usage = _cudnn_usage(stack, scope) if opaque else _cell_usage(stack, scope, forget_bias)
         written.stacks.append(
@@ -122,20 +130,13 @@ def _stack_notes(stack: Stack, options: Options, shared: bool) -> list[Note]:
     notes = []
     two_biases = any(weights.bw and weights.br for _, _, weights in stack.cells())
     if two_biases and options.layout != "cudnn":
-        apart = ", except the candidate's" * (
-            stack.cell == "gru" and not stack.variant.reset_before
-        )
+        keeps_candidates = stack.cell == "gru" and not stack.variant.reset_before
+        apart = ", except the candidate's" if keeps_candidates else ""
         notes.append(Note("merged", stack.name, f"its two biases are summed{apart}"))
-    if options.target_forget_bias and stack.cell == "lstm":
-        message = (
-            f"{options.target_forget_bias:g} is taken off its forget bias, for the cell to add"
-        )
+    if (shift := options.target_forget_bias) and stack.cell == "lstm":
+        message = f"{shift:g} is taken off its forget bias, for the cell to add"
         notes.append(Note("changed", stack.name, message))
-    if not stack.has_bias:
-        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
-    if stack.go_backwards:
-        message = "runs backwards: reverse its input along time, and its output back"
-        notes.append(Note("surroundings", stack.name, message))
+    notes += state_dict_notes(stack)
     if shared:
         message = "shares another stack's weights; a checkpoint holds a copy for each"
         notes.append(Note("changed", stack.name, message))
@@ -145,14 +146,14 @@ def _stack_notes(stack: Stack, options: Options, shared: bool) -> list[Note]:
 def _cudnn_usage(stack: Stack, scope: str) -> str:
     shape = stack.shape
     direction = ", direction='bidirectional'" if shape.bidirectional else ""
-    dtype = f", dtype=tf.{stack.dtype.name}" * (stack.dtype.name != "float32")
+    dtype = "" if stack.dtype.name == "float32" else f", dtype=tf.{stack.dtype.name}"
     arguments = f"{shape.num_layers}, {shape.hidden_size}{direction}{dtype}, name={scope!r}"
     return f"tf.contrib.cudnn_rnn.Cudnn{_CUDNN_CLASSES[stack.known_cell]}({arguments})"
 
 
 def _cell_usage(stack: Stack, scope: str, forget_bias: float | None) -> str:
     cells = f"[{_cell(stack, forget_bias)} for _ in range({stack.shape.num_layers})]"
-    rest = f"x, dtype=tf.{stack.dtype.name}" + ", time_major=True" * (not stack.batch_first)
+    rest = f"x, dtype=tf.{stack.dtype.name}" + ("" if stack.batch_first else ", time_major=True")
     if stack.shape.bidirectional:
         rest += f", scope={scope + '/stack_bidirectional_rnn'!r}"
         return f"tf.contrib.rnn.stack_bidirectional_dynamic_rnn({cells}, {cells}, {rest})"

@@ -44,6 +44,12 @@ class Equations:
     def weights(self) -> list[Any]:
         return list(dict.fromkeys(part.weight for part in self.parts if part.weight is not None))
 
+    @property
+    def forget_bias(self) -> float:
+        """The number that an LSTM adds to its forget gate, besides any weights."""
+        biases = (*self.gates[1].bw, *self.gates[1].br) if self.cell == "lstm" else ()
+        return float(sum(part.scale for part in biases if part.weight is None))
+
     def build(self, tensor_of: Callable[[Any], Tensor] = lambda tensor: tensor) -> CellWeights:
         """Raises `Refused` if the tensors do not have the shapes of a cell."""
         return _Assembly(self, {weight: tensor_of(weight) for weight in self.weights}).weights()

@@ -16,6 +16,8 @@ from cudnn_convert.rnn.stack import Cell, Variant
 
 _MAX_TERMS = 32
 """In one gate's sum, or in one chain of arithmetic with numbers."""
+_WITH_NUMBER = frozenset({"add", "subtract", "multiply", "divide", "maximum", "minimum"})
+_ZERO = Part(None, 0.0)
 _USUAL_SLOPES = {
     float(dtype.type(slope)): slope for slope in (0.2, 1 / 6) for dtype in (FLOAT16, FLOAT32)
 }
@@ -40,7 +42,7 @@ class _Product(NamedTuple):
     biases: tuple[Part, ...] = ()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Sum:
     """What goes into an activation."""
 
@@ -64,20 +66,14 @@ class _Line(NamedTuple):
 
     @property
     def only_clips(self) -> bool:
-        return (self.slope, self.offset, self.low) == (
-            1,
-            0,
-            -self.high,
-        ) and 0 < self.high < math.inf
+        is_symmetric = self.low == -self.high and 0 < self.high < math.inf
+        return is_symmetric and self.slope == 1 and self.offset == 0
 
 
 class Recogniser:
-    def __init__(
-        self, translate: Callable[[Any], Term], identify: Callable[[Any], Any] = lambda value: value
-    ) -> None:
-        """Two gates read the same x or h if `identify` gives the same for both values."""
+    def __init__(self, translate: Callable[[Any], Term]) -> None:
         self._term = cache(lambda value: value if isinstance(value, Term) else translate(value))
-        self._identify, self._gate = cache(identify), cache(self._read_gate)
+        self._gate = cache(self._read_gate)
 
     def steps(self, output: Any) -> Iterator[CellStep]:
         """Each way to read a value as a cell's new h.
@@ -85,6 +81,10 @@ class Recogniser:
         The arithmetic of an LSTM or a plain cell does not show which operand is x and which is h,
         nor whether a product after an LSTM is its projection. The caller chooses.
         """
+        yield from self.gated_steps(output)
+        yield from self.plain_steps(output)
+
+    def gated_steps(self, output: Any) -> Iterator[CellStep]:
         term = self._term(output)
         if term.kind == "product":
             for step in self._lstm(term.operands[0]):
@@ -93,26 +93,34 @@ class Recogniser:
             return
         yield from self._lstm(output)
         yield from self._gru(output)
-        if (total := self._gate(output)) and not total.rest:
+
+    def plain_steps(self, output: Any) -> Iterator[CellStep]:
+        """Every gate of an LSTM or a GRU looks like one of these too."""
+        if (
+            self._term(output).kind != "product"
+            and (total := self._gate(output))
+            and not total.rest
+        ):
             is_relu = total.function[0] == "relu"
-            yield from self._read("rnn_relu" if is_relu else "rnn_tanh", [total], total, (output,))
+            yield from self._read("rnn_relu" if is_relu else "rnn_tanh", [total], (output,))
 
     def _lstm(self, h: Any) -> Iterator[CellStep]:
         """h = o * act(c), c = clip(f * old_c + i * act(g))"""
         for o, squashed in self._pairs(h, "multiply"):
             function, c = self._activation(squashed)
-            if not (output_gate := self._peeping_gate(o, c)) or not output_gate.products:
-                continue
             clip = next((line for line in self._lines(c) if line.only_clips), None)
             for kept, added in self._pairs(clip.x if clip else c, "add"):
                 factors = (self._pairs(value, "multiply") for value in (kept, added))
                 for (f, old_c), (i, g) in itertools.product(*factors):
-                    peeped = ((i, old_c), (f, old_c), (g, None))
-                    sums = [total for pair in peeped if (total := self._peeping_gate(*pair))]
-                    if len(sums) == 3 and sums[2].function == function:
-                        sums.append(output_gate)
-                        variant = Variant(cell_clip=clip.high if clip else None)
-                        for step in self._read("lstm", sums, sums[2], (h, c), variant):
+                    candidate = self._gate(g)
+                    if not candidate or candidate.rest or candidate.function != function:
+                        continue
+                    peeped = ((i, old_c), (f, old_c), (o, c))
+                    gates = [total for pair in peeped if (total := self._peeping_gate(*pair))]
+                    if len(gates) == 3:
+                        sums = [*gates[:2], candidate, gates[2]]
+                        limit = clip.high if clip else None
+                        for step in self._read("lstm", sums, (h, c), cell_clip=limit):
                             yield replace(step, previous=(*step.previous, old_c))
 
     def _peeping_gate(self, value: Any, state: Any) -> _Sum | None:
@@ -149,8 +157,7 @@ class Recogniser:
                 for r, candidate in self._resets(total, h):
                     if (reset := self._gate(r)) and not reset.rest:
                         sums = [reset, update, candidate]
-                        variant = Variant(reset_before=not total.rest)
-                        yield from self._read("gru", sums, candidate, (new_h,), variant, h)
+                        yield from self._read("gru", sums, (new_h,), h, reset_before=not total.rest)
 
     def _blends(self, value: Any) -> Iterator[tuple[Any, Any, Any]]:
         """z, a and b of (1 - z) * a + z * b, in each of its spellings."""
@@ -172,7 +179,7 @@ class Recogniser:
         if not total.rest:
             for driven, fed_back in itertools.permutations(self._two_products(total), 2):
                 for r, state in self._pairs(fed_back.operand, "multiply"):
-                    if self._identify(state) == self._identify(h):
+                    if state == h:
                         yield r, replace(total, products=[driven, fed_back._replace(operand=state)])
         elif len(total.rest) == len(total.products) == 1:
             for r, scaled in self._pairs(total.rest[0], "multiply"):
@@ -184,42 +191,37 @@ class Recogniser:
                     side.products[0]._replace(biases=(*side.products[0].biases, *side.biases))
                     for side in (total, inner)
                 ]
-                if self._identify(sides[1].operand) == self._identify(h):
+                if sides[1].operand == h:
                     yield r, _Sum(total.function, sides)
 
     def _read(
         self,
         cell: Cell,
         sums: Sequence[_Sum],
-        candidate: _Sum,
         states: tuple[Any, ...],
-        variant: Variant = Variant(),  # noqa: B008 (it is frozen)
         h: Any = None,
+        **options: Any,
     ) -> Iterator[CellStep]:
-        """The steps in which all gates take the same x and h. Only a GRU knows its h already."""
+        """The steps in which all gates take the same x and h. Only a GRU knows its h already.
+
+        `sums` are in cuDNN's order, and `options` are fields of `Variant`.
+        """
         products = [self._two_products(total) for total in sums]
-        functions = {total.function for total in sums if total is not candidate}
-        slopes = {total.function[1] for total in sums} - {0.0}
-        if len(functions) > 1 or len(slopes) > 1 or not all(products):
+        if not all(products):
             return
-        name = candidate.function[0]
-        variant = replace(
-            variant,
-            activation=None if name == "tanh" or cell == "rnn_relu" else name,
-            recurrent_activation=functions.pop()[0] if functions else "sigmoid",
-            hard_sigmoid_slope=slopes.pop() if slopes else 0.2,
-        )
+        variant = _variant(cell, *(total.function for total in sums), **options)
+        if variant is None:
+            return
         nodes = tuple(dict.fromkeys(product.node for pair in products for product in pair))
         readings = [products[-1]] if h is not None else [products[-1], products[-1][::-1]]
         for x, state in ((first.operand, second.operand) for first, second in readings):
-            expected = [self._identify(x), self._identify(state)]
-            gates = []
-            for total, pair in zip(sums, products, strict=True):
-                for w, r in (pair, pair[::-1]):
-                    if [self._identify(w.operand), self._identify(r.operand)] == expected:
-                        gates.append(_gate_of(total, w, r))
-                        break
-            if len(gates) == len(sums) and expected[0] != expected[1]:
+            gates = [
+                _gate_of(total, w, r)
+                for total, pair in zip(sums, products, strict=True)
+                for w, r in (pair, pair[::-1])
+                if w.operand == x and r.operand == state
+            ]
+            if len(gates) == len(sums) and x != state:
                 yield CellStep(Equations(cell, variant, tuple(gates)), x, (state,), states, nodes)
 
     def _two_products(self, total: _Sum) -> list[_Product]:
@@ -236,8 +238,9 @@ class Recogniser:
 
     def _read_gate(self, value: Any) -> _Sum | None:
         function, argument = self._activation(value)
-        total = self._sum(argument)
-        return total and replace(total, function=function)
+        if total := self._sum(argument):
+            total.function = function
+        return total
 
     def _sum(self, value: Any) -> _Sum | None:
         total = _Sum()
@@ -249,18 +252,22 @@ class Recogniser:
             term = self._term(value)
             biases: tuple[Part, ...] = ()
             if term.kind == "add" and len(term.operands) == 2:
-                bias, product = sorted(map(self._term, term.operands), key=lambda each: each.kind)
-                if (bias.kind, product.kind) == ("constant", "product") and bias.part:
-                    term, biases = product, (bias.part._replace(cuts=cuts),)
+                product, bias = map(self._term, term.operands)
+                if bias.kind == "product":
+                    product, bias = bias, product
+                if product.kind == "product" and bias.kind == "constant" and bias.part:
+                    term, biases = product, (_cut(bias.part, cuts),)
             if term.kind == "add":
                 pending += [(operand, cuts) for operand in reversed(term.operands)]
             elif term.cut:
                 pending.append((term.operands[0], (term.cut, *cuts)))
             elif term.kind == "product" and term.part:
-                matrix = term.part._replace(cuts=cuts)
+                matrix = _cut(term.part, cuts)
                 total.products.append(_Product(term.operands[0], matrix, term.node, biases))
+            elif term.part == _ZERO:  # such as a forget bias of 0
+                continue
             elif term.part:
-                total.biases.append(term.part._replace(cuts=cuts))
+                total.biases.append(_cut(term.part, cuts))
             elif cuts:
                 return None
             else:
@@ -289,11 +296,14 @@ class Recogniser:
         x, slope, offset, low, high = _Line(value)
         for _ in range(_MAX_TERMS):
             term = self._term(x)
-            numbers = [self._term(operand).number for operand in term.operands]
-            if len(numbers) != 2 or numbers.count(None) != 1:
+            if term.kind not in _WITH_NUMBER or len(term.operands) != 2:
                 return
-            comes_first = numbers[0] is not None
-            x, number = term.operands[comes_first], numbers[not comes_first] or 0.0
+            first, second = term.operands
+            comes_first = self._term(first).number is not None
+            x, other = (second, first) if comes_first else (first, second)
+            number = self._term(other).number
+            if number is None or self._term(x).number is not None:
+                return
             if term.kind == "add":
                 offset += slope * number
             elif term.kind == "subtract" and comes_first:
@@ -319,6 +329,26 @@ class Recogniser:
             return []
         a, b = term.operands
         return [(a, b), (b, a)] if kind in ("add", "multiply") else [(a, b)]
+
+
+@cache
+def _variant(cell: Cell, *functions: tuple[str, float], **options: Any) -> Variant | None:
+    """None if the gates' activations differ. `functions` has each one's, as `_Sum` does."""
+    names = [name for name, _ in functions]
+    candidate = names.pop(2 if names[1:] else 0)
+    slopes = {slope for _, slope in functions if slope}
+    if len(set(names)) > 1 or len(slopes) > 1:
+        return None
+    return Variant(
+        activation=None if candidate == "tanh" or cell == "rnn_relu" else candidate,
+        recurrent_activation=names[0] if names else "sigmoid",
+        hard_sigmoid_slope=slopes.pop() if slopes else 0.2,
+        **options,
+    )
+
+
+def _cut(part: Part, cuts: tuple[Cut, ...]) -> Part:
+    return part if cuts == part.cuts else part._replace(cuts=cuts)
 
 
 def _is_about(found: float, expected: float) -> bool:

@@ -40,7 +40,7 @@ class Part(NamedTuple):
     """Of a matrix that multiplies x and h joined: 0 for its first inputs, 1 for its last."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Term:
     """How a value is computed. The default is a value that no cell looks into."""
 

@@ -6,13 +6,15 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 
 import cudnn_convert
 from cudnn_convert.errors import Refused
+from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close, assert_recorded_outputs, case
 from tests.frameworks.tensorflow.graphs import buffer_of, save, stored
-from tests.modules import CELLS, arrays_of, torch_module
+from tests.modules import CELLS, arrays_of, output_of, sequence, torch_module
 
 NO_GRAPH = case("tensorflow/forget_bias_0_no_meta")
 
@@ -141,3 +143,25 @@ def test_a_cell_with_layers_of_its_own_is_no_lstm(tmp_path):
     source = tf.train.Checkpoint(layer=layer).write(str(tmp_path / "model"))
     with pytest.raises(Refused, match="also has layer/cell/norm/"):
         cudnn_convert.convert(source, tmp_path / "out.onnx", stacks_only=True, assume_defaults=True)
+
+
+def test_a_cudnn_layers_names_count_only_with_nothing_else_in_their_scope(tmp_path):
+    arrays = cell(f"net/{MULTI}/cudnn_compatible_lstm_cell", 7)
+    cudnn_convert.convert(save(tmp_path / "layer", arrays), tmp_path / "layer.safetensors")
+    wrapped = cudnn_convert.load(tmp_path / "layer", facts={"residual": True})
+    assert wrapped.other_computation == ["the residual connections of net"]
+    arrays[f"net/{MULTI}/carry_w"] = np.ones((7, 7), "f")
+    assert "residual" in open_keys(save(tmp_path / "wrapped", arrays), tmp_path)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_buffer_that_cudnn_5_may_have_written_does_not_show_skip_input(skips, tmp_path):
+    module = torch_module(Shape("lstm", 7, 7))
+    source = save(tmp_path / "gpu", {"lstm_params": buffer_of(module)})
+    facts = {"cell": "lstm", "input_size": 7, "hidden_size": 7, "num_layers": 1}
+    assert open_keys(source, tmp_path, facts=facts) == {"skip_input", *facts}
+    facts |= {"skip_input": skips, "skip_input_bias": True}
+    if skips:
+        module.state_dict()["weight_ih_l0"].copy_(torch.eye(7).repeat(4, 1))
+    (stack,) = cudnn_convert.load(source, facts=facts).stacks
+    assert_close(run_stack(stack, sequence(7)), output_of(module, sequence(7)))

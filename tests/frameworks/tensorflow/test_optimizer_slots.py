@@ -1,14 +1,18 @@
 """An optimizer's slots in a rewritten checkpoint, judged by TensorFlow's next step."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tf_keras.src.layers.rnn import legacy_cells
 
 import cudnn_convert
 from tests.cases import DATA, assert_close
+from tests.frameworks.tensorflow.graphs import v1
+from tests.frameworks.tensorflow.test_custom_cells import Cell, reordered_lstm
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -77,3 +81,39 @@ def test_the_slots_of_a_buffer_go_where_its_weights_go(tmp_path):
     cudnn_convert.convert(tmp_path / "back.ckpt", tmp_path / "again.ckpt")
     for key, value in stored(tmp_path / "again.ckpt").items():
         assert_close(value, found[key], 1e-7)
+
+
+@pytest.mark.parametrize("is_standard", [True, False])
+def test_slots_follow_their_variables_out_of_a_checkpoint_with_a_graph(is_standard, tmp_path):
+    def trained(make_cell, restored_from=None, saved_to=None):
+        """The output after a further step."""
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = tf.unstack(v1.placeholder_with_default(np.tile(X, 2), [4, 3, 4]))
+            cells, scope = (
+                legacy_cells.MultiRNNCell([make_cell()]),
+                "net/rnn" if restored_from else "net",
+            )
+            y = v1.nn.static_rnn(cells, x, dtype=tf.float32, scope=scope)[0][-1]
+            y = y @ v1.get_variable("head", [4, 2])
+            step = v1.train.MomentumOptimizer(0.1, 0.9).minimize(tf.reduce_sum(y**2))
+            session.run(v1.global_variables_initializer())
+            if restored_from:
+                v1.train.Saver().restore(session, str(restored_from))
+            else:
+                session.run(step)
+                v1.train.Saver().save(session, str(saved_to))
+            session.run(step)
+            return session.run(y)
+
+    source, path = tmp_path / "a.ckpt", tmp_path / "b.ckpt"
+    standard = partial(legacy_cells.BasicLSTMCell, 4)
+    cell = partial(standard, forget_bias=0.5) if is_standard else partial(Cell, reordered_lstm)
+    expected = trained(cell, saved_to=source)
+    report = cudnn_convert.convert(source, path, target_forget_bias=1.0)
+    dropped = [note for note in report.notes if note.kind == "dropped"]
+    if is_standard:
+        assert not dropped
+        assert_close(trained(standard, path), expected)
+    else:  # by their names, the slots would go to the wrong gates
+        assert "Momentum" in dropped[0].message
+        assert [key for key in stored(path) if "Momentum" in key] == ["head/Momentum"]

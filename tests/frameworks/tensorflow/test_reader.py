@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tf_keras.src.layers.rnn import legacy_cells
 
 import cudnn_convert
 from cudnn_convert.errors import Refused
@@ -8,6 +9,7 @@ from cudnn_convert.rnn.forward import run_stack
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import DATA, assert_close, assert_recorded_outputs, case, cases, convertible
 from tests.frameworks.tensorflow.graphs import buffer_of, save, stored, v1
+from tests.frameworks.tensorflow.model.models import checkpoint as save_graph
 from tests.modules import torch_module
 
 VARIANTS = DATA / "tensorflow/cell_variants"
@@ -62,6 +64,7 @@ def test_other_cells_are_described_and_refused(recorded, tmp_path):
         "folded": [1],
         "partitioned": [1],
         "named_rnn": [1],
+        "own": [1],
     }.items(),
 )
 def test_the_graph_says_what_a_cell_computes(name, layers):
@@ -94,7 +97,7 @@ def test_an_op_between_bidirectional_layers_separates_them():
     assert_close(run_stack(upper, np.maximum(run_stack(lower, x), 0)), due)
 
 
-@pytest.mark.parametrize("name", ["projclip", "scaled_rnn", "softmax_rnn", "layernorm", "own"])
+@pytest.mark.parametrize("name", ["projclip", "scaled_rnn", "softmax_rnn", "layernorm"])
 def test_a_cell_with_other_equations_is_refused(name, tmp_path):
     with pytest.raises(Refused, match=r"changes its state|standard cell|no cuDNN"):
         cudnn_convert.convert(VARIANTS / f"{name}.pb", tmp_path / "out.safetensors")
@@ -183,3 +186,20 @@ def test_bare_variables_do_not_show_which_half_of_a_bidirectional_runs_backwards
     report = cudnn_convert.inspect(recorded.entry, facts=recorded.facts)
     (both,) = (stack.name for stack in report.stacks if stack.bidirectional)
     assert (both, "go_backwards") in [(fact.where, fact.key) for fact in report.open_facts]
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_a_convolutions_groups_come_from_the_graph_or_stay_open(has_graph, tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [1, 5, 5, 6], "x")
+        y = tf.nn.conv2d(x, v1.get_variable("conv2d/kernel", [3, 3, 2, 9]), 1, "VALID")
+        y = tf.reshape(y, [9, 1, 9])
+        return v1.nn.static_rnn(legacy_cells.BasicRNNCell(2), tf.unstack(y), dtype=tf.float32)[1]
+
+    save_graph(build, tmp_path / "model", {"x": np.ones((1, 5, 5, 6))})
+    if not has_graph:
+        (tmp_path / "model.meta").unlink()
+    report = cudnn_convert.convert(tmp_path / "model", tmp_path / "out.pt", assume_defaults=True)
+    channels, groups = (6, 3) if has_graph else ("...", "...")
+    assert report.modules["conv2d"].startswith(f"nn.Conv2d({channels}, 9")
+    assert f"groups={groups}" in report.modules["conv2d"]

@@ -9,7 +9,7 @@ import cudnn_convert
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.frameworks.tensorflow.rewrite import rewriter
-from cudnn_convert.frameworks.tensorflow.run import runner
+from cudnn_convert.frameworks.tensorflow.run import TensorFlowModel
 from cudnn_convert.rnn.stack import Shape
 from tests.cases import assert_close, assert_recorded_outputs, case, cases
 from tests.frameworks.tensorflow import graphs
@@ -232,12 +232,12 @@ def test_the_structure_check_sees_an_edited_node(tmp_path):
 def test_the_runner_runs_the_files_own_nodes(name, tmp_path):
     recorded = case(name)
     output = cudnn_convert.load(rewritten(recorded, tmp_path)[0])
-    inputs, outputs = runner.ports(output)
-    assert (list(inputs), outputs) == ([recorded.about["input"]], [recorded.about["output"]])
-    assert_close(
-        runner.run_model(output, feeds_of(recorded), outputs)[0], recorded.probes["model.y"]
-    )
-    runners = runner.stack_runners(output)
+    model = TensorFlowModel(output)
+    assert [port.name for port in model.inputs] == [recorded.about["input"]]
+    ((name, y),) = model.run(feeds_of(recorded)).items()
+    assert name == recorded.about["output"]
+    assert_close(y, recorded.probes["model.y"])
+    runners = {part.label: part.run for part in model.parts()}
     for index, stack in enumerate(output.stacks):
         x, y = recorded.probe(index)
         assert_close(runners[stack.name](x), y)
@@ -250,5 +250,17 @@ def test_the_runner_refuses_ops_that_use_files(tmp_path):
             tf.identity(tf.constant(1.0), "y")
     (tmp_path / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
     with pytest.raises(Refused, match="WriteFile"):
-        runner.run_model(cudnn_convert.load(tmp_path / "model.pb"), {}, ["y:0"])
+        TensorFlowModel(cudnn_convert.load(tmp_path / "model.pb")).run({}, ["y:0"])
     assert not (tmp_path / "written").exists()
+
+
+def test_checkpoints_that_are_converted_one_by_one_keep_their_latest(command, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "out"
+    run.mkdir()
+    for name, recorded in (("gpu", "cudnn_lstm_half_no_meta"), ("cpu", "forget_bias_0_no_meta")):
+        graphs.save(run / name, stored(case(f"tensorflow/{recorded}").entry))
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{run / "gpu"}"')
+    command("convert", run, "--out-dir", out)
+    (latest,) = (path for path in out.rglob("gpu.index"))
+    assert tf.train.latest_checkpoint(latest.parent) == str(latest.with_suffix(""))
+    assert (latest.parent / "cpu.index").exists()

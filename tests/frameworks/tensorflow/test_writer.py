@@ -129,3 +129,10 @@ def test_tensorflow_1_restores_into_the_printed_layers(tmp_path):
             assert found.tolist() == expected
         else:
             assert_close(found, expected)
+
+
+def test_small_tensors_of_one_shape_keep_their_own_values(tmp_path):
+    others = {f"t{n}": np.full((2,) * (n % 3), n, ("f", "i")[n % 2]) for n in range(20)}
+    found = stored(written(tmp_path, torch_module(Shape("gru", 5, 7)), others=others)[0])
+    for name, array in others.items():
+        np.testing.assert_array_equal(found[name], array, strict=True)

@@ -68,7 +68,5 @@ def test_a_keras_cell_in_another_spelling(z_keeps_the_state, tmp_path):
     model.export(tmp_path / "model", verbose=False)
     (stack,) = cudnn_convert.load(tmp_path / "model", assume_defaults=True).stacks
     x = dice.uniform(-1, 1, (2, 4, 5)).astype(np.float32)
-    if z_keeps_the_state:
-        assert_close(run_stack(stack, x.swapaxes(0, 1)).swapaxes(0, 1), model(x))
-    else:  # its weights have the names of Keras's own, and another meaning
-        assert stack.variant.opaque
+    assert not stack.variant.opaque
+    assert_close(run_stack(stack, x.swapaxes(0, 1)).swapaxes(0, 1), model(x))

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, tf
+from cudnn_convert.rnn.layout import Layout
 from cudnn_convert.rnn.stack import BufferShape, Cell
 
 Role = Literal["run", "size", "pack", "unpack", "gradient"]
+
+MIOPEN = Layout(lstm_gates="ifog", gru_gates="zrn")
+"""The gate order in which an AMD build of TensorFlow takes the same buffer."""
 
 # TensorFlow adds the prefix and the number when it saves a loaded model again.
 _NAME = re.compile(

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cudnn_convert.containers.limits import MAX_DEPTH, check_limit
+from cudnn_convert.core.arrays import is_float
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
-from cudnn_convert.frameworks.tensorflow.file.library import op_definition
+from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, op_definition
+
+T = TypeVar("T", bound=Hashable)
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
+ADDITIONS = ("Add", "AddV2")
+SUMS = frozenset({*ADDITIONS, "BiasAdd", "AddN"})
+READS_NO_VALUES = ("Shape", "Size", "Rank", "ZerosLike", "TensorArraySize")
+CONCATS = ("Concat", "ConcatV2")
 
 _PASSES_ON = frozenset(
     {"Identity", "RefIdentity", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch"}
-    | {"StopGradient", "Snapshot", "EnsureShape", "CheckNumerics"}
+    | {"StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "CheckNumerics", "Print"}
 )
 _FREE_OPS, _OPS_PER_NODE = 200_000, 50
 
@@ -31,7 +38,7 @@ class Edge(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """A node at one call of its function, or the joint where a value enters or leaves a call."""
+    """A node at one call of its function, or an argument or result of such a call."""
 
     kind: str
     name: str
@@ -51,16 +58,29 @@ class Op:
     calls: dict[str, FunctionCall] = field(default_factory=dict, repr=False)
     """Of a call, a conditional or a loop: each function that it runs, by name."""
     caller: Op | None = field(default=None, repr=False)
-    """Of a joint: the op that makes the call."""
+    """Of an argument or result: the op that makes the call."""
     position: int = 0
-    """Of a joint: which argument or result it is."""
+    """Of an argument or result: which one it is."""
     is_given: bool = False
     """Whether the user feeds or fixes its value, so that its input says nothing about it."""
+
+    @property
+    def scope(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def label(self) -> str:
+        """For messages."""
+        return f"{without_calls(self.name) or self.name} ({self.kind})"
 
     def attribute(self, name: str, kind: str, default: Any = None) -> Any:
         """`kind` is the field of AttrValue. An attribute at its default may be left out."""
         present = self.node is not None and name in self.node.attr
         return getattr(self.node.attr[name], kind) if present else default
+
+    def holds_floats(self, attribute: str) -> bool:
+        dtype = DTYPES.get(self.attribute(attribute, "type"))
+        return dtype is not None and is_float(dtype)
 
     def source(self, index: int) -> Edge:
         """The origin of an input."""
@@ -73,19 +93,55 @@ class Op:
         value.op.consumers.append(self)
 
 
-def origin(value: Edge) -> Edge:
-    """Looks through the ops that only hand a value on."""
+def passed_on(value: Edge) -> Edge | None:
+    """The input that this value is, if its op only passes it on."""
+    op = value.op
+    if op.kind in _PASSES_ON and op.inputs:
+        return op.inputs[0]
+    if op.kind == "IdentityN" and value.port < len(op.inputs):
+        return op.inputs[value.port]
+    return None
+
+
+def origin(value: Edge, *, through_casts: bool = False) -> Edge:
+    """Looks through the ops that only pass a value on, and perhaps casts between floats."""
     for _ in range(10 * MAX_DEPTH):
         op = value.op
-        if op.is_given:
+        earlier = op.inputs[0] if through_casts and _casts_floats(op) else passed_on(value)
+        if earlier is None or op.is_given:
             return value
-        if op.kind in _PASSES_ON and op.inputs:
-            value = op.inputs[0]
-        elif op.kind == "IdentityN" and value.port < len(op.inputs):
-            value = op.inputs[value.port]
-        else:
-            return value
+        value = earlier
     raise UnreadableSource(f"the graph is damaged: {value.op.name} feeds itself")
+
+
+def _casts_floats(op: Op) -> bool:
+    return op.kind == "Cast" and op.holds_floats("SrcT") and op.holds_floats("DstT")
+
+
+def operands(edge: Edge, *kinds: str) -> list[Edge]:
+    """Empty unless the edge comes from such an op. Casts between floats are looked through."""
+    op = origin(edge, through_casts=True).op
+    return [origin(each, through_casts=True) for each in op.inputs] if op.kind in kinds else []
+
+
+def concat_inputs(op: Op) -> tuple[list[Edge], Edge]:
+    """The parts and the axis, which the older op takes first."""
+    return (op.inputs[1:], op.inputs[0]) if op.kind == "Concat" else (op.inputs[:-1], op.inputs[-1])
+
+
+def producers(op: Op) -> list[Op]:
+    return [value.op for value in op.inputs]
+
+
+def reach(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """The starts, and all that can be reached from them."""
+    found: set[T] = set()
+    pending = list(starts)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += following(item)
+    return found
 
 
 def producer_name(reference: str) -> str:

@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
-from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepOps
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_zero
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import READS_NO_VALUES, Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.sources import (
+    fed_back,
+    is_loop_state,
+    sources,
+    state_sources,
+)
+from cudnn_convert.rnn.cells.recogniser import CellStep
+
+_DEEPEST_MASK = 4
 
 
 @dataclass(eq=False)
@@ -26,12 +34,13 @@ class Run:
     """Whether lengths or a mask decide which steps count."""
     keeps_state: bool = True
     """Whether each step gets the state that the step before it computed."""
+    is_single_step: bool = False
     backwards: bool = False
-    steps: tuple[StepEnds, ...] = ()
+    steps: tuple[CellStep, ...] = ()
     """Empty for a cuDNN op."""
 
 
-def cudnn_run(op: Op) -> Run:
+def cudnn_run(op: Op, backwards: bool) -> Run:
     states = (1, 2) if cudnn_ops.stated_shape(op)["cell"] == "lstm" else (1,)
     return Run(
         (op,),
@@ -40,70 +49,70 @@ def cudnn_run(op: Op) -> Run:
         0 if cudnn_ops.is_time_major(op) else 1,
         starts_from_zero=all(is_zero(op.source(index)) for index in states),
         has_mask=len(op.inputs) == 5 and op.source(4).op.kind != "Fill",
+        backwards=backwards,
     )
 
 
-@dataclass(frozen=True, eq=False)
-class StepEnds:
-    """What goes into a step, and what comes out."""
-
-    step: StepOps
-    x: Edge
-    state: Edge
-    output: Edge
-
-    @property
-    def states(self) -> list[tuple[Edge, Edge]]:
-        """Each state before and after."""
-        return [(self.state, self.output), *filter(None, [self.step.memory])]
-
-
-def runs_of(steps: Sequence[StepEnds]) -> list[Run]:
-    """Sorts one cell's steps into runs: a step continues the run whose state it gets."""
-    makers = {new: ends for ends in steps for _, new in ends.states}
-    chains: dict[StepEnds, list[StepEnds]] = {}
-    for ends in sorted(steps, key=lambda ends: ends.step.product.rank):
-        given = (value for old, _ in ends.states for value in sources.state_sources(old))
-        earlier = [chains[makers[value]] for value in given if makers.get(value) in chains]
-        chains[ends] = earlier[0] if earlier and not _takes_sequence(ends) else []
-        chains[ends].append(ends)
-    return [_run(chain) for ends, chain in chains.items() if chain[0] is ends]
+def runs_of(steps: Sequence[CellStep]) -> list[Run]:
+    """Sorts one cell's steps, earliest first, into runs. A step continues the one before it."""
+    chains: list[list[CellStep]] = []
+    chain_of: dict[Edge, list[CellStep]] = {}
+    for step in steps:
+        given = (value for old in step.previous for value in state_sources(old))
+        chain = next((chain_of[value] for value in given if value in chain_of), None)
+        if chain is None or _takes_sequence(step):
+            chains.append(chain := [])
+        chain.append(step)
+        chain_of |= dict.fromkeys(step.states, chain)
+    return [_run(chain) for chain in chains]
 
 
-def _takes_sequence(ends: StepEnds) -> bool:
-    return ends.step.product.kind.startswith("BlockLSTM")
+def _takes_sequence(step: CellStep) -> bool:
+    return bool(step.products[0].kind.startswith("BlockLSTM"))
 
 
-def _run(chain: list[StepEnds]) -> Run:
-    first, outputs = chain[0], tuple(ends.output for ends in chain)
+def _run(chain: list[CellStep]) -> Run:
+    first, outputs = chain[0], tuple(step.states[0] for step in chain)
     starts: list[Edge] = []
-    handed_on: list[tuple[Edge, set[Edge]]] = []
-    has_mask = False
-    for old, new in first.states:
-        for value in sources.state_sources(old):
-            if not sources.is_loop_state(value):
+    # Each new state, and what the next step gets in its place.
+    passed: list[tuple[Edge, Edge]] = []
+    looped = set()
+    for old, new in zip(first.previous, first.states, strict=True):
+        for value in state_sources(old):
+            if is_loop_state(value):
+                starts += state_sources(value.op.source(0))
+                passed.append((new, fed_back(value)))
+                looped.add(new)
+            else:
                 starts.append(value)
-                continue
-            start, fed_back = value.op.source(0), sources.fed_back(value)
-            starts += sources.state_sources(start)
-            handed_on.append((new, {*sources.state_sources(fed_back)}))
-            has_mask |= origin(fed_back).op.kind.startswith("Select")
+    has_mask = any(given.op.kind.startswith("Select") for _, given in passed)
     if len(chain) > 1:
-        handed_on = [
-            (before[1], {*sources.state_sources(after[0])})
-            for previous, ends in pairwise(chain)
-            for before, after in zip(previous.states, ends.states, strict=True)
-        ]
+        passed = [p for a, b in pairwise(chain) for p in zip(a.states, b.previous, strict=True)]
+    # These two happen where steps of two runs were taken for one, or x was taken for the state.
     own = set(outputs)
-    # That happens where steps of two runs were taken for one, or input and state change places.
-    reads_itself = any(sources.sources(ends.x) & own for ends in chain)
+    reads_itself = any(not own.isdisjoint(sources(step.x)) for step in chain)
+    loops_partly = 0 < len(looped) < len(first.states)
+    passes_states = all(_is_passed_on(new, given) for new, given in passed)
     return Run(
-        tuple(ends.step.product for ends in chain),
-        tuple(ends.x for ends in chain),
+        tuple(step.products[0] for step in chain),
+        tuple(step.x for step in chain),
         outputs,
         0 if _takes_sequence(first) else None,
         starts_from_zero=all(map(is_zero, starts)),
         has_mask=has_mask,
-        keeps_state=all(new in given for new, given in handed_on) and not reads_itself,
+        keeps_state=passes_states and not (reads_itself or loops_partly),
+        is_single_step=not (passed or _takes_sequence(first)),
         steps=tuple(chain),
     )
+
+
+def _is_passed_on(new: Edge, given: Edge) -> bool:
+    """Whether the next step gets this state. A mask may hold it back; its own values may not."""
+    if given.op.kind.startswith("Select"):
+        others = {origin(value) for value in given.op.inputs} - {new}
+        for _ in range(_DEEPEST_MASK):
+            ops = (v.op for v in others if not (is_loop_state(v) or v.op.kind in READS_NO_VALUES))
+            others = {origin(value) for op in ops for value in op.inputs}
+            if new in others:
+                return False
+    return new in state_sources(given)

@@ -6,22 +6,35 @@ other op ends the search, so nothing that changes a value is taken for wiring.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from graphlib import TopologicalSorter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cudnn_convert.frameworks.tensorflow.dataflow import sources
 from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import WITHIN_STEP
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
-    SUMS,
-    GraphWeights,
     scalar,
     slice_index,
+    small_constant,
 )
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    CONCATS,
+    SUMS,
+    Edge,
+    Op,
+    concat_inputs,
+    origin,
+)
 from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
+from cudnn_convert.frameworks.tensorflow.dataflow.sources import (
+    before_padding,
+    fed_back,
+    is_loop_state,
+    sources,
+)
+from cudnn_convert.frameworks.tensorflow.dataflow.weights import GraphWeights
 
-_PER_STEP = WITHIN_STEP | {"MatMul", "Sub", "Squeeze"}
+_PER_STEP = WITHIN_STEP | {"MatMul", "Squeeze"}
 _READS = {"TensorArrayRead": 2, "TensorListGetItem": 0}
 _FILLS = {"TensorArrayScatter": 2, "TensorListFromTensor": 0}
 _GATHERS = {"TensorArrayGather": 2, "TensorListStack": 0}
@@ -58,6 +71,13 @@ class SequenceFlow:
 
     def inputs_of(self, run: Run) -> list[SequenceView]:
         return self.parts(SequenceView(run.inputs, run.time_axis))
+
+    def is_output_of(
+        self, views: Sequence[SequenceView], row: Sequence[Run], backwards: bool
+    ) -> bool:
+        """Whether these are the runs' outputs side by side, in the order of time or against it."""
+        found = [(self.run_at(view), view.reversed) for view in views]
+        return found == [(run, run.backwards != backwards) for run in row]
 
     def parts(self, start: SequenceView, through_arithmetic: bool = False) -> list[SequenceView]:
         """Where the search ends, for each block of the sequence's features in order."""
@@ -97,14 +117,13 @@ class SequenceFlow:
         op = view.op
         if any(value.op.kind != op.kind for value in view.values):
             return []
-        if op.kind in ("ConcatV2", "Concat"):
+        if op.kind in CONCATS:
             return _joined(view)
         if view.time_axis is not None:
             return _before_sequence(view, view.time_axis)
         if len(view.values) > 1:
             return _before_steps(view)
-        filled = _input_of(op, _READS)
-        sequence = filled and _input_of(filled.op, _FILLS)
+        sequence = _sequence_read_by(op)
         return [_indexed(view, op.source(1), sequence, 0)] if sequence else []
 
     def _operands(self, view: SequenceView) -> list[SequenceView]:
@@ -123,7 +142,7 @@ class SequenceFlow:
 
 def _normalised(view: SequenceView) -> SequenceView:
     """Without masks and dropout, and with unrolled steps in the order in which they were made."""
-    found = [sources.unmasked(value) for value in view.values]
+    found = [before_padding(value) for value in view.values]
     values = tuple(value for value, _ in found)
     view = view._replace(values=values, masked=view.masked or any(masked for _, masked in found))
     places = [(value.op.number, value.port) for value in values]
@@ -133,20 +152,16 @@ def _normalised(view: SequenceView) -> SequenceView:
 
 
 def _joined(view: SequenceView) -> list[SequenceView]:
-    at = -1 if view.op.kind == "ConcatV2" else 0
     features = (-1, 1 if view.time_axis is None else 2)
-    ops = [value.op for value in view.values]
-    if any(scalar(op.source(at)) not in features for op in ops):
+    blocks, axes = zip(*(concat_inputs(value.op) for value in view.values), strict=True)
+    if any(scalar(axis) not in features for axis in axes) or len(set(map(len, blocks))) > 1:
         return []
-    if len({len(op.inputs) for op in ops}) > 1:
-        return []
-    blocks = (op.inputs[:-1] if at else op.inputs[1:] for op in ops)
     return [view._replace(values=column) for column in zip(*blocks, strict=True)]
 
 
 def _before_sequence(view: SequenceView, axis: int) -> list[SequenceView]:
     op = view.op
-    if moved := sources.moved(op, axis):
+    if moved := _moved(op, axis):
         # Keras fills in the full length where it has no mask.
         masked = view.masked or (op.kind == "ReverseSequence" and op.source(1).op.kind != "Fill")
         return [SequenceView((op.source(0),), moved[0], view.reversed != moved[1], masked)]
@@ -155,7 +170,7 @@ def _before_sequence(view: SequenceView, axis: int) -> list[SequenceView]:
     array = _input_of(op, _GATHERS)
     if array is None or axis != 0 or array.op.kind != "Exit":
         return []
-    writes = [v.op for v in sources.sources(array.op.source(0)) if v.op.kind.startswith(_WRITES)]
+    writes = [v.op for v in sources(array.op.source(0)) if v.op.kind.startswith(_WRITES)]
     if len(writes) != 1:
         return []
     return [_indexed(view, writes[0].source(1), writes[0].source(2), None)]
@@ -191,22 +206,95 @@ def _indexed(view: SequenceView, index: Edge, value: Edge, time_axis: int | None
 
 
 def _stride(index: Edge) -> float | None:
-    if not sources.is_loop_state(index):
+    if not is_loop_state(index):
         return None
-    change = origin(sources.fed_back(index)).op
+    change = origin(fed_back(index)).op
     if change.kind not in (*SUMS, "Sub") or change.source(0) != index:
         return None
     step = scalar(change.source(1))
     return -step if step and change.kind == "Sub" else step
 
 
+def _sequence_read_by(op: Op) -> Edge | None:
+    """The sequence from which an op in a loop takes one step."""
+    filled = _input_of(op, _READS)
+    return filled and _input_of(filled.op, _FILLS)
+
+
 def _input_of(op: Op, kinds: dict[str, int]) -> Edge | None:
     return next((op.source(at) for kind, at in kinds.items() if op.kind.startswith(kind)), None)
 
 
-def is_output_of(
-    flow: SequenceFlow, views: Sequence[SequenceView], row: Sequence[Run], backwards: bool
-) -> bool:
-    """Whether these are the runs' outputs side by side, in the order of time or against it."""
-    found = [(flow.run_at(view), view.reversed) for view in views]
-    return found == [(run, run.backwards != backwards) for run in row]
+def sequence_read(run: Run) -> SequenceView | None:
+    """The whole sequence that a run's first step takes its input from, and from which end."""
+    # The input may be masked or cast on its way, or pass through other cells in the same loop.
+    pending = deque(run.inputs[:1])
+    seen: set[Edge] = set()
+    while pending and len(seen) < _MOST_VIEWS:
+        value = origin(pending.popleft())
+        op = value.op
+        if value in seen or is_loop_state(value):
+            continue
+        seen.add(value)
+        if sequence := _sequence_read_by(op):
+            view, from_the_end = upstream(sequence, 0), _stride(op.source(1)) == -1
+        elif op.kind == "Unpack":  # unrolled
+            view = upstream(op.source(0), op.attribute("axis", "i", 0) % 3)
+            from_the_end = 0 < value.port == op.attribute("num", "i", 0) - 1
+        else:
+            pending += op.inputs if op.kind in _PER_STEP else ()
+            continue
+        return view._replace(reversed=view.reversed != from_the_end)
+    return None
+
+
+def upstream(sequence: Edge, time_axis: int) -> SequenceView:
+    """A whole sequence before it was transposed, reversed or cast."""
+    backwards = False
+    for _ in range(_MOST_VIEWS):
+        sequence = origin(sequence)
+        op = sequence.op
+        if change := _moved(op, time_axis):
+            time_axis, backwards = change[0], backwards != change[1]
+        elif op.kind != "Cast":
+            break
+        sequence = op.source(0)
+    return SequenceView((origin(sequence),), time_axis, backwards)
+
+
+def _moved(op: Op, time_axis: int) -> tuple[int, bool] | None:
+    """If the op only swaps batch and time, or reverses time: its input's time axis, and which."""
+    if op.kind == "Transpose":
+        order = _permutation(op.source(1))
+        return (order[time_axis], False) if order in ([1, 0, 2], [0, 1, 2]) else None
+    reversed_axes = _reversed_axes(op)
+    return (time_axis, bool(reversed_axes)) if reversed_axes in ([], [time_axis]) else None
+
+
+def _permutation(value: Edge) -> Any:
+    op = value.op
+    if op.kind == "ConcatV2" and len(op.inputs) == 3 and op.source(1).op.kind == "Range":
+        # `dynamic_rnn` writes it as [1, 0] followed by range(2, rank).
+        return [1, 0, 2] if small_constant(op.source(0)) == [1, 0] else None
+    return small_constant(value)
+
+
+def _reversed_axes(op: Op) -> list[int] | None:
+    """Of a tensor of rank 3; None if the op does anything else to it."""
+    if op.kind == "ReverseSequence":
+        return [op.attribute("seq_dim", "i") % 3]
+    if op.kind in ("Reverse", "ReverseV2"):
+        axes = small_constant(op.source(1))
+        if not isinstance(axes, list):
+            return None
+        marked = [axis for axis, flag in enumerate(axes) if flag]  # TensorFlow 0.12's form
+        return marked if op.kind == "Reverse" else [axis % 3 for axis in axes]
+    index = list(slice_index(op)) if op.kind == "StridedSlice" else []
+    if ... in index:
+        at = index.index(...)
+        index[at : at + 1] = [slice(None, None, 1)] * (4 - len(index))
+    forwards = (slice(None, None, 1), slice(0, None, 1))
+    backwards = (slice(None, None, -1), slice(-1, None, -1))
+    if not index or any(item not in (*forwards, *backwards) for item in index):
+        return None
+    return [axis for axis, item in enumerate(index) if item in backwards]

@@ -39,6 +39,7 @@ from cudnn_convert.frameworks.tensorflow.file.table import table_entries
 _SHARD_BYTES = 256 << 20
 _SHARD_TENSORS = 4096
 """TensorFlow's time for one operation grows with the square of the number of its inputs."""
+_SMALL_BYTES = 64 << 10
 _GLOB = re.compile(r"[*?\[\\]")
 
 
@@ -54,6 +55,8 @@ class Bundle:
         """Type and shape of what holds no plain numbers: strings, an iterator's state."""
         self._pattern = ""
         self._needs_op: set[str] = set()
+        self._absolute = prefix.absolute()
+        self._needs_links = bool(_GLOB.search(self._absolute.as_posix())) or ".." in prefix.parts
         self._links = Path(tempfile.gettempdir(), f"cudnn-convert-{secrets.token_hex(8)}")
         # Many tensors are cut from one, and each cut loads it.
         self.load = functools.lru_cache(maxsize=1)(self._load)
@@ -141,20 +144,15 @@ class Bundle:
             self.others[name] = (code, shape)
 
     def _load(self, name: str) -> Array:
+        dtype = self.tensors[name].dtype if name in self.tensors else object
         with self._plain_prefix() as prefix:
             if name not in self._needs_op:
-                return np.asarray(self._reader.get_tensor(name), self._dtype(name))
+                return np.asarray(self._reader.get_tensor(name), dtype)
             with cpu_session() as session:
                 (restored,) = tf.raw_ops.RestoreV2(
-                    prefix=prefix,
-                    tensor_names=[name],
-                    shape_and_slices=[""],
-                    dtypes=[self.tensors[name].dtype],
+                    prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
                 )
                 return np.asarray(session.run(restored))
-
-    def _dtype(self, name: str) -> Any:
-        return self.tensors[name].dtype if name in self.tensors else object
 
     def strings(self) -> dict[str, Tensor]:
         return {
@@ -176,10 +174,9 @@ class Bundle:
     @contextmanager
     def _plain_prefix(self) -> Iterator[bytes]:
         """TensorFlow takes a path for a glob, and a relative one for a URL if it looks like one."""
-        prefix = self.prefix.absolute()
-        linked = _GLOB.search(prefix.as_posix()) or ".." in prefix.parts
+        prefix = self._absolute
         try:
-            if linked:
+            if self._needs_links:
                 self._links.mkdir(0o700)
                 prefix = self._links / "model"
                 for suffix, path in self.files.items():
@@ -189,7 +186,7 @@ class Bundle:
             cause = str(getattr(error, "message", error)).strip().partition("\n")[0][:200]
             raise UnreadableSource(f"{self.prefix} is damaged ({cause})") from None
         finally:
-            if linked:
+            if self._needs_links:
                 shutil.rmtree(self._links, ignore_errors=True)
 
 
@@ -208,14 +205,13 @@ def save(prefix: Path, tensors: Mapping[str, Tensor]) -> None:
     parts = [whole + b"_%d" % index for index in range(len(shards))] if shards[1:] else [whole]
     try:
         for part, names in zip(parts, shards, strict=True):
-            _save_shard(part, {name: contiguous(tensors[name].load()) for name in names})
+            _save_shard(part, {name: tensors[name] for name in names})
         if shards[1:]:
             with cpu_session() as session:
-                session.run(
-                    tf.raw_ops.MergeV2Checkpoints(
-                        checkpoint_prefixes=parts, destination_prefix=whole, delete_old_dirs=False
-                    )
+                merge = tf.raw_ops.MergeV2Checkpoints(
+                    checkpoint_prefixes=parts, destination_prefix=whole, delete_old_dirs=False
                 )
+                session.run(merge)
     except tf.errors.OpError as error:
         causes = re.findall(r"; ([^;\n]+)$", error.message, re.MULTILINE) or [error.message[-200:]]
         raise EnvironmentFault(f"cannot write {prefix.name}: {causes[-1]}") from error
@@ -227,16 +223,27 @@ def stale_parts(final: Path, staged: Path) -> list[str]:
     return [path.name for path in old if not (staged.parent / path.name).exists()]
 
 
-def _save_shard(prefix: bytes, arrays: Mapping[str, Array]) -> None:
+def _save_shard(prefix: bytes, tensors: Mapping[str, Tensor]) -> None:
+    """Small tensors of one shape are fed together: a placeholder costs more than their values."""
+    groups: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        is_small = tensor.dtype != object and 0 < tensor.nbytes <= _SMALL_BYTES
+        groups.setdefault((tensor.dtype, tensor.shape) if is_small else name, []).append(name)
     with cpu_session(optimize=False) as session:
-        inputs = [tf.compat.v1.placeholder(array.dtype) for array in arrays.values()]
+        feeds, inputs = {}, dict[str, Any]()
+        for names in groups.values():
+            arrays = [contiguous(tensors[name].load()) for name in names]
+            fed = tf.compat.v1.placeholder(arrays[0].dtype)
+            feeds[fed] = np.stack(arrays) if names[1:] else arrays[0]
+            parts = tf.raw_ops.Unpack(value=fed, num=len(names)) if names[1:] else [fed]
+            inputs |= zip(names, parts, strict=True)
         step = tf.raw_ops.SaveV2(
             prefix=prefix,
-            tensor_names=list(arrays),
-            shape_and_slices=[""] * len(arrays),
-            tensors=inputs,
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=[inputs[name] for name in tensors],
         )
-        session.run(step, dict(zip(inputs, arrays.values(), strict=True)))
+        session.run(step, feeds)
 
 
 def _shards(stem: str, count: int) -> list[str]:

@@ -25,7 +25,7 @@ Kind = Literal["lstm", "rnn", "gru", "cudnn_gru", "other"]
 FUSED = Layout(lstm_gates="igfo", matrices="columns", fused=True, biases="sum")
 OPAQUE = "opaque_kernel"
 NAMELESS_LSTM = "cudnn_compatible_nameless_lstm"
-"""Our scope for variables of an object that has a CudnnLSTM's shapes, and no telling name."""
+"""Our scope for variables of an object that has a CudnnLSTM's shapes, and no name of its own."""
 
 _KERNEL, _BIAS = "(?:kernel|weights|Linear/Matrix)", "(?:bias|biases|Linear/Bias)"
 _ROLES = {
@@ -90,14 +90,14 @@ class NamedCell:
     kind: Kind
     roles: Mapping[str, list[str]]
     """Several names are the row shards of one matrix."""
-    strangers: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
     """Variables in the scope that no standard cell has."""
     by_name: bool = True
     """Whether the scope is a standard cell's own name, so that the kind is no guess."""
 
     @property
     def names(self) -> list[str]:
-        return [*(name for names in self.roles.values() for name in names), *self.strangers]
+        return [*(name for names in self.roles.values() for name in names), *self.extras]
 
     @property
     def class_scope(self) -> str:
@@ -148,8 +148,9 @@ class CellGroup:
     two_way: bool = False
     """Whether the scopes name directions."""
     towers: bool = False
-    """Whether each direction feeds only itself, where cuDNN's layers read both."""
+    """Whether each direction is a stack by itself. cuDNN's layers read both directions."""
     numbered: bool = False
+    """Whether the scopes number the layers."""
 
     @property
     def names(self) -> list[str]:
@@ -162,26 +163,23 @@ class CellGroup:
 
 
 def find_cells(
-    tensors: Mapping[str, Tensor], uses: Mapping[str, Kind | None] | None = None
+    tensors: Mapping[str, Tensor], is_lstm: Mapping[str, bool] | None = None
 ) -> list[NamedCell]:
-    """`uses` says of each matrix that a graph multiplies by which cell's kernel it is, if any."""
+    """`is_lstm` says of each matrix that a graph multiplies by whether it is an LSTM's."""
     scopes: dict[str, dict[str, list[str]]] = {}
-    for name in sorted(tensors, key=natural_order):
-        if leaf := _LEAF.search(name):
-            scopes.setdefault(name[: leaf.start()], {}).setdefault(str(leaf.lastgroup), []).append(
-                name
-            )
-    cells = {}
-    for scope, roles in scopes.items():
-        if cell := _classify(scope, roles, tensors, uses or {}):
-            cells[scope] = cell
+    leaves = {name: leaf for name in tensors if (leaf := _LEAF.search(name))}
+    for name in sorted(leaves, key=natural_order):
+        roles = scopes.setdefault(name[: leaves[name].start()], {})
+        roles.setdefault(str(leaves[name].lastgroup), []).append(name)
+    found = (_classify(scope, roles, tensors, is_lstm or {}) for scope, roles in scopes.items())
+    cells = {cell.scope: cell for cell in found if cell}
     known = {name for cell in cells.values() for name in cell.names}
     for name in tensors:
         steps = name.split("/")
         outer = ("/".join(steps[:depth]) for depth in range(len(steps) - 1, 0, -1))
         scope = next((scope for scope in outer if scope in cells), "")
         if scope and name not in known:
-            cells[scope] = replace(cells[scope], strangers=(*cells[scope].strangers, name))
+            cells[scope] = replace(cells[scope], extras=(*cells[scope].extras, name))
     return list(cells.values())
 
 
@@ -211,7 +209,7 @@ def _classify(
     scope: str,
     roles: dict[str, list[str]],
     tensors: Mapping[str, Tensor],
-    uses: Mapping[str, Kind | None],
+    is_lstm: Mapping[str, bool],
 ) -> NamedCell | None:
     parent, _, last = scope.rpartition("/")
     if last == NAMELESS_LSTM:
@@ -221,14 +219,15 @@ def _classify(
     if "hidden_kernel" in roles or {"gates_kernel", "candidate_kernel"} <= roles.keys():
         return NamedCell(scope, "cudnn_gru" if "hidden_kernel" in roles else "gru", roles)
     kernel = roles.get("kernel", [""])[0]
-    if used_as := uses.get(kernel):
-        return NamedCell(scope, used_as, roles)
+    if is_lstm.get(kernel):
+        return NamedCell(scope, "lstm", roles)
     fits = bool(kernel) and has_lstm_shape(tensors[kernel])
     if _CELL_CLASS.search(last):
         plain = fits and not _OTHER_CLASS.search(last)
         return NamedCell(scope, "lstm" if plain else "other", roles, by_name=False)
     in_place = _CELL_PLACE.search(parent) and not _OTHER_LAYER.search(last)
-    if fits and "bias" in roles and kernel not in uses and (in_place or _LSTM_NAME.fullmatch(last)):
+    is_likely = fits and "bias" in roles and (in_place or _LSTM_NAME.fullmatch(last))
+    if is_likely and kernel not in is_lstm:
         return NamedCell(scope, "lstm", roles, by_name=False)
     return None
 
@@ -261,15 +260,12 @@ def group_cells(cells: list[NamedCell]) -> list[CellGroup]:
 def read_cell(cell: NamedCell, tensors: Mapping[str, Tensor], forget_bias: float) -> CellWeights:
     if cell.kind == "other":
         raise Refused(f"{cell.scope} is a kind of cell that has no cuDNN or torch.nn equivalent")
-    allowed = _REQUIRED_ROLES[cell.kind] | (
-        {"projection", "stale", *_PEEPHOLES} if cell.kind == "lstm" else set()
-    )
+    required = _REQUIRED_ROLES[cell.kind]
+    allowed = {*required, "projection", "stale", *_PEEPHOLES} if cell.kind == "lstm" else required
     odd = [name for role in cell.roles if role not in allowed for name in cell.roles[role]]
-    if odd := [*odd, *cell.strangers]:
+    if odd := [*odd, *cell.extras]:
         raise Refused(f"{cell.scope} is no standard cell: it also has {listed(odd, 3)}")
-    expected = _REQUIRED_ROLES[cell.kind] | (
-        set(_PEEPHOLES) if cell.roles.keys() & _PEEPHOLES else set()
-    )
+    expected = {*required, *_PEEPHOLES} if cell.roles.keys() & _PEEPHOLES else required
     if missing := sorted(expected - cell.roles.keys()):
         raise Refused(f"{cell.scope} is incomplete: it lacks its {missing[0].replace('_', ' ')}")
     parts = {role: _joined([tensors[name] for name in names]) for role, names in cell.roles.items()}

@@ -13,9 +13,10 @@ from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
-from cudnn_convert.frameworks.tensorflow.dataflow.constants import GraphWeights, is_filler
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_filler
 from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, ExpandedGraph
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, ExpandedGraph
+from cudnn_convert.frameworks.tensorflow.dataflow.weights import GraphWeights
 from cudnn_convert.frameworks.tensorflow.file.bundle import Bundle
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.files import Files, locate, parse_file
@@ -23,6 +24,7 @@ from cudnn_convert.frameworks.tensorflow.file.library import GraphDef, MetaGraph
 from cudnn_convert.frameworks.tensorflow.file.objects import OBJECT_GRAPH_KEY, VALUE, Objects
 from cudnn_convert.frameworks.tensorflow.file.training_state import lone_averages, training_state
 
+DEFAULT_SIGNATURE = "serving_default"
 NodeKey = tuple[int, str, str]
 """The number of the graph, the function's name ("" at the top level) and the node's name."""
 
@@ -46,6 +48,28 @@ class TensorFlowFile(ParsedFile):
     """Why the graph cannot be rewritten."""
     claimed: set[str] = field(default_factory=set)
     """The keys that belong to a stack, or to something recurrent that was refused."""
+
+    def signatures(self) -> tuple[int, dict[str, Any]]:
+        """The number of the graph that serves, and its signatures by name, the default first."""
+        choices = []
+        for number, meta in enumerate(
+            self.proto.meta_graphs if self.files.form == "SavedModel" else ()
+        ):
+            names = sorted(meta.signature_def, key=lambda name: (name != DEFAULT_SIGNATURE, name))
+            if own := {
+                name: meta.signature_def[name] for name in names if not name.startswith("__")
+            }:
+                likelihood = "serve" in meta.meta_info_def.tags, DEFAULT_SIGNATURE in own
+                choices.append((likelihood, (number, own)))
+        return max(choices, key=lambda choice: choice[0])[1] if choices else (0, {})
+
+    def served_outputs(self) -> list[Edge]:
+        """Those of all signatures."""
+        number, signatures = self.signatures()
+        ports = (port for signature in signatures.values() for port in signature.outputs.values())
+        parts = (part for port in ports for part in port.composite_tensor.components or [port])
+        names = sorted({part.name or part.coo_sparse.values_tensor_name for part in parts})
+        return [self.graph.tensor(number, name) for name in names if name]
 
     def unclaimed(self) -> dict[str, Tensor]:
         tensors = self.weights.tensors

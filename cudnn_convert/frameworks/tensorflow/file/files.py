@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -99,24 +100,42 @@ def _checkpoint(prefix: Path) -> Files:
     return Files("checkpoint", companion(meta) if os.path.lexists(meta) else None, prefix)
 
 
+def is_latest(prefix: Path) -> bool:
+    """Whether the file `checkpoint` beside it names this checkpoint."""
+    with suppress(UnreadableSource):
+        return _named_prefix(prefix.parent, _stated_path(prefix.parent / STATE_NAME)) == prefix
+    return False
+
+
 def _training_folder(folder: Path, state: Path, facts: Facts) -> Files:
-    named = ""
-    if state.is_file():
-        named = parse_file(followed(folder, state), CheckpointState, True).model_checkpoint_path
-    # The path is often another machine's. Only its end can be in this folder.
-    steps = [step for step in re.split(r"[/\\]", named.replace("?????", "00000")) if step != "."]
-    ways = [steps, steps[-1:]] if all(steps) and ".." not in steps else [steps[-1:]]
-    for way in filter(lambda way: way and way[-1] not in ("", ".."), ways):
-        prefix = prefix_of(folder.joinpath(*way))
-        followed(folder, prefix.parent)
-        if parts_of(prefix) or prefix.is_file():
-            files = _checkpoint(followed(folder, prefix))
-            break
+    named = _stated_path(state)
+    if prefix := _named_prefix(folder, named):
+        files = _checkpoint(prefix)
     else:
         problem = f"{state} names {named!r}, which is not there" if named else ""
         files = _chosen_step(folder, problem, facts)
     files.in_folder = True
     return files
+
+
+def _stated_path(state: Path) -> str:
+    if not state.is_file():
+        return ""
+    return str(
+        parse_file(followed(state.parent, state), CheckpointState, True).model_checkpoint_path
+    )
+
+
+def _named_prefix(folder: Path, named: str) -> Path | None:
+    """The path is often another machine's. Only its end can be in this folder."""
+    steps = [step for step in re.split(r"[/\\]", named.replace("?????", "00000")) if step != "."]
+    for way in (steps, steps[-1:]):
+        if way and all(way) and ".." not in way:
+            prefix = prefix_of(folder.joinpath(*way))
+            followed(folder, prefix.parent)
+            if parts_of(prefix) or prefix.is_file():
+                return followed(folder, prefix)
+    return None
 
 
 def _chosen_step(folder: Path, problem: str, facts: Facts) -> Files:

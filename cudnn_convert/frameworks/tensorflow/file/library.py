@@ -43,6 +43,10 @@ _NUMBERS = (
 )
 DTYPES: dict[int, DType] = {t.as_datatype_enum: np.dtype(t.as_numpy_dtype) for t in _NUMBERS}
 """The types that hold plain numbers, by TensorFlow's code."""
+BOOL: int = tf.bool.as_datatype_enum
+INT8: int = tf.int8.as_datatype_enum
+INT32: int = tf.int32.as_datatype_enum
+FLOAT32: int = tf.float32.as_datatype_enum
 STRING: int = tf.string.as_datatype_enum
 
 

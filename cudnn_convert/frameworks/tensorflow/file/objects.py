@@ -40,14 +40,12 @@ class Objects:
         for number, node in enumerate(nodes):
             for attribute in node.attributes:
                 if attribute.checkpoint_key in stored:
-                    self.keys[number], labels[number] = (
-                        attribute.checkpoint_key,
-                        attribute.full_name,
-                    )
+                    self.keys[number] = attribute.checkpoint_key
+                    labels[number] = attribute.full_name
         self.labels = {key: labels[number] for number, key in self.keys.items()}
         """Each variable's own name, by its key."""
         self.paths = self._walk(through_aliases=False)
-        """Of each object that has a telling one."""
+        """Of each object that can be reached without a numbered list of variables."""
         self._name_cells(labels, stored)
         self.names: dict[str, str] = {}
         """The key of each of the model's own variables, by our name for it."""

@@ -154,12 +154,9 @@ def _select(at: OpCall) -> Item:
     if is_known(condition) and all(isinstance(branch, np.ndarray) for branch in branches):
         mask = condition.reshape(-1, *[1] * (rank - 1)) if by_rows else condition
         return tidy(np.asarray(np.where(mask, *branches)))
-    if (
-        is_known(condition)
-        and not condition.ndim
-        and shape_of(branches[0]) == shape_of(branches[1])
-    ):
-        return branches[not condition]
+    is_one_flag = is_known(condition) and not condition.ndim
+    if is_one_flag and shape_of(branches[0]) == shape_of(branches[1]):
+        return branches[0] if condition else branches[1]
     test, (chosen, other) = at.value(0), _operands(at, 1, 2)
     if by_rows:
         test = shaping.unsqueeze(test, *range(1, rank))
@@ -199,9 +196,8 @@ def _reduce(at: OpCall) -> Item:
     y = at.value(0)
     if kind in ("All", "Any"):
         counted = (y if kind == "Any" else y.op("Not")).cast(INT64)
-        return functional.reduce(counted, "Sum", axes, keep).op(
-            "Greater" if kind == "Any" else "Equal", 0
-        )
+        count = functional.reduce(counted, "Sum", axes, keep)
+        return count.op("Greater" if kind == "Any" else "Equal", 0)
     if kind == "Mean" and y.dtype == INT64:
         raise Unsupported("a mean of integers")
     return functional.reduce(y, kind, axes, keep)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -14,28 +15,21 @@ from cudnn_convert.core.arrays import Array, DType, is_float
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import static_shape
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.dropout import dropout_ops
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, producers, reach
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, op_definition
 from cudnn_convert.frameworks.tensorflow.model.ends import ModelEnds, chosen_ends
 from cudnn_convert.frameworks.tensorflow.model.joining import finished
 from cudnn_convert.frameworks.tensorflow.model.op_call import tidy
-from cudnn_convert.frameworks.tensorflow.model.patterns import dropout_ops
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
 from cudnn_convert.frameworks.tensorflow.model.translator import EarlierFailure, Translator
 from cudnn_convert.frameworks.tensorflow.read.context import sites_of
-from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach
 from cudnn_convert.graph.layers import Recurrent
 from cudnn_convert.graph.nodes import BOOL, INT64, Dims, LayerCall, Unsupported, Value, all_nodes
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_CHANGES_VARIABLE = (
-    "Assign",
-    "Scatter",
-    "ResourceScatter",
-    "ResourceStridedSliceAssign",
-    "CountUpTo",
-)
+_CHANGES_VARIABLE = re.compile(r"(Resource)?(Assign|Scatter|StridedSliceAssign|CountUpTo)")
 _LAST_VERSION_WITHOUT_SCALARS = 21
 """Until then a placeholder's empty shape meant that it is unknown."""
 
@@ -157,15 +151,11 @@ def _check_side_effects(translator: Translator, ends: ModelEnds) -> None:
         effects = (effect for call in calls for effect in call.effects)
         return [*inputs, *op.controls, *effects, *filter(None, [op.caller])]
 
-    ops = sorted(
-        reach((edge.op for edge in ends.outputs.values()), earlier), key=lambda op: op.number
-    )
-    keys, updates = translator.document.weights.keys, translator.stacks.state_updates
-    used = (
-        translator.weights.keys_used_by(translator.graph.nodes)
-        if not translator.graph.failures
-        else set()
-    )
-    for op in (op for op in (*ops, *updates) if op.kind.startswith(_CHANGES_VARIABLE)):
-        if keys.get(op.source(0).op) in used | translator.weights.loaded_keys:
+    ops = reach((edge.op for edge in ends.outputs.values()), earlier)
+    read = set(translator.weights.loaded_keys)
+    if not translator.graph.failures:
+        read |= translator.weights.keys_used_by(translator.graph.nodes)
+    keys = translator.document.weights.keys
+    for op in sorted(ops | translator.stacks.state_updates, key=lambda op: op.number):
+        if _CHANGES_VARIABLE.match(op.kind) and keys.get(op.source(0).op) in read:
             translator.fail(op, Unsupported("it changes a variable that the model reads"))

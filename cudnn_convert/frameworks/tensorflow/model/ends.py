@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UsageError
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, producers, reach
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
-from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
+from cudnn_convert.frameworks.tensorflow.file.document import (
+    DEFAULT_SIGNATURE,
+    TensorFlowFile,
+)
 from cudnn_convert.frameworks.tensorflow.model.loops import hidden_inputs
 from cudnn_convert.frameworks.tensorflow.read.endpoints import (
     bare_endpoints,
     is_named_as_output,
     last_of,
-    producers,
-    reach,
     results_after,
-    serving_signature,
     stack_ops,
 )
 from cudnn_convert.rnn.stack import Stack
@@ -39,39 +39,27 @@ class ModelEnds(NamedTuple):
 
 def chosen_ends(document: TensorFlowFile, stacks: Sequence[Stack], options: Options) -> ModelEnds:
     number, signature = _signature(document, options.signature)
-    stated = [
-        _tensors(document, number, getattr(signature, side, {})) for side in ("inputs", "outputs")
-    ]
-    inputs, outputs = (
-        _named(document, number, known, names, flag)
-        for known, names, flag in zip(
-            stated,
-            (options.input_nodes, options.output_nodes),
-            ("--input-node", "--output-node"),
-            strict=True,
-        )
-    )
-    outputs = outputs or stated[1] or _plain_outputs(document, stacks)
+    stated_inputs = _tensors(document, number, signature.inputs) if signature else {}
+    stated_outputs = _tensors(document, number, signature.outputs) if signature else {}
+    inputs = _named(document, number, stated_inputs, options.input_nodes, "--input-node")
+    outputs = _named(document, number, stated_outputs, options.output_nodes, "--output-node")
+    outputs = outputs or stated_outputs or _unambiguous_outputs(document, stacks)
     needed = _needed(outputs.values(), {*inputs.values()})
     constants: dict[Edge, str] = {}
     for name, text in options.constants:
         inner = [Edge(op) for op in needed if op.name == name and op.home[1]]
-        edges = inner or _named(document, number, stated[0], [name], "--constant").values()
+        edges = inner or _named(document, number, stated_inputs, [name], "--constant").values()
         constants |= dict.fromkeys(edges, text)
     if both := [name for name, edge in inputs.items() if edge in constants]:
         raise UsageError(f"{both[0]} cannot be both an --input-node and a --constant")
     if not inputs:
         needed = _needed(outputs.values(), constants)
-        taken = (
-            stated[0]
-            if not options.output_nodes
-            else {n: e for n, e in stated[0].items() if e.op in needed}
-        )
-        inputs = _in_call_order(taken, needed) or _placeholders(needed)
+        if options.output_nodes:
+            stated_inputs = {name: e for name, e in stated_inputs.items() if e.op in needed}
+        inputs = _in_call_order(stated_inputs, needed) or _placeholders(needed)
         inputs = {name: edge for name, edge in inputs.items() if edge not in constants}
-    return ModelEnds(
-        inputs, outputs, constants, _needed(outputs.values(), {*inputs.values(), *constants})
-    )
+    needed = _needed(outputs.values(), {*inputs.values(), *constants})
+    return ModelEnds(inputs, outputs, constants, needed)
 
 
 def _needed(outputs: Iterable[Edge], given: Container[Edge]) -> set[Op]:
@@ -88,19 +76,15 @@ def _placeholders(ops: Iterable[Op]) -> dict[str, Edge]:
 
 def _signature(document: TensorFlowFile, name: str | None) -> tuple[int, Any]:
     """The number of the graph, and its signature if it has one."""
-    serving = serving_signature(document)
-    if serving is None and name is not None:
+    number, signatures = document.signatures()
+    if name is not None and not signatures:
         raise UsageError(f"--signature {name}: this {document.files.form} has no signatures")
-    if serving is None:
-        return 0, None
-    signatures = metas_of(document.proto)[serving[0]].signature_def
-    names = sorted(key for key in signatures if not key.startswith("__"))
-    if name is not None and name not in names:
-        raise UsageError(f"--signature {name}: the model has {listed(names, 20)}")
-    if name is None and names[1:] and "serving_default" not in names:
-        flags = "".join(f"\n  --signature {shlex.quote(key)}" for key in names)
+    if name is not None and name not in signatures:
+        raise UsageError(f"--signature {name}: the model has {listed(sorted(signatures), 20)}")
+    if name is None and len(signatures) > 1 and DEFAULT_SIGNATURE not in signatures:
+        flags = "".join(f"\n  --signature {shlex.quote(key)}" for key in signatures)
         raise Refused(f"the model has several signatures. Choose one:{flags}")
-    return serving[0], signatures[name or serving[1]]
+    return number, signatures[name] if name else next(iter(signatures.values()), None)
 
 
 def _tensors(document: TensorFlowFile, number: int, ports: Mapping[str, Any]) -> dict[str, Edge]:
@@ -109,10 +93,8 @@ def _tensors(document: TensorFlowFile, number: int, ports: Mapping[str, Any]) ->
             f"the signature's {odd[0]} is a ragged or sparse tensor. "
             "Pass --stacks-only to write the recurrent stacks alone"
         )
-    return {
-        key: document.graph.tensor(number, ports[key].name)
-        for key in sorted(ports, key=natural_order)
-    }
+    keys = sorted(ports, key=natural_order)
+    return {key: document.graph.tensor(number, ports[key].name) for key in keys}
 
 
 def _named(
@@ -146,43 +128,34 @@ def _in_call_order(inputs: dict[str, Edge], needed: set[Op]) -> dict[str, Edge]:
     return inputs
 
 
-def _plain_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> dict[str, Edge]:
+def _unambiguous_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> dict[str, Edge]:
     """The one result that follows the stacks, or those that TensorFlow 2's freezing marks."""
     ops = document.graph.ops
     starts = stack_ops(stacks) or [op for op in ops if op.kind == "Placeholder"]
     results = [op for op in results_after(document, starts) if not _is_left_over(op)]
     last = sorted(last_of(results), key=lambda op: op.number)
+    named = {op for op in results if is_named_as_output(op.name.rpartition("/")[2])}
+    is_plain = len(last) == 1
     if document.bundle:
         # In a training graph the last result may be a part of the loss, or take labels.
         is_training = any(op.name.startswith("gradients") or "Apply" in op.kind for op in ops)
         inputs = _placeholders(reach(starts, producers))
-        is_plain = len(last) == 1 and _placeholders(reach(last, producers)).keys() <= inputs.keys()
-        is_plain = is_plain and (
-            not is_training or is_named_as_output(last[0].name.rpartition("/")[2])
-        )
-    else:
-        is_plain = len(last) == 1 or all(
-            re.fullmatch(r"Identity(_[0-9]+)?", op.name) for op in last
-        )
-    if last and is_plain:
+        takes_labels = not _placeholders(reach(last, producers)).keys() <= inputs.keys()
+        is_plain = is_plain and not takes_labels and (not is_training or last[0] in named)
+    elif last and all(re.fullmatch(r"Identity(_[0-9]+)?", op.name) for op in last):
+        is_plain = True
+    if is_plain:
         return {op.name: Edge(op) for op in last}
-    telling = [
-        op
-        for op in results
-        if is_named_as_output(op.name.rpartition("/")[2]) and "while/" not in op.name
-    ]
+    named = {op for op in named if "while/" not in op.name}
     guessed = bare_endpoints(document, stacks)[1]
     likely = sorted(
-        {*guessed, *last, *telling}, key=lambda op: (op not in guessed, op not in telling, -op.rank)
+        {*guessed, *last, *named}, key=lambda op: (op not in guessed, op not in named, -op.rank)
     )
     lines = []
     for op in likely[:_MOST_SUGGESTIONS]:
-        inputs = _placeholders(_needed([Edge(op)], ()))
-        flags = [
-            *(f"--input-node {shlex.quote(name)}" for name in inputs),
-            f"--output-node {shlex.quote(op.name)}",
-        ]
-        lines.append(f"\n  {' '.join(flags)}")
+        needed = _placeholders(_needed([Edge(op)], ()))
+        flags = "".join(f"--input-node {shlex.quote(name)} " for name in needed)
+        lines.append(f"\n  {flags}--output-node {shlex.quote(op.name)}")
     raise Refused(
         "the graph does not say which of its tensors are the model's outputs. Name each with "
         f"--output-node{', for example:' if lines else ''}{''.join(lines)}\n"

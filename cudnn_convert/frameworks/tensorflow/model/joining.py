@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.frameworks.tensorflow.model.tracer import Tracer
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.nodes import Loop, Node, Primitive, ShapeError, Value, all_nodes
 from cudnn_convert.rnn.stack import Layers, Stack
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -43,15 +46,10 @@ def pending_stack(
     y = graph.fresh("y", graph.dtype, [*x.dims[:2], len(layers[0]) * shape.state_size])
     sizes = (shape.state_size, shape.hidden_size)[: settings.stack.state_count]
     batch = x.dims[0 if settings.batch_first else 1]
-    finals = [
-        graph.fresh("final", graph.dtype, [batch, size])
-        for size in sizes
-        for row in layers
-        for _ in row
-    ]
-    return PendingStack(
-        [x, lengths, *starts], [y, *finals], graph.current, settings, layers, backwards
-    )
+    count = len(layers) * len(layers[0])
+    finals = [graph.fresh("final", graph.dtype, [batch, n]) for n in sizes for _ in range(count)]
+    inputs = [x, lengths, *starts]
+    return PendingStack(inputs, [y, *finals], graph.current, settings, layers, backwards)
 
 
 def finished(graph: Tracer, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
@@ -73,19 +71,12 @@ def finished(graph: Tracer, nodes: Sequence[Node], outputs: Sequence[Value]) -> 
 def _in_order(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """Those that the outputs come from, makers first. A later node replaces an earlier maker."""
     makers = {y: node for node in nodes for y in node.outputs}
-    ordered: dict[Node, None] = {}
-    seen: set[Node] = set()
-    pending = [(makers[y], False) for y in reversed(list(outputs)) if y in makers]
-    while pending:
-        node, is_ready = pending.pop()
-        if is_ready:
-            ordered[node] = None
-        elif node not in seen:
-            seen.add(node)
-            own = {y for inner in all_nodes([node]) for y in inner.outputs}  # as in a loop's body
-            inputs = [makers[x] for x in node.used_values() if x in makers and x not in own]
-            pending += [(node, True), *((maker, False) for maker in reversed(inputs))]
-    return list(ordered)
+
+    def inputs_of(node: Node) -> list[Node]:
+        own = {y for inner in all_nodes([node]) for y in inner.outputs}  # as in a loop's body
+        return [makers[x] for x in node.used_values() if x in makers and x not in own]
+
+    return dependency_order((makers[y] for y in outputs if y in makers), inputs_of)
 
 
 def _pairs(nodes: Sequence[Node]) -> Iterable[tuple[PendingStack, PendingStack]]:
@@ -97,22 +88,16 @@ def _pairs(nodes: Sequence[Node]) -> Iterable[tuple[PendingStack, PendingStack]]
                 yield a, b
 
 
-def _interleaved(a: PendingStack, b: PendingStack) -> tuple[list[Value | None], list[Value]]:
-    """The initial and the final states of both: a's h, b's h, a's c, b's c."""
+def _joined(a: PendingStack, b: PendingStack, y: Value, layers: Layers) -> PendingStack:
+    """One call that takes a's input, and has the states of both: a's h, b's h, a's c, b's c."""
     first, second = (len(node.layers) * len(node.layers[0]) for node in (a, b))
-    starts = [
-        *a.inputs[2:][:first],
-        *b.inputs[2:][:second],
-        *a.inputs[2 + first :],
-        *b.inputs[2 + second :],
-    ]
-    finals = [
-        *a.outputs[1:][:first],
-        *b.outputs[1:][:second],
-        *a.outputs[1 + first :],
-        *b.outputs[1 + second :],
-    ]
-    return starts, finals
+
+    def interleaved(of_a: Sequence[T], of_b: Sequence[T]) -> list[T]:
+        return [*of_a[:first], *of_b[:second], *of_a[first:], *of_b[second:]]
+
+    inputs = [*a.inputs[:2], *interleaved(a.inputs[2:], b.inputs[2:])]
+    outputs = [y, *interleaved(a.outputs[1:], b.outputs[1:])]
+    return replace(a, inputs=inputs, outputs=outputs, layers=layers)
 
 
 def _with_directions_joined(graph: Tracer, nodes: Sequence[Node]) -> list[Node] | None:
@@ -132,14 +117,10 @@ def _with_directions_joined(graph: Tracer, nodes: Sequence[Node]) -> list[Node] 
             and node.attributes["axis"] == 2
         )
         y = next(concats, None) or graph.fresh("y", graph.dtype, [*halves[0].dims[:2], 2 * size])
-        starts, finals = _interleaved(ahead, behind)
-        both = replace(
-            ahead, inputs=[*ahead.inputs[:2], *starts], outputs=[y, *finals], layers=(row,)
-        )
         with graph.recording() as cuts:
             for place, half in enumerate(halves):
                 _define(half, shaping.cut(y, 2, place * size, (place + 1) * size))
-        return [*nodes, both, *cuts]
+        return [*nodes, _joined(ahead, behind, y, (row,)), *cuts]
     return None
 
 
@@ -150,9 +131,7 @@ def _with_layers_joined(nodes: Sequence[Node], outputs: Sequence[Value]) -> list
         feeds = upper.inputs[0] is lower.outputs[0] and uses[lower.outputs[0]] == 1
         is_part = any(whole[start : start + len(layers)] == layers for start in range(len(whole)))
         if feeds and is_part and lower.backwards == upper.backwards:
-            starts, finals = _interleaved(lower, upper)
-            inputs, results = [*lower.inputs[:2], *starts], [upper.outputs[0], *finals]
-            return [*nodes, replace(lower, inputs=inputs, outputs=results, layers=layers)]
+            return [*nodes, _joined(lower, upper, upper.outputs[0], layers)]
     return None
 
 

@@ -14,7 +14,6 @@ from cudnn_convert.frameworks.tensorflow.model.op_call import (
     Item,
     OpCall,
     is_known,
-    sizes_item,
 )
 from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
 from cudnn_convert.graph import functional, windows
@@ -76,16 +75,13 @@ def _einsum(at: OpCall) -> Item:
     batch = "".join(spare[: max(ranks, default=0)])
     sizes: dict[str, Any] = {}
     for place, x in enumerate(values):
-        terms[place] = terms[place].replace(
-            "...", batch[len(batch) - (x.rank - len(terms[place]) + 3) :]
-        )
+        batch_rank = x.rank - len(terms[place].replace("...", ""))
+        terms[place] = terms[place].replace("...", batch[len(batch) - batch_rank :])
         for letter, size in zip(terms[place], x.dims, strict=True):
             sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
     result = terms[-1].replace("...", batch)
-    written = f"{','.join(terms[:-1])}->{result}"
-    return at.graph.op(
-        "Einsum", *values, equation=written, dims=[sizes[letter] for letter in result]
-    )
+    dims = [sizes[letter] for letter in result]
+    return at.graph.op("Einsum", *values, equation=f"{','.join(terms[:-1])}->{result}", dims=dims)
 
 
 class Window:
@@ -154,20 +150,16 @@ def convolve(at: OpCall, x: Value, dilations: Sequence[int] = (), pads: Pads = (
         return window.restored(windows.convolution(window.x, computed, **settings))
     weights = at.translator.weights
     stored = at.translator.once((kernel, *shape), lambda: kernel.reshape(*shape).transpose(*order))
-    return window.restored(
-        weights.apply(Conv(weights.derived(kernel, stored), **settings), window.x)
-    )
+    layer = Conv(weights.derived(kernel, stored), **settings)
+    return window.restored(weights.apply(layer, window.x))
 
 
 def _transposed_convolution(at: OpCall) -> Item:
     """The gradient of a convolution, whose input had the shape that this op is given."""
     kernel, x, (_, *wanted, channels) = at.value(1), at.value(2), at.sizes(0)
     last, padding, combine = x.rank - 1, at.attribute("padding"), at.graph.combine
-    if (
-        at.attribute("data_format")[-1] != "C"
-        or padding == "EXPLICIT"
-        or channels != kernel.dims[-2]
-    ):
+    is_channels_last = at.attribute("data_format").endswith("C")
+    if not is_channels_last or padding == "EXPLICIT" or channels != kernel.dims[-2]:
         raise Unsupported("it has channels first, explicit padding or groups")
     strides, dilations = (at.attribute(name)[1:last] for name in ("strides", "dilations"))
     weight = views.transpose(kernel, [last, last - 1, *range(last - 1)])
@@ -192,8 +184,7 @@ def _repeated_pixels(at: OpCall) -> Item:
         factor = at.graph.quotient([size], dims_of(x)[axis : axis + 1])
         if not isinstance(factor, int):
             raise Unsupported("it resizes by a factor that is not whole")
-        count = at.translator.as_value(sizes_item(size))
-        x = x.op("Gather", at.graph.op("Range", 0, count, 1, dims=[size]) / factor, axis=axis)
+        x = x.op("Gather", at.positions(size) / factor, axis=axis)
     return x
 
 
@@ -213,12 +204,10 @@ def _fused_batch_norm(at: OpCall) -> Item:
     if at.attribute("is_training"):  # as a layer normalisation has it too
         y = functional.standardise(x, [other for other in range(x.rank) if other != axis], epsilon)
     else:
-        parts = [_stored(item) for item in at.items()[1:5]]
-        scale, offset, mean, variance = parts
+        scale, offset, mean, variance = map(_stored, at.items()[1:5])
         if scale and offset and mean and variance:
-            return at.translator.weights.apply(
-                BatchNorm(scale, offset, mean, variance, epsilon, axis=axis), x
-            )
+            layer = BatchNorm(scale, offset, mean, variance, epsilon, axis=axis)
+            return at.translator.weights.apply(layer, x)
         spread = (at.value(4) + epsilon).op("Sqrt")
         y = (x - functional.along(x, at.value(3), axis)) / functional.along(x, spread, axis)
     if at.graph.fill_of(at.value(1)) != 1:

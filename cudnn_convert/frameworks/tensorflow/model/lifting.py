@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.stacks import CountedSteps, StackResults
 from cudnn_convert.graph import layers, shaping
@@ -35,8 +35,8 @@ class LoopState:
     """Its stand-in in the body."""
     start: Value
     next: Value
-    start_edge: Edge
-    exits: tuple[Op, ...]
+    edges: tuple[Edge, list[Edge]]
+    """Its start and its results in TensorFlow's graph."""
     is_wanted: bool
     """Whether its final value is used."""
 
@@ -93,11 +93,11 @@ class _Lifter:
         self.states = {state.current: state for state in body.states}
         items = translator.items
         self.cells = {
-            items[ends.output]: cell
+            items[step.states[0]]: cell
             for cell in translator.stacks.cells_in_loops
-            for ends in cell.run.steps
-            if all(isinstance(items.get(edge), Value) for edge in (ends.state, ends.output))
-            and items[ends.state] in self.states
+            for step in cell.run.steps
+            if all(isinstance(items.get(e), Value) for e in (step.previous[0], step.states[0]))
+            and items[step.previous[0]] in self.states
         }
         """By their output."""
         self._results: dict[Value, tuple[StackResults, StepGate | None]] = {}
@@ -111,7 +111,7 @@ class _Lifter:
 
     def final(self, state: LoopState) -> Value:
         for output, cell in self.cells.items():
-            stand_ins = [self.translator.value(old) for old, _ in cell.run.steps[0].states]
+            stand_ins = list(map(self.translator.value, cell.run.steps[0].previous))
             if state.current in stand_ins:
                 return self._run(output)[0].finals[stand_ins.index(state.current)]
         return views.select(self.exact(state.next), 0, -1)
@@ -132,30 +132,26 @@ class _Lifter:
         if output in self._begun:
             raise NotLiftable  # its own output decides which steps count
         self._begun.add(output)
-        cell, value = self.cells[output], self.translator.value
-        ends = cell.run.steps[0]
-        x, pairs = value(ends.x), [(value(old), value(new)) for old, new in ends.states]
+        cell, value, stacks = self.cells[output], self.translator.value, self.translator.stacks
+        step = cell.run.steps[0]
+        x = value(step.x)
+        pairs = list(zip(map(value, step.previous), map(value, step.states), strict=True))
         own = {x, *(old for old, _ in pairs)}
         inner = live_nodes([n for n in self.body.nodes if x not in n.outputs], [output])
         made = {y for node in inner for y in node.outputs}
         taken = {v for node in inner for v in node.used_values()} - made
         if (taken & self.body.varying) - own or not own - {x} <= self.states.keys():
             raise NotLiftable
-        if x not in self.body.varying or not self.translator.stacks.takes_plain_operands(
-            cell, ends
-        ):
+        if x not in self.body.varying or not stacks.is_plain_step(step):
             raise NotLiftable
         states = [self.states[old] for old, _ in pairs]
         gate, *others = (self._gate(self.states[old], new) for old, new in pairs)
         sequence, gates = self._lift(x)
         if any(other != gate for other in others) or gates - {gate}:
             raise NotLiftable
-        carried = [(state.start_edge, list(map(Edge, state.exits))) for state in states]
-        stateful = self.translator.stacks.claim_states(carried)
+        stateful = stacks.claim_states([state.edges for state in states])
         starts = [state.start for state in states]
-        results = self.translator.stacks.run_cell(
-            cell, sequence, starts, self._steps(gate), stateful
-        )
+        results = stacks.run_cell(cell, sequence, starts, self._steps(gate), stateful)
         self._results[output] = results, gate
         return results, gate
 
@@ -191,9 +187,8 @@ class _Lifter:
             if self.graph.fill_of(other) == 0 and other.dims[1:] == output.dims[1:]:
                 return Lifted(results.y)
             if state and state.next is node.outputs[0] and results.repeating:
-                return Lifted(
-                    results.repeating(None if self.graph.fill_of(state.start) == 0 else state.start)
-                )
+                starts_from_zero = self.graph.fill_of(state.start) == 0
+                return Lifted(results.repeating(None if starts_from_zero else state.start))
         return None
 
     def _with_time_axis(self, node: Node) -> Lifted:
@@ -224,16 +219,14 @@ class _Lifter:
             ]
             y = self.graph.op(node.kind, *operands, **node.attributes)
         elif node.kind == "Concat" and all(x in found for x in inputs):
-            y = views.concat(
-                [found[x].sequence for x in inputs], node.attributes["axis"] % rank + 1
-            )
+            axis = node.attributes["axis"] % rank + 1
+            y = views.concat([found[x].sequence for x in inputs], axis)
         elif node.kind == "Unsqueeze" and first:
             y = shaping.unsqueeze(first, *(axis + 1 for axis in self.graph.numbers(inputs[1])))
         elif node.kind == "Slice" and first and len(found) == 1:
             axes = [axis + 1 for axis in self.graph.numbers(inputs[3])]
-            y = first.op(
-                "Slice", *inputs[1:3], axes, inputs[4], dims=[first.dims[0], *node.outputs[0].dims]
-            )
+            dims = [first.dims[0], *node.outputs[0].dims]
+            y = first.op("Slice", *inputs[1:3], axes, inputs[4], dims=dims)
         else:
             raise NotLiftable
         return Lifted(y, frozenset().union(*gates))

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, FunctionCall, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    ADDITIONS,
+    Edge,
+    FunctionCall,
+    Op,
+    origin,
+)
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.lifting import (
     LoopBody,
@@ -141,7 +147,7 @@ class _LoopTranslation:
     def _counts(self, variable: LoopVariable) -> bool:
         """0, 1, 2..."""
         change = origin(variable.next).op
-        if change.kind not in ("Add", "AddV2") or change.source(0) != variable.current:
+        if change.kind not in ADDITIONS or change.source(0) != variable.current:
             return False
         start = self.translator.item(variable.start)
         is_zero = is_known(start) and start.dtype == INT64 and start.tolist() == 0
@@ -152,9 +158,8 @@ class _LoopTranslation:
         if op.kind == "LogicalAnd":
             return [*self._bounds(op.inputs[0]), *self._bounds(op.inputs[1])]
         counted = op.source(0) if op.kind == "Less" else Edge(op)
-        if (forwarded(counted.op) or counted) not in [
-            variable.current for variable in self.counters
-        ]:
+        counters = [variable.current for variable in self.counters]
+        if (forwarded(counted.op) or counted) not in counters:
             raise Unsupported(
                 "its loop does not simply count its steps, as in a decoder that stops by itself"
             )
@@ -167,12 +172,9 @@ class _LoopTranslation:
             longest = at_least_one.source(1).op
             if longest.kind == "Max" and scalar(at_least_one.source(0)) == 1:
                 self.longest, bound = self.translator.value(longest.inputs[0]), limit.inputs[0]
-        size = self.translator.item(bound)
-        return [
-            size.item()
-            if isinstance(size, np.ndarray)
-            else self.graph.size_of(self.translator.value(bound))
-        ]
+        if isinstance(size := self.translator.item(bound), np.ndarray):
+            return [size.item()]
+        return [self.graph.size_of(self.translator.value(bound))]
 
     def _translated_body(self) -> LoopBody:
         translator, graph = self.translator, self.graph
@@ -181,27 +183,16 @@ class _LoopTranslation:
         steps = translator.steps.setdefault(counter, {})
         stand_ins = [graph.fresh("state", start.dtype, start.dims) for start in starts]
         translator.items |= {variable.current: counter for variable in self.counters}
-        translator.items |= {
-            v.current: state for v, state in zip(self.states, stand_ins, strict=True)
-        }
-        states = [
-            LoopState(
-                state,
-                start,
-                translator.value(v.next),
-                v.start,
-                v.exits,
-                is_wanted=not translator.needed.isdisjoint(v.exits),
-            )
-            for v, state, start in zip(self.states, stand_ins, starts, strict=True)
-        ]
-        for state in states:
-            if state.next.rank != state.current.rank or any(
-                old is not None and old != new
-                for old, new in zip(state.current.shape, state.next.shape, strict=True)
-                if new
-            ):
+        translator.items |= zip((v.current for v in self.states), stand_ins, strict=True)
+        states = []
+        for variable, state, start in zip(self.states, stand_ins, starts, strict=True):
+            new = translator.value(variable.next)
+            sizes = zip(state.shape, new.shape, strict=False)
+            if new.rank != state.rank or any(a and b and a != b for a, b in sizes):
                 raise Unsupported("a state of its loop changes its shape")
+            edges = variable.start, list(map(Edge, variable.exits))
+            is_wanted = not translator.needed.isdisjoint(variable.exits)
+            states.append(LoopState(state, start, new, edges, is_wanted))
         outputs = [translator.value(write.inputs[2]) for write in self.writes.values()]
         limit = translator.as_value(sizes_item(self.count))
         sequences = {step: self._first_steps(x) for x, step in steps.items()}
@@ -224,11 +215,8 @@ class _LoopTranslation:
 
     def _require_idle_past_lengths(self, body: LoopBody) -> None:
         """We run all steps, so the further ones must keep the states and write zeros."""
-        pairs = [
-            *((state.next, state.current) for state in body.states),
-            *((y, None) for y in body.outputs),
-        ]
-        for value, kept in pairs:
+        kept_states = [(state.next, state.current) for state in body.states]
+        for value, kept in [*kept_states, *((y, None) for y in body.outputs)]:
             node = self.graph.made_by(value, "Where")
             column, past, _ = node.used_values() if node else (None, value, None)
             is_idle = past is kept if kept else self.graph.fill_of(past) == 0
@@ -243,19 +231,13 @@ class _LoopTranslation:
         array, index = self.translator.item(variable.start), self.translator.item(write.inputs[1])
         if not isinstance(array, TensorArray):  # TensorFlow 0.12's flow starts as a constant
             array = self.translator.item(write.inputs[0])
-        if (
-            isinstance(array, TensorArray)
-            and index is body.counter
-            and (array.size == self.count or (array.size is None and not self.longest))
-        ):
-            return TensorArray(self.count, sequence)
-        if (
-            isinstance(array, TensorArray)
-            and is_known(index)
-            and (index, array.size) == (0, 1)
-            and not self.longest
-        ):
-            return TensorArray(1, views.unsqueeze(views.select(sequence, 0, -1), 0))
+        if isinstance(array, TensorArray):
+            grows = array.size is None and not self.longest
+            if index is body.counter and (array.size == self.count or grows):
+                return TensorArray(self.count, sequence)
+            # Keras keeps only the last output like this.
+            if is_known(index) and (index, array.size) == (0, 1) and not self.longest:
+                return TensorArray(1, views.unsqueeze(views.select(sequence, 0, -1), 0))
         raise Unsupported("its loop does not write one element of an array at each step")
 
     def _scanned(self, body: LoopBody) -> tuple[dict[Value, Value], list[Value]]:
@@ -269,46 +251,29 @@ class _LoopTranslation:
         nodes = live_nodes([*body.nodes, *copies], results)
         used = {value for node in nodes for value in node.used_values()}
         steps = [step for step in body.sequences if step in used] or [body.counter]
-        carried = [(state.start_edge, list(map(Edge, state.exits))) for state in body.states]
+        carried = [state.edges for state in body.states]
         stateful = bool(carried) and self.translator.stacks.claim_states(carried)
         starts = [_zeros_like(state.start) if stateful else state.start for state in body.states]
-        inputs = [
-            *starts,
-            *(body.sequences[step] for step in steps),
-        ]
+        inputs = [*starts, *(body.sequences[step] for step in steps)]
         outside = {size for x in (*inputs, *(used - body.varying)) for size in x.dims}
         finals = {s.current: graph.fresh("final", s.start.dtype, s.start.dims) for s in body.states}
-        sequences = [
-            graph.fresh(
-                "Scan",
-                y.dtype,
-                graph.named(
-                    [
-                        self.count,
-                        *(
-                            size if isinstance(size, int) or size in outside else None
-                            for size in y.dims
-                        ),
-                    ]
-                ),
-            )
-            for y in body.outputs
-        ]
-        outputs, stand_ins = [*finals.values(), *sequences], [*finals, *steps]
-        graph.nodes.append(
-            Loop(
-                inputs,
-                outputs,
-                graph.current,
-                graph.unique("step"),
-                nodes,
-                stand_ins,
-                results,
-                len(finals),
-                backwards=False,
-                stateful=stateful,
-            )
+        sequences = []
+        for y in body.outputs:
+            dims = [size if isinstance(size, int) or size in outside else None for size in y.dims]
+            sequences.append(graph.fresh("Scan", y.dtype, graph.named([self.count, *dims])))
+        loop = Loop(
+            inputs,
+            [*finals.values(), *sequences],
+            graph.current,
+            name=graph.unique("step"),
+            body=nodes,
+            body_inputs=[*finals, *steps],
+            body_outputs=results,
+            state_count=len(finals),
+            backwards=False,
+            stateful=stateful,
         )
+        graph.nodes.append(loop)
         return finals, sequences
 
 
@@ -319,8 +284,7 @@ def _zeros_like(x: Value) -> Value:
 def _write_of(variable: LoopVariable) -> Op | None:
     """The op that sets one element, if the variable is an array and that is all that changes it."""
     op = origin(variable.next).op
-    if op.kind == "TensorListSetItem":
-        return op if op.source(0) == variable.current else None
-    return (
-        op if op.kind.startswith("TensorArrayWrite") and op.source(3) == variable.current else None
-    )
+    if not op.kind.startswith(("TensorListSetItem", "TensorArrayWrite")):
+        return None
+    array = op.source(0 if op.kind == "TensorListSetItem" else 3)
+    return op if array == variable.current else None

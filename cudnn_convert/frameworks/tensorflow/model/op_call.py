@@ -66,12 +66,18 @@ class OpCall:
             raise Unsupported(f"the length of its input {index + 1} is not known")
         return [self.graph.size_of(shaping.cut(x, 0, at, at + 1)) for at in range(x.shape[0])]
 
+    def size_value(self, size: Size) -> Value:
+        return self.translator.as_value(sizes_item(size))
+
+    def positions(self, count: Size) -> Value:
+        """0, 1, 2..."""
+        return self.graph.op("Range", 0, self.size_value(count), 1, dims=[count])
+
     def attribute(self, name: str) -> Any:
         """Text is decoded. One that the node leaves out has its default; None if it has none."""
         self._read.add(name)
-        return (
-            _decoded(self.op.node.attr[name]) if name in self.op.node.attr else self._default(name)
-        )
+        stated = self.op.node.attr
+        return _decoded(stated[name]) if name in stated else self._default(name)
 
     def dtype(self, name: str) -> DType:
         code = self.attribute(name)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_zero, scalar
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar
+from cudnn_convert.frameworks.tensorflow.dataflow.dropout import DropoutOps
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import ADDITIONS, Edge, operands, origin
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.layer_ops import CONVOLUTIONS, convolve
 from cudnn_convert.frameworks.tensorflow.model.op_call import Item, OpCall, is_known
@@ -19,77 +18,6 @@ from cudnn_convert.frameworks.tensorflow.model.reshaping import look_up
 from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import BatchNorm, Dropout
 from cudnn_convert.graph.nodes import Unsupported
-
-_ADDITIONS = ("Add", "AddV2")
-_DIVISIONS = ("Div", "RealDiv")
-
-
-class DropoutOps(NamedTuple):
-    x: Edge
-    setting: Edge
-    keeps: bool
-    """Whether the setting is the share that is kept, and not the rate."""
-
-
-def _operands(edge: Edge, *kinds: str) -> list[Edge]:
-    """Empty unless the edge comes from such an op. Casts are looked through."""
-    op = _uncast(edge).op
-    return [_uncast(each) for each in op.inputs] if op.kind in kinds else []
-
-
-def _uncast(edge: Edge) -> Edge:
-    edge = origin(edge)
-    while edge.op.kind == "Cast" and edge.op.attribute("DstT", "type") in (1, 2, 14, 19):  # floats
-        edge = edge.op.source(0)
-    return edge
-
-
-def _either_way(edge: Edge, *kinds: str) -> Iterator[tuple[Edge, Edge]]:
-    if len(pair := _operands(edge, *kinds)) == 2:
-        yield from ((pair[0], pair[1]), (pair[1], pair[0]))
-
-
-def _is_uniform(edge: Edge) -> bool:
-    """Whether it is noise from 0 to 1. TensorFlow 1 scales that by 1 - 0 and adds 0."""
-    if (shifted := _operands(edge, *_ADDITIONS)) and scalar(shifted[1]) == 0:
-        edge = shifted[0]
-    scaled = _operands(edge, "Mul")
-    if scaled and list(map(scalar, _operands(scaled[1], "Sub"))) == [1, 0]:
-        edge = scaled[0]
-    return edge.op.kind == "RandomUniform"
-
-
-def dropout_ops(op: Op) -> DropoutOps | None:
-    """x / keep * floor(keep + noise), or x / (1 - rate) where noise >= rate."""
-    if op.kind == "SelectV2" and is_zero(op.source(2)):
-        mask, scaled = op.inputs[:2]
-    elif op.kind == "Mul":
-        scaled, mask = op.inputs
-    else:
-        return None
-    floored, compared = _operands(mask, "Floor"), _operands(mask, "GreaterEqual")
-    noise, setting = (
-        compared or (floored and _operands(floored[0], *_ADDITIONS)[::-1]) or (None, None)
-    )
-    if not (noise and setting and _is_uniform(noise)):
-        return None
-    x, factor = _operands(scaled, "Mul", *_DIVISIONS) or (None, None)
-    if not (x and factor):
-        return None
-    divides = _uncast(scaled).op.kind != "Mul"
-    if (inverse := _operands(factor, *_DIVISIONS)) and scalar(inverse[0]) == 1:
-        factor, divides = inverse[1], not divides
-    if floored:
-        fits = divides and factor == setting
-    elif rest := _operands(factor, "Sub"):
-        fits = divides and scalar(rest[0]) == 1 and rest[1] == setting
-    else:
-        rate, number = scalar(setting), scalar(factor)
-        kept = number and (number if divides else 1 / number)
-        fits = rate is not None and math.isclose(1 - rate, kept or 0, rel_tol=1e-2)
-    if compared and (rest := _operands(setting, "Sub")) and scalar(rest[0]) == 1:
-        return DropoutOps(x, rest[1], True) if fits else None
-    return DropoutOps(x, setting, bool(floored)) if fits else None
 
 
 def dropout(at: OpCall, found: DropoutOps) -> Item:
@@ -113,18 +41,18 @@ def dropout(at: OpCall, found: DropoutOps) -> Item:
 
 def batch_norm(at: OpCall) -> Item | None:
     """x * inverse + (offset - mean * inverse), where inverse = rsqrt(variance + epsilon) * scale"""
-    if at.op.kind not in _ADDITIONS:
+    if at.op.kind not in ADDITIONS:
         return None
-    x, inverse = _operands(at.op.inputs[0], "Mul") or (None, None)
-    offset, shift = _operands(at.op.inputs[1], "Sub") or (None, at.op.inputs[1])
-    mean, again = _operands(shift, "Mul") or (None, None)
+    x, inverse = operands(at.op.inputs[0], "Mul") or (None, None)
+    offset, shift = operands(at.op.inputs[1], "Sub") or (None, at.op.inputs[1])
+    mean, again = operands(shift, "Mul") or (None, None)
     if mean and not offset:
-        (mean,) = _operands(mean, "Neg") or (None,)
+        (mean,) = operands(mean, "Neg") or (None,)
     if not (x and mean and inverse and inverse == again):
         return None
-    root, scale = _operands(inverse, "Mul") or (inverse, None)
-    (total,) = _operands(root, "Rsqrt") or (None,)
-    variance, epsilon = (total and _operands(total, *_ADDITIONS)) or (None, None)
+    root, scale = operands(inverse, "Mul") or (inverse, None)
+    (total,) = operands(root, "Rsqrt") or (None,)
+    variance, epsilon = (total and operands(total, *ADDITIONS)) or (None, None)
     if not (variance and epsilon and (number := scalar(epsilon))):
         return None
     edges = {"weight": scale, "bias": offset, "running_mean": mean, "running_var": variance}
@@ -138,9 +66,8 @@ def batch_norm(at: OpCall) -> Item | None:
     if axis < 1 or first.ndim > y.rank or y.shape[axis] != first.size:
         return None
     weights = at.translator.weights
-    vectors: dict[str, Any] = dict.fromkeys(edges) | {
-        key: weights.vector(item) for key, item in items.items()
-    }
+    vectors: dict[str, Any] = dict.fromkeys(edges)
+    vectors |= {key: weights.vector(item) for key, item in items.items()}
     return weights.apply(BatchNorm(**vectors, epsilon=number, axis=axis), y)
 
 
@@ -160,13 +87,8 @@ def dilated_convolution(at: OpCall) -> Item:
     numbers = [amount for amount in pads if isinstance(amount, int) and amount >= 0]
     is_plain = call.attribute("padding") == "VALID" and call.attribute("data_format")[-1] == "C"
     steps = {*call.attribute("strides"), *(call.attribute("dilations") or ())}
-    if (
-        not is_plain
-        or steps != {1}
-        or numbers != pads
-        or rates != before.constant(1)
-        or len(rates) != x.rank - 2
-    ):
+    has_all_rates = rates == before.constant(1) and len(rates) == x.rank - 2
+    if not (is_plain and has_all_rates) or steps != {1} or numbers != pads:
         raise Unsupported("a dilated convolution with unusual settings")
     pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
     if not is_widened:
@@ -205,9 +127,8 @@ def partitioned_lookup(at: OpCall) -> Item:
         raise Unsupported("it is no lookup in a partitioned table")
     starts = at.graph.literal(np.cumsum([0, *(table.shape[0] for table in tables[:-1])]))
     rows = starts.op("Gather", translator.value(ids.inputs[1])) + translator.value(ids.inputs[0])
-    return look_up(
-        at, translator.once(tuple(tables), lambda: translator.weights.joined(tables, 0)), rows
-    )
+    whole = translator.once(tuple(tables), lambda: translator.weights.joined(tables, 0))
+    return look_up(at, whole, rows)
 
 
 HANDLERS = {

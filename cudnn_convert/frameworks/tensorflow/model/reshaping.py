@@ -12,6 +12,7 @@ import numpy as np
 from cudnn_convert.containers.limits import MAX_RANK
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import SLICE_MASKS, SMALL, numpy_index
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.op_call import (
     Handler,
@@ -28,10 +29,6 @@ from cudnn_convert.graph import shaping
 from cudnn_convert.graph.layers import Embedding
 from cudnn_convert.graph.nodes import BOOL, INT64, Unsupported, Value
 
-_SMALL = 64
-"""An array of at most this many integers may be a shape, so it is computed at once."""
-_END = 2**63 - 1
-
 
 def _shape(at: OpCall) -> Item:
     dims = shape_of(at.item(at.port))
@@ -42,7 +39,7 @@ def _shape(at: OpCall) -> Item:
 
 def _filled(at: OpCall, dims: Sequence[Size], filler: Item) -> Item:
     numbers = [size for size in dims if isinstance(size, int)]
-    is_small = len(numbers) == len(dims) and math.prod(numbers) <= _SMALL
+    is_small = len(numbers) == len(dims) and math.prod(numbers) <= SMALL
     if is_small and isinstance(filler, np.ndarray):
         return np.full(numbers, filler, filler.dtype)
     x = at.translator.as_value(filler)
@@ -59,7 +56,7 @@ def _range(at: OpCall) -> Item:
     count = None
     if all(map(is_known, bounds)):
         count = max(0, math.ceil((bounds[1] - bounds[0]) / bounds[2]))
-        if count <= _SMALL:
+        if count <= SMALL:
             return np.asarray(bounds[0] + np.arange(count) * bounds[2], bounds[0].dtype)
     if at.value(1).dtype == INT64 and is_known(bounds[0]) and is_known(bounds[2]):
         count = at.sizes(1)[0] if (bounds[0], bounds[2]) == (0, 1) else count
@@ -74,9 +71,8 @@ def _reshape(at: OpCall) -> Item:
         return views.reshape(at.value(0), dims)
     if shape_of(x) == dims:
         return x
-    return at.moved(
-        lambda array: array.reshape(list(map(int, dims))), lambda x: views.reshape(x, dims)
-    )
+    shape: Any = dims  # all numbers, unless x is a value
+    return at.moved(lambda array: array.reshape(shape), lambda x: views.reshape(x, dims))
 
 
 def _transpose(at: OpCall) -> Item:
@@ -163,34 +159,16 @@ def _split(at: OpCall) -> Item:
 
 def _slice(at: OpCall) -> Item:
     """A size that is computed at run time is taken not to be -1."""
-    box = zip(at.sizes(1), at.sizes(2), shape_of(at.item(0)), strict=True)
-    index = [
-        slice(
-            start,
-            None
-            if size == -1 or (start, size) == (0, whole)
-            else at.graph.combine("Add", start, size),
-        )
-        for start, size, whole in box
-    ]
+    index = []
+    for start, size, whole in zip(at.sizes(1), at.sizes(2), shape_of(at.item(0)), strict=True):
+        takes_rest = size == -1 or (start, size) == (0, whole)
+        index.append(slice(start, None if takes_rest else at.graph.combine("Add", start, size)))
     return _indexed(at, index)
 
 
 def _strided_slice(at: OpCall) -> Item:
-    index: list[Any] = []
-    bounds = zip(at.sizes(1), at.sizes(2), at.constant(3), strict=True)
-    names = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    masks = {name: at.attribute(f"{name}_mask") for name in names}
-    for place, (begin, end, step) in enumerate(bounds):
-        marked = {name for name, mask in masks.items() if mask >> place & 1}
-        if marked & {"ellipsis", "new_axis"}:
-            index.append(... if "ellipsis" in marked else None)
-        elif "shrink_axis" in marked:
-            index.append(begin)
-        else:
-            index.append(
-                slice(None if "begin" in marked else begin, None if "end" in marked else end, step)
-            )
+    at.ignore(*SLICE_MASKS)  # `numpy_index` reads them
+    index = numpy_index(at.op, zip(at.sizes(1), at.sizes(2), at.constant(3), strict=True))
     if ... in index:
         place, used = index.index(...), sum(part not in (None, ...) for part in index)
         index[place : place + 1] = [slice(None)] * (len(shape_of(at.item(0))) - used)
@@ -210,7 +188,7 @@ def _indexed(at: OpCall, index: Sequence[Any], data: int = 0) -> Item:
             elif isinstance(part, int):
                 x = views.select(x, axis, part)
             else:
-                x = x.op("Gather", at.translator.as_value(sizes_item(part)), axis=axis)
+                x = x.op("Gather", at.size_value(part), axis=axis)
             axis += not isinstance(part, int | str)
         return x
 
@@ -231,7 +209,9 @@ def cut(x: Value, axis: int, part: slice[Any, Any, Any]) -> Value:
         return shaping.cut(x, axis, start, stop, step)
     if step < 0:
         raise Unsupported("a backward slice with bounds that are computed at run time")
-    bounds = (graph.size_vector([bound]) for bound in (start or 0, _END if stop is None else stop))
+    bounds = (
+        graph.size_vector([bound]) for bound in (start or 0, shaping.END if stop is None else stop)
+    )
     dims = [None if place == axis else size for place, size in enumerate(x.dims)]
     return x.op("Slice", *bounds, [axis], [step], dims=dims)
 
@@ -284,9 +264,8 @@ def _pad(at: OpCall) -> Item:
     ]
     y = x.cast(INT64) if x.dtype == BOOL else x  # Pad takes no booleans in onnxruntime
     fill = at.value(2).cast(y.dtype) if at.op.kind == "PadV2" else y.like(0)
-    return y.op("Pad", at.graph.size_vector(amounts.T.ravel().tolist()), fill, dims=dims).cast(
-        x.dtype
-    )
+    pads = at.graph.size_vector(amounts.T.ravel().tolist())
+    return y.op("Pad", pads, fill, dims=dims).cast(x.dtype)
 
 
 def _flat_sizes(at: OpCall, x: Value) -> list[Size]:
@@ -304,7 +283,7 @@ def _gather(at: OpCall) -> Item:
         x, index = at.value(0), at.value(1)
         dims = [*index.dims, *x.dims[2:]]
         return x.op("GatherND", views.unsqueeze(index, -1), batch_dims=1, dims=dims)
-    if isinstance(table, np.ndarray) and is_known(ids) and ids.size <= _SMALL:
+    if isinstance(table, np.ndarray) and is_known(ids) and ids.size <= SMALL:
         return at.moved(lambda array: array.take(ids, axis), lambda x: x)
     if isinstance(table, Tensor) and axis == 0:
         return look_up(at, table, at.value(1))
@@ -325,9 +304,7 @@ def _gather_nd(at: OpCall) -> Item:
         raise Unsupported("the length of its indices is not known")
     flat = views.select(index, index.rank - 1, 0)
     for axis in range(1, depth):
-        flat = flat * at.translator.as_value(sizes_item(dims[axis])) + views.select(
-            index, index.rank - 1, axis
-        )
+        flat = flat * at.size_value(dims[axis]) + views.select(index, index.rank - 1, axis)
     return views.reshape(x, [-1, *dims[depth:]]).op("Gather", flat)
 
 
@@ -339,10 +316,7 @@ def _list_difference(at: OpCall) -> Item:
 
 def _band(at: OpCall) -> Item:
     x = at.value(0)
-    rows, columns = (
-        at.graph.op("Range", 0, at.translator.as_value(sizes_item(size)), 1, dims=[size])
-        for size in x.dims[-2:]
-    )
+    rows, columns = map(at.positions, dims_of(x)[-2:])
     below = views.unsqueeze(rows, 1) - columns
     for distance, limit in ((below, at.constant(1)), (-below, at.constant(2))):
         if limit >= 0:

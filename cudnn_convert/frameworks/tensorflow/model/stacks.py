@@ -9,21 +9,30 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudnn_convert.core.notes import Note
-from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import slice_index
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run, StepEnds
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    CONCATS,
+    Edge,
+    Op,
+    concat_inputs,
+    origin,
+    producers,
+    reach,
+)
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
+from cudnn_convert.frameworks.tensorflow.dataflow.sources import is_loop_state, state_sources
 from cudnn_convert.frameworks.tensorflow.model import views
 from cudnn_convert.frameworks.tensorflow.model.block_cells import block_sequence
 from cudnn_convert.frameworks.tensorflow.model.joining import PendingStack, pending_stack
 from cudnn_convert.frameworks.tensorflow.model.op_call import Handler, Item, OpCall
 from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
 from cudnn_convert.frameworks.tensorflow.read.context import sites_of
-from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach
 from cudnn_convert.graph import shaping
 from cudnn_convert.graph.expansions import pack_steps, unpack_steps
 from cudnn_convert.graph.layers import UnpackSteps
 from cudnn_convert.graph.nodes import BOOL, ShapeError, Unsupported, Value
+from cudnn_convert.rnn.cells.recogniser import CellStep
 from cudnn_convert.rnn.stack import Layers, Stack
 
 if TYPE_CHECKING:
@@ -73,19 +82,17 @@ class StackCalls:
             elif _is_in_loop(cell.run):
                 self.cells_in_loops.append(cell)
             else:
-                self._of_steps |= {new: cell for ends in cell.run.steps for _, new in ends.states}
+                self._of_steps |= {new: cell for step in cell.run.steps for new in step.states}
 
     def leave_out_steps_at(self, edges: set[Edge]) -> None:
         """Unrolled steps that the reader traced back to these edges are translated as ops."""
         for cell in set(self._of_steps.values()):
-            taken = (edge for e in cell.run.steps for edge in (e.x, *(old for old, _ in e.states)))
+            taken = (edge for step in cell.run.steps for edge in (step.x, *step.previous))
             if not edges.isdisjoint(taken):
                 self._forget_steps(cell)
 
     def _forget_steps(self, cell: StackPart) -> None:
-        self._of_steps = {
-            edge: other for edge, other in self._of_steps.items() if other is not cell
-        }
+        self._of_steps = {edge: part for edge, part in self._of_steps.items() if part is not cell}
 
     def handler(self, edge: Edge) -> Handler | None:
         op = edge.op
@@ -94,11 +101,8 @@ class StackCalls:
         if op.kind.startswith("BlockLSTM"):
             return self._block_op
         if op.kind == "StridedSlice" and op.source(0).op.kind.startswith("BlockLSTM"):
-            return (
-                self._last_cell_state
-                if op.source(0).port == 1 and slice_index(op) == (-1,)
-                else None
-            )
+            is_last_c = op.source(0).port == 1 and slice_index(op) == (-1,)
+            return self._last_cell_state if is_last_c else None
         return self._unrolled_step if edge in self._of_steps else None
 
     def is_buffer(self, op: Op, source: Edge) -> bool:
@@ -111,7 +115,7 @@ class StackCalls:
         x: Value,
         starts: Sequence[Value],
         steps: CountedSteps,
-        stateful: bool,
+        stateful: bool = False,
         dropout: float = 0.0,
     ) -> StackResults:
         """On a time-major sequence. One that the graph reversed is run backwards instead."""
@@ -145,20 +149,25 @@ class StackCalls:
             y = views.swap(y) if batch_first else y
             return views.reverse(y, 0, lengths) if backwards else y
 
-        return StackResults(
-            output(False), node.outputs[1:], partial(output, True) if mask else None
-        )
+        repeating = partial(output, True) if mask else None
+        return StackResults(output(False), node.outputs[1:], repeating)
 
-    def takes_plain_operands(self, cell: StackPart, ends: StepEnds) -> bool:
-        """Whether a step multiplies its weights by its very input and state, and no masked copy."""
-        if ends.step.product.source(0).op.kind.startswith("Concat") or not ends.step.products:
-            return True  # the reader took x and the state from this product
+    def is_plain_step(self, step: CellStep) -> bool:
+        """Whether its products take a batch of x and h themselves, and no masked copies."""
         value = self._translator.value
-        x, h = value(ends.x), value(ends.state)
-        others = {value(op.inputs[0]) for op in ends.step.products} - {x, h}
-        if cell.stack.variant.reset_before and len(others) == 1:
+        x, *states = map(value, (step.x, *step.previous))
+        is_broadcast = x.shape[0] == 1 and states[0].shape[0] not in (1, None)
+        if is_broadcast or any(each.rank != 2 for each in (x, *states)):
+            return False
+        others = set()
+        for product in (op for op in step.products if "MatMul" in op.kind):
+            operand = product.source(0).op
+            edges = concat_inputs(operand)[0] if operand.kind in CONCATS else product.inputs[:1]
+            if value(product.inputs[0]) is not x:  # x may be a concatenation itself
+                others |= set(map(value, edges)) - {x, states[0]}
+        if step.equations.variant.reset_before and len(others) == 1:
             reset = self._graph.made_by(others.pop(), "Mul")
-            return reset is not None and h in reset.inputs
+            return reset is not None and states[0] in reset.inputs
         return not others
 
     def claim_states(self, states: Sequence[tuple[Edge, Sequence[Edge]]]) -> bool:
@@ -212,23 +221,15 @@ class StackCalls:
             starts += [at.with_fill(row, state) for row in rows]
         rate = at.attribute("dropout") if at.attribute("is_training") and cell.layers[1:] else 0
         if rate:
-            self._graph.notes.append(
-                Note(
-                    "dropped",
-                    cell.stack.name,
-                    "cuDNN's dropout between layers, which is for training",
-                )
-            )
+            message = "cuDNN's dropout between layers, which is for training"
+            self._graph.notes.append(Note("dropped", cell.stack.name, message))
         at.ignore(*_CUDNN_ATTRIBUTES, "dropout", "seed", "seed2")
         at.refuse_unread()
         lengths = at.value(4) if op.inputs[4:] else None
-        steps = CountedSteps(
-            lengths, _counted_mask(lengths) if lengths and cudnn_ops.keras_pieces(op) else None
-        )
+        mask = _counted_mask(lengths) if lengths and cudnn_ops.keras_pieces(op) else None
         stateful = self.claim_states([(op.inputs[port], [Edge(op, port)]) for port in ports])
-        return self.run_cell(
-            cell, x if time_major else views.swap(x), starts, steps, stateful, round(rate, 6)
-        )
+        x = x if time_major else views.swap(x)
+        return self.run_cell(cell, x, starts, CountedSteps(lengths, mask), stateful, round(rate, 6))
 
     def _block_op(self, at: OpCall) -> Item:
         return self._run_block(at).y if at.port == 6 else block_sequence(at)
@@ -243,9 +244,8 @@ class StackCalls:
         def run() -> StackResults:
             x, count = at.value(1), at.value(0)
             lengths = at.with_fill(shaping.expand(count, [self._graph.free(x.dims[1])]), count)
-            return self.run_cell(
-                self._cell_of(at.op), x, [at.value(3), at.value(2)], CountedSteps(lengths), False
-            )
+            starts = [at.value(3), at.value(2)]
+            return self.run_cell(self._cell_of(at.op), x, starts, CountedSteps(lengths))
 
         return self._translator.once(at.op, run)
 
@@ -260,37 +260,33 @@ class StackCalls:
 
     def _run_unrolled(self, cell: StackPart) -> dict[Edge, Value]:
         translator, steps = self._translator, cell.run.steps
-        if not set(cell.run.ops).isdisjoint(reach((e.x.op for e in steps), producers)):
+        if not set(cell.run.ops).isdisjoint(reach((step.x.op for step in steps), producers)):
             return {}  # a decoder that reads its own output
         for before, after in pairwise(steps):
-            if [_unshaped(new) for _, new in before.states] != [
-                _unshaped(old) for old, _ in after.states
-            ]:
+            if list(map(_unshaped, before.states)) != list(map(_unshaped, after.previous)):
                 return {}  # a mask or a wrapper comes between them
-        xs = [translator.value(ends.x) for ends in steps]
-        starts = [translator.value(old) for old, _ in steps[0].states]
-        if not self._is_plain_chain(cell, starts):
+        xs = [translator.value(step.x) for step in steps]
+        first, last = steps[0].previous, steps[-1].states
+        starts = list(map(translator.value, first))
+        if not self._is_plain_chain(steps, starts):
             return {}
-        last = [new for _, new in steps[-1].states]
-        stateful = self.claim_states(
-            [(old, [new]) for (old, _), new in zip(steps[0].states, last, strict=True)]
-        )
+        stateful = self.claim_states([(old, [new]) for old, new in zip(first, last, strict=True)])
         results = self.run_cell(cell, views.stack(xs, 0), starts, CountedSteps(), stateful)
-        found = {ends.output: views.select(results.y, 0, step) for step, ends in enumerate(steps)}
+        found = {step.states[0]: views.select(results.y, 0, n) for n, step in enumerate(steps)}
         return dict(zip(last, results.finals, strict=True)) | found
 
-    def _is_plain_chain(self, cell: StackPart, starts: Sequence[Value]) -> bool:
+    def _is_plain_chain(self, steps: Sequence[CellStep], starts: Sequence[Value]) -> bool:
         """Whether each step gets the very states of the step before it."""
         translator = self._translator
         known, given = dict(translator.items), list(starts)
         try:
-            for ends in cell.run.steps:
-                if [
-                    translator.value(old) for old, _ in ends.states
-                ] != given or not self.takes_plain_operands(cell, ends):
+            for step in steps:
+                if list(map(translator.value, step.previous)) != given or not self.is_plain_step(
+                    step
+                ):
                     return False
                 given = [self._graph.fresh("state", x.dtype, x.dims) for x in given]
-                translator.items |= {new: x for (_, new), x in zip(ends.states, given, strict=True)}
+                translator.items |= zip(step.states, given, strict=True)
             return True
         finally:
             translator.items = known
@@ -315,17 +311,22 @@ def _cells(stack: Stack) -> list[StackPart]:
     for use in sites_of(stack).uses:
         for weights, row in zip(stack.layers, use, strict=False):
             for run in row:
-                is_whole = not run.steps and (
-                    stack.shape.directions == 1
-                    or cudnn_ops.stated_shape(run.ops[0])["bidirectional"]
+                one = weights[-1] if run.backwards else weights[0]
+                cells.append(
+                    StackPart(run, stack, stack.layers if _is_whole(run, stack) else ((one,),))
                 )
-                one = weights[int(run.backwards) if weights[1:] else 0]
-                cells.append(StackPart(run, stack, stack.layers if is_whole else ((one,),)))
     return cells
 
 
+def _is_whole(run: Run, stack: Stack) -> bool:
+    """Whether it is a cuDNN op for all of the stack. Keras has one for each direction."""
+    if run.steps:
+        return False
+    return bool(cudnn_ops.stated_shape(run.ops[0])["bidirectional"] == stack.shape.bidirectional)
+
+
 def _is_in_loop(run: Run) -> bool:
-    return any(map(sources.is_loop_state, sources.state_sources(run.steps[0].state)))
+    return any(map(is_loop_state, state_sources(run.steps[0].previous[0])))
 
 
 def _unshaped(edge: Edge) -> Edge:

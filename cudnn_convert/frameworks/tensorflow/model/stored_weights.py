@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor, concatenate
-from cudnn_convert.frameworks.tensorflow.dataflow.constants import constant_tensor, static_shape
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
+    SMALL,
+    constant_tensor,
+    is_zero,
+)
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, Op, without_calls
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import VariableDef
@@ -20,11 +22,9 @@ from cudnn_convert.graph.expansions import apply
 from cudnn_convert.graph.layers import Layer
 from cudnn_convert.graph.nodes import LayerCall, Node, Unsupported, Value, all_nodes
 
-_PART = re.compile(r"(.*)/part_([0-9]+)")
 _READ = re.compile(
     r"(/(Read(VariableOp)?|read|resource|Cast|MatMul|Tensordot|BiasAdd)(_[0-9]+)?)+\Z"
 )
-_SMALL = 64
 
 
 class StoredWeights:
@@ -40,7 +40,6 @@ class StoredWeights:
         self._keys = {tensor: {key} for key, tensor in tensors.items()}
         """The stored tensors that each one is made from."""
         self._vectors: dict[Tensor, Tensor] = {}
-        self._parts: dict[str, Tensor] = {}
 
     def item(self, op: Op) -> Item:
         """A variable or a constant. One that is no weight is loaded if it is small."""
@@ -49,21 +48,18 @@ class StoredWeights:
         if tensor is None or tensor.dtype.kind == "c":
             lacks = "the file does not hold its values; pass the checkpoint or the frozen graph"
             raise Unsupported("its values are not real numbers" if op.kind == "Const" else lacks)
-        if op.kind in VARIABLES and key != op.name and _PART.fullmatch(op.name):
-            return self._part(op, tensor)
-        is_weight = op.kind != "Const" or (tensor in self._names and not _is_zeros(op, tensor))
-        if is_float(tensor.dtype) and (
-            is_weight or (tensor.size > _SMALL and not _is_zeros(op, tensor))
-        ):
+        if key and self._document.weights.is_partition(op):
+            return self._partition(op, key)
+        is_large_or_named = tensor.size > SMALL or tensor in self._names
+        is_weight = op.kind != "Const" or (is_large_or_named and not _is_zeros(op, tensor))
+        if is_float(tensor.dtype) and is_weight:
             return tensor
         self.loaded_keys |= self._keys.get(tensor, set())
         return tidy(tensor.load())
 
     def keys_used_by(self, nodes: Sequence[Node]) -> set[str]:
         values = {x for node in all_nodes(nodes) for x in node.used_values()}
-        weights = (
-            weight.tensor for value, weight in self._graph.weights.items() if value in values
-        )
+        weights = (weight.tensor for x, weight in self._graph.weights.items() if x in values)
         layers = (node.layer for node in all_nodes(nodes) if isinstance(node, LayerCall))
         tensors = (*weights, *(tensor for layer in layers for tensor in layer.weights.values()))
         return {key for tensor in tensors for key in self._keys.get(tensor, ())}
@@ -110,32 +106,18 @@ class StoredWeights:
     def _trains(self, tensor: Tensor) -> bool:
         return tensor in self._names and tensor not in self._frozen
 
-    def _part(self, op: Op, whole: Tensor) -> Tensor:
-        if op.name not in self._parts:
-            keys = self._document.weights.keys
-            names = (
-                (_PART.fullmatch(other.name), other) for other in keys if keys[other] == keys[op]
-            )
-            ops = {int(match[2]): other for match, other in names if match}
-            shapes = [[size or 0 for size in static_shape(Edge(ops[n])) or ()] for n in sorted(ops)]
-            axes = np.flatnonzero(np.not_equal(shapes[0], whole.shape)).tolist() or [0]
-            ends = np.cumsum([0, *(shape[axes[0]] for shape in shapes)]).tolist()
-            if len(axes) > 1 or ends[-1] != whole.shape[axes[0]]:
-                raise Unsupported("a variable that is partitioned along several axes")
-            for place, number in enumerate(sorted(ops)):
-                part = whole.slice(ends[place], ends[place + 1], axes[0])
-                self._parts[ops[number].name] = self.derived(whole, part)
-            self._wholes[tuple(self._parts[ops[number].name] for number in sorted(ops))] = whole
-        return self._parts[op.name]
+    def _partition(self, op: Op, key: str) -> Tensor:
+        whole, parts = self._document.weights.tensors[key], self._document.weights.partitions(key)
+        if not parts:
+            raise Unsupported("a variable that is partitioned along several axes")
+        self._wholes[tuple(parts.values())] = whole
+        return self.derived(whole, parts[op.name])
 
 
 def _is_zeros(op: Op, tensor: Tensor) -> bool:
     """A constant that the code wrote, such as a state of zeros. A frozen variable has content."""
-    return (
-        op.kind == "Const"
-        and not op.attribute("value", "tensor").tensor_content
-        and (tensor.size > 1 and not tensor.load().any())
-    )
+    has_content = bool(op.attribute("value", "tensor").tensor_content)
+    return not has_content and tensor.size > 1 and is_zero(Edge(op))
 
 
 def _frozen_keys(document: TensorFlowFile) -> set[str]:

@@ -117,8 +117,7 @@ class Tracer(Builder):
         if (b == neutral and kind != "Mod") or (kind == "Max" and b in (0, 1) and is_axis):
             return a
         if kind == "Mul":
-            (m, first), (n, second) = self._factors(a), self._factors(b)
-            return self._product(m * n, first + second)
+            return self._product(*self._factors(a, b))
         if kind == "FloorDiv" and (quotient := self.quotient([a], [b])) is not None:
             return quotient
         (base, offset), (other, more) = (self._offsets.get(str(s), (s, 0)) for s in (a, b))
@@ -132,19 +131,21 @@ class Tracer(Builder):
 
     def quotient(self, above: Sequence[Size], below: Sequence[Size]) -> Size | None:
         """Of two products of sizes; None unless the second is known to divide the first."""
-        numbers, names = [1, 1], [Counter[str](), Counter[str]()]
-        for side, sizes in enumerate((above, below)):
-            for number, factors in map(self._factors, sizes):
-                numbers[side] *= number
-                names[side] += factors
-        if names[1] - names[0] or not numbers[1] or numbers[0] % numbers[1]:
+        (number, names), (divisor, divisor_names) = self._factors(*above), self._factors(*below)
+        if divisor_names - names or not divisor or number % divisor:
             return None
-        return self._product(numbers[0] // numbers[1], names[0] - names[1])
+        return self._product(number // divisor, names - divisor_names)
 
-    def _factors(self, size: Size) -> tuple[int, Counter[str]]:
-        if isinstance(size, int):
-            return size, Counter()
-        return self._products.get(size, (1, Counter([size])))
+    def _factors(self, *sizes: Size) -> tuple[int, Counter[str]]:
+        """Their product, as a number and the names of free sizes."""
+        number, names = 1, Counter[str]()
+        for size in sizes:
+            if isinstance(size, int):
+                number *= size
+            else:
+                factor, free = self._products.get(size, (1, Counter([size])))
+                number, names = number * factor, names + free
+        return number, names
 
     def _product(self, number: int, factors: Counter[str]) -> Size:
         names = sorted(factors.elements())

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from cudnn_convert.core.arrays import FLOAT32, is_float
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, Op, without_calls
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import SMALL
+from cudnn_convert.frameworks.tensorflow.dataflow.dropout import dropout_ops
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    VARIABLES,
+    Edge,
+    Op,
+    passed_on,
+    without_calls,
+)
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.model import (
     arithmetic,
@@ -38,13 +47,7 @@ _HANDLERS: dict[str, Handler] = {
     **layer_ops.HANDLERS,
 }
 """Their inputs are translated first."""
-_PASSES_ON = frozenset(
-    {"Identity", "RefIdentity", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch"}
-    | {"StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "CheckNumerics", "Print"}
-    | {"NextIteration", "PlaceholderWithDefault"}
-)
 _FAILED = object()
-_MOST_LITERALS = 64
 
 
 class EarlierFailure(Exception):
@@ -94,22 +97,17 @@ class Translator:
         if not isinstance(item, np.ndarray):
             raise Unsupported("it takes a loop's array as a tensor")
         if item.dtype == object:
-            flat = self.graph.size_vector(item.ravel().tolist())
-            y = (
-                flat
-                if item.ndim == 1
-                else shaping.reshape(flat, item.shape)
-                if item.ndim
-                else shaping.squeeze(flat, 0)
-            )
+            y = self.graph.size_vector(item.ravel().tolist())
+            if item.ndim != 1:
+                y = shaping.reshape(y, item.shape) if item.ndim else shaping.squeeze(y, 0)
             if len(set(item.flat)) == 1:
                 self.graph.fills[y] = item.flat[0]
             return y
-        if item.size > _MOST_LITERALS and (item == item.flat[0]).all():
+        if item.size > SMALL and (item == item.flat[0]).all():
             y = shaping.expand(self.as_value(np.asarray(item.flat[0])), item.shape)
             self.graph.fills[y] = item.flat[0].item()
             return y
-        if item.size > _MOST_LITERALS:
+        if item.size > SMALL:
             return self.weights.value(self.once(_key_of(item), lambda: Tensor.of(item)))
         if is_float(item.dtype) and self.graph.dtype.itemsize < FLOAT32.itemsize:
             # A mask adds -1e9, which must stay finite.
@@ -123,18 +121,16 @@ class Translator:
         return cast(T, self._once[key])
 
     def fail(self, op: Op, cause: Unsupported) -> None:
-        self.graph.failures.setdefault(f"{without_calls(op.name) or op.name} ({op.kind})", cause)
+        self.graph.failures.setdefault(op.label, cause)
 
     def _forwarded(self, edge: Edge) -> Edge | None:
         """The edge that this one merely hands on."""
         op = edge.op
         if op in self.document.weights.keys:
             return None
-        if op.kind in _PASSES_ON and op.inputs:
+        if op.kind in ("NextIteration", "PlaceholderWithDefault"):
             return op.inputs[0]
-        if op.kind == "IdentityN" and edge.port < len(op.inputs):
-            return op.inputs[edge.port]
-        return loops.forwarded(op)
+        return passed_on(edge) or loops.forwarded(op)
 
     def _inputs(self, edge: Edge) -> list[Edge]:
         """Those to translate before this edge, as far as is known by now."""
@@ -145,7 +141,7 @@ class Translator:
             return branches.inputs_needed(self, op)
         if self.stacks.handler(edge) or op.kind not in _HANDLERS:
             return []
-        found = patterns.dropout_ops(op)
+        found = dropout_ops(op)
         return [found.x, found.setting] if found else op.inputs
 
     def _attempt(self, edge: Edge) -> Item:
@@ -163,10 +159,8 @@ class Translator:
         self.items[edge] = _FAILED
         for source in op.inputs if op.kind != "Exit" else ():
             if source not in self._open and not self.stacks.is_buffer(op, source):
-                try:
+                with suppress(EarlierFailure):
                     self.item(source)
-                except EarlierFailure:
-                    continue
         return _FAILED
 
     def _translate(self, edge: Edge) -> Item:
@@ -181,7 +175,7 @@ class Translator:
             return loops.result(self, op)
         if branches.is_conditional(op):
             return branches.result(self, edge)
-        if found := patterns.dropout_ops(op):
+        if found := dropout_ops(op):
             return patterns.dropout(at, found)
         if handler := self.stacks.handler(edge) or patterns.HANDLERS.get(op.kind):
             return handler(at)
@@ -191,26 +185,20 @@ class Translator:
         """As the op that it is, and not as a part of a stack."""
         op = at.op
         if op.kind not in _HANDLERS:
-            raise Unsupported(
-                "it is random"
-                if "Random" in op.kind or op.kind == "Multinomial"
-                else "this op is not supported"
-            )
+            is_random = "Random" in op.kind or op.kind == "Multinomial"
+            raise Unsupported("it is random" if is_random else "this op is not supported")
         items = at.items()
         y = patterns.batch_norm(at) or _HANDLERS[op.kind](at)
         at.refuse_unread()
         if not isinstance(y, Tensor):
             return y
         # Each step of an unrolled layer cuts its weights anew, and they must stay shared.
-        settings = sorted(
-            (name, a.SerializeToString()) for name, a in op.node.attr.items() if name[0] != "_"
-        )
+        attributes = sorted(name for name in op.node.attr if not name.startswith("_"))
+        settings = ((name, op.node.attr[name].SerializeToString()) for name in attributes)
         return self.once((op.kind, at.port, *map(_key_of, items), *settings), lambda: y)
 
 
 def _key_of(item: Item) -> Hashable:
-    return (
-        (item.dtype, item.shape, item.tobytes())
-        if isinstance(item, np.ndarray)
-        else cast(Hashable, item)
-    )
+    if isinstance(item, np.ndarray):
+        return item.dtype, item.shape, item.tobytes()
+    return cast(Hashable, item)

@@ -1,1 +1,1 @@
-"""A parsed file to a Checkpoint."""
+"""A parsed file to a Checkpoint. `reader` calls the `*_stacks` modules, one for each kind."""

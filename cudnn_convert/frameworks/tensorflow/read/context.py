@@ -1,8 +1,7 @@
-"""What the finders of the three kinds of stack share while a source is read."""
+"""What the readers of cuDNN's, Keras's and other cells' stacks share."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ from typing import TypeVar
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
+from cudnn_convert.checkpoint.scopes import Scopes
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepFinder
-from cudnn_convert.frameworks.tensorflow.dataflow.cells import CellUses
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Op
+from cudnn_convert.frameworks.tensorflow.dataflow.cells import GraphCells
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Op, producers, reach
 from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.rnn.stack import Stack
@@ -32,7 +31,7 @@ class StackSites:
     ops: tuple[Op, ...] = ()
     """Where the graph runs it; for a bidirectional Keras layer, the forward op comes first."""
     keras: tuple[tuple[str, ...], ...] = ()
-    """Of a Keras layer that was found by name: each direction's keys, in the order of its roles."""
+    """Of a Keras layer that was read by name: each direction's keys, in the order of roles."""
     uses: Sequence[Sequence[Sequence[Run]]] = ()
     """For each place where the graph runs it, the runs by layer and direction.
     An op that computes several layers or both directions is one run."""
@@ -43,24 +42,20 @@ def sites_of(stack: Stack) -> StackSites:
     return stack.sites
 
 
-class Finder:
-    cell_uses: CellUses
-    """Set once the cells are known."""
-
+class ReadContext:
     def __init__(self, checkpoint: Checkpoint, document: TensorFlowFile, facts: Facts) -> None:
         self.checkpoint, self.document, self.facts = checkpoint, document, facts
         self.named = document.unclaimed()
         """Every weight, by name."""
         self.names = {key: name for name, key in document.keys.items()}
-        self.steps = StepFinder(document.graph, document.weights)
+        self.scopes = Scopes(self.named, "")
+        """Finds the weights whose names start alike."""
+        served = reach((value.op for value in document.served_outputs()), producers)
+        self.cells = GraphCells(document.graph.ops, document.weights, served)
         self._stack_names: set[str] = set()
-        self._sorted_names = sorted(self.named)
 
-    def names_under(self, prefix: str) -> list[str]:
-        """The weights whose names start so, without a pass over all of them."""
-        names = self._sorted_names
-        stop = bisect_right(names, prefix, key=lambda name: name[: len(prefix)])
-        return names[bisect_left(names, prefix) : stop]
+    def keys_of(self, names: Iterable[str]) -> list[str]:
+        return [self.document.keys[name] for name in names]
 
     def free_name(self, name: str) -> str:
         name = unique_name(name or "rnn", self._stack_names)
@@ -77,11 +72,11 @@ class Finder:
             return about.shown(key, value, files.graph.name)
         return about.stated(key, value)
 
-    def surround(self, name: str, message: str) -> None:
+    def note_surroundings(self, name: str, message: str) -> None:
         self.checkpoint.export_notes.append(Note("surroundings", name, message))
 
     @contextmanager
-    def claiming(self, keys: Iterable[str]) -> Iterator[None]:
+    def claiming(self, keys: Iterable[str] = ()) -> Iterator[None]:
         """These weights are recurrent: if they make no stack, that is a refusal."""
         self.document.claimed.update(keys)
         try:

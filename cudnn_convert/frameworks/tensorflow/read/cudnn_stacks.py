@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,9 +17,16 @@ from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, without_calls
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import MIOPEN
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    Edge,
+    Op,
+    origin,
+    without_calls,
+)
 from cudnn_convert.frameworks.tensorflow.dataflow.runs import cudnn_run
+from cudnn_convert.frameworks.tensorflow.dataflow.sequences import SequenceView, upstream
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     OPAQUE,
     CellGroup,
@@ -26,31 +34,30 @@ from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     read_cell,
 )
 from cudnn_convert.frameworks.tensorflow.file.document import variable_name
-from cudnn_convert.frameworks.tensorflow.read.cell_stacks import read_group
-from cudnn_convert.frameworks.tensorflow.read.context import Finder, StackSites, sites_of
-from cudnn_convert.frameworks.tensorflow.rewrite.lowering import MIOPEN
+from cudnn_convert.frameworks.tensorflow.read.context import ReadContext, StackSites, sites_of
+from cudnn_convert.frameworks.tensorflow.read.graph_stacks import GraphStacks
+from cudnn_convert.frameworks.tensorflow.read.named_stacks import read_named_cells
 from cudnn_convert.rnn.compare import cell_difference, cells_of
 from cudnn_convert.rnn.layout import Stored, undo_layout
 from cudnn_convert.rnn.packed import pack, packed_size, unpack
 from cudnn_convert.rnn.stack import BufferShape, Layers, Stack
 
-_PIECE = re.compile(r"(.*CudnnRNNParamsToCanonical(?:_[0-9]+)?):[0-9]+")
+_PIECE = re.compile(r".*CudnnRNNParamsToCanonical(_[0-9]+)?:[0-9]+")
 _BUFFER_NAME = re.compile(r"(?i)(cudnn|opaque|lstm|gru|rnn)[^/]*(param|weight|kernel|buf)[^/]*\Z")
-_TELLING_VALUES = 8
+_COMPARED_VALUES = 8
 
 
 class CudnnStacks:
-    def __init__(self, finder: Finder, groups: list[CellGroup]) -> None:
-        self.finder, self.document = finder, finder.document
-        self.groups = {self.document.keys[name]: g for g in groups for name in g.names}
+    def __init__(self, context: ReadContext, cells: GraphStacks) -> None:
+        self.context, self.document, self.cells = context, context.document, cells
+        self.groups = {key: g for g in cells.groups for key in context.keys_of(g.names)}
         self.shapes: dict[Op, BufferShape] = {}
         """Of each op that runs a stack, where it is known."""
         self.without_first_bias: set[Op] = set()
         """Those that skip their first input matrix, and its bias with it."""
         self._pieces: dict[str, list[str]] = {}
-        for name in sorted(finder.named, key=natural_order):
-            if piece := _PIECE.fullmatch(name):
-                self._pieces.setdefault(piece[1], []).append(self.document.keys[name])
+        for name in sorted(filter(_PIECE.fullmatch, context.named), key=natural_order):
+            self._pieces.setdefault(name.rpartition(":")[0], []).append(self.document.keys[name])
 
     def read_ops(self) -> None:
         """One stack for each buffer and direction, however many ops read it."""
@@ -58,16 +65,16 @@ class CudnnStacks:
         for op in self.document.graph.ops:
             if cudnn_ops.role_of(op) == "run":
                 buffer = self.document.weights.fold(op.source(3)) or op.source(3)
-                readers.setdefault((buffer, _input_of(op)[1]), []).append(op)
-        stacks = self.finder.checkpoint.stacks
+                readers.setdefault((buffer, _input_of(op).reversed), []).append(op)
+        stacks = self.context.checkpoint.stacks
         first = len(stacks)
         shared: dict[object, Layers] = {}
         for (buffer, backwards), ops in readers.items():
-            with self.finder.claiming(self.document.weights.roots(ops[0].source(3)) or ()):
+            with self.context.claiming(self.document.weights.roots(ops[0].source(3)) or ()):
                 if stack := self._read_op(ops, buffer if isinstance(buffer, Tensor) else None):
                     layers = shared.setdefault((buffer, stack.shape), stack.layers)
                     reverse = backwards and not stack.shape.bidirectional
-                    uses = [[[replace(cudnn_run(op), backwards=reverse)]] for op in ops]
+                    uses = [[[cudnn_run(op, reverse)]] for op in ops]
                     own = replace(sites_of(stack), uses=uses)
                     stacks.append(replace(stack, layers=layers, go_backwards=reverse, sites=own))
         stacks[first:] = self._paired(stacks[first:])
@@ -90,8 +97,8 @@ class CudnnStacks:
         self.document.claimed.update(restored)
         group = next((self.groups[key] for key in restored if key in self.groups), None)
         variable = holder.name if holder in weights.keys or restored else ""
-        name = without_calls(_stack_name(variable) or _scope(op.name))
-        name = name or _scope(self.finder.names.get(keys[0], "") if keys else "")
+        name = without_calls(_stack_name(variable) or op.scope)
+        name = name or posixpath.dirname(self.context.names.get(keys[0], "") if keys else "")
         stack: Stack | None
         if group:
             stack = self._with_canonical(group, name, buffer, op)
@@ -109,22 +116,16 @@ class CudnnStacks:
             self.without_first_bias.update(ops)
         if any(asdict(stack.shape)[key] != size for key, size in stated.items()):
             raise Refused(f"{name}: the graph and the checkpoint disagree about its sizes")
-        if (
-            len(
-                {
-                    (cudnn_ops.skips_input(other), cudnn_ops.stated_shape(other)["cell"])
-                    for other in ops
-                }
-            )
-            > 1
-        ):
+        modes = {(cudnn_ops.skips_input(o), cudnn_ops.stated_shape(o)["cell"]) for o in ops}
+        if len(modes) > 1:
             raise Refused(f"{name}: the ops that read its buffer differ in their modes")
         if cudnn_ops.is_miopen(op):
             stack = self._from_miopen(stack)
         return replace(
             stack,
             layout="cudnn" if any(map(cudnn_ops.needs_gpu, ops)) else "gemm",
-            batch_first=(_input_of(op)[2] == 1 and not variable) or not cudnn_ops.is_time_major(op),
+            batch_first=(_input_of(op).time_axis == 1 and not variable)
+            or not cudnn_ops.is_time_major(op),
             sites=StackSites((*keys, *restored), tuple(ops)),
         )
 
@@ -158,12 +159,12 @@ class CudnnStacks:
         self, group: CellGroup, name: str, buffer: Tensor | None, op: Op | None
     ) -> Stack:
         """One stack from both copies. If they agree, the buffer is taken: it keeps both biases."""
-        self.document.claimed.update(self.document.keys[name] for name in group.names)
+        self.document.claimed.update(self.context.keys_of(group.names))
         cell = cudnn_ops.stated_shape(op)["cell"] if op else None
-        stack, *others = read_group(self.finder, group, name, of_cudnn=True, cell=cell)
+        stack, *others = read_named_cells(self.context, group, name, of_cudnn=True, cell=cell)
         if others:
             raise Refused(f"{name}: the layers of its canonical copy make no single stack")
-        about, length = self.finder.facts.about(stack.name), buffer.size if buffer else None
+        about, length = self.context.facts.about(stack.name), buffer.size if buffer else None
         shape = BufferShape.of(stack.shape)
         if op:
             shape = cudnn_ops.buffer_shape(op, asdict(stack.shape), length) or shape
@@ -177,13 +178,12 @@ class CudnnStacks:
         problem: str | None = f"{buffer.size:,} values, not {packed_size(shape):,}"
         if buffer.size == packed_size(shape):
             opaque = unpack(stack.name, buffer, shape)
-            pairs = zip(
-                cells_of([opaque]), cells_of([replace(stack, go_backwards=False)]), strict=True
-            )
+            canonical = replace(stack, go_backwards=False)
+            pairs = zip(cells_of([opaque]), cells_of([canonical]), strict=True)
             problem = next(filter(None, (cell_difference(*pair) for pair in pairs)), None)
         if not problem:
             message = "its opaque buffer and its canonical copy agree, and are one stack"
-            self.finder.checkpoint.notes.append(Note("merged", stack.name, message))
+            self.context.checkpoint.notes.append(Note("merged", stack.name, message))
         elif op:
             evidence = f"the graph's Saver, which rebuilds the differing buffer ({problem})"
             about.shown("cudnn_copy", "canonical", evidence)
@@ -211,24 +211,24 @@ class CudnnStacks:
     def _unpacked(
         self, name: str, buffer: Tensor, stated: Mapping[str, Any], op: Op | None = None
     ) -> Stack | None:
-        finder = self.finder
-        name = finder.free_name(name)
+        context = self.context
+        name = context.free_name(name)
         shape = op and cudnn_ops.buffer_shape(op, stated, buffer.size)
         if shape and is_float(buffer.dtype):
-            return self._unpack(finder.facts.about(name), buffer, shape, op)
-        others = {key: tensor for key, tensor in finder.named.items() if tensor is not buffer}
+            return self._unpack(context.facts.about(name), buffer, shape, op)
+        others = {key: tensor for key, tensor in context.named.items() if tensor is not buffer}
         stated = {"biases": "both", **stated}
         if op and (skips := cudnn_ops.skips_input(op)) is not None:
             stated["skip_input"] = skips
         found = read_buffer(
-            finder.checkpoint, name, buffer, finder.facts, stated=stated, neighbours=others
+            context.checkpoint, name, buffer, context.facts, stated=stated, neighbours=others
         )
         if not found:
             return None
-        finder.checkpoint.stacks.pop()
+        context.checkpoint.stacks.pop()
         # With the sizes known, `auto_select` says whether the input is skipped.
         if op and (shape := cudnn_ops.buffer_shape(op, asdict(found.shape), buffer.size)):
-            return self._unpack(finder.facts.about(name), buffer, shape, op)
+            return self._unpack(context.facts.about(name), buffer, shape, op)
         return found
 
     def _joined(self, keys: list[str]) -> Tensor:
@@ -237,7 +237,7 @@ class CudnnStacks:
 
     def _from_miopen(self, stack: Stack) -> Stack:
         message = "was exported by an AMD build of TensorFlow, so its gates are in MIOpen's order"
-        self.finder.checkpoint.notes.append(Note("changed", stack.name, message))
+        self.context.checkpoint.notes.append(Note("changed", stack.name, message))
         layers = tuple(
             tuple(undo_layout(MIOPEN, stack.cell, Stored(c.w, c.r, c.bw, c.br)) for c in layer)
             for layer in stack.layers
@@ -246,72 +246,68 @@ class CudnnStacks:
 
     def _paired(self, stacks: list[Stack]) -> list[Stack]:
         """Keras's Bidirectional is two one-way ops in one scope."""
-        result: list[Stack | None] = []
+        result: list[Stack] = []
         waiting: dict[object, int] = {}
         for stack in stacks:
             op = sites_of(stack).ops[0]
-            named = re.fullmatch(r"(.*)/(forward|backward)_[^/]*", _scope(op.name))
-            same_input = (_scope(op.name), _input_of(op)[0])
+            named = re.fullmatch(r"(.*)/(forward|backward)_[^/]*", op.scope)
+            same_input = (op.scope, _input_of(op).values)
             key = (op.home, named[1] if named else same_input, stack.shape, stack.layout)
-            place = waiting.pop((key, not stack.go_backwards), None)
-            partner = None if place is None else result[place]
-            if place is not None and partner:
-                result[place] = self._bidirectional(*sorted((stack, partner), key=_is_backwards))
+            if (place := waiting.pop((key, not stack.go_backwards), None)) is not None:
+                halves = sorted((stack, result[place]), key=lambda half: half.go_backwards)
+                result[place] = self._bidirectional(*halves)
                 continue
-            if stack.shape.num_layers * stack.shape.directions == 1:
+            if stack.cell_count == 1:
                 waiting[key, stack.go_backwards] = len(result)
             result.append(stack)
-        return list(filter(None, result))
+        return result
 
     def _bidirectional(self, ahead: Stack, behind: Stack) -> Stack:
-        self.finder.release_name(ahead.name)
-        self.finder.release_name(behind.name)
+        self.context.release_name(ahead.name)
+        self.context.release_name(behind.name)
         first = min(ahead.name, behind.name, key=len)
         common = os.path.commonprefix([ahead.name, behind.name])  # noqa: RUF071
-        ops = (
-            sites_of(ahead).ops[0],
-            sites_of(behind).ops[0],
-            *sites_of(ahead).ops[1:],
-            *sites_of(behind).ops[1:],
-        )
-        halves = ([run for (row,) in sites_of(s).uses for run in row] for s in (ahead, behind))
+        forward, backward = sites_of(ahead), sites_of(behind)
+        ops = (forward.ops[0], backward.ops[0], *forward.ops[1:], *backward.ops[1:])
+        halves = ([run for (row,) in half.uses for run in row] for half in (forward, backward))
         uses = [[list(filter(None, pair))] for pair in zip_longest(*halves)]
         return replace(
             ahead,
-            name=self.finder.free_name(first if common == first else _scope(common) or first),
+            name=self.context.free_name(
+                first if common == first else posixpath.dirname(common) or first
+            ),
             shape=replace(ahead.shape, bidirectional=True),
             layers=((ahead.layers[0][0], behind.layers[0][0]),),
-            sites=StackSites(sites_of(ahead).keys + sites_of(behind).keys, ops, uses=uses),
+            sites=StackSites(forward.keys + backward.keys, ops, uses=uses),
         )
 
     def _note_surroundings(self, stack: Stack) -> None:
         runs = [run for (row,) in sites_of(stack).uses for run in row]
         if not all(run.starts_from_zero for run in runs):
-            self.finder.surround(stack.name, "the graph gives it an initial state")
+            self.context.note_surroundings(stack.name, "the graph gives it an initial state")
         if any(run.has_mask for run in runs):
             message = "the graph gives it sequence lengths, past which its output is zero"
-            self.finder.surround(stack.name, message)
+            self.context.note_surroundings(stack.name, message)
 
-    def read_stored(self, groups: list[CellGroup]) -> None:
+    def read_stored(self) -> None:
         """The buffers and cells that no op reads, as in a checkpoint without its graph."""
-        finder, keys = self.finder, self.document.keys
-        stacks, claimed = finder.checkpoint.stacks, self.document.claimed
-        groups = [g for g in groups if claimed.isdisjoint(keys[name] for name in g.names)]
+        context, keys = self.context, self.document.keys
+        stacks, claimed = context.checkpoint.stacks, self.document.claimed
+        groups = [g for g in self.cells.groups if claimed.isdisjoint(context.keys_of(g.names))]
         for group, opaque in zip(groups, self._opaque_copies(groups), strict=True):
             own = [keys[name] for name in (*group.names, opaque) if name]
-            with finder.claiming(own):
+            with context.claiming(own):
                 if opaque:
-                    name, buffer = _stack_name(opaque), finder.named[opaque]
+                    name, buffer = _stack_name(opaque), context.named[opaque]
                     stack = self._with_canonical(group, name, buffer, None)
                     stacks.append(replace(stack, layout="cudnn", sites=StackSites(tuple(own))))
                 else:
-                    canonical = group.numbered and all(c.is_canonical for c in group.cells.values())
-                    stacks += read_group(finder, group, (canonical and group.owner) or group.name)
+                    stacks += self.cells.read(group)
         for scope, pieces in self._pieces.items():
             if claimed.isdisjoint(pieces):
                 first = self.document.weights.tensors[pieces[0]]
                 sizes = dict(zip(("hidden_size", "input_size"), first.shape, strict=False))
-                self._read_lone(_scope(scope), pieces, self._joined(pieces), sizes)
+                self._read_lone(posixpath.dirname(scope), pieces, self._joined(pieces), sizes)
         for name, tensor in self._lone_buffers().items():
             self._read_lone(_stack_name(name), [keys[name]], tensor, {})
 
@@ -320,11 +316,11 @@ class CudnnStacks:
 
         The scopes differ where the layer's `build` was called before the layer itself.
         """
-        named = self.finder.named
+        named = self.context.named
         beside = [f"{g.owner}/{OPAQUE}".lstrip("/") if g.numbered else "" for g in groups]
         strays = self.document.unclaimed().keys() - beside
         by_start = {
-            named[name].load()[:_TELLING_VALUES].tobytes(): name
+            named[name].load()[:_COMPARED_VALUES].tobytes(): name
             for name in sorted(strays)
             if groups and name.endswith(OPAQUE) and named[name].ndim == 1
         }
@@ -333,14 +329,14 @@ class CudnnStacks:
             with suppress(Refused):  # reading the group will say so
                 if by_start and group.numbered and (0, 0) in group.cells:
                     first = read_cell(group.cells[0, 0], named, 0.0).w.load()
-                    return by_start.pop(first.flat[:_TELLING_VALUES].tobytes(), None)
+                    return by_start.pop(first.flat[:_COMPARED_VALUES].tobytes(), None)
             return None
 
         return [n if n in named else stray(g) for g, n in zip(groups, beside, strict=True)]
 
     def _lone_buffers(self) -> dict[str, Tensor]:
         """By name or, where the user describes a stack and there is none, the longest vector."""
-        facts, checkpoint = self.finder.facts, self.finder.checkpoint
+        facts, checkpoint = self.context.facts, self.context.checkpoint
         unclaimed = self.document.unclaimed().items()
         vectors = {name: t for name, t in unclaimed if t.ndim == 1 and is_float(t.dtype)}
         found = {
@@ -357,21 +353,24 @@ class CudnnStacks:
         return found
 
     def _read_lone(self, name: str, keys: list[str], buffer: Tensor, sizes: dict[str, int]) -> None:
-        with self.finder.claiming(keys):
-            if stack := self._unpacked(name, buffer, sizes):
-                self.finder.checkpoint.stacks.append(replace(stack, sites=StackSites(tuple(keys))))
+        with self.context.claiming(keys):
+            stack = self._unpacked(name, buffer, sizes)
+            if stack is None:
+                return
+            shape = stack.buffer_shape or BufferShape.of(stack.shape)
+            # The layers that write an `opaque_kernel` came after cuDNN 5.
+            may_be_cudnn_5 = not keys[0].endswith(OPAQUE) and not shape.proj_size
+            if may_be_cudnn_5 and shape.input_size == shape.hidden_size and not shape.skip_input:
+                found_in = (
+                    "the layer's input_mode: true for skip_input and auto_select, whose buffer "
+                    "has the same length in cuDNN 5"
+                )
+                self.context.facts.about(stack.name).ask("skip_input", (False, True), found_in)
+            self.context.checkpoint.stacks.append(replace(stack, sites=StackSites(tuple(keys))))
 
 
-def _input_of(op: Op) -> tuple[object, bool, int]:
-    return sources.upstream(op.source(0), 0 if cudnn_ops.is_time_major(op) else 1)
-
-
-def _is_backwards(stack: Stack) -> bool:
-    return stack.go_backwards
-
-
-def _scope(name: str) -> str:
-    return name.rpartition("/")[0]
+def _input_of(op: Op) -> SequenceView:
+    return upstream(op.source(0), 0 if cudnn_ops.is_time_major(op) else 1)
 
 
 def _stack_name(variable: str) -> str:

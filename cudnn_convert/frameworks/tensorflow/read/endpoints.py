@@ -1,14 +1,14 @@
-"""A graph's inputs and outputs."""
+"""The likely inputs and outputs of a graph that has no signature."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import static_shape
 from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_ops import is_gpu_training
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
-from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, producers, reach
+from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.rnn.stack import Stack
 
@@ -16,20 +16,7 @@ _TRAINING = re.compile(r"(\A|/)gradients(_[0-9]+)?/|_grad/|cross_entropy|loss|ac
 _NO_RESULT = re.compile(
     r"Assign|Apply|Summary|Shape|Size|Rank|Assert|NoOp|Stack|Switch|Exit|Scatter"
 )
-_TELLING = re.compile(r"(?i)output|logit|predict|prob|softmax|\AIdentity(_[0-9]+)?\Z")
-
-
-def serving_signature(document: TensorFlowFile) -> tuple[int, str] | None:
-    """The number of the graph that serves, and the name of its signature."""
-    if document.files.form != "SavedModel":
-        return None
-    choices = [
-        ("serve" not in meta.meta_info_def.tags, key != "serving_default", number, key)
-        for number, meta in enumerate(metas_of(document.proto))
-        for key in meta.signature_def
-        if not key.startswith("__")
-    ]
-    return min(choices)[2:] if choices else None
+_OUTPUT_NAME = re.compile(r"(?i)output|logit|predict|prob|softmax|\AIdentity(_[0-9]+)?\Z")
 
 
 def stack_ops(stacks: Sequence[Stack]) -> list[Op]:
@@ -46,7 +33,8 @@ def results_after(
         excluded += [op for op in ops if _TRAINING.search(op.name) or _is_total(op)]
     after = reach(starts, lambda op: [] if op.kind == "Shape" else op.consumers)
     after -= reach(excluded, lambda op: op.consumers)
-    return [op for op in ops if op in after and not op.home[1] and _gives_result(op)]
+    top_level = (op for op in ops if op in after and op.node is not None and not op.home[1])
+    return [op for op in top_level if not _NO_RESULT.search(op.kind)]
 
 
 def last_of(ops: Sequence[Op]) -> list[Op]:
@@ -56,7 +44,7 @@ def last_of(ops: Sequence[Op]) -> list[Op]:
 
 
 def is_named_as_output(name: str) -> bool:
-    return bool(_TELLING.search(name))
+    return bool(_OUTPUT_NAME.search(name))
 
 
 def bare_endpoints(document: TensorFlowFile, stacks: Sequence[Stack]) -> tuple[list[Op], list[Op]]:
@@ -65,12 +53,11 @@ def bare_endpoints(document: TensorFlowFile, stacks: Sequence[Stack]) -> tuple[l
     inputs = reach(starts, producers)
     labels = [op for op in ops if op.kind == "Placeholder" and op not in inputs and document.bundle]
     results = results_after(document, starts or ops, labels)
-    telling = [op for op in results if is_named_as_output(op.name)]
-    named = [op for op in telling if "/" not in op.name] or telling
-    candidates = (
-        named if named and (document.bundle or named[0].name.startswith("Identity")) else results
-    )
-    outputs = last_of(candidates)
+    named = [op for op in results if is_named_as_output(op.name)]
+    named = [op for op in named if "/" not in op.name] or named
+    # A frozen graph holds only what its outputs need, and TensorFlow 2 calls those Identity.
+    names_decide = named and (document.bundle or named[0].name.startswith("Identity"))
+    outputs = last_of(named if names_decide else results)
     needed = reach(outputs, producers)
     return [op for op in ops if op in needed and op.kind == "Placeholder"], outputs
 
@@ -78,21 +65,3 @@ def bare_endpoints(document: TensorFlowFile, stacks: Sequence[Stack]) -> tuple[l
 def _is_total(op: Op) -> bool:
     """One number for the whole batch, as a loss is."""
     return op.kind in ("Sum", "Mean") and static_shape(Edge(op)) == []
-
-
-def _gives_result(op: Op) -> bool:
-    return op.node is not None and not _NO_RESULT.search(op.kind)
-
-
-def producers(op: Op) -> list[Op]:
-    return [value.op for value in op.inputs]
-
-
-def reach(starts: Iterable[Op], following: Callable[[Op], list[Op]]) -> set[Op]:
-    found: set[Op] = set()
-    pending = list(starts)
-    while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending += following(op)
-    return found

@@ -14,8 +14,8 @@ import numpy as np
 
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin
-from cudnn_convert.frameworks.tensorflow.read.endpoints import reach
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, reach
+from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
 
 LATE_BUILT_INS = frozenset({"gelu", "swish", "silu", "mish"})
 """People wrote these themselves before Keras had them."""
@@ -101,7 +101,7 @@ def applies_built_in(product: Op, name: str) -> bool:
     step = reach([product], lambda op: [user for user in op.consumers if user.kind in _WITHIN_STEP])
     expected = _BUILT_IN[name](_SAMPLES)
     # Half precision rounds the constants.
-    is_half = product.attribute("T", "type") in (14, 19)
+    is_half = DTYPES[product.attribute("T", "type")].itemsize == 2
     return any(
         np.allclose(curve(Edge(op))[1], expected, 0, 2e-2 if is_half else 1e-6) and is_complete(op)
         for op in step

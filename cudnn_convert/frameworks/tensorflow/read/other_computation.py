@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from cudnn_convert.frameworks.tensorflow.dataflow import sources
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, without_calls
-from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
-from cudnn_convert.frameworks.tensorflow.dataflow.sequences import (
-    SequenceFlow,
-    SequenceView,
-    is_output_of,
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
+    READS_NO_VALUES,
+    Edge,
+    Op,
+    origin,
+    producers,
+    reach,
 )
-from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
+from cudnn_convert.frameworks.tensorflow.dataflow.runs import Run
+from cudnn_convert.frameworks.tensorflow.dataflow.sequences import SequenceFlow, SequenceView
+from cudnn_convert.frameworks.tensorflow.dataflow.sources import (
+    fed_back,
+    is_loop_state,
+    state_sources,
+)
+from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.file.library import STRING
 from cudnn_convert.frameworks.tensorflow.read.context import sites_of
-from cudnn_convert.frameworks.tensorflow.read.endpoints import producers, reach, serving_signature
 from cudnn_convert.rnn.stack import Stack
-
-_READS_NO_VALUES = ("Shape", "Size", "Rank", "ZerosLike", "TensorArraySize")
 
 
 def other_computation(document: TensorFlowFile, stacks: Sequence[Stack]) -> list[str]:
@@ -27,10 +32,13 @@ def other_computation(document: TensorFlowFile, stacks: Sequence[Stack]) -> list
     uses = [(stack, layers) for stack in stacks for layers in sites_of(stack).uses]
     runs = [run for _, layers in uses for row in layers for run in row]
     flow = SequenceFlow(runs, document.weights)
-    outputs = _signature_outputs(document) or _loose_ends(document, runs)
-    needed = reach((value.op for value in outputs), producers)
-    if serving_signature(document):  # a SavedModel also has functions for training
-        uses = [(stack, layers) for stack, layers in uses if _any_in(layers, needed)]
+    if outputs := document.served_outputs():  # a SavedModel also has functions for training
+        needed = reach((value.op for value in outputs), producers)
+        uses = [
+            (s, layers) for s, layers in uses if any(r.ops[0] in needed for r in chain(*layers))
+        ]
+    else:
+        outputs = _loose_ends(document, runs)
     tops = {run: stack for stack, layers in uses for run in layers[-1]}
     found = [name for output in outputs for name in _after_stack(flow, tops, output)]
     for stack in stacks:
@@ -39,27 +47,11 @@ def other_computation(document: TensorFlowFile, stacks: Sequence[Stack]) -> list
     return list(dict.fromkeys(found))
 
 
-def _any_in(layers: Sequence[Sequence[Run]], ops: set[Op]) -> bool:
-    return any(run.ops[0] in ops for row in layers for run in row)
-
-
-def _signature_outputs(document: TensorFlowFile) -> list[Edge]:
-    """Of every signature of the graph that serves."""
-    if not (serving := serving_signature(document)):
-        return []
-    number, graph = serving[0], document.graph
-    signatures = sorted(metas_of(document.proto)[number].signature_def.items())
-    ports = (p for key, s in signatures if not key.startswith("__") for p in s.outputs.values())
-    parts = (part for port in ports for part in port.composite_tensor.components or [port])
-    names = sorted({part.name or part.coo_sparse.values_tensor_name for part in parts})
-    return [graph.tensor(number, name) for name in names if name]
-
-
 def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Edge]:
-    """A graph without a signature puts out whatever it computes from its inputs and leaves."""
+    """A graph without a signature gives whatever it computes from its inputs and does not use."""
 
     def users(op: Op) -> list[Op]:
-        return [user for user in op.consumers if not user.kind.startswith(_READS_NO_VALUES)]
+        return [user for user in op.consumers if not user.kind.startswith(READS_NO_VALUES)]
 
     ops = document.graph.ops
     inputs = [op for op in ops if _is_input(op) and op.attribute("dtype", "type") != STRING]
@@ -74,8 +66,8 @@ def _loose_ends(document: TensorFlowFile, runs: Sequence[Run]) -> list[Edge]:
             is_argument = op.node is None and "LoopVariable" in (op.kind, end.kind)
             return op in inside or is_argument or op.kind.endswith(("While", "Call"))
         last = end.source(0)
-        last = sources.fed_back(last) if sources.is_loop_state(last) else last
-        made = (value.op for value in sources.state_sources(last))
+        last = fed_back(last) if is_loop_state(last) else last
+        made = (value.op for value in state_sources(last))
         return any(maker in inside or maker.kind.startswith("Tensor") for maker in made)
 
     ends = (op for op in ops if op in computed and not op.consumers and not op.home[1])
@@ -96,10 +88,10 @@ def _after_stack(flow: SequenceFlow, tops: dict[Run, Stack], output: Edge) -> li
         both = stack.shape.bidirectional and directions == [(stack, False), (stack, True)]
         if any(view.masked for view in views):
             return [f"the lengths or mask of {stack.name}"]
-        if (both or len(row) == 1) and is_output_of(flow, views, row, backwards=False):
+        if (both or len(row) == 1) and flow.is_output_of(views, row, backwards=False):
             return []
         return [f"the order in which the outputs of {stack.name} are given"]
-    return [_described(view.op) for view in views if flow.run_at(view) not in tops]
+    return [view.op.label for view in views if flow.run_at(view) not in tops]
 
 
 def _around_stack(
@@ -109,7 +101,7 @@ def _around_stack(
         yield f"whatever the graph does with {stack.name}"
     for layers in uses:
         inputs = set()
-        for run in (run for row in layers for run in row):
+        for run in chain(*layers):
             if not run.starts_from_zero:
                 yield f"the initial state of {stack.name}"
             if run.has_mask or any(view.masked for view in flow.inputs_of(run)):
@@ -121,7 +113,7 @@ def _around_stack(
                 if flow.run_at(view):
                     yield f"the connection from another recurrent layer to {stack.name}"
                 elif not _is_input(view.op) or view.time_axis is None:
-                    yield _described(view.op)
+                    yield view.op.label
                 elif view.reversed != run.backwards:
                     yield f"the reversal of the input of {stack.name}"
         if len(inputs) > 1:
@@ -130,7 +122,3 @@ def _around_stack(
 
 def _is_input(op: Op) -> bool:
     return op.kind.startswith("Placeholder")
-
-
-def _described(op: Op) -> str:
-    return f"{without_calls(op.name) or op.name} ({op.kind})"

@@ -9,23 +9,23 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
-from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops, sources
-from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import StepOps
-from cudnn_convert.frameworks.tensorflow.dataflow.cells import CellUses
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import Op
-from cudnn_convert.frameworks.tensorflow.file.cell_variables import Kind, find_cells, group_cells
 from cudnn_convert.frameworks.tensorflow.file.document import (
     TensorFlowFile,
     open_document,
     training_note,
 )
 from cudnn_convert.frameworks.tensorflow.file.keras_metadata import PLAIN_CLASSES, layer_configs
-from cudnn_convert.frameworks.tensorflow.read.context import Finder, sites_of
+from cudnn_convert.frameworks.tensorflow.read.context import ReadContext, sites_of
 from cudnn_convert.frameworks.tensorflow.read.cudnn_stacks import CudnnStacks
+from cudnn_convert.frameworks.tensorflow.read.graph_stacks import GraphStacks
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import KerasStacks
 from cudnn_convert.frameworks.tensorflow.read.other_computation import other_computation
 from cudnn_convert.frameworks.tensorflow.read.other_layers import other_weights
 from cudnn_convert.rnn.stack import BufferShape, Stack
+
+_KERAS_CONFIG = "/.ATTRIBUTES/OBJECT_CONFIG_JSON"
 
 
 def read(path: Path, facts: Facts) -> Checkpoint:
@@ -33,9 +33,15 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint.document = document = open_document(path, facts, checkpoint.notes)
     checkpoint.form = _form(document)
     checkpoint.has_graph = bool(document.graph.ops)
-    finder = Finder(checkpoint, document, facts)
+    context = ReadContext(checkpoint, document, facts)
     configs = layer_configs(document)
-    _plan_lowering(document, _find_stacks(finder, KerasStacks(finder, configs)))
+    cells = GraphStacks(context)
+    cudnn = CudnnStacks(context, cells)
+    cudnn.read_ops()
+    KerasStacks(context, configs).read(leaving=cells.keys)
+    cudnn.read_stored()
+    cells.refuse_other_recurrences()
+    _plan_lowering(document, cudnn)
     rebuilt = [entry for entry in configs.values() if entry.get("class_name") in PLAIN_CLASSES]
     document.obstacles += [
         f"no op of the graph runs {stack.name}, so there is none to replace; pass --stacks-only"
@@ -48,10 +54,10 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     _find_gpu_only(checkpoint, document)
     checkpoint.gpu_only += [f"{entry['class_name']} {entry.get('name')}" for entry in rebuilt]
     checkpoint.other_computation += other_computation(document, checkpoint.stacks)
-    checkpoint.tensors, checkpoint.layers = other_weights(finder, configs)
+    checkpoint.tensors, checkpoint.layers = other_weights(context, configs)
     checkpoint.export_notes += training_note(document.training)
-    unread = [key for key in (document.bundle.others if document.bundle else ()) if key[0] != "_"]
-    if unread := [key for key in unread if "/.ATTRIBUTES/OBJECT_CONFIG_JSON" not in key]:
+    others = document.bundle.others if document.bundle else ()
+    if unread := [key for key in others if key[0] != "_" and _KERAS_CONFIG not in key]:
         message = f"holds no numbers, so an export has no place for it: {listed(unread, 3)}"
         checkpoint.export_notes.append(Note("dropped", "", message))
     return checkpoint
@@ -64,43 +70,15 @@ def _form(document: TensorFlowFile) -> str:
     return f"{kind} checkpoint with .meta" if document.proto else f"{kind} checkpoint"
 
 
-def _find_stacks(finder: Finder, keras: KerasStacks) -> CudnnStacks:
-    keys, steps = finder.document.keys, finder.steps
-    in_keras = {name.rpartition("/")[0] for name in keys if "recurrent_kernel" in name}
-    named = {n: t for n, t in finder.named.items() if n.rpartition("/")[0] not in in_keras}
-    uses = {name: _fused_cell(steps.of(keys[name])) for name in named if keys[name] in steps.uses}
-    cells = find_cells(named, uses)
-    groups = group_cells(cells)
-    finder.cell_uses = CellUses(cells, keys, steps, finder.document.weights)
-    cudnn = CudnnStacks(finder, groups)
-    cudnn.read_ops()
-    keras.read_named()
-    cudnn.read_stored(groups)
-    keras.read_unnamed()
-    return cudnn
-
-
-def _fused_cell(steps: list[StepOps]) -> Kind | None:
-    """The kind of cell whose one kernel these steps multiply by."""
-    fused = [step for step in steps if step.is_fused]
-    if any(step.equations.cell == "lstm" for step in fused):
-        return "lstm"
-    # A dense layer has a plain cell's equations too, but does not read its own output.
-    outputs = {step.output for step in fused}
-    recurs = any(outputs & sources.sources(s.operands[1]) for s in fused if len({*s.operands}) == 2)
-    return "rnn" if recurs else None
-
-
 def _plan_lowering(document: TensorFlowFile, cudnn: CudnnStacks) -> None:
     shapes, unbiased = cudnn.shapes, cudnn.without_first_bias
     for op in filter(cudnn_ops.needs_gpu, document.graph.ops):
         role = cudnn_ops.role_of(op)
+        shape = shapes.get(op)
         if role == "gradient":
-            shape: BufferShape | None = BufferShape(
-                "lstm", 1, 1
-            )  # its replacement computes nothing
-        else:
-            shape = shapes.get(op) if role == "run" else _buffer_shape(op, shapes)
+            shape = BufferShape("lstm", 1, 1)  # its replacement computes nothing
+        elif role != "run":
+            shape = _buffer_shape(op, shapes)
         try:
             if shape is None:
                 raise Refused(f"the graph does not state the sizes of {op.name}")

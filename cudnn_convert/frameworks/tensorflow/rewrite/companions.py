@@ -67,9 +67,8 @@ def _companions(
     entries = sorted(path.name for path in root.iterdir()) if source.path.is_dir() else []
     steps = set()
     if files.form == "SavedModel":
-        found = files_in(
-            root, [name for name in entries if name not in MODEL_FILES] or MODEL_FOLDERS
-        )
+        others = [name for name in entries if name not in MODEL_FILES]
+        found = files_in(root, others or MODEL_FOLDERS)
         bundle = source.parsed(TensorFlowFile).bundle
         own = set(bundle.files.values()) if bundle else set()
         found = [path for path in found if root / path not in own]

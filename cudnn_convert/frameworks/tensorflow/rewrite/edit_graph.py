@@ -16,7 +16,7 @@ from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_ops import (
     role_of,
 )
 from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import producer_name
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import producer_name, reach
 from cudnn_convert.frameworks.tensorflow.file.document import NodeKey, TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import CondContext, VariableDef, WhileContext
 from cudnn_convert.frameworks.tensorflow.rewrite.function_builder import add_shape
@@ -66,25 +66,19 @@ def lower_graphs(document: TensorFlowFile) -> Edit:
         )
         edit.notes.append(Note("dropped", "", message))
     if unpinned:
-        edit.notes.append(
-            Note("changed", "", f"{counted(unpinned, 'node')} no longer pinned to a GPU")
-        )
+        message = f"{counted(unpinned, 'node')} no longer pinned to a GPU"
+        edit.notes.append(Note("changed", "", message))
     return edit
 
 
 def training_nodes(graph: Any) -> set[str]:
     """The top-level nodes that cannot run without an op that only GPU training has."""
-    pending = [node.name for node in graph.node if is_gpu_training(node.op)]
+    on_gpu = [node.name for node in graph.node if is_gpu_training(node.op)]
     users: dict[str, list[str]] = {}
-    for node in graph.node if pending else ():
+    for node in graph.node if on_gpu else ():
         for reference in node.input:
             users.setdefault(producer_name(reference), []).append(node.name)
-    found: set[str] = set()
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += users.get(name, ())
-    return found
+    return reach(on_gpu, lambda name: users.get(name, ()))
 
 
 def _nodes(number: int, graph: Any) -> Iterator[tuple[NodeKey, Any]]:
@@ -174,11 +168,9 @@ def _tidy(meta: Any, dropped: set[str]) -> list[Note]:
             continue
         if not entries:
             del meta.collection_def[key]
-    if {producer_name(meta.saver_def.restore_op_name)} & dropped:
+    if producer_name(meta.saver_def.restore_op_name) in dropped:
         raise Refused("the graph's restore op depends on a cuDNN gradient, which cannot be kept")
-    gone = [
-        key for key, signature in sorted(meta.signature_def.items()) if _uses(signature, dropped)
-    ]
+    gone = [key for key in sorted(meta.signature_def) if _uses(meta.signature_def[key], dropped)]
     for key in gone:
         del meta.signature_def[key]
     return [Note("dropped", key, "this signature needs cuDNN's gradient") for key in gone]

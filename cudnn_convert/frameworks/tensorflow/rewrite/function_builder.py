@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, FunctionDef, op_definition, tf
-
-INT32: int = tf.int32.as_datatype_enum
-FLOAT32: int = tf.float32.as_datatype_enum
-BOOL: int = tf.bool.as_datatype_enum
+from cudnn_convert.frameworks.tensorflow.file.library import (
+    DTYPES,
+    INT32,
+    FunctionDef,
+    op_definition,
+    tf,
+)
 
 Dimensions = Sequence[int]
 """-1 is a size that is not known before the graph runs."""

@@ -8,12 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec, Role
-from cudnn_convert.frameworks.tensorflow.file.library import DTYPES, STRING, tf
-from cudnn_convert.frameworks.tensorflow.rewrite.function_builder import (
+from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import MIOPEN, CudnnSpec, Role
+from cudnn_convert.frameworks.tensorflow.file.library import (
     BOOL,
+    DTYPES,
     FLOAT32,
+    INT8,
     INT32,
+    STRING,
+    tf,
+)
+from cudnn_convert.frameworks.tensorflow.rewrite.function_builder import (
     CountedLoop,
     Dimensions,
     FunctionBuilder,
@@ -23,18 +28,15 @@ from cudnn_convert.rnn.layout import Layout
 from cudnn_convert.rnn.packed import packed_size
 from cudnn_convert.rnn.stack import GATES, BufferShape
 
-MIOPEN = Layout(lstm_gates="ifog", gru_gates="zrn")
-"""The gate order in which an AMD build of TensorFlow takes the same buffer."""
-
-_INT8: int = tf.int8.as_datatype_enum
-_GRADIENT_FAULT = b"cudnn-convert removed the cuDNN gradient: this model can no longer be trained"
+_GRADIENT_ERROR = b"cudnn-convert removed the cuDNN gradient: this model can no longer be trained"
 
 
 def output_shapes(spec: CudnnSpec) -> Sequence[Dimensions | None]:
     """Which TensorFlow inferred for the op, and does not for a function."""
     shape = spec.shape
     if spec.role == "run":
-        state = [shape.num_layers * shape.directions, -1][:: 1 if spec.time_major else -1]
+        cells = shape.num_layers * shape.directions
+        state = [cells, -1] if spec.time_major else [-1, cells]
         h, c = [*state, shape.state_size], [*state, shape.hidden_size]
         scratch = [None] * min(spec.version, 2)
         return [[-1, -1, shape.output_size], h, c if shape.cell == "lstm" else [], *scratch]
@@ -142,7 +144,7 @@ def _gradient(f: FunctionBuilder, spec: CudnnSpec) -> None:
     inputs["params"] = f.argument("params", spec.dtype)
     message = f.node("Const")
     message.attr["dtype"].type = STRING
-    message.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(_GRADIENT_FAULT))
+    message.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(_GRADIENT_ERROR))
     check = f.node("Assert", [f.constant(False, BOOL), Wire(f"{message.name}:output:0", STRING)])
     check.attr["T"].list.type.append(STRING)
     f.proto.signature.is_stateful = True
@@ -179,25 +181,24 @@ def _run(f: FunctionBuilder, spec: CudnnSpec) -> list[CountedLoop]:
             values = {name: first[name][cell] for name in given} | extras | {"x": x}
             values |= _cell_values(f, spec, parts[cell], layer, dtype)
             found = _collect(f, outer, runs, values, bool(cell % shape.directions))
-            halves.append(
-                f.reshape(found["y"], steps, batch, widths["h"])
-            )  # restores a static length
+            # The reshape restores a static length.
+            halves.append(f.reshape(found["y"], steps, batch, widths["h"]))
             for name, states in last.items():
                 states.append(found[name])
         x = f.join(halves, 2)
     if spec.version == 3:  # past its length a row puts out zeros
         live = _live(f, f.op("Range", 0, steps, 1), extras["lengths"])
         x = f.op("SelectV2", live, x, f.constant(0, dtype))
-    f.result(
-        "output", f.cast(x if spec.time_major else f.op("Transpose", x, [1, 0, 2]), spec.dtype)
-    )
+    if not spec.time_major:
+        x = f.op("Transpose", x, [1, 0, 2])
+    f.result("output", f.cast(x, spec.dtype))
     for name in ("h", "c"):
         order = (cells, batch) if spec.time_major else (batch, cells)
         state = f.reshape(f.join(last[name], 0), *order, widths[name]) if name in last else None
         f.result(f"output_{name}", f.cast(state or f.constant(0, dtype), spec.dtype))
     f.result("reserve_space", f.constant([0], spec.dtype))
     if spec.version > 1:
-        f.result("host_reserved", f.constant([0], _INT8))
+        f.result("host_reserved", f.constant([0], INT8))
     return [loop for pair in loops for loop in pair]
 
 

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
+from cudnn_convert.checkpoint.export import Written
 from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.arrays import identical
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.frameworks.keras.read.cells import shared_bias_slots, slots_in_layout
+from cudnn_convert.errors import Refused
+from cudnn_convert.frameworks.keras.read.cells import (
+    bias_step_note,
+    shared_bias_slots,
+    slots_in_layout,
+)
 from cudnn_convert.frameworks.tensorflow.file import cell_variables, objects
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.file.training_state import SlotName, slot_of
@@ -19,9 +27,11 @@ from cudnn_convert.rnn.stack import BufferShape, Layers, Stack
 class Slots:
     """A checkpoint's training state, by the variable that it belongs to."""
 
-    def __init__(self, document: TensorFlowFile) -> None:
+    def __init__(self, document: TensorFlowFile, options: Options) -> None:
         assert document.bundle
-        self._tensors = document.bundle.tensors
+        self._tensors, self._options = document.bundle.tensors, options
+        self.moved: set[str] = set()
+        """The keys of the slots that `of_named_stack` gave new names."""
         self._of: dict[str, dict[SlotName, str]] = {key: {} for key in document.keys.values()}
         self._unowned = []
         by_key = {key.removesuffix(objects.VALUE): key for key in self._of}
@@ -44,32 +54,34 @@ class Slots:
         doubtful = {key for key in self._unowned if self._tensors[key].shape in shapes}
         return doubtful | {slot for key in keys for slot in self._of[key].values()}
 
-    def of_keras_layer(self, stack: Stack, options: Options) -> dict[str, Tensor]:
+    def of_keras_layer(self, stack: Stack) -> dict[str, Tensor]:
         """They keep their keys, as the variables do."""
-        assert options.layout
+        layout = self._options.layout
+        assert layout
         moved: dict[str, Tensor] = {}
         for keys in sites_of(stack).keras:
             for name, slots in self._complete(keys).items():
                 tensors = [self._tensors[slot] for slot in slots]
                 new = slots_in_layout(
-                    stack.cell, tensors, options.layout, averages_weights=_averages_weights(name)
+                    stack.cell, tensors, layout, averages_weights=_averages_weights(name)
                 )
                 moved |= dict(zip(slots, new, strict=True))
         return moved
 
     def of_named_stack(
-        self, stack: Stack, variables: list[str], options: Options
-    ) -> tuple[dict[str, Tensor], set[str]]:
-        """The slots of its new `variables`, and the keys of the old ones that they stand for."""
-        keys = sites_of(stack).keys
+        self, stack: Stack, variables: list[str], written: Written
+    ) -> dict[str, Tensor]:
+        """The slots of its new `variables`."""
+        keys, options = sites_of(stack).keys, self._options
         if stack.layout == "cudnn":  # an optimizer trains the buffer, and not its canonical copy
             keys = tuple(key for key in keys if key.endswith(cell_variables.OPAQUE)) or keys
+        complete = self._complete(keys)
+        if not complete or not _lies_as_named(stack, {key: self._tensors[key] for key in keys}):
+            return {}
         moved: dict[str, Tensor] = {}
-        used: set[str] = set()
-        for name, slots in self._complete(keys).items():
-            layers = _as_layers(
-                stack, {k: self._tensors[s] for k, s in zip(keys, slots, strict=True)}
-            )
+        for name, slots in complete.items():
+            by_variable = {key: self._tensors[slot] for key, slot in zip(keys, slots, strict=True)}
+            layers = _as_layers(stack, by_variable)
             # The average of a bias would need the forget bias that went into or out of it.
             is_unshifted = stack.layout == "cudnn" and not options.target_forget_bias
             if layers is None or (_averages_weights(name) and not is_unshifted):
@@ -84,8 +96,10 @@ class Slots:
                     zip(variables, cell_variables.store_stack(slot, "").values(), strict=True)
                 )
             moved |= {f"{name[0]}{key}{name[1]}": tensor for key, tensor in new.items()}
-            used.update(slots)
-        return moved, used
+            self.moved.update(slots)
+        if moved and options.layout and stack.layout != options.layout:
+            written.notes.append(bias_step_note(stack.name, options.layout))
+        return moved
 
     def _complete(self, keys: tuple[str, ...]) -> dict[SlotName, list[str]]:
         """The slots that all these variables have, each in its variable's shape."""
@@ -103,6 +117,17 @@ class Slots:
 def _averages_weights(name: SlotName) -> bool:
     """A moving average holds weights. Every other slot holds gradients or steps."""
     return "average" in "".join(name).lower() and "gradient" not in "".join(name)
+
+
+def _lies_as_named(stack: Stack, variables: dict[str, Tensor]) -> bool:
+    """A graph may give its variables other roles than their names say. Then slots cannot follow."""
+    try:
+        layers = _as_layers(stack, variables) or ()
+    except Refused:
+        return False
+    pairs = zip(chain(*layers), chain(*stack.layers), strict=False)
+    # Beside a canonical copy that differs, a buffer is still in cuDNN's order.
+    return stack.layout == "cudnn" or all(identical(a.r.load(), b.r.load()) for a, b in pairs)
 
 
 def _as_layers(stack: Stack, slots: dict[str, Tensor]) -> Layers | None:

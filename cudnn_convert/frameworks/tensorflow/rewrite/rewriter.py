@@ -5,13 +5,13 @@ from __future__ import annotations
 import filecmp
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from google.protobuf import text_format
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.export import Export, Placed, Written
+from cudnn_convert.checkpoint.export import Placed, Written
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.arrays import identical, is_float
@@ -22,7 +22,7 @@ from cudnn_convert.frameworks.tensorflow import SAVED_MODEL_NAMES, STATE_NAME, p
 from cudnn_convert.frameworks.tensorflow.file import objects
 from cudnn_convert.frameworks.tensorflow.file.bundle import save, stale_parts
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
-from cudnn_convert.frameworks.tensorflow.file.files import beside
+from cudnn_convert.frameworks.tensorflow.file.files import beside, is_latest
 from cudnn_convert.frameworks.tensorflow.file.keras_metadata import METADATA_NAME, read_metadata
 from cudnn_convert.frameworks.tensorflow.file.library import CheckpointState
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import EQUATIONS_KEY
@@ -32,8 +32,8 @@ from cudnn_convert.frameworks.tensorflow.rewrite.edit_graph import (
     compare_graphs,
     lower_graphs,
 )
-from cudnn_convert.frameworks.tensorflow.rewrite.keras_layers import PlainLayers, plain_layers
-from cudnn_convert.frameworks.tensorflow.write import checkpoint_contents, checkpoint_prefix
+from cudnn_convert.frameworks.tensorflow.rewrite.keras_layers import plain_layers
+from cudnn_convert.frameworks.tensorflow.write import checkpoint_prefix
 
 _VARIABLES = "variables/variables"
 _ALWAYS_NEEDED = ("step", "skip_input_bias")
@@ -100,16 +100,16 @@ def _rewrite_graph(source: Checkpoint, destination: Path, options: Options) -> W
     if document.files.form == "frozen graph":
         suffix = destination.suffix.lower()
         text = suffix == ".pbtxt" or (text and suffix != ".pb")
-        _write_graph(edit, destination, text)
+        _write_proto(edit.proto, destination, text)
     elif document.files.form == "SavedModel":
         _write_saved_model(document, edit, destination, options, written)
     else:
         if destination.suffix.lower() in (".pb", ".pbtxt"):
             raise UsageError(f"a checkpoint stays a checkpoint: name it {destination.stem}.ckpt")
         assert document.bundle
-        prefix = _prefix(document, destination)
+        prefix = _prefix(document, destination, options)
         document.bundle.copy_to(prefix)
-        _write_graph(edit, beside(prefix, ".meta"), text=False)
+        _write_proto(edit.proto, beside(prefix, ".meta"))
         written.obsolete = _stale(prefix, destination, options)
     return written
 
@@ -119,16 +119,15 @@ def _job(source: Checkpoint, document: TensorFlowFile, options: Options) -> _Job
         return "variables"
     floats = {t.dtype for t in document.weights.tensors.values() if is_float(t.dtype)}
     in_cudnn = all(stack.layout == "cudnn" for stack in source.stacks)
-    wishes = {
+    flags = {
         "--layout cudnn": options.layout == "cudnn" and not in_cudnn,
         "--dtype": options.dtype is not None and bool(floats - {options.dtype}),
         "--target-forget-bias": options.target_forget_bias is not None,
     }
-    flag = next((flag for flag, wished in wishes.items() if wished), None)
+    flag = next((flag for flag, is_given in flags.items() if is_given), None)
     is_checkpoint = document.files.form == "checkpoint"
-    if (flag and is_checkpoint) or (
-        options.destination.suffix.lower() == ".ckpt" and not is_checkpoint
-    ):
+    names_checkpoint = options.destination.suffix.lower() == ".ckpt"
+    if (flag and is_checkpoint) or (names_checkpoint and not is_checkpoint):
         return "weights"
     if flag:
         raise Refused(
@@ -142,47 +141,38 @@ def _rewrite_checkpoint(
     source: Checkpoint, destination: Path, options: Options, job: _Job
 ) -> Written:
     document = source.parsed(TensorFlowFile)
-    prefix = _prefix(document, destination)
+    prefix = _prefix(document, destination, options)
     checkpoint_prefix(destination)
-    if job == "weights":
-        if source.refusals:
-            raise Refused("; ".join(source.refusals))
-        others = {name: tensor.astype(options.dtype) for name, tensor in source.tensors.items()}
-        tensors, written = checkpoint_contents(Export(source, source.stacks, others, []), options)
-        message = (
-            "the graph would not fit these variables and is left out; build the layers as shown"
-        )
-        written.notes += [Note("left_out", "", message), *source.export_notes]
-    else:
-        tensors, written = variables.rewritten_variables(source, document, options)
-    if (
-        job == "weights"
-        or options.dtype
-        or any(variables.is_affected(s, options) for s in source.stacks)
-    ):
+    convert = (
+        variables.variables_without_graph if job == "weights" else variables.rewritten_variables
+    )
+    tensors, written = convert(source, document, options)
+    changes_stacks = any(variables.is_affected(stack, options) for stack in source.stacks)
+    if job == "weights" or options.dtype or changes_stacks:
         save(prefix, tensors)
     else:
         assert document.bundle
         document.bundle.copy_to(prefix)
-        written.notes = [
-            Note("carried", "", f"already in the {options.layout} layout, and unchanged")
-        ]
+        message = f"already in the {options.layout} layout, and unchanged"
+        written.notes = [Note("carried", "", message)]
     written.obsolete = _stale(prefix, destination, options)
     return written
 
 
-def _prefix(document: TensorFlowFile, destination: Path) -> Path:
-    """A training folder stays a folder, with a file that names its one checkpoint."""
-    named = prefix_of(destination)
-    if not document.files.in_folder or named.suffix.lower() == ".ckpt":
-        return named
-    assert document.files.prefix
-    folder = _folder(destination)
-    folder.mkdir(exist_ok=True)
-    name = document.files.prefix.name
-    state = CheckpointState(model_checkpoint_path=name, all_model_checkpoint_paths=[name])
-    (folder / STATE_NAME).write_bytes(text_format.MessageToBytes(state))
-    return folder / name
+def _prefix(document: TensorFlowFile, destination: Path, options: Options) -> Path:
+    """Also writes the file `checkpoint`: for a training folder, which stays a folder, and for the
+    latest of the checkpoints that --out-dir converts one by one."""
+    files, prefix = document.files, prefix_of(destination)
+    if files.prefix and files.in_folder and prefix.suffix.lower() != ".ckpt":
+        _folder(destination).mkdir(exist_ok=True)
+        prefix = _folder(destination) / files.prefix.name
+    elif not (options.makes_folder and files.prefix and is_latest(files.prefix)):
+        return prefix
+    state = CheckpointState(
+        model_checkpoint_path=prefix.name, all_model_checkpoint_paths=[prefix.name]
+    )
+    _write_proto(state, prefix.parent / STATE_NAME, text=True)
+    return prefix
 
 
 def _stale(prefix: Path, destination: Path, options: Options) -> list[str]:
@@ -191,11 +181,10 @@ def _stale(prefix: Path, destination: Path, options: Options) -> list[str]:
     return [str(relative.parent / name) for name in names]
 
 
-def _write_graph(edit: Edit, path: Path, text: bool) -> None:
-    if text:
-        path.write_bytes(text_format.MessageToBytes(edit.proto))
-    else:
-        path.write_bytes(edit.proto.SerializeToString(deterministic=True))
+def _write_proto(proto: Any, path: Path, text: bool = False) -> None:
+    path.write_bytes(
+        text_format.MessageToBytes(proto) if text else proto.SerializeToString(deterministic=True)
+    )
 
 
 def _write_saved_model(
@@ -211,25 +200,26 @@ def _write_saved_model(
             f"a SavedModel stays a SavedModel: name a folder, such as {destination.stem}"
         )
     folder.mkdir(exist_ok=True)
-    plain = plain_layers(document) if options.layout == "gemm" else None
-    if plain:
+    if document.bundle:
+        (folder / "variables").mkdir(exist_ok=True)
+    if plain := plain_layers(document) if options.layout == "gemm" else None:
         edit.proto.meta_graphs[0].object_graph_def.CopyFrom(plain.saved_objects)
-        _write_plain_layers(plain, folder)
+        save(folder / _VARIABLES, plain.variables)
+        if plain.metadata:
+            _write_proto(plain.metadata, folder / METADATA_NAME)
         message = (
             "for Keras's load_model, its CuDNN layers are plain ones with copies of the weights"
         )
         written.notes.append(Note("changed", "", message))
-    _write_graph(edit, folder / name, name.endswith("txt"))
-    # A fingerprint would describe the old graph.
-    kept = [companions.FINGERPRINT] if edit.proto is document.proto else []
-    for relative in companions.files_in(graph.parent, [] if plain else [METADATA_NAME, *kept]):
-        shutil.copyfile(graph.parent / relative, folder / relative)
-    stale = []
-    if not plain and document.bundle:
-        (folder / "variables").mkdir(exist_ok=True)
-        document.bundle.copy_to(folder / _VARIABLES)
-    if document.bundle:
-        stale = _stale(folder / _VARIABLES, destination, options)
+    else:
+        # A fingerprint would describe the old graph.
+        kept = [companions.FINGERPRINT] if edit.proto is document.proto else []
+        for relative in companions.files_in(graph.parent, [METADATA_NAME, *kept]):
+            shutil.copyfile(graph.parent / relative, folder / relative)
+        if document.bundle:
+            document.bundle.copy_to(folder / _VARIABLES)
+    _write_proto(edit.proto, folder / name, text=name.endswith("txt"))
+    stale = _stale(folder / _VARIABLES, destination, options) if document.bundle else []
     copied = {path.parts[0] for path in companions.files_in(graph.parent, companions.MODEL_FOLDERS)}
     own = (*companions.MODEL_FOLDERS, *companions.MODEL_FILES)
     place = folder.relative_to(destination.parent)
@@ -240,13 +230,6 @@ def _write_saved_model(
         and not (folder / entry).exists()
         and (options.destination.parent / place / entry).exists()
     ] + stale
-
-
-def _write_plain_layers(plain: PlainLayers, folder: Path) -> None:
-    (folder / "variables").mkdir(exist_ok=True)
-    save(folder / _VARIABLES, plain.variables)
-    if plain.metadata:
-        (folder / METADATA_NAME).write_bytes(plain.metadata.SerializeToString(deterministic=True))
 
 
 def check_structure(source: Checkpoint, output: Checkpoint, options: Options) -> None:
@@ -260,12 +243,8 @@ def check_structure(source: Checkpoint, output: Checkpoint, options: Options) ->
     kept = source.tensors if job == "weights" else variables.kept_variables(source, before, options)
     kept = {key: tensor.astype(options.dtype) for key, tensor in kept.items()}
     if job == "variables" and before.bundle:
-        strings = before.bundle.strings().items()
-        kept |= {
-            key: text
-            for key, text in strings
-            if key not in (objects.OBJECT_GRAPH_KEY, EQUATIONS_KEY)
-        }
+        rewritten = (objects.OBJECT_GRAPH_KEY, EQUATIONS_KEY)
+        kept |= {key: text for key, text in before.bundle.strings().items() if key not in rewritten}
     _compare_variables(kept, after)
 
 

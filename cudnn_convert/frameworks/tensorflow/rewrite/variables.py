@@ -1,4 +1,4 @@
-"""Rewrites a checkpoint that has no graph: only the variables of the affected stacks change."""
+"""Rewrites a checkpoint's variables and their optimizer slots, and leaves any graph out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.export import Placed, Written
+from cudnn_convert.checkpoint.export import Export, Placed, Written
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor
@@ -19,7 +19,7 @@ from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, tr
 from cudnn_convert.frameworks.tensorflow.read.context import sites_of
 from cudnn_convert.frameworks.tensorflow.read.keras_stacks import EQUATIONS_KEY, listed_kernels
 from cudnn_convert.frameworks.tensorflow.rewrite.optimizer_slots import Slots
-from cudnn_convert.frameworks.tensorflow.write import add_tensors, place_stacks
+from cudnn_convert.frameworks.tensorflow.write import add_tensors, checkpoint_contents, place_stacks
 from cudnn_convert.rnn.stack import Stack
 
 
@@ -33,7 +33,10 @@ def kept_variables(
 ) -> dict[str, Tensor]:
     """All but the affected stacks' variables and their slots, whose layout is the old one."""
     assert document.bundle
-    slots, affected = Slots(document), (s for s in source.stacks if is_affected(s, options))
+    slots, affected = (
+        Slots(document, options),
+        (s for s in source.stacks if is_affected(s, options)),
+    )
     keys = {key for stack in affected for key in (*sites_of(stack).keys, *slots.outdated_by(stack))}
     return {k: t.astype(options.dtype) for k, t in document.bundle.tensors.items() if k not in keys}
 
@@ -45,7 +48,7 @@ def rewritten_variables(
     assert options.layout
     tensors = kept_variables(source, document, options)
     written = Written([], {name: t.astype(options.dtype) for name, t in source.tensors.items()})
-    slots, remapped = Slots(document), set[str]()
+    slots = Slots(document, options)
     strings = {k: t for k, t in document.bundle.everything().items() if k in document.bundle.others}
     from_cudnn = listed_kernels(document)
     graph = copy.deepcopy(document.objects.proto) if document.objects else None
@@ -53,7 +56,7 @@ def rewritten_variables(
         if not is_affected(stack, options):
             written.stacks.append(Placed(stack.name, parts=(stack.name,)))
         elif sites_of(stack).keras:
-            moved = slots.of_keras_layer(stack, options)
+            moved = slots.of_keras_layer(stack)
             tensors |= _keras_variables(stack, options, written)
             tensors |= {key: tensor.astype(options.dtype) for key, tensor in moved.items()}
             if moved and stack.cell == "lstm":
@@ -67,14 +70,8 @@ def rewritten_variables(
                 "would not fit the new variables; --stacks-only writes a name-based checkpoint"
             )
         else:
-            variables = place_stacks([stack], options, written)
-            moved, used = slots.of_named_stack(stack, list(variables), options)
-            add_tensors(tensors, variables | moved)
-            remapped |= used
-            if moved and stack.layout != options.layout:
-                written.notes.append(bias_step_note(stack.name, options.layout))
-    lost = [key for key in document.training if key not in tensors and key not in remapped]
-    written.notes += training_note(lost)
+            add_tensors(tensors, place_stacks([stack], options, written, slots.of_named_stack))
+    written.notes += _lost_slots(document, slots, tensors)
     if from_cudnn:  # the variables of a plain layer do not show its activations
         names = [key.encode() for key in dict.fromkeys(from_cudnn)]
         strings[EQUATIONS_KEY] = Tensor.of(np.array(names, object))
@@ -82,6 +79,37 @@ def rewritten_variables(
         _forget_missing(graph, tensors.keys() | strings.keys())
         strings[objects.OBJECT_GRAPH_KEY] = Tensor.of(np.array(graph.SerializeToString(), object))
     return tensors | strings, written
+
+
+def variables_without_graph(
+    source: Checkpoint, document: TensorFlowFile, options: Options
+) -> tuple[dict[str, Tensor], Written]:
+    """Every stack gets the variables of a standard layer, since no graph will say what it is."""
+    if source.refusals:
+        raise Refused("; ".join(source.refusals))
+    others = {name: tensor.astype(options.dtype) for name, tensor in source.tensors.items()}
+    message = "the graph would not fit these variables and is left out; build the layers as shown"
+    notes = [Note("left_out", "", message), *source.export_notes]
+    # Elsewhere the variables get new names, under which no optimizer would look for slots.
+    has_slots = document.files.form == "checkpoint" and not document.objects
+    slots = Slots(document, options) if has_slots else None
+    if slots:
+        outdated = {key for stack in source.stacks for key in slots.outdated_by(stack)}
+        kept = (key for key in document.training if key not in outdated)
+        others = {key: document.weights.tensors[key].astype(options.dtype) for key in kept} | others
+    export = Export(source, source.stacks, others, [])
+    tensors, written = checkpoint_contents(export, options, slots.of_named_stack if slots else None)
+    if slots:
+        notes = [note for note in notes if note not in training_note(document.training)]
+        notes += _lost_slots(document, slots, tensors)
+    written.notes += notes
+    return tensors, written
+
+
+def _lost_slots(document: TensorFlowFile, slots: Slots, tensors: dict[str, Tensor]) -> list[Note]:
+    return training_note(
+        [k for k in document.training if k not in tensors and k not in slots.moved]
+    )
 
 
 def _keras_variables(stack: Stack, options: Options, written: Written) -> dict[str, Tensor]:

@@ -9,14 +9,15 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.core.arrays import Array, DType
-from cudnn_convert.errors import Refused
+from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
+from cudnn_convert.core.arrays import Array
+from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
     VARIABLES,
     Edge,
@@ -24,6 +25,7 @@ from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
     functions_named_by,
     origin,
     producer_name,
+    reach,
 )
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import (
@@ -34,10 +36,10 @@ from cudnn_convert.frameworks.tensorflow.file.library import (
     tf,
 )
 from cudnn_convert.frameworks.tensorflow.read.context import sites_of
-from cudnn_convert.frameworks.tensorflow.read.endpoints import bare_endpoints, serving_signature
+from cudnn_convert.frameworks.tensorflow.read.endpoints import bare_endpoints
 from cudnn_convert.rnn.stack import Stack
 
-Port = tuple[DType, tuple[int | None, ...] | None]
+NEEDS_CPU_FORM = True
 
 _HARMLESS_STATE = re.compile(
     r"Variable(V2)?|VarHandleOp|(Read|Assign|AssignAdd|AssignSub)VariableOp|VarIsInitializedOp"
@@ -51,69 +53,73 @@ _REACHES_OUT = re.compile(
 )
 
 
-def ports(checkpoint: Checkpoint) -> tuple[dict[str, Port], list[str]]:
-    """The inputs and the names of the outputs: the serving signature's, or a bare graph's."""
-    document = checkpoint.parsed(TensorFlowFile)
-    if signature := _signature(document):
-        inputs = sorted(signature.inputs.items())
-        found = {name: _port(name, info.dtype, info.tensor_shape) for name, info in inputs}
-        return found, sorted(signature.outputs)
-    placeholders, outputs = bare_endpoints(document, checkpoint.stacks)
-    found = {
-        f"{op.name}:0": _port(
-            op.name, op.attribute("dtype", "type"), op.attribute("shape", "shape")
-        )
-        for op in placeholders
-    }
-    return found, [f"{op.name}:0" for op in outputs]
+class TensorFlowModel:
+    """Its inputs and outputs are the serving signature's, or else the graph's likeliest."""
+
+    library = "TensorFlow"
+
+    def __init__(self, checkpoint: Checkpoint, exported: bool = False) -> None:
+        if not checkpoint.has_graph:
+            raise NotRunnable(
+                "not run: the checkpoint holds variables, and no graph that uses them"
+            )
+        self._stacks, self._document = checkpoint.stacks, checkpoint.parsed(TensorFlowFile)
+        self._number, signatures = self._document.signatures()
+        self._fed: dict[str, str] = {}
+        """The tensor behind each of the signature's inputs; `_outputs` likewise."""
+        if signature := next(iter(signatures.values()), None):
+            inputs = sorted(signature.inputs.items())
+            self.inputs = [_port(name, info.dtype, info.tensor_shape) for name, info in inputs]
+            self._fed = {name: info.name for name, info in inputs}
+            self._outputs = {
+                name: signature.outputs[name].name for name in sorted(signature.outputs)
+            }
+        else:
+            placeholders, outputs = bare_endpoints(self._document, self._stacks)
+            self.inputs = [
+                _port(f"{op.name}:0", op.attribute("dtype", "type"), op.attribute("shape", "shape"))
+                for op in placeholders
+            ]
+            self._outputs = {f"{op.name}:0": f"{op.name}:0" for op in outputs}
+
+    def run(self, feeds: Mapping[str, Array], wanted: Sequence[str] = ()) -> dict[str, Array]:
+        """Also takes any tensor's name."""
+        are_tensors = all(name in self._outputs or ":" in name for name in wanted)
+        labels = wanted if wanted and are_tensors else list(self._outputs)
+        fetches = [self._outputs.get(name, name) for name in labels]
+        document = self._document
+        source = metas_of(document.proto)[self._number].graph_def
+        nodes = _needed(source, fetches)
+        names, values = {node.name for node in nodes}, {}
+        for op in document.graph.ops:
+            if op.kind in VARIABLES and op.home == (self._number, "") and op.name in names:
+                if (tensor := document.weights.fold(Edge(op))) is None:
+                    raise NotRunnable(f"the checkpoint does not hold the variable {op.name}")
+                values[op.name] = tensor.load()
+        fed = {self._fed.get(name, name): x for name, x in feeds.items()}
+        fed = {name: x for name, x in fed.items() if producer_name(name) in names}
+        return dict(zip(labels, _run(source, nodes, fed, fetches, values), strict=True))
+
+    def parts(self) -> Iterator[Part]:
+        """Each stack that one of our functions computes."""
+        for stack in self._stacks:
+            ops = sites_of(stack).ops
+            # In mixed precision the op rounds more than the weights' type allows for.
+            is_ours = all(op.lowered and DTYPES[op.lowered.dtype] == stack.dtype for op in ops)
+            if ops and is_ours and all(self._document.weights.fold(op.source(3)) for op in ops):
+                run = functools.partial(_run_stack, self._document, stack)
+                yield Part(stack.name, stack.shape.input_size, run)
 
 
-def run_model(
-    checkpoint: Checkpoint, feeds: Mapping[str, Array], fetches: Sequence[str]
-) -> list[Array]:
-    """By the names that `ports` gives, or by any tensor's name."""
-    document = checkpoint.parsed(TensorFlowFile)
-    if not document.proto:
-        raise Refused(f"{checkpoint.path} has no graph to run")
-    number = (serving_signature(document) or (0,))[0]
-    if signature := _signature(document):
-        inputs, outputs = (
-            {k: v.name for k, v in side.items()} for side in (signature.inputs, signature.outputs)
-        )
-        feeds = {inputs.get(name, name): value for name, value in feeds.items()}
-        fetches = [outputs.get(name, name) for name in fetches]
-    source = metas_of(document.proto)[number].graph_def
-    nodes = _needed(source, fetches)
-    names, values = {node.name for node in nodes}, {}
-    for op in document.graph.ops:
-        if op.kind in VARIABLES and op.home == (number, "") and op.name in names:
-            if (tensor := document.weights.fold(Edge(op))) is None:
-                raise Refused(f"the variable {op.name} is not stored whole in the checkpoint")
-            values[op.name] = tensor.load()
-    fed = {name: value for name, value in feeds.items() if producer_name(name) in names}
-    return _run(source, nodes, fed, fetches, values)
-
-
-def stack_runners(checkpoint: Checkpoint) -> dict[str, Callable[[Array], Array]]:
-    """For each stack that one of our functions computes: time-major input to whole output."""
-    document = checkpoint.parsed(TensorFlowFile)
-    return {
-        stack.name: functools.partial(_run_stack, document, stack)
-        for stack in checkpoint.stacks
-        if (ops := sites_of(stack).ops)
-        and all(op.lowered and document.weights.fold(op.source(3)) for op in ops)
-        # In mixed precision the op rounds more than the weights' type allows for.
-        and all(op.lowered and DTYPES[op.lowered.dtype] == stack.dtype for op in ops)
-    }
+load = TensorFlowModel
 
 
 def _run_stack(document: TensorFlowFile, stack: Stack, x: Array) -> Array:
     ops = sites_of(stack).ops
-    paired = stack.shape.bidirectional and not (
-        ops[0].lowered and ops[0].lowered.shape.bidirectional
-    )
+    # Keras's Bidirectional has an op for each direction.
+    is_paired = stack.shape.bidirectional and not cudnn_ops.stated_shape(ops[0])["bidirectional"]
     halves = []
-    for direction, op in enumerate(ops[: 1 + paired]):
+    for direction, op in enumerate(ops[:2] if is_paired else ops[:1]):
         order = -1 if stack.runs_backwards(direction) else 1
         halves.append(_run_op(document, op, x[::order])[::order])
     return np.concatenate(halves, axis=2)
@@ -127,7 +133,7 @@ def _run_op(document: TensorFlowFile, op: Op, x: Array) -> Array:
     steps, batch, _ = x.shape
     cells = shape.num_layers * shape.directions
     h, c = (np.zeros((cells, batch, n), dtype) for n in (shape.state_size, shape.hidden_size))
-    axis = int(not spec.time_major)
+    axis = 0 if spec.time_major else 1
     graph, feeds = GraphDef(), {}
     names: dict[Op, str] = {}
 
@@ -146,11 +152,10 @@ def _run_op(document: TensorFlowFile, op: Op, x: Array) -> Array:
     def lifted(value: Edge) -> str:
         source, port = origin(value)
         if source not in names:
-            key = document.weights.keys.get(source)
-            inputs = [] if key else [lifted(value) for value in source.inputs]
-            names[source] = (
-                fed(document.weights.tensors[key].load()) if key else copied(source, inputs)
-            )
+            if key := document.weights.keys.get(source):
+                names[source] = fed(document.weights.tensors[key].load())
+            else:
+                names[source] = copied(source, list(map(lifted, source.inputs)))
         return f"{names[source]}:{port}"
 
     inputs = [fed(a.swapaxes(0, axis)) for a in (x.astype(dtype), h, c)]
@@ -162,30 +167,20 @@ def _run_op(document: TensorFlowFile, op: Op, x: Array) -> Array:
     return _run(source, graph.node, feeds, [output], {})[0].swapaxes(0, axis)
 
 
-def _signature(document: TensorFlowFile) -> Any:
-    found = serving_signature(document)
-    return metas_of(document.proto)[found[0]].signature_def[found[1]] if found else None
-
-
 def _port(name: str, code: int, shape: Any) -> Port:
     if code not in DTYPES:
-        raise Refused(f"the model's input {name} takes no plain numbers")
+        raise NotRunnable(f"the model's input {name} takes no plain numbers")
     if shape is None or shape.unknown_rank:
-        return DTYPES[code], None
-    return DTYPES[code], tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
+        return Port(name, DTYPES[code], None)
+    return Port(name, DTYPES[code], tuple(dim.size if dim.size >= 0 else None for dim in shape.dim))
 
 
 def _needed(graph: Any, fetches: Sequence[str]) -> list[Any]:
     nodes = {node.name: node for node in graph.node}
-    found, pending = {}, list(fetches)
-    while pending:
-        name = producer_name(pending.pop())
-        if name not in nodes:
-            raise Refused(f"the graph has no tensor {name}")
-        if name not in found:
-            found[name] = nodes[name]
-            pending += nodes[name].input
-    return list(found.values())
+    if unknown := [name for name in map(producer_name, fetches) if name not in nodes]:
+        raise NotRunnable(f"the graph has no tensor {unknown[0]}")
+    needed = reach(map(producer_name, fetches), lambda name: map(producer_name, nodes[name].input))
+    return [node for node in graph.node if node.name in needed]
 
 
 def _harmless_graph(source: Any, nodes: Iterable[Any]) -> Any:
@@ -198,16 +193,16 @@ def _harmless_graph(source: Any, nodes: Iterable[Any]) -> Any:
         node.attr.pop("_class", None)
         definition = op_definition(node.op)
         if definition is None and node.op not in library:
-            raise Refused(f"the graph is not run: this TensorFlow has no op {node.op}")
+            raise NotRunnable(f"the graph is not run: this TensorFlow has no op {node.op}")
         has_state = definition and definition.is_stateful and not _HARMLESS_STATE.fullmatch(node.op)
         if definition and (has_state or _REACHES_OUT.search(node.op)):
-            raise Refused(f"the graph is not run: its op {node.op} may run code or use files")
+            raise NotRunnable(f"the graph is not run: its op {node.op} may run code or use files")
         for name in functions_named_by(node):
             if name in library and name not in seen:
                 seen.add(name)
                 graph.library.function.append(copy.deepcopy(library[name]))
                 function = graph.library.function[-1]
-                # These let TensorFlow swap in a twin of the function that was not looked at.
+                # These let TensorFlow swap in another function, which was not checked.
                 function.attr.pop("api_implements", None)
                 pending += function.node_def
     return graph

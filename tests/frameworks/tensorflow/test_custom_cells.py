@@ -1,0 +1,142 @@
+"""Cells that were written by hand. Their arithmetic decides what they are, not their names."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from tf_keras.src.layers.rnn import legacy_cells
+
+import cudnn_convert
+from cudnn_convert.rnn.forward import run_stack
+from tests.cases import assert_close
+from tests.frameworks.tensorflow.model.models import (
+    X,
+    assert_converts,
+    checkpoint,
+    freeze,
+    randomised,
+    v1,
+)
+
+
+def product(value, name, columns=4, **options):
+    shape = [value.shape[1], columns]
+    return tf.matmul(value, v1.get_variable(name, shape), **options)
+
+
+def per_gate_lstm(x, h, c):
+    i, f, g, o = (
+        product(x, f"W{n}") + product(h, f"U{n}") + v1.get_variable(n, [4]) for n in "ifgo"
+    )
+    c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+    return tf.sigmoid(o) * tf.tanh(c), c
+
+
+def reordered_lstm(x, h, c):
+    """TensorFlow's names, but the state comes first, and the gates are in another order."""
+    total = product(tf.concat([h, x], 1), "kernel", 16) + v1.get_variable("bias", [16])
+    o, f, i, g = tf.split(total, 4, 1)
+    c = tf.sigmoid(f + 1) * c + tf.sigmoid(i) * tf.tanh(g)
+    return tf.sigmoid(o) * tf.tanh(c), c
+
+
+def inverted_gru(x, h):
+    z, r = (tf.sigmoid(product(x, f"W{n}") + product(h, f"U{n}", transpose_b=True)) for n in "zr")
+    return ((1 - z) * h + z * tf.tanh(product(x, "W") + product(r * h, "U")),)
+
+
+def five_gates(x, h, c):
+    total = product(tf.concat([x, h], 1), "kernel", 20) + v1.get_variable("bias", [20])
+    i, g, f, o, _ = tf.split(total, 5, 1)
+    c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+    return tf.sigmoid(o) * tf.tanh(c), c
+
+
+def rectified_by_where(x, h):
+    y = tf.tanh(product(x, "W") + product(h, "U"))
+    return (tf.where(y > 0, y, tf.zeros_like(y)),)
+
+
+def scaled_state(x, h):
+    return (
+        tf.tanh(product(x, "kernel") + product(h * v1.get_variable("s", [4]), "recurrent_kernel")),
+    )
+
+
+class Cell(legacy_cells.RNNCell):
+    output_size = 4
+
+    def __init__(self, step):
+        super().__init__(name="basic_lstm_cell" if step is reordered_lstm else "mine")
+        self.step = step
+
+    @property
+    def state_size(self):
+        return (4, 4) if self.step in (per_gate_lstm, reordered_lstm, five_gates) else (4,)
+
+    def call(self, x, states):
+        states = self.step(x, *states)
+        return states[0], states
+
+
+def saved(step, is_unrolled, folder):
+    def build():
+        x = v1.placeholder(tf.float32, [None, 8, 4], "x")
+        if not is_unrolled:
+            return v1.nn.dynamic_rnn(Cell(step), x, dtype=tf.float32)[0]
+        return tf.stack(v1.nn.static_rnn(Cell(step), tf.unstack(x, axis=1), dtype=tf.float32)[0], 1)
+
+    return folder / "model.ckpt", checkpoint(build, folder / "model.ckpt", {"x": X})[0]
+
+
+@pytest.mark.parametrize("is_unrolled", [False, True])
+@pytest.mark.parametrize(
+    ("step", "node"), [(per_gate_lstm, "LSTM"), (reordered_lstm, "LSTM"), (inverted_gru, "GRU")]
+)
+def test_standard_equations_make_a_stack(step, node, is_unrolled, tmp_path):
+    source, y = saved(step, is_unrolled, tmp_path)
+    found = cudnn_convert.load(source)
+    (stack,) = found.stacks
+    assert not (found.tensors or found.refusals or found.other_computation)
+    assert_close(run_stack(stack, X.swapaxes(0, 1)).swapaxes(0, 1), y)
+    assert_converts(source, [X], y, node, output_nodes=["y0"])
+
+
+@pytest.mark.parametrize("is_unrolled", [False, True])
+@pytest.mark.parametrize("step", [five_gates, rectified_by_where, scaled_state])
+def test_other_equations_make_none(step, is_unrolled, tmp_path):
+    source, y = saved(step, is_unrolled, tmp_path)
+    assert all(stack.variant.opaque for stack in cudnn_convert.load(source).stacks)
+    assert_converts(source, [X], y, "" if is_unrolled else "Scan", output_nodes=["y0"])
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_keras_cell_with_a_matrix_for_each_gate_runs_both_ways(is_frozen, tmp_path):
+    layers = tf_keras.layers
+
+    class Gru(layers.Layer):
+        state_size = output_size = 4
+
+        def build(self, _):
+            for name in ("wz", "uz", "wr", "ur", "wn", "un"):
+                setattr(self, name, self.add_weight(name, (4, 4)))
+
+        def call(self, x, states):
+            (h,) = states
+            z, r = tf.sigmoid(x @ self.wz + h @ self.uz), tf.sigmoid(x @ self.wr + h @ self.ur)
+            h += z * (tf.tanh(x @ self.wn + r * (h @ self.un)) - h)
+            return h, [h]
+
+    ahead, behind = (layers.RNN(Gru(), True, go_backwards=way) for way in (False, True))
+    x = tf_keras.Input((None, 4))
+    with tf_keras.utils.custom_object_scope({"Gru": Gru}):
+        both = layers.Bidirectional(ahead, backward_layer=behind)
+        model = randomised(tf_keras.Model(x, both(x)))
+    source = tmp_path / ("frozen.pb" if is_frozen else "saved")
+    if is_frozen:
+        freeze(model, source, tf.TensorSpec((None, None, 4)))
+    else:
+        model.save(source)
+    (stack,) = cudnn_convert.load(source).stacks
+    assert_close(run_stack(stack, X.swapaxes(0, 1)).swapaxes(0, 1), np.asarray(model(X)))
+    assert_converts(source, [X], model(X), "GRU")
