@@ -135,6 +135,7 @@ def _unambiguous_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> d
     results = [op for op in results_after(document, starts) if not _is_left_over(op)]
     last = sorted(last_of(results), key=lambda op: op.number)
     named = {op for op in results if is_named_as_output(op.name.rpartition("/")[2])}
+    marked = [op for op in last if re.fullmatch(r"Identity(_[0-9]+)?", op.name)]
     is_plain = len(last) == 1
     if document.bundle:
         # In a training graph the last result may be a part of the loss, or take labels.
@@ -142,8 +143,8 @@ def _unambiguous_outputs(document: TensorFlowFile, stacks: Sequence[Stack]) -> d
         inputs = _placeholders(reach(starts, producers))
         takes_labels = not _placeholders(reach(last, producers)).keys() <= inputs.keys()
         is_plain = is_plain and not takes_labels and (not is_training or last[0] in named)
-    elif last and all(re.fullmatch(r"Identity(_[0-9]+)?", op.name) for op in last):
-        is_plain = True
+    elif marked and all(op in marked or "/while/" in op.name for op in last):
+        last, is_plain = marked, True  # freezing also keeps the unused variables of a loop
     if is_plain:
         return {op.name: Edge(op) for op in last}
     named = {op for op in named if "while/" not in op.name}

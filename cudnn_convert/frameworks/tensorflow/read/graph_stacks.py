@@ -166,7 +166,8 @@ def _scope_of(cell: GraphCell, names: list[str]) -> str:
     scope = posixpath.commonpath([posixpath.dirname(name).lstrip("/") for name in names or [""]])
     if not scope or any(name.endswith("/resource") for name in names):
         scope = without_calls(re.sub(r"(/while.*|/[^/]*)\Z", "", cell.steps[0].products[0].name))
-    if way := DIRECTION.fullmatch(layer := CELL_SCOPE.sub("", scope)):
+    layer = CELL_SCOPE.sub("", scope)
+    if way := DIRECTION.fullmatch(scope) or DIRECTION.fullmatch(posixpath.dirname(scope)):
         return f"{way[1] or 'bidirectional'}/{'fw' if way[2] == 'forward' else 'bw'}/cell"
     return scope if re.search(r"/(fw|bw|cell_[0-9]+)\Z", layer) else layer
 

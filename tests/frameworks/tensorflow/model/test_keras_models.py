@@ -95,6 +95,14 @@ def test_a_frozen_graph_with_loops_and_unrolled_steps(library, tmp_path):
     assert_converts(source, [X], model(X), "LSTM GRU LSTM")
 
 
+def test_a_frozen_graph_with_a_mask_has_one_plain_output(tmp_path):
+    layers, x = keras.layers, keras.Input((None, 4))
+    y = layers.Bidirectional(layers.GRU(3, return_sequences=True))(layers.Masking()(x))
+    model, padded = randomised(keras.Model(x, y)), X * (np.arange(8) % 3 > 0)[:, None]
+    source = freeze(model, tmp_path / "frozen.pb", tf.TensorSpec((None, None, 4)))
+    assert_converts(source, [padded], model(padded), "GRU")
+
+
 @pytest.mark.parametrize(("library", "gpu"), [(keras, True), (keras, False), (tf_keras, False)])
 def test_stateful_layers_stream(library, gpu, tmp_path):
     def build(layers, x):
