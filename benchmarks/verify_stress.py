@@ -35,9 +35,10 @@ def write_recording(folder: Path, width: int) -> list[object]:
     """Noise of the size of an LSTM's input and output. Gives the flags that pass it."""
     dice = np.random.default_rng(2)
     x, y = dice.standard_normal((2, STEPS, BATCH, width), np.float32)
-    np.save(folder / "x.npy", x)
-    np.save(folder / "y.npy", np.tanh(y) / 4)
-    return ["--inputs", folder / "x.npy", "--expect", folder / "y.npy"]
+    inputs, expect = folder / f"x{width}.npy", folder / f"y{width}.npy"
+    np.save(inputs, x)
+    np.save(expect, np.tanh(y) / 4)
+    return ["--inputs", inputs, "--expect", expect]
 
 
 def cost_of_mismatch(arguments: Command) -> tuple[float, float]:
@@ -78,7 +79,8 @@ def main() -> None:
         cases: dict[str, tuple[Path, Command]] = {
             "Two unrelated LSTMs": (large, [unrelated]),
             "The same LSTM in another gate order": (large, [reordered]),
-            "An LSTM and an unrelated recording": (small, write_recording(folder, SMALL)),
+            "A large LSTM and an unrelated recording": (large, write_recording(folder, LARGE)),
+            "A small LSTM and an unrelated recording": (small, write_recording(folder, SMALL)),
         }
         for label, (source, other) in cases.items():
             costs = [cost_of_mismatch([source, *other]) for _ in range(runs)]

@@ -123,6 +123,11 @@ def prefers_float32(network: Network, tolerance: float) -> bool:
     return is_narrow and tolerance > 1e-5 and sum(cell.size for cell in cells) > _LARGE
 
 
+def is_narrow_miss(error: float, tolerance: float) -> bool:
+    """Whether our own arithmetic in float32 could be what failed a port."""
+    return tolerance < error < 1e-2
+
+
 def run_layer(layer: LoadedLayer, x: Array, lengths: Array | None = None) -> Array:
     """A layer that does not take this input gives an output of no width, which nothing equals."""
     if any(cell.input_size != x.shape[2] for cell in layer):

@@ -153,6 +153,26 @@ def test_the_search_needs_little_memory(tmp_path):
     assert peak < 4 * a.stat().st_size
 
 
+def test_a_large_stack_is_compared_without_a_copy_in_float64(tmp_path):
+    torch.manual_seed(0)
+    module, x = torch.nn.LSTM(1024, 1024), recorded_input(1024, 4, 2)
+    a, y = saved(tmp_path / "a", rnn=module), output_of(module, x)
+    tracemalloc.start()
+    assert cudnn_convert.verify(a, a).ok
+    assert cudnn_convert.verify(a, inputs=x, expect=y).ok
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < a.stat().st_size
+
+
+def test_biases_are_fitted_in_a_stack_that_runs_in_float32(tmp_path):
+    torch.manual_seed(0)
+    module, x = torch.nn.GRU(600, 64), recorded_input(600)
+    port = saved(tmp_path / "b", rnn=ported(module, FAULTS["no bias"][2]))
+    report = mismatch(port, inputs=x, expect=output_of(module, x))
+    assert findings(report) == [("bias_dropped", 0, "forward")]
+
+
 def test_the_verdict_outlives_the_search(tmp_path, monkeypatch):
     def fail(*_, **__):
         raise MemoryError

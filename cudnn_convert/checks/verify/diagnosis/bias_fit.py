@@ -5,6 +5,8 @@ The recording must hold far more values than there are biases, so a fit that agr
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudnn_convert.checks.verify.diagnosis.experiment import Experiment
@@ -19,7 +21,7 @@ from cudnn_convert.checks.verify.network import (
     run_network,
     with_cells,
 )
-from cudnn_convert.core.arrays import Array
+from cudnn_convert.core.arrays import FLOAT64, Array
 
 _MOST_BIASES = 2048
 _ROUNDS = 40
@@ -59,6 +61,7 @@ def _fit(
     count, batch, cuts = sum(sizes), experiment.x.shape[1], np.cumsum(sizes)[:-1]
     if count > _MOST_BIASES or np.count_nonzero(experiment.expected) < 1.5 * count + 16:
         return None
+    experiment = replace(experiment, x=experiment.x.astype(FLOAT64))  # a nudge is below float32
     # A sample of the recorded values determines the biases too, and needs far less memory.
     sample = np.random.default_rng(0).permutation(np.flatnonzero(experiment.expected))
     sample = sample[: max(3 * count, 4096)]

@@ -7,10 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudnn_convert.checks.verify.network import Cells, Network, error_of, load_network, run_network
+from cudnn_convert.checks.verify.network import (
+    Cells,
+    Network,
+    error_of,
+    is_narrow_miss,
+    load_network,
+    prefers_float32,
+    run_network,
+)
 from cudnn_convert.checks.verify.recordings.recording import Recording
 from cudnn_convert.checks.verify.report import Comparison
-from cudnn_convert.core.arrays import Array
+from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array
 from cudnn_convert.rnn.compare import StackCell, tolerance_for
 
 
@@ -27,15 +35,18 @@ class Replay:
         tolerance = usual if tolerance is None else tolerance
         self.limit = min(tolerance, usual)
         """How close a changed network must come to count as an explanation."""
+        self.output: Array
+        self.recording: Recording
         self.network = tuple(
             (replace(layer[0], flipped=True),) if flipped and _is_only_backward(own) else layer
             for layer, own in zip(load_network(cells), cells, strict=True)
         )
-        outputs = run_network(self.network, recording.x, recording.lengths)
-        self.output = outputs[-1]
-        meanings = recording.interpretations([len(layer) for layer in cells])
-        self.recording = min(meanings, key=lambda meaning: self.error(self.output, meaning))
-        error = max(self.error(self.output), self._error_of_states(outputs))
+        if recording.dtype != FLOAT64 and prefers_float32(self.network, tolerance):
+            error = self._run(replace(recording, x=recording.x.astype(FLOAT32)))
+            if is_narrow_miss(error, tolerance):
+                error = self._run(recording)
+        else:
+            error = self._run(recording)
         self.result = Comparison.of([s.name for s in stacks], ["recording"], error, tolerance)
 
     def view(self, output: Array, recording: Recording | None = None) -> Array:
@@ -53,6 +64,14 @@ class Replay:
         """Of another network in place of this one."""
         recording = recording or self.recording
         return self.error(run_network(network, recording.x, recording.lengths)[-1], recording)
+
+    def _run(self, recording: Recording) -> float:
+        """Keeps the output, and the interpretation of the recording that is closest to it."""
+        outputs = run_network(self.network, recording.x, recording.lengths)
+        self.output = outputs[-1]
+        meanings = recording.interpretations([len(layer) for layer in self.network])
+        self.recording = min(meanings, key=lambda meaning: self.error(self.output, meaning))
+        return max(self.error(self.output), self._error_of_states(outputs))
 
     def _error_of_states(self, outputs: Sequence[Array]) -> float:
         """Of the lower layers, where the recording is the final state of every layer."""

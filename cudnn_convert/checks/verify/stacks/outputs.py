@@ -11,6 +11,7 @@ from cudnn_convert.checks.verify.network import (
     LoadedLayer,
     Network,
     error_of,
+    is_narrow_miss,
     load_network,
     prefers_float32,
     run_network,
@@ -18,7 +19,7 @@ from cudnn_convert.checks.verify.network import (
 )
 from cudnn_convert.checks.verify.report import Comparison
 from cudnn_convert.checks.verify.stacks.pairing import Match
-from cudnn_convert.core.arrays import FLOAT16, FLOAT32, FLOAT64, Array, epsilon
+from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, epsilon
 from cudnn_convert.core.notes import listed
 from cudnn_convert.rnn.compare import seeded_input, tolerance_for
 
@@ -29,8 +30,8 @@ def compare(match: Match, tolerance: float | None) -> Comparison:
     a, b, x = load_match(match, tolerance)
     limit = default_tolerance(match, a, x) if tolerance is None else tolerance
     error = largest_error(a, b, x)
-    if x.dtype == match.dtype == FLOAT32 and limit < error < tolerance_for(FLOAT16):
-        error = largest_error(a, b, x.astype(FLOAT64))  # our own rounding must not fail a port
+    if x.dtype == match.dtype == FLOAT32 and is_narrow_miss(error, limit):
+        error = largest_error(a, b, x.astype(FLOAT64))
     result = Comparison.of(stack_names(match.a), stack_names(match.b), error, limit)
     if result.ok and tolerance is None and (has := differing_equations(match)):
         result.ok = False
