@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import signal
@@ -29,7 +30,7 @@ def watched(what: str, job: Callable[[Allow], T]) -> T:
     with os.fdopen(receiving, "rb") as answers:
         with os.fdopen(sending, "wb") as pipe, LIBRARY_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about threads, of which the child uses none
-            child = os.fork()
+            child = _fork()
             if not child:
                 answers.close()
                 _answer(what, job, pipe)
@@ -47,6 +48,19 @@ def watched(what: str, job: Callable[[Allow], T]) -> T:
     if isinstance(result, ConvertError):
         raise result
     return result
+
+
+def _fork() -> int:
+    """The child never collects garbage: freeing an onnxruntime session of the parent's would wait
+    for ever for threads that only the parent has."""
+    was_enabled, child = gc.isenabled(), None
+    gc.disable()
+    try:
+        child = os.fork()
+        return child
+    finally:
+        if was_enabled and child != 0:
+            gc.enable()
 
 
 def _answer(what: str, job: Callable[[Allow], object], pipe: BinaryIO) -> NoReturn:
