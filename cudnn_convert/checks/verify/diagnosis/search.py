@@ -164,7 +164,8 @@ def _trials(beam: Sequence[Trial], time_limit: TimeLimit) -> Iterator[Trial]:
             continue
         network = parent.network()
         for cause, edit in _candidates(parent, network, positions, blame_suspect, rare):
-            if time_limit.is_reached or (not has_lead and time_limit.is_hopeless(weight_count)):
+            is_hopeless = time_limit.is_hopeless(weight_count, tries_pairs=bool(parent.causes))
+            if time_limit.is_reached or (is_hopeless and not has_lead):
                 return
             before = time_limit.seconds_left
             if trial := _attempt(parent, network, cause, edit, time_limit):

@@ -9,6 +9,7 @@ from cudnn_convert.checks.verify.network import LoadedCell
 from cudnn_convert.core.arrays import Array
 
 _SECONDS_WITHOUT_LEAD, _SECONDS_WITHOUT_LEAD_PER_WEIGHT = 2.0, 2e-6
+_MOST_SECONDS_FOR_PAIRS_WITHOUT_LEAD = 10.0
 
 
 @dataclass
@@ -28,8 +29,11 @@ class TimeLimit:
         made = (array for part, array in new.arrays.items() if array is not old.arrays[part])
         self.seconds_left -= sum(array.size for array in made) * 3e-9
 
-    def is_hopeless(self, weight_count: int) -> bool:
+    def is_hopeless(self, weight_count: int, tries_pairs: bool) -> bool:
+        """Every single mistake is tried. Pairs are many, and each copies the weights twice."""
         allowed = max(_SECONDS_WITHOUT_LEAD, weight_count * _SECONDS_WITHOUT_LEAD_PER_WEIGHT)
+        if tries_pairs:
+            allowed = min(allowed, _MOST_SECONDS_FOR_PAIRS_WITHOUT_LEAD)
         return self.seconds_without_lead > allowed
 
 
