@@ -91,9 +91,8 @@ class _Assembly:
         for part in parts:
             matrix = self._matrix(part)
             rows, width = _rows(part, matrix), matrix.shape[1]
-            if share and (
-                len(rows) != self.hidden or (part.half is not None and abs(share) >= width)
-            ):
+            is_too_narrow = part.half is not None and abs(share) >= width
+            if share and (len(rows) != self.hidden or is_too_narrow):
                 raise Refused(f"a matrix of shape {matrix.shape} does not fit the other gates")
             if part.half is not None:
                 taken = share % width

@@ -96,11 +96,8 @@ class Recogniser:
 
     def plain_steps(self, output: Any) -> Iterator[CellStep]:
         """Every gate of an LSTM or a GRU looks like one of these too."""
-        if (
-            self._term(output).kind != "product"
-            and (total := self._gate(output))
-            and not total.rest
-        ):
+        total = None if self._term(output).kind == "product" else self._gate(output)
+        if total and not total.rest:
             is_relu = total.function[0] == "relu"
             yield from self._read("rnn_relu" if is_relu else "rnn_tanh", [total], (output,))
 

@@ -64,14 +64,11 @@ class StepFinder:
     def _multiplied_keys(self, op: Op) -> list[str] | None:
         if op.kind in _KERNEL_OF_BLOCK:
             return self._weights.roots(op.source(_KERNEL_OF_BLOCK[op.kind]))
-        if (
-            op.kind not in _PRODUCTS
-            or op.attribute("transpose_a", "b")
-            or op.attribute("adj_x", "b")
-        ):
+        if op.kind not in _PRODUCTS:
             return None
+        transposes_x = op.attribute("transpose_a", "b") or op.attribute("adj_x", "b")
         is_gradient = transposes_weight(op) and "grad" in op.name
-        return None if is_gradient else self._weights.roots(op.source(1))
+        return None if transposes_x or is_gradient else self._weights.roots(op.source(1))
 
     def _weight(self, value: Edge) -> Tensor | None:
         tensor = self._weights.fold(value)
@@ -85,9 +82,8 @@ class StepFinder:
         if op.kind in _KINDS:
             return Term(_KINDS[op.kind], inputs)
         if op.kind in _PRODUCTS and op in self.products and (matrix := self._weight(op.inputs[1])):
-            return terms.linear(
-                inputs[0], Part(matrix, transposed=not transposes_weight(op)), node=op
-            )
+            part = Part(matrix, transposed=not transposes_weight(op))
+            return terms.linear(inputs[0], part, node=op)
         if op.kind == "OnesLike":
             return terms.number(1)
         if (number := scalar(value)) is not None:
@@ -140,9 +136,9 @@ def _block_gru(gates: Tensor, candidate: Tensor, gate_bias: Tensor, bias: Tensor
 
 def _block_lstm(op: Op, weights: list[Tensor]) -> Equations:
     kernel, *peepholes, bias = weights
-    order, forget_bias, clip = (
-        ("ifgo", 0.0, 0.0) if op.kind == "BlockLSTMV2" else ("igfo", 1.0, 3.0)
-    )
+    order, forget_bias, clip = "igfo", 1.0, 3.0  # the defaults of its attributes
+    if op.kind == "BlockLSTMV2":
+        order, forget_bias, clip = "ifgo", 0.0, 0.0
     gates = {name: _block_gate(kernel, bias, order.index(name), 4) for name in "ifgo"}
     for name, peephole in zip("ifo", peepholes, strict=False):
         gates[name] = gates[name]._replace(peephole=(Part(peephole),))

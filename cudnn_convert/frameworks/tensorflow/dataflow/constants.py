@@ -49,12 +49,9 @@ def small_constant(value: Edge) -> Any:
     if not tensor or tensor.size > SMALL:
         return None
     # An unrolled graph has thousands of these axes, for which TensorFlow's decoder is slow.
-    if (
-        not tensor.ndim
-        and tensor.dtype == np.int32
-        and (ints := op.node.attr["value"].tensor.int_val)
-    ):
-        return ints[0]
+    integers = op.attribute("value", "tensor").int_val
+    if integers and tensor.shape == () and tensor.dtype == np.int32:
+        return integers[0]
     return tensor.load().tolist()
 
 

@@ -200,9 +200,8 @@ def _indexed(view: SequenceView, index: Edge, value: Edge, time_axis: int | None
     """A loop reads or writes `value` at this index. Any but 0, 1, 2... counts as a mask."""
     stride = _stride(index)
     from_start = stride == 1 and scalar(index.op.source(0)) == 0
-    return SequenceView(
-        (value,), time_axis, view.reversed != (stride == -1), view.masked or not from_start
-    )
+    masked = view.masked or not from_start
+    return SequenceView((value,), time_axis, view.reversed != (stride == -1), masked)
 
 
 def _stride(index: Edge) -> float | None:

@@ -198,9 +198,8 @@ def _joined(op: Op) -> list[Edge]:
 
 
 def _packs(op: Op) -> bool:
-    return op.kind.startswith("CudnnRNNCanonicalToParams") or bool(
-        op.lowered and op.lowered.role == "pack"
-    )
+    is_ours = op.lowered is not None and op.lowered.role == "pack"
+    return is_ours or op.kind.startswith("CudnnRNNCanonicalToParams")
 
 
 def _rearrangement(value: Edge, settings: list[Any]) -> Callable[[Array], Array] | None:

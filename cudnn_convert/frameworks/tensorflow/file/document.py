@@ -52,9 +52,8 @@ class TensorFlowFile(ParsedFile):
     def signatures(self) -> tuple[int, dict[str, Any]]:
         """The number of the graph that serves, and its signatures by name, the default first."""
         choices = []
-        for number, meta in enumerate(
-            self.proto.meta_graphs if self.files.form == "SavedModel" else ()
-        ):
+        metas = self.proto.meta_graphs if self.files.form == "SavedModel" else ()
+        for number, meta in enumerate(metas):
             names = sorted(meta.signature_def, key=lambda name: (name != DEFAULT_SIGNATURE, name))
             if own := {
                 name: meta.signature_def[name] for name in names if not name.startswith("__")

@@ -121,9 +121,8 @@ def _training_folder(folder: Path, state: Path, facts: Facts) -> Files:
 def _stated_path(state: Path) -> str:
     if not state.is_file():
         return ""
-    return str(
-        parse_file(followed(state.parent, state), CheckpointState, True).model_checkpoint_path
-    )
+    parsed = parse_file(followed(state.parent, state), CheckpointState, text=True)
+    return str(parsed.model_checkpoint_path)
 
 
 def _named_prefix(folder: Path, named: str) -> Path | None:

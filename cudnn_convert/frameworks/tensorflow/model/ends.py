@@ -12,10 +12,7 @@ from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, producers, reach
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
-from cudnn_convert.frameworks.tensorflow.file.document import (
-    DEFAULT_SIGNATURE,
-    TensorFlowFile,
-)
+from cudnn_convert.frameworks.tensorflow.file.document import DEFAULT_SIGNATURE, TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.model.loops import hidden_inputs
 from cudnn_convert.frameworks.tensorflow.read.endpoints import (
     bare_endpoints,

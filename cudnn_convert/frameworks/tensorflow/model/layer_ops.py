@@ -9,12 +9,7 @@ from typing import Any
 from cudnn_convert.core.arrays import FLOAT32
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.tensorflow.model import views
-from cudnn_convert.frameworks.tensorflow.model.op_call import (
-    Handler,
-    Item,
-    OpCall,
-    is_known,
-)
+from cudnn_convert.frameworks.tensorflow.model.op_call import Handler, Item, OpCall, is_known
 from cudnn_convert.frameworks.tensorflow.model.tracer import dims_of
 from cudnn_convert.graph import functional, windows
 from cudnn_convert.graph.expansions import apply

@@ -209,9 +209,8 @@ def cut(x: Value, axis: int, part: slice[Any, Any, Any]) -> Value:
         return shaping.cut(x, axis, start, stop, step)
     if step < 0:
         raise Unsupported("a backward slice with bounds that are computed at run time")
-    bounds = (
-        graph.size_vector([bound]) for bound in (start or 0, shaping.END if stop is None else stop)
-    )
+    stop = shaping.END if stop is None else stop
+    bounds = graph.size_vector([start or 0]), graph.size_vector([stop])
     dims = [None if place == axis else size for place, size in enumerate(x.dims)]
     return x.op("Slice", *bounds, [axis], [step], dims=dims)
 

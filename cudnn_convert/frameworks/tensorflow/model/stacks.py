@@ -281,9 +281,8 @@ class StackCalls:
         known, given = dict(translator.items), list(starts)
         try:
             for step in steps:
-                if list(map(translator.value, step.previous)) != given or not self.is_plain_step(
-                    step
-                ):
+                states = list(map(translator.value, step.previous))
+                if states != given or not self.is_plain_step(step):
                     return False
                 given = [self._graph.fresh("state", x.dtype, x.dims) for x in given]
                 translator.items |= zip(step.states, given, strict=True)
@@ -312,9 +311,8 @@ def _cells(stack: Stack) -> list[StackPart]:
         for weights, row in zip(stack.layers, use, strict=False):
             for run in row:
                 one = weights[-1] if run.backwards else weights[0]
-                cells.append(
-                    StackPart(run, stack, stack.layers if _is_whole(run, stack) else ((one,),))
-                )
+                layers = stack.layers if _is_whole(run, stack) else ((one,),)
+                cells.append(StackPart(run, stack, layers))
     return cells
 
 
@@ -341,6 +339,5 @@ def _takes_only_row(op: Op) -> bool:
     """As Keras takes the state of its one layer from a cuDNN op."""
     if op.kind != "StridedSlice" or slice_index(op) != (0,):
         return False
-    return cudnn_ops.role_of(source := op.source(0).op) == "run" and bool(
-        cudnn_ops.keras_pieces(source)
-    )
+    source = op.source(0).op
+    return cudnn_ops.role_of(source) == "run" and bool(cudnn_ops.keras_pieces(source))

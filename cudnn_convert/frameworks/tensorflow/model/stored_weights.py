@@ -8,11 +8,7 @@ from dataclasses import replace
 
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.tensor import Tensor, concatenate
-from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
-    SMALL,
-    constant_tensor,
-    is_zero,
-)
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import SMALL, constant_tensor, is_zero
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, Op, without_calls
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile, metas_of
 from cudnn_convert.frameworks.tensorflow.file.library import VariableDef

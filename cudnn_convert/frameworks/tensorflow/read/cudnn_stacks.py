@@ -19,12 +19,7 @@ from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import MIOPEN
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
-    Edge,
-    Op,
-    origin,
-    without_calls,
-)
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, without_calls
 from cudnn_convert.frameworks.tensorflow.dataflow.runs import cudnn_run
 from cudnn_convert.frameworks.tensorflow.dataflow.sequences import SequenceView, upstream
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
@@ -121,11 +116,11 @@ class CudnnStacks:
             raise Refused(f"{name}: the ops that read its buffer differ in their modes")
         if cudnn_ops.is_miopen(op):
             stack = self._from_miopen(stack)
+        is_transposed_by_keras = not variable and _input_of(op).time_axis == 1
         return replace(
             stack,
             layout="cudnn" if any(map(cudnn_ops.needs_gpu, ops)) else "gemm",
-            batch_first=(_input_of(op).time_axis == 1 and not variable)
-            or not cudnn_ops.is_time_major(op),
+            batch_first=is_transposed_by_keras or not cudnn_ops.is_time_major(op),
             sites=StackSites((*keys, *restored), tuple(ops)),
         )
 
@@ -265,17 +260,16 @@ class CudnnStacks:
     def _bidirectional(self, ahead: Stack, behind: Stack) -> Stack:
         self.context.release_name(ahead.name)
         self.context.release_name(behind.name)
-        first = min(ahead.name, behind.name, key=len)
+        shorter = min(ahead.name, behind.name, key=len)
         common = os.path.commonprefix([ahead.name, behind.name])  # noqa: RUF071
+        name = shorter if common == shorter else posixpath.dirname(common) or shorter
         forward, backward = sites_of(ahead), sites_of(behind)
         ops = (forward.ops[0], backward.ops[0], *forward.ops[1:], *backward.ops[1:])
         halves = ([run for (row,) in half.uses for run in row] for half in (forward, backward))
         uses = [[list(filter(None, pair))] for pair in zip_longest(*halves)]
         return replace(
             ahead,
-            name=self.context.free_name(
-                first if common == first else posixpath.dirname(common) or first
-            ),
+            name=self.context.free_name(name),
             shape=replace(ahead.shape, bidirectional=True),
             layers=((ahead.layers[0][0], behind.layers[0][0]),),
             sites=StackSites(forward.keys + backward.keys, ops, uses=uses),

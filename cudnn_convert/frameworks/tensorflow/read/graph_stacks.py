@@ -253,9 +253,9 @@ class _GraphPlanner:
     def _plans(self, name: str, rows: list[Runs], mark_halves: bool = False) -> list[StackPlan]:
         chains = self._chains(rows)
         numbers = {self.places[cell][0] for row in rows for cell in self._cells(row)}
-        apart = any(self.depth[chain[0][0]] for chain in chains) or (
-            len(numbers) > 1 and all(len(chain) == 1 for chain in chains)
-        )
+        # If the layers are not all one chain, each is a stack of its own.
+        is_broken = any(self.depth[chain[0][0]] for chain in chains)
+        apart = is_broken or (len(numbers) > 1 and all(len(chain) == 1 for chain in chains))
         # The copies of a model for training and for evaluation are one stack.
         copies: dict[object, list[list[Runs]]] = {}
         for chain in [[row] for row in rows] if apart else chains:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -78,14 +79,13 @@ class KerasStacks:
         """`leaving` holds the keys of other cells."""
         members: dict[str, dict[str, str]] = {}
         unclaimed = self.context.document.unclaimed()
-        scopes = {name.rpartition("/")[0] for name in unclaimed if is_recurrent_kernel(name)}
-        for name in sorted(
-            (n for n in unclaimed if n.rpartition("/")[0] in scopes), key=natural_order
-        ):
+        scopes = {posixpath.dirname(name) for name in unclaimed if is_recurrent_kernel(name)}
+        names = (name for name in unclaimed if posixpath.dirname(name) in scopes)
+        for name in sorted(names, key=natural_order):
             scope, _, leaf = name.rpartition("/")
             role = _NUMBERED.sub("", leaf)
             if (key := self.context.document.keys[name]) not in leaving:
-                members.setdefault(scope + leaf[len(role) :], {})[role] = key
+                members.setdefault(scope + leaf.removeprefix(role), {})[role] = key
         layers: dict[str, dict[str, str]] = {}
         for scope in (scope for scope, roles in members.items() if "recurrent_kernel" in roles):
             way = DIRECTION.fullmatch(CELL_SCOPE.sub("", scope))
@@ -113,9 +113,8 @@ class KerasStacks:
         if recurrent in self._from_cudnn:
             config |= cells.CUDNN_SETTINGS
         computed = context.cells.named(recurrent, keys)
-        if sequence := next(
-            filter(None, map(sequence_read, computed.runs if computed else ())), None
-        ):
+        sequences = map(sequence_read, computed.runs if computed else ())
+        if sequence := next(filter(None, sequences), None):
             config.setdefault("go_backwards", sequence.reversed)
             config.setdefault("time_major", sequence.time_axis == 0)
         if "backward_layer/" in scope:
@@ -127,11 +126,14 @@ class KerasStacks:
         context.document.claimed.update(members.values())
         self._refuse_other_weights(scope, members)
         kind = described[-1].get("class_name")
-        if kind in _CLASSES and "activation" in config:
+        if computed:  # something changes its state between the steps
+            is_custom = True
+        elif kind in _CLASSES and "activation" in config:
             is_custom = not self._has_named_activations(layer, keys, config)
         else:
-            is_explained = described[-1] or recurrent in context.cells.products
-            is_custom = kind not in PLAIN_CLASSES and bool(is_explained)
+            # Without a config or a graph, the names are all that there is to go by.
+            has_more_than_names = bool(described[-1]) or recurrent in context.cells.products
+            is_custom = has_more_than_names and kind not in PLAIN_CLASSES
         return _Direction(scope, keys, config, is_custom=is_custom)
 
     def _refuse_other_weights(self, scope: str, members: dict[str, str]) -> None:
@@ -154,12 +156,9 @@ class KerasStacks:
         if not others and re.search(r"ward_layer(/cell)?\Z", first.scope):
             raise Refused(f"{owner} is incomplete: it has the variables of one direction only")
         for second in others:
-            opposed = second.config.setdefault("go_backwards", True)
-            if (
-                opposed
-                and not first.config.get("go_backwards")
-                and self._form(first) == self._form(second)
-            ):
+            second.config.setdefault("go_backwards", True)
+            opposed = second.config["go_backwards"] and not first.config.get("go_backwards")
+            if opposed and self._form(first) == self._form(second):
                 stacks.append(self._stack(owner, directions))
                 return
         stacks += [self._stack(CELL_SCOPE.sub("", each.scope), [each]) for each in directions]
@@ -180,9 +179,8 @@ class KerasStacks:
             return all(any(applies_built_in(op, name) for op in products) for name in names)
         if doubtful := sorted(LATE_BUILT_INS.intersection(names)):
             found_in = f"the {doubtful[0]} that {layer} was built with: true if it is Keras's own"
-            return self.context.facts.about(layer).ask(
-                "standard_cell", (True, False), found_in, has_default=False
-            )
+            about = self.context.facts.about(layer)
+            return about.ask("standard_cell", (True, False), found_in, has_default=False)
         return True
 
     def _stack(self, name: str, directions: list[_Direction]) -> Stack:
@@ -194,10 +192,8 @@ class KerasStacks:
             found_in = "the go_backwards argument of the layer, also inside a Bidirectional"
             config["go_backwards"] = about.ask("go_backwards", (False, True), found_in)
         keys = tuple(direction.keys for direction in directions)
-        if first.computed:
-            return _from_graph(
-                about, [each.computed for each in directions if each.computed], config
-            )
+        if computed := [each.computed for each in directions if each.computed]:
+            return _from_graph(about, computed, config)
         tensors = [[self.tensors[key] for key in own] for own in keys]
         stack = cells.read_layer(about.name, tensors, about, self.defaults, config)
         if first.is_custom:

@@ -115,11 +115,8 @@ def _gated_options(about: StackFacts, cell: NamedCell) -> tuple[str, float, Vari
     clip = option("cell_clip", clips, 0.0, hint)
     if option("proj_clip", (0.0,), 0.0, " (0 is none)") > 0:
         opaque.append("a clipped projection")
-    return (
-        activation,
-        forget_bias,
-        Variant(cell_clip=clip if clip > 0 else None, opaque=tuple(opaque)),
-    )
+    variant = Variant(cell_clip=clip if clip > 0 else None, opaque=tuple(opaque))
+    return activation, forget_bias, variant
 
 
 def _is_standard(about: StackFacts, cell: NamedCell) -> bool:
@@ -140,7 +137,7 @@ class _NamePlanner:
     def __init__(
         self, context: ReadContext, group: CellGroup, is_shown: bool, is_plain: bool
     ) -> None:
-        """`is_plain`: no cell is repeated or wrapped. `is_shown`: more than names says so."""
+        """If `is_plain`, no cell is repeated or wrapped. If `is_shown`, more than names say so."""
         self.context, self.group = context, group
         self.is_shown, self.is_plain = is_shown, is_plain
         weights = {cell: read_cell(cell, context.named, 0.0) for cell in group.cells.values()}
@@ -180,9 +177,8 @@ class _NamePlanner:
             return cells
         found_in = "whether one cell was given for both directions; if not, this one is taken alone"
         choices = (True, False) if ways == {0} else (False,)
-        both = self.context.facts.about(name).ask(
-            "bidirectional", choices, found_in, has_default=False
-        )
+        about = self.context.facts.about(name)
+        both = about.ask("bidirectional", choices, found_in, has_default=False)
         if both and ways != {0}:
             raise Refused(f"{name} is incomplete: it has the variables of `bw` only")
         return cells | {(layer, 1): cell for (layer, _), cell in cells.items() if both}

@@ -34,9 +34,8 @@ def other_computation(document: TensorFlowFile, stacks: Sequence[Stack]) -> list
     flow = SequenceFlow(runs, document.weights)
     if outputs := document.served_outputs():  # a SavedModel also has functions for training
         needed = reach((value.op for value in outputs), producers)
-        uses = [
-            (s, layers) for s, layers in uses if any(r.ops[0] in needed for r in chain(*layers))
-        ]
+        served = {run for run in runs if run.ops[0] in needed}
+        uses = [(stack, layers) for stack, layers in uses if served.intersection(chain(*layers))]
     else:
         outputs = _loose_ends(document, runs)
     tops = {run: stack for stack, layers in uses for run in layers[-1]}

@@ -93,16 +93,15 @@ def _by_use(context: ReadContext, tensors: dict[str, Tensor]) -> list[Layer]:
     layers: list[Layer] = []
     lookups = (op for op in context.document.graph.ops if op.kind.endswith(("Gather", "GatherV2")))
     tables = {weights.keys.get(op.source(0).op) for op in lookups}
-    for name, tensor in tensors.items():
+    matrices = {name: tensor for name, tensor in tensors.items() if tensor.ndim == 2}
+    for name, tensor in matrices.items():
         key = context.document.keys[name]
         scope, _, leaf = name.rpartition("/")
         label = scope if scope and leaf in _MATRIX_NAMES else name
         products = context.cells.products.get(key, [])
-        if tensor.ndim == 2 and key in tables and not products:
+        if key in tables and not products:
             layers.append(Embedding(tensor, name=label, sources=(name,)))
-        elif (
-            tensor.ndim == 2 and key not in tables and products and _is_whole(context, products[0])
-        ):
+        elif key not in tables and products and _is_whole(context, products[0]):
             found = context.names.get(_bias_key(context, products[0]) or "", "")
             fits = found in tensors and tensors[found].shape == tensor.shape[1:]
             bias = tensors[found] if fits else None

@@ -100,9 +100,8 @@ def _find_gpu_only(checkpoint: Checkpoint, document: TensorFlowFile) -> None:
     ops = document.graph.ops
     names = [op.name for op in ops if cudnn_ops.needs_gpu(op) or cudnn_ops.is_gpu_training(op.kind)]
     if not document.objects:  # TensorFlow 2 moves a pinned node by itself
-        names += [
-            f"device {op.node.device}" for op in ops if op.node and cudnn_ops.is_pinned(op.node)
-        ]
+        pinned = (op.node for op in ops if op.node and cudnn_ops.is_pinned(op.node))
+        names += [f"device {node.device}" for node in pinned]
     checkpoint.gpu_only = list(dict.fromkeys(names))
     spatial = (op for op in ops if op.kind.startswith(("Conv", "MaxPool", "AvgPool", "Depthwise")))
     if found := [op.name for op in spatial if op.attribute("data_format", "s", b"")[:2] == b"NC"]:

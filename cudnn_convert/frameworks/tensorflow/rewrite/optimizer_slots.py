@@ -92,9 +92,8 @@ class Slots:
             if options.layout == "cudnn":
                 new = {variables[-1]: pack(slot)}
             else:
-                new = dict(
-                    zip(variables, cell_variables.store_stack(slot, "").values(), strict=True)
-                )
+                stored = cell_variables.store_stack(slot, "")
+                new = dict(zip(variables, stored.values(), strict=True))
             moved |= {f"{name[0]}{key}{name[1]}": tensor for key, tensor in new.items()}
             self.moved.update(slots)
         if moved and options.layout and stack.layout != options.layout:

@@ -143,10 +143,10 @@ def _rewrite_checkpoint(
     document = source.parsed(TensorFlowFile)
     prefix = _prefix(document, destination, options)
     checkpoint_prefix(destination)
-    convert = (
-        variables.variables_without_graph if job == "weights" else variables.rewritten_variables
-    )
-    tensors, written = convert(source, document, options)
+    if job == "weights":
+        tensors, written = variables.variables_without_graph(source, document, options)
+    else:
+        tensors, written = variables.rewritten_variables(source, document, options)
     changes_stacks = any(variables.is_affected(stack, options) for stack in source.stacks)
     if job == "weights" or options.dtype or changes_stacks:
         save(prefix, tensors)
@@ -182,9 +182,10 @@ def _stale(prefix: Path, destination: Path, options: Options) -> list[str]:
 
 
 def _write_proto(proto: Any, path: Path, text: bool = False) -> None:
-    path.write_bytes(
-        text_format.MessageToBytes(proto) if text else proto.SerializeToString(deterministic=True)
-    )
+    if text:
+        path.write_bytes(text_format.MessageToBytes(proto))
+    else:
+        path.write_bytes(proto.SerializeToString(deterministic=True))
 
 
 def _write_saved_model(

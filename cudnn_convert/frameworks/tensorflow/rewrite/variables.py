@@ -107,9 +107,8 @@ def variables_without_graph(
 
 
 def _lost_slots(document: TensorFlowFile, slots: Slots, tensors: dict[str, Tensor]) -> list[Note]:
-    return training_note(
-        [k for k in document.training if k not in tensors and k not in slots.moved]
-    )
+    lost = [key for key in document.training if key not in tensors and key not in slots.moved]
+    return training_note(lost)
 
 
 def _keras_variables(stack: Stack, options: Options, written: Written) -> dict[str, Tensor]:
