@@ -120,3 +120,13 @@ def test_strided_same_padding_of_the_cntk_backend_is_refused(name, tmp_path):
         file.attrs["backend"] = file["model_weights"].attrs["backend"] = "cntk"
     with pytest.raises(Refused, match=r"(?i)cntk backend"):
         cudnn_convert.convert(source, tmp_path / name)
+
+
+def test_keras_2_cannot_share_three_states_between_two_halves(tmp_path):
+    def network(x):
+        both = NEW.Bidirectional(NEW.GRU(2), backward_layer=NEW.LSTM(2, go_backwards=True))
+        summary = NEW.GlobalMaxPooling1D()(x)
+        return both(x, initial_state=[NEW.Dense(2)(summary) for _ in range(3)])
+
+    with pytest.raises(Refused, match=r"odd number of initial states.*write \.keras"):
+        cudnn_convert.convert(saved(keras, network, tmp_path)[0], tmp_path / "model.h5")

@@ -148,6 +148,10 @@ def _lacking_argument(layer: KerasLayer, major: int) -> str | None:
     for call in layer.calls:
         if len(call.args) != 1:
             return f"a call with {len(call.args)} arguments by position"
+        if major == 2 and layer.kind == "Bidirectional":
+            states = call.kwargs.get("initial_state", ())
+            if len(states) % 2:
+                return "an odd number of initial states"
         if unknown := sorted(call.kwargs.keys() - takes):
             return f"the argument {unknown[0]} in a call"
     return None

@@ -18,7 +18,7 @@ from cudnn_convert.frameworks.keras.rewrite.old_releases import is_from_tensorfl
 def padded_steps_may_change(document: KerasFile) -> bool:
     """Whether today's Keras may give other values at the padded steps of this very file."""
     masks = MaskFlow.of(document.model, document.release)
-    return any(_starts_from_state(document, masks)) or any(
+    return bool(_starts_from_state(document, masks)) or any(
         document.release < (2, 4) or _is_unsure(layer, document)
         for layer in _showing_bidirectionals(document, masks)
     )

@@ -134,8 +134,8 @@ def _with_free_time(plan: _Plan, first: ModelContext) -> Builder:
     if not (builder := attempt(fixed)).failures:
         return builder
     freed: list[int] = []
-    for index in fixed[:_MOST_TRIALS] if fixed[1:] else ():
-        if not attempt([*freed, index]).failures:
+    for index in fixed[:_MOST_TRIALS]:
+        if len(fixed) > 1 and not attempt([*freed, index]).failures:
             freed.append(index)
     return attempt(freed)
 

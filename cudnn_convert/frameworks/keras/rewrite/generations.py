@@ -36,10 +36,10 @@ def adapt_model(
         yield from configs.supply_input(model)
     refuse_without_equivalent(model)
     crossing = document.major != major or document.from_keras_1
-    for layer in model.walk() if document.container == "legacy" else ():
-        if not layer.builtin and layer.config.get("lora_rank"):
+    for layer in model.walk():
+        if document.container == "legacy" and not layer.builtin and layer.config.get("lora_rank"):
             raise Refused(f"{layer.path} has LoRA, which an .h5 holds unmerged: save it as .keras")
-    for difference in old_releases.differences(document):
+    if difference := next(old_releases.differences(document), None):
         raise Refused(f"{difference}. Write .safetensors for the weights, or pass --stacks-only")
     yield from old_releases.ask_about_activations(document, facts)
     yield from old_releases.keep_restarting(document, facts)

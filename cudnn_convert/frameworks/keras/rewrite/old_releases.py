@@ -24,9 +24,9 @@ def _later_activations(document: KerasFile) -> Iterator[tuple[KerasLayer, str]]:
     """Layers and keys that name a function which Keras has today, and may not have had then."""
     old = document.defaults in (KERAS_2_2, KERAS_2_3)
     release = min(document.release, (2, 3, 1)) if old else document.release
-    for layer in document.model.walk() if document.major == 2 else ():
-        for key in ACTIVATION_KEYS if layer.builtin else ():
-            if ACTIVATIONS_SINCE.get(str(layer.config.get(key)), ()) > release:
+    for layer in document.model.walk():
+        for key in ACTIVATION_KEYS:
+            if layer.builtin and ACTIVATIONS_SINCE.get(str(layer.config.get(key)), ()) > release:
                 yield layer, key
 
 
@@ -50,7 +50,9 @@ def ask_about_activations(document: KerasFile, facts: Facts) -> Iterator[Note]:
 
 def differences(document: KerasFile) -> Iterator[str]:
     """What today's Keras computes in another way, whatever the config says."""
-    for layer in document.model.walk() if document.release < (2, 4) else ():
+    if document.release >= (2, 4):
+        return
+    for layer in document.model.walk():
         cause = f"{layer.path}: Keras {document.version}"
         if layer.kind == "UpSampling2D" and layer.config.get("interpolation") == "bilinear":
             yield f"{cause} interpolates between other points than later releases"
