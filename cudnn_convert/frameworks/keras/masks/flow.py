@@ -9,12 +9,7 @@ from typing import Any, NamedTuple
 
 from cudnn_convert.containers.limits import MAX_OBJECTS, check_limit
 from cudnn_convert.frameworks.keras.file.call_order import bound_inputs, graph_of
-from cudnn_convert.frameworks.keras.file.classes import (
-    ATTENTION,
-    ELEMENTWISE,
-    MERGES,
-    RECURRENT,
-)
+from cudnn_convert.frameworks.keras.file.classes import ATTENTION, ELEMENTWISE, MERGES, RECURRENT
 from cudnn_convert.frameworks.keras.file.model import (
     Call,
     KerasLayer,

@@ -8,11 +8,7 @@ from cudnn_convert.checkpoint.facts import Facts
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras import on_demand
-from cudnn_convert.frameworks.keras.file.classes import (
-    ACTIVATION_KEYS,
-    ACTIVATIONS_SINCE,
-    CELL_OF,
-)
+from cudnn_convert.frameworks.keras.file.classes import ACTIVATION_KEYS, ACTIVATIONS_SINCE, CELL_OF
 from cudnn_convert.frameworks.keras.file.model import KerasFile, KerasLayer
 from cudnn_convert.frameworks.keras.read.cells import KERAS_2_2, KERAS_2_3
 
