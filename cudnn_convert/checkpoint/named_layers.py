@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import field, replace
 
-from cudnn_convert.checkpoint.facts import Facts
+from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.settings import one_of
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.record import record
@@ -82,17 +82,20 @@ def find_layers(
     return layers
 
 
-def decide_matrix(layer: Layer, facts: Facts, *, for_torch: bool) -> Layer:
+def decide_matrix(layer: Layer, source: Checkpoint, *, for_torch: bool) -> Layer:
     """A lone matrix is an embedding or a Linear without a bias, which most targets store apart."""
     if not (isinstance(layer, Embedding) and isinstance(layer.may_be, Linear)):
         return layer
-    about = facts.about(layer.name)
+    about = source.facts.about(layer.name)
     kind = about.given("layer")
-    if not kind and for_torch and layer.weight is layer.may_be.weight:
+    is_like_torch = layer.weight is layer.may_be.weight
+    if not kind and for_torch and is_like_torch:
         return layer
     rows, columns = layer.weight.shape
-    # A square matrix would load either way round, so its name is not evidence enough.
-    if not kind and rows != columns and _EMBEDDING_NAME.search(layer.name):
+    # PyTorch and Flax reject an oblong matrix that is the wrong way round. Paddle skips it and
+    # keeps random values, so in that direction the widths must show it too.
+    shape_fits = _only_feeds_a_stack(rows, columns, source) if is_like_torch else rows != columns
+    if not kind and shape_fits and _EMBEDDING_NAME.search(layer.name):
         message = "taken for an embedding by its name and shape; if not, set its layer=linear"
         about.solved({"layer": "embedding"}, message)
     elif not kind:
@@ -101,6 +104,13 @@ def decide_matrix(layer: Layer, facts: Facts, *, for_torch: bool) -> Layer:
     if kind == "linear":
         return replace(layer.may_be, name=layer.name, sources=layer.sources)
     return replace(layer, may_be=None)
+
+
+def _only_feeds_a_stack(rows: int, columns: int, source: Checkpoint) -> bool:
+    """Whether a matrix fits before a stack as an embedding, and nowhere beside one as a Linear."""
+    inputs = {stack.shape.input_size for stack in source.stacks}
+    outputs = {n for s in source.stacks for n in (s.shape.state_size, s.shape.output_size)}
+    return columns in inputs - outputs and rows not in inputs
 
 
 def _candidates(parts: Mapping[str, Tensor], naming: Naming) -> list[Layer]:

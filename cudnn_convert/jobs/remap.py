@@ -76,7 +76,7 @@ def _layers(source: Checkpoint, target: Format) -> list[Layer]:
     layers = source.layers
     if FORMATS[source.format].is_state_dict and not target.is_state_dict and not layers:
         layers = find_layers(source.tensors, TORCH_NAMING)
-    return [decide_matrix(layer, source.facts, for_torch=target.is_state_dict) for layer in layers]
+    return [decide_matrix(layer, source, for_torch=target.is_state_dict) for layer in layers]
 
 
 def _lost_computation(source: Checkpoint) -> list[str]:

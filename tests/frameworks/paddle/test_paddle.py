@@ -48,6 +48,26 @@ def test_ordinary_layers_load_into_torch(name, facts, tmp_path):
     assert_close(model.out(model.mix(model.layer_norm(x))).detach(), recorded.probes["model.y"])
 
 
+@pytest.mark.parametrize(
+    ("embed", "rnn"),
+    [((4, 6), (6, 3)), ((3, 8), (6, 3)), ((3, 8), (3, 3))],
+    ids=["before the stack", "after it", "after it, at its input's width"],
+)
+def test_a_linear_that_is_named_like_an_embedding_is_open(embed, rnn, tmp_path):
+    """Paddle would skip the matrix for its shape, and keep its random one."""
+    model = nn.ModuleDict({"embed": nn.Linear(*embed, bias=False), "rnn": nn.LSTM(*rnn)})
+    torch.save(model.state_dict(), tmp_path / "in.pt")
+    with pytest.raises(Refused, match="embed:layer"):
+        cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pdparams")
+
+
+def test_an_embedding_that_feeds_the_stack_needs_no_setting(tmp_path):
+    model = nn.ModuleDict({"embed": nn.Embedding(9, 4), "rnn": nn.LSTM(4, 3)})
+    torch.save(model.state_dict(), tmp_path / "in.pt")
+    cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pdparams")
+    assert_close(unpickled(tmp_path / "out.pdparams")["embed.weight"], model.embed.weight.detach())
+
+
 def test_a_lone_square_matrix_is_open(tmp_path):
     source = LAYERS / "safetensors" / "model.safetensors"
     with pytest.raises(Refused, match="mix:layer"):
@@ -58,7 +78,10 @@ def test_a_lone_square_matrix_is_open(tmp_path):
 @pytest.mark.parametrize("name", ["out.pdparams", "out.safetensors"])
 @pytest.mark.parametrize("source", ["stacks", "tagger"])
 def test_torchs_weights_become_what_paddle_saved(source, name, tmp_path):
-    recorded, facts = case(f"paddle/{source}"), {"mix:layer": "linear"}
+    recorded, facts = (
+        case(f"paddle/{source}"),
+        {"mix:layer": "linear", "embedding:layer": "embedding"},
+    )
     cudnn_convert.convert(recorded.entry, tmp_path / "torch.npz")
     cudnn_convert.convert(tmp_path / "torch.npz", tmp_path / name, to="paddle", facts=facts)
     found = (unpickled if name.endswith("pdparams") else load_file)(tmp_path / name)
