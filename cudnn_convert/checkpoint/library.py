@@ -17,14 +17,14 @@ class NotRunnable(Refused):
 
 
 @dataclass(frozen=True)
-class Port:
+class ModelInput:
     name: str
     dtype: DType
     shape: tuple[int | None, ...] | None
 
 
 @dataclass(frozen=True)
-class Part:
+class RunnablePart:
     """A stack, a layer or a direction, which the library runs on its own from a zero state."""
 
     label: str
@@ -35,13 +35,13 @@ class Part:
 
 class Model(Protocol):
     library: str
-    inputs: list[Port]
+    inputs: list[ModelInput]
     """Empty if the file holds weights alone."""
 
     def run(self, feeds: Mapping[str, Array], wanted: Sequence[str] = ()) -> dict[str, Array]:
         """Every output in order, and whichever of `wanted` the library can fetch as well."""
 
-    def parts(self) -> Iterator[Part]: ...
+    def parts(self) -> Iterator[RunnablePart]: ...
 
 
 @contextmanager

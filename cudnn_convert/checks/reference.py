@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cudnn_convert.checkpoint.library import Part
+from cudnn_convert.checkpoint.library import RunnablePart
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, cast, epsilon
 from cudnn_convert.errors import CheckFailed
 from cudnn_convert.rnn.compare import (
@@ -83,7 +83,7 @@ class Reference:
         x: Array = (seeded_input(_STEPS, _BATCH, size, FLOAT64) * 32).round() / 32
         return x
 
-    def check(self, part: Part, library: str, whole: bool = False) -> bool:
+    def check(self, part: RunnablePart, library: str, whole: bool = False) -> bool:
         """Fails unless the part computes what some piece does; False if we cannot run its like."""
         found = np.asarray(part.run(self.input(part.input_size)))
         # Under mixed precision a library computes in a narrower type than that of the weights.

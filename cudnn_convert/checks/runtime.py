@@ -8,7 +8,13 @@ import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.export import Written
-from cudnn_convert.checkpoint.library import Model, NotRunnable, Part, Port, in_library
+from cudnn_convert.checkpoint.library import (
+    Model,
+    ModelInput,
+    NotRunnable,
+    RunnablePart,
+    in_library,
+)
 from cudnn_convert.checks.guessed_input import run_on_guessed_input
 from cudnn_convert.checks.reference import Reference
 from cudnn_convert.core.arrays import Array
@@ -87,7 +93,7 @@ def _check_export(model: Model, stacks: Sequence[Stack], batch_major: bool) -> N
     }
     outputs = model.run(feeds).values()
     for stack, reference, y in zip(stacks, references, outputs, strict=True):
-        part = Part(stack.name, stack.shape.input_size, lambda _, y=y: y.transpose(axes))  # type: ignore[misc]
+        part = RunnablePart(stack.name, stack.shape.input_size, lambda _, y=y: y.transpose(axes))  # type: ignore[misc]
         if not reference.check(part, model.library, whole=True):
             raise NotRunnable(
                 f"not compared in {model.library}: nothing here computes {stack.name}"
@@ -123,7 +129,7 @@ def _check_model(model: Model, stacks: Sequence[Stack]) -> list[Note]:
     return notes
 
 
-def _fed(port: Port, x: Array) -> Array:
+def _fed(port: ModelInput, x: Array) -> Array:
     fits = port.shape is None or (
         len(port.shape) == x.ndim
         and all(
@@ -136,6 +142,6 @@ def _fed(port: Port, x: Array) -> Array:
     return fed
 
 
-def _label(port: Port) -> str:
+def _label(port: ModelInput) -> str:
     axes = ", ".join(str(size or "?") for size in port.shape or ())
     return f"{port.name} ({port.dtype.name} [{axes}])"

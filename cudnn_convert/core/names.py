@@ -22,6 +22,11 @@ def short_kind(kind: str) -> str:
     return next((short for part, short in _SHORT_KINDS.items() if part in kind), words)
 
 
+def natural_order(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts layer_2 before layer_10."""
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d{0,9})", name, re.A)]
+
+
 def unique_name(name: str, taken: Container[str]) -> str:
     """For a few names. `UniqueNames` stays fast for many."""
     candidate, count = name, 0

@@ -54,7 +54,7 @@ def unpack(name: str, buffer: Tensor, shape: Shape) -> Stack:
     parts: list[list[dict[str, Tensor]]] = [
         [{} for _ in range(shape.directions)] for _ in range(shape.num_layers)
     ]
-    for layer, direction, part, start, size in _slots(shape):
+    for layer, direction, part, start, size in slots(shape):
         parts[layer][direction][part] = flat.slice(start, start + math.prod(size)).reshape(*size)
     if shape.skip_input:
         for cell in parts[0]:
@@ -73,7 +73,7 @@ def pack(stack: Stack, shape: BufferShape | None = None) -> Tensor:
 
     def fill() -> Array:
         buffer = np.zeros(packed_size(shape), stack.dtype)
-        for layer, direction, part, start, size in _slots(shape):
+        for layer, direction, part, start, size in slots(shape):
             if tensor := stack.layers[layer][direction].tensors().get(part):
                 place = buffer[start : start + tensor.size].reshape(size)
                 copy_into(place, tensor.astype(stack.dtype).load())
@@ -104,7 +104,7 @@ def _identities(shape: Shape, dtype: np.dtype) -> Tensor:
     )
 
 
-def _slots(shape: BufferShape) -> Iterator[tuple[int, int, str, int, tuple[int, ...]]]:
+def slots(shape: BufferShape) -> Iterator[tuple[int, int, str, int, tuple[int, ...]]]:
     """Layer, direction, part, offset and shape of each piece of the buffer, in order."""
     rows, offset = shape.gate_rows, 0
     for group in (("w", "r", "projection"), BIAS_MODES[shape.biases]):

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
+from cudnn_convert.checkpoint.library import ModelInput, NotRunnable, RunnablePart
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.optional import require
@@ -47,7 +47,7 @@ class OnnxModel:
             name: y for name, y in zip(names, outputs, strict=True) if isinstance(y, np.ndarray)
         }
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[RunnablePart]:
         """Each recurrent node of the main graph, cut out with what makes its weights."""
         model = onnx.load_model(self._path, "protobuf", load_external_data=False)
         graph = model.graph
@@ -72,7 +72,7 @@ class OnnxModel:
             alone.attribute.extend(node.attribute)
             step = -1 if node in self._behind_reversals else 1
             run = functools.partial(_run_node, functools.partial(cut, [alone]), w.dtype, step)
-            yield Part(node.name or node.op_type, w.shape[2], run)
+            yield RunnablePart(node.name or node.op_type, w.shape[2], run)
 
     def _cut(
         self,
@@ -112,13 +112,13 @@ def _run_node(run: Any, dtype: Any, step: int, x: Array) -> Array:
     return y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)[::step]
 
 
-def _port(port: Any) -> Port:
+def _port(port: Any) -> ModelInput:
     kind = port.type.removeprefix("tensor(").removesuffix(")")
     if not port.type.startswith("tensor(") or kind == "string":
         raise NotRunnable(f"not run: the model's input {port.name} is a {port.type}")
     dtype = np.dtype({"float": "float32", "double": "float64"}.get(kind, kind))
     shape = tuple(size if isinstance(size, int) and size > 0 else None for size in port.shape)
-    return Port(port.name, dtype, shape or None)
+    return ModelInput(port.name, dtype, shape or None)
 
 
 load = OnnxModel

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
+from cudnn_convert.checkpoint.library import ModelInput, NotRunnable, RunnablePart
 from cudnn_convert.core.arrays import FLOAT64, Array
 from cudnn_convert.core.optional import require
 from cudnn_convert.frameworks.pytorch.read.state_dict import PARTS, member_name
@@ -23,7 +23,7 @@ class TorchWeights:
     library = "torch"
 
     def __init__(self, checkpoint: Checkpoint, exported: bool) -> None:
-        self.inputs: list[Port] = []
+        self.inputs: list[ModelInput] = []
         self._torch = require("torch", "--runtime")
         self._stacks = checkpoint.stacks
         # Others' files may hold whole pickled modules, which only our inert reader opens.
@@ -32,9 +32,11 @@ class TorchWeights:
     def run(self, feeds: Mapping[str, Array], wanted: Sequence[str] = ()) -> dict[str, Array]:
         raise NotRunnable("not run: the file holds weights, and the model around them is code")
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[RunnablePart]:
         for stack in self._stacks:
-            yield Part(stack.name, stack.shape.input_size, functools.partial(self._run, stack))
+            yield RunnablePart(
+                stack.name, stack.shape.input_size, functools.partial(self._run, stack)
+            )
 
     def _open(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
         state: Mapping[str, Any]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
+from cudnn_convert.checkpoint.library import ModelInput, NotRunnable, RunnablePart
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
@@ -100,7 +100,7 @@ class TensorFlowModel:
         fed = {name: x for name, x in fed.items() if producer_name(name) in names}
         return dict(zip(labels, _run(source, nodes, fed, fetches, values), strict=True))
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[RunnablePart]:
         """Each stack that one of our functions computes."""
         for stack in self._stacks:
             ops = sites_of(stack).ops
@@ -108,7 +108,7 @@ class TensorFlowModel:
             is_ours = all(op.lowered and DTYPES[op.lowered.dtype] == stack.dtype for op in ops)
             if ops and is_ours and all(self._document.weights.fold(op.source(3)) for op in ops):
                 run = functools.partial(_run_stack, self._document, stack)
-                yield Part(stack.name, stack.shape.input_size, run)
+                yield RunnablePart(stack.name, stack.shape.input_size, run)
 
 
 load = TensorFlowModel
@@ -167,12 +167,14 @@ def _run_op(document: TensorFlowFile, op: Op, x: Array) -> Array:
     return _run(source, graph.node, feeds, [output], {})[0].swapaxes(0, axis)
 
 
-def _port(name: str, code: int, shape: Any) -> Port:
+def _port(name: str, code: int, shape: Any) -> ModelInput:
     if code not in DTYPES:
         raise NotRunnable(f"the model's input {name} takes no plain numbers")
     if shape is None or shape.unknown_rank:
-        return Port(name, DTYPES[code], None)
-    return Port(name, DTYPES[code], tuple(dim.size if dim.size >= 0 else None for dim in shape.dim))
+        return ModelInput(name, DTYPES[code], None)
+    return ModelInput(
+        name, DTYPES[code], tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
+    )
 
 
 def _needed(graph: Any, fetches: Sequence[str]) -> list[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import h5py
 
 from cudnn_convert.containers.hdf5 import Dataset, Group, WeightsFile
+from cudnn_convert.core.names import natural_order
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import WITH_CELL, roles_of, snake_case
 from cudnn_convert.frameworks.keras.file.hdf5_write import put_tensor
@@ -85,10 +86,6 @@ def _share(layer: KerasLayer, twin: KerasLayer) -> bool:
     return True
 
 
-def _natural(text: str) -> list[tuple[str, int]]:
-    return [(word, int(number or -1)) for word, number in re.findall(r"(\D*)(\d{0,9})", text, re.A)]
-
-
 def _all_below(file: WeightsFile, group: Group) -> tuple[list[KerasWeight], dict[str, str]]:
     datasets: dict[str, Dataset] = {}
     labels = {}
@@ -98,7 +95,7 @@ def _all_below(file: WeightsFile, group: Group) -> tuple[list[KerasWeight], dict
             labels[path.removesuffix("/")] = below.text("name")
     weights = [
         KerasWeight(name, file.tensor(datasets[name]), name, position)
-        for position, name in enumerate(sorted(datasets, key=_natural))
+        for position, name in enumerate(sorted(datasets, key=natural_order))
     ]
     return weights, labels
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.library import NotRunnable, Part, Port
+from cudnn_convert.checkpoint.library import ModelInput, NotRunnable, RunnablePart
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.optional import require
@@ -43,7 +43,7 @@ class KerasModel:
             link.symlink_to(path)
             self._model = keras.saving.load_model(link, compile=False, safe_mode=True)
         self.inputs = [
-            Port(tensor.name, np.dtype(tensor.dtype), tuple(tensor.shape))
+            ModelInput(tensor.name, np.dtype(tensor.dtype), tuple(tensor.shape))
             for tensor in getattr(self._model, "inputs", None) or ()
         ]
 
@@ -58,7 +58,7 @@ class KerasModel:
         outputs = named or {f"output {i}": v for i, v in enumerate(keras.tree.flatten(y))}
         return {name: keras.ops.convert_to_numpy(value) for name, value in outputs.items()}
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[RunnablePart]:
         """Cells are stepped one by one: a layer may keep a state, or only the last step."""
         layers = self._keras.layers
         plain = (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell)
@@ -67,7 +67,7 @@ class KerasModel:
                 for cell in getattr(layer.cell, "cells", [layer.cell]):
                     if isinstance(cell, plain):
                         run = functools.partial(self._step_through, cell, layer.go_backwards)
-                        yield Part(layer.name, cell.kernel.shape[0], run)
+                        yield RunnablePart(layer.name, cell.kernel.shape[0], run)
 
     def _step_through(self, cell: Any, backwards: bool, x: Array) -> Array:
         ops, order = self._keras.ops, np.s_[:: -1 if backwards else 1]

@@ -11,7 +11,7 @@ import numpy as np
 
 from cudnn_convert.containers.limits import MAX_DEPTH, check_expansion, check_limit
 from cudnn_convert.core.arrays import Array, common_dtype, is_float
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import natural_order, unique_name
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
     constant_tensor,
@@ -30,7 +30,6 @@ from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
     concat_inputs,
     origin,
 )
-from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.library import DTYPES
 
 _PARTITION = re.compile(r"(.*)/part_([0-9]+)")

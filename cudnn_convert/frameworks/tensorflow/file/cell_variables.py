@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from cudnn_convert.core.names import natural_order
 from cudnn_convert.core.notes import listed
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
@@ -199,10 +200,6 @@ def _kind_named(scope: str) -> Kind | None:
 def has_lstm_shape(kernel: Tensor) -> bool:
     shape = kernel.shape
     return len(shape) == 2 and shape[1] % 4 == 0 and shape[0] > shape[1] // 4
-
-
-def natural_order(name: str) -> list[tuple[str, int]]:
-    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d{0,9})", name)]
 
 
 def _classify(

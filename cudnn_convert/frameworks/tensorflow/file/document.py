@@ -9,7 +9,7 @@ from typing import Any
 
 from cudnn_convert.checkpoint.checkpoint import ParsedFile
 from cudnn_convert.checkpoint.facts import Facts
-from cudnn_convert.core.names import unique_name
+from cudnn_convert.core.names import natural_order, unique_name
 from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
@@ -18,7 +18,6 @@ from cudnn_convert.frameworks.tensorflow.dataflow.cudnn_spec import CudnnSpec
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import VARIABLES, Edge, ExpandedGraph
 from cudnn_convert.frameworks.tensorflow.dataflow.weights import GraphWeights
 from cudnn_convert.frameworks.tensorflow.file.bundle import Bundle
-from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.files import Files, locate, parse_file
 from cudnn_convert.frameworks.tensorflow.file.library import GraphDef, MetaGraphDef, SavedModel
 from cudnn_convert.frameworks.tensorflow.file.objects import OBJECT_GRAPH_KEY, VALUE, Objects

@@ -8,10 +8,10 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_convert.checkpoint.options import Options
+from cudnn_convert.core.names import natural_order
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, producers, reach
-from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.document import DEFAULT_SIGNATURE, TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.model.loops import hidden_inputs
 from cudnn_convert.frameworks.tensorflow.read.endpoints import (

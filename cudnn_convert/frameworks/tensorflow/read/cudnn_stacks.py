@@ -14,6 +14,7 @@ from typing import Any
 from cudnn_convert.checkpoint.buffers import read_buffer, unpack_with_facts
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.names import natural_order
 from cudnn_convert.core.notes import Note
 from cudnn_convert.core.tensor import Tensor, concatenate
 from cudnn_convert.errors import Refused
@@ -25,7 +26,6 @@ from cudnn_convert.frameworks.tensorflow.dataflow.sequences import SequenceView,
 from cudnn_convert.frameworks.tensorflow.file.cell_variables import (
     OPAQUE,
     CellGroup,
-    natural_order,
     read_cell,
 )
 from cudnn_convert.frameworks.tensorflow.file.document import variable_name

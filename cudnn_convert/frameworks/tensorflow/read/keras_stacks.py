@@ -11,12 +11,12 @@ from typing import Any
 
 from cudnn_convert.checkpoint.facts import StackFacts
 from cudnn_convert.core.arrays import is_float
+from cudnn_convert.core.names import natural_order
 from cudnn_convert.core.notes import listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.read import cells
 from cudnn_convert.frameworks.tensorflow.dataflow.cells import GraphCell
 from cudnn_convert.frameworks.tensorflow.dataflow.sequences import sequence_read
-from cudnn_convert.frameworks.tensorflow.file.cell_variables import natural_order
 from cudnn_convert.frameworks.tensorflow.file.document import TensorFlowFile
 from cudnn_convert.frameworks.tensorflow.file.keras_metadata import PLAIN_CLASSES
 from cudnn_convert.frameworks.tensorflow.read.context import ReadContext, StackSites
@@ -53,7 +53,7 @@ def is_recurrent_kernel(name: str) -> bool:
 
 
 @dataclass
-class _Direction:
+class _CellVariables:
     """One direction of a layer."""
 
     scope: str
@@ -98,7 +98,7 @@ class KerasStacks:
                 own = [ways[way] for way in sorted(ways, reverse=True)]
                 self._read_layer(owner, [self._direction(scope, members[scope]) for scope in own])
 
-    def _direction(self, scope: str, members: dict[str, str]) -> _Direction:
+    def _direction(self, scope: str, members: dict[str, str]) -> _CellVariables:
         """`members` has the key of each variable in the cell's scope, by its role."""
         context, recurrent = self.context, members["recurrent_kernel"]
         keys = tuple(members[role] for role in cells.ROLES if role in members)
@@ -122,7 +122,7 @@ class KerasStacks:
         if computed and not computed.alters_state:
             states = (key for role, key in members.items() if _STATES.search(role))
             context.document.claimed.update(computed.keys, states)
-            return _Direction(scope, computed.keys, config, computed)
+            return _CellVariables(scope, computed.keys, config, computed)
         context.document.claimed.update(members.values())
         self._refuse_other_weights(scope, members)
         kind = described[-1].get("class_name")
@@ -134,7 +134,7 @@ class KerasStacks:
             # Without a config or a graph, the names are all that there is to go by.
             has_more_than_names = bool(described[-1]) or recurrent in context.cells.products
             is_custom = has_more_than_names and kind not in PLAIN_CLASSES
-        return _Direction(scope, keys, config, is_custom=is_custom)
+        return _CellVariables(scope, keys, config, is_custom=is_custom)
 
     def _refuse_other_weights(self, scope: str, members: dict[str, str]) -> None:
         """A subclass's own layers, such as layer normalisation, lie deeper in the cell's scope."""
@@ -150,7 +150,7 @@ class KerasStacks:
         if others := [name for name in others if not _STATES.search(name)]:
             raise Refused(f"{scope} is no standard Keras cell: it also has {listed(others, 3)}")
 
-    def _read_layer(self, owner: str, directions: list[_Direction]) -> None:
+    def _read_layer(self, owner: str, directions: list[_CellVariables]) -> None:
         stacks = self.context.checkpoint.stacks
         first, *others = directions
         if not others and re.search(r"ward_layer(/cell)?\Z", first.scope):
@@ -163,7 +163,7 @@ class KerasStacks:
                 return
         stacks += [self._stack(CELL_SCOPE.sub("", each.scope), [each]) for each in directions]
 
-    def _form(self, direction: _Direction) -> object:
+    def _form(self, direction: _CellVariables) -> object:
         """Equal for two directions that can be one stack."""
         shapes = [self.tensors[key].shape for key in direction.keys]
         equations = direction.computed and direction.computed.form
@@ -183,7 +183,7 @@ class KerasStacks:
             return about.ask("standard_cell", (True, False), found_in, has_default=False)
         return True
 
-    def _stack(self, name: str, directions: list[_Direction]) -> Stack:
+    def _stack(self, name: str, directions: list[_CellVariables]) -> Stack:
         context, first = self.context, directions[0]
         about, config = context.facts.about(context.free_name(name)), dict(first.config)
         # `read_layer` asks the same about a one-way layer.

@@ -25,7 +25,7 @@ from cudnn_convert.frameworks.tensorflow.rewrite.function_builder import (
     Wire,
 )
 from cudnn_convert.rnn.layout import Layout
-from cudnn_convert.rnn.packed import packed_size
+from cudnn_convert.rnn.packed import packed_size, slots
 from cudnn_convert.rnn.stack import GATES, BufferShape
 
 _GRADIENT_ERROR = b"cudnn-convert removed the cuDNN gradient: this model can no longer be trained"
@@ -78,16 +78,11 @@ def _stored_pieces(shape: BufferShape) -> list[int]:
 
 def _cells(f: FunctionBuilder, shape: BufferShape, params: Wire) -> list[dict[str, Wire]]:
     """Each cell's parts of the buffer, still flat."""
-    rows, count = shape.gate_rows, shape.num_layers * shape.directions
-    sizes = {}
-    for cell in range(count):
-        layer = cell // shape.directions
-        if layer or shape.has_first_matrices:
-            sizes[cell, "w"] = rows * shape.layer_input_size(layer)
-        sizes[cell, "r"] = rows * shape.state_size
-        if shape.proj_size:
-            sizes[cell, "projection"] = shape.proj_size * shape.hidden_size
-    sizes |= {(cell, bias): rows for cell in range(count) for bias in ("bw", "br")}
+    sizes = {
+        (layer * shape.directions + direction, part): math.prod(size)
+        for layer, direction, part, _, size in slots(shape)
+    }
+    count = shape.num_layers * shape.directions
     cells: list[dict[str, Wire]] = [{} for _ in range(count)]
     pieces = f.split(f.reshape(params, -1), list(sizes.values()), 0)
     for (cell, part), piece in zip(sizes, pieces, strict=True):

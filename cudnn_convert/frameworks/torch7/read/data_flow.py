@@ -16,7 +16,7 @@ _BRANCHING = ("nn.ConcatTable", "nn.Concat", "nn.DepthConcat")
 _GIVING_TABLES = ("nn.ConcatTable", "nn.ParallelTable")
 
 
-class DataFlow:
+class ModuleFlow:
     def __init__(self, object_map: ObjectMap) -> None:
         self.object_map = object_map
         self._before: dict[LuaInstance, LuaInstance | None] = {}

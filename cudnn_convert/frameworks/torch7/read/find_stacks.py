@@ -22,7 +22,7 @@ from cudnn_convert.frameworks.torch7.read.cudnn_cells import (
     read_cudnn_rnn,
     skips_input,
 )
-from cudnn_convert.frameworks.torch7.read.data_flow import DataFlow
+from cudnn_convert.frameworks.torch7.read.data_flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.field_roles import (
     TRAINED_FIELDS,
     added_fields,
@@ -47,7 +47,7 @@ class RecurrentModules:
     """The sites, and all that lies within them."""
 
 
-def find_recurrent(flow: DataFlow, facts: Facts) -> RecurrentModules:
+def find_recurrent(flow: ModuleFlow, facts: Facts) -> RecurrentModules:
     found, object_map = RecurrentModules(), flow.object_map
     computed = _cells(flow, facts, found.refusals)
     # Children come after their containers, so going backwards groups from the inside out.
@@ -77,7 +77,7 @@ def _only_wraps(module: LuaInstance) -> bool:
 
 
 def _cells(
-    flow: DataFlow, facts: Facts, refusals: dict[LuaInstance, str]
+    flow: ModuleFlow, facts: Facts, refusals: dict[LuaInstance, str]
 ) -> dict[LuaInstance, Stack]:
     cells: dict[LuaInstance, Stack] = {}
     shared: dict[object, Layers] = {}

@@ -8,7 +8,7 @@ from cudnn_convert.checkpoint.checkpoint import ParsedFile
 from cudnn_convert.checkpoint.facts import Facts, StackFacts
 from cudnn_convert.frameworks.torch7.file.objects import Encoding, LuaInstance
 from cudnn_convert.frameworks.torch7.read.classes import is_module
-from cudnn_convert.frameworks.torch7.read.data_flow import DataFlow
+from cudnn_convert.frameworks.torch7.read.data_flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.find_stacks import find_recurrent
 from cudnn_convert.frameworks.torch7.read.layers import LayerReader
 from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
@@ -20,7 +20,7 @@ class Torch7File(ParsedFile):
     def __init__(self, root: Any, encoding: Encoding, facts: Facts) -> None:
         self.root, self.encoding, self.facts = root, encoding, facts
         self.object_map = ObjectMap(root)
-        self.flow = DataFlow(self.object_map)
+        self.flow = ModuleFlow(self.object_map)
         self.recurrent = find_recurrent(self.flow, facts)
         self.layers = LayerReader(self.object_map)
         self.weights = sort_tensors(self.object_map, self.recurrent.parts)

@@ -15,7 +15,7 @@ from cudnn_convert.frameworks.torch7.read.cudnn_differences import (
     depends_on_size,
     is_undefined_at,
 )
-from cudnn_convert.frameworks.torch7.read.data_flow import DataFlow
+from cudnn_convert.frameworks.torch7.read.data_flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.layers import kind_of, paddings
 from cudnn_convert.frameworks.torch7.read.torch7_file import Torch7File
 from cudnn_convert.frameworks.torch7.rewrite.change_class import (
@@ -171,7 +171,7 @@ def _over_whole_sample(softmax: LuaInstance) -> LuaInstance:
     return make.merge("nn.CAddTable", make.zeros(), make.sequential(*batching, rows, softmax))
 
 
-def _gets_rows(module: LuaInstance, flow: DataFlow) -> bool:
+def _gets_rows(module: LuaInstance, flow: ModuleFlow) -> bool:
     """Whether the layers before it can give nothing but a vector or a matrix."""
     for _ in range(MAX_DEPTH):
         feeder = flow.feeder(module)

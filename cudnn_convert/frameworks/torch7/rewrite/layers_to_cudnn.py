@@ -11,7 +11,7 @@ from cudnn_convert.frameworks.torch7.read.cudnn_differences import (
     may_overhang,
     may_start_in_padding,
 )
-from cudnn_convert.frameworks.torch7.read.data_flow import DataFlow
+from cudnn_convert.frameworks.torch7.read.data_flow import ModuleFlow
 from cudnn_convert.frameworks.torch7.read.layers import axes_of, kind_of, paddings
 from cudnn_convert.frameworks.torch7.read.object_map import ObjectMap
 from cudnn_convert.frameworks.torch7.rewrite.change_class import (
@@ -27,7 +27,7 @@ _POINTWISE = ("ReLU", "Tanh", "Sigmoid", "SpatialSoftMax", "SpatialLogSoftMax")
 _BEFORE_ACTIVATIONS = ("Linear", *layers.CONVOLUTIONS, *layers.BATCH_NORMS, *layers.POOLINGS)
 
 
-def on_cudnn(module: LuaInstance, flow: DataFlow) -> LuaInstance | None:
+def on_cudnn(module: LuaInstance, flow: ModuleFlow) -> LuaInstance | None:
     """None for a module that stays in nn, which runs on a GPU too."""
     if not module.name.startswith("nn.") or has_own_code(module):
         return None
