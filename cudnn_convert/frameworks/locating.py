@@ -127,7 +127,7 @@ def _in_archive(
         unpacker.unpack(archive, folder)
     chosen = None if member is None else folder / safe_path(member)
     if chosen and _has_member(folder, chosen) and not is_packed(chosen):
-        return Located(archive, chosen, folder)
+        return _at_member(archive, chosen, folder, format_name)
 
     # A CI artifact, for one, is a zip around the tar that was uploaded.
     found, inner = _search(folder, format_name)
@@ -137,12 +137,19 @@ def _in_archive(
         choices = _flags([*found, *inner] or _files(folder), folder)
         raise UsageError(f"{archive} has no member {member}; try {choices}")
     if chosen and chosen not in opened:
-        return Located(archive, chosen, folder)
+        return _at_member(archive, chosen, folder, format_name)
     unopened = []
     if opened:
         found, archives = _search(chosen or folder, format_name)
         unopened = [path for path in archives if path not in inner]
     return Located(archive, _only_one(found, archive, folder, format_name), folder, unopened)
+
+
+def _at_member(archive: Path, member: Path, folder: Path, format_name: str | None) -> Located:
+    """A folder is searched, as it would be outside an archive."""
+    found, unopened = _search(member, format_name) if member.is_dir() else ([], [])
+    path = _only_one(found, archive, folder, format_name) if found else member
+    return Located(archive, path, folder, unopened)
 
 
 def _open_in_place(archive: Path, unpacker: Unpacker) -> bool:

@@ -79,6 +79,15 @@ def test_several_checkpoints_need_a_member(tmp_path):
     assert_recorded_outputs(KERAS, tmp_path / "two.zip", tmp_path, member="gpu/a b.h5")
 
 
+def test_a_member_that_is_a_folder_is_searched(tmp_path):
+    with zipfile.ZipFile(tmp_path / "runs.zip", "w") as archive:
+        for name in ("runs/best/model.h5", "runs/last/model.h5"):
+            archive.write(KERAS.entry, name)
+    with pytest.raises(UsageError, match=r"--member runs/best/model\.h5, --member runs/last/"):
+        cudnn_convert.inspect(tmp_path / "runs.zip", member="runs")
+    assert_recorded_outputs(KERAS, tmp_path / "runs.zip", tmp_path, member="runs/best/")
+
+
 def test_no_name_is_a_path_and_no_link_is_followed(tmp_path):
     with tarfile.open(tmp_path / "odd.tar", "w") as archive:
         for name, kind in (("link.h5", tarfile.SYMTYPE), ("hard.h5", tarfile.LNKTYPE)):
