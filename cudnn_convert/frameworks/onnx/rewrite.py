@@ -19,6 +19,7 @@ from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import CheckFailed, Refused, UsageError
 from cudnn_convert.frameworks.onnx.file.document import (
     FIRST_RUNNABLE_OPSET,
+    OLD_FILL,
     OnnxFile,
     needs_upgrade,
     text,
@@ -69,14 +70,18 @@ def _upgrade(source: Checkpoint, destination: Path) -> Note:
     opset = source.parsed(OnnxFile).opset
     _files(source, destination)  # refuses external data that lies outside the model's folder
     try:
-        destination.write_bytes(upgraded(source.path).SerializeToString())
+        destination.write_bytes(upgraded(source.path, opset).SerializeToString())
         _run(read(destination, Facts()))
     except (Refused, CheckFailed) as error:
         raise Refused(
-            f"onnxruntime does not run opset {opset}, and the upgrade fails: {error}. {_ADVICE}"
+            f"onnxruntime does not run this model of opset {opset}, and the upgrade fails: "
+            f"{error}. {_ADVICE}"
         ) from error
-    message = f"upgraded from opset {opset} to {FIRST_RUNNABLE_OPSET}, and run in onnxruntime"
-    return Note("changed", "", message)
+    if opset < FIRST_RUNNABLE_OPSET:
+        change = f"upgraded from opset {opset} to {FIRST_RUNNABLE_OPSET}"
+    else:
+        change = f"{OLD_FILL} was replaced"
+    return Note("changed", "", f"{change}, and run in onnxruntime")
 
 
 def _run(output: Checkpoint) -> None:

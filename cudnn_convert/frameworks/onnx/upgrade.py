@@ -1,4 +1,4 @@
-"""Brings a model from before opset 7, which onnxruntime does not run, to that opset."""
+"""Makes an old model run in onnxruntime, which needs opset 7 and has no ConstantFill."""
 
 from __future__ import annotations
 
@@ -12,20 +12,47 @@ from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.onnx.file.document import (
     CELLS,
     FIRST_RUNNABLE_OPSET,
+    OLD_FILL,
     STANDARD_DOMAINS,
 )
 
 _BINARY = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
-_OWN_RULE = {*CELLS, "Gemm", "PRelu", *_BINARY}
+_OWN_RULE = {*CELLS, OLD_FILL, "Gemm", "PRelu", *_BINARY}
 """The converter lacks some of these, needs fixed shapes for others, and misplaces an `axis`."""
 _OBSOLETE = ("output_sequence", "broadcast", "axis", "consumed_inputs")
 _HIDDEN = "cudnn_convert.unchanged"
 """The converter passes over the nodes of other domains."""
 
 
-def upgraded(path: Path) -> onnx.ModelProto:
+def upgraded(path: Path, opset: int) -> onnx.ModelProto:
     """With its external data inside it."""
     model = onnx.load_model(path, "protobuf")
+    if opset < FIRST_RUNNABLE_OPSET:
+        model = _in_runnable_opset(model)
+    _replace_old_fills(model.graph)
+    return model
+
+
+def _replace_old_fills(graph: onnx.GraphProto) -> None:
+    """ConstantOfShape needs opset 9, so the number is repeated with Tile."""
+    names = UniqueNames(name for node in graph.node for name in (*node.input, *node.output))
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type != OLD_FILL:
+            continue
+        given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        if not given.get("input_as_shape") or given.get("extra_shape"):
+            raise Refused(f"a {OLD_FILL} node does not take its whole shape as an input")
+        (shape,), (filled,) = node.input, node.output
+        number, count, flat = (names.claim(f"{filled}_{n}") for n in ("number", "count", "flat"))
+        dtype = given.get("dtype", onnx.TensorProto.FLOAT)
+        value = helper.make_tensor(number, dtype, [1], [given.get("value", 0)])
+        graph.node[index].CopyFrom(helper.make_node("Reshape", [flat, shape], [filled]))
+        graph.node.insert(index, helper.make_node("Tile", [number, count], [flat]))
+        graph.node.insert(index, helper.make_node("ReduceProd", [shape], [count]))
+        graph.node.insert(index, helper.make_node("Constant", [], [number], value=value))
+
+
+def _in_runnable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.opset_import:
         model.opset_import.append(helper.make_opsetid("", 1))
     model.ir_version = max(model.ir_version, 3)  # the first that has opsets

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import helper, numpy_helper
 
 import cudnn_convert
@@ -78,6 +79,22 @@ def test_an_old_opset_is_upgraded(tmp_path, kind, opset):
     y = run_onnx(today, x)[0] + arrays["shift"]
     expected = np.tanh(np.where(y < 0, y * arrays["slope"], y)).transpose(0, 3, 1, 2)
     assert_close(run_onnx(tmp_path / "out.onnx", x)[0], expected)
+
+
+@pytest.mark.parametrize("opset", [6, 7, 8])
+def test_the_zero_states_of_an_old_pytorch_export(tmp_path, opset):
+    lstm, path = torch.nn.LSTM(X.shape[2], 4, 2, bidirectional=True), tmp_path / "old.onnx"
+    names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "time", 1: "batch"}}}
+    x = torch.from_numpy(X)
+    torch.onnx.export(lstm, (x,), path, dynamo=False, opset_version=max(opset, 7), **names)
+    model = onnx.load(path)
+    model.opset_import[0].version = opset
+    onnx.save(model, path)
+    assert "ConstantFill" in cudnn_convert.inspect(path).gpu_only[-1]
+    assert "runtime" in cudnn_convert.convert(path, tmp_path / "new.onnx").checked
+    assert_close(run_onnx(tmp_path / "new.onnx", X)[0], lstm(x)[0].detach().numpy())
+    notes = cudnn_convert.convert(path, tmp_path / "new.safetensors").notes
+    assert not any("initial state" in note.message for note in notes)
 
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])

@@ -20,6 +20,8 @@ from cudnn_convert.graph.onnx_cells import is_weight
 from cudnn_convert.rnn.stack import Cell
 
 UNKNOWN = -1
+OLD_FILL = "ConstantFill"
+"""Up to opset 8 PyTorch makes zero states with this operator, which ONNX has removed."""
 FIRST_RUNNABLE_OPSET = 7
 """onnxruntime has no recurrent operators for earlier ones."""
 PRODUCER = "cudnn-convert"
@@ -146,8 +148,10 @@ class OnnxFile(ParsedFile):
 
 
 def needs_upgrade(source: Checkpoint) -> bool:
-    """Whether it has recurrent nodes in an opset that is too old for onnxruntime."""
-    return bool(source.gpu_only) and source.parsed(OnnxFile).opset < FIRST_RUNNABLE_OPSET
+    """Whether its opset, or the way it makes its initial states, is too old for onnxruntime."""
+    document = source.parsed(OnnxFile)
+    has_old_fill = any(node.op_type == OLD_FILL for node in document.model.graph.node)
+    return bool(source.gpu_only) and (document.opset < FIRST_RUNNABLE_OPSET or has_old_fill)
 
 
 def text(value: str | bytes) -> str:

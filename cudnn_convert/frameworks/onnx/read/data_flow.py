@@ -23,6 +23,7 @@ from cudnn_convert.core.arrays import Array, is_float
 from cudnn_convert.core.names import unique_name
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.frameworks.onnx.file.document import (
+    OLD_FILL,
     STANDARD_DOMAINS,
     UNKNOWN,
     OnnxFile,
@@ -211,7 +212,7 @@ class DataFlow:
             if pieces and not any(map(is_weight, pieces)):
                 return [_sizes(piece.load()) for piece in pieces]
         result = OnnxValue(producer=visit)
-        if visit.kind == "ConstantOfShape":
+        if visit.kind in ("ConstantOfShape", OLD_FILL):
             result = replace(result, elements=fill_of(visit.attributes))
         elif first and visit.moves:
             result = replace(result, stored=first.stored, elements=first.tensor or first.elements)

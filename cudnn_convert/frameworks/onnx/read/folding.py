@@ -105,9 +105,9 @@ def fold(kind: str, inputs: Sequence[Tensor | None], given: Attributes, count: i
 
 
 def fill_of(given: Attributes) -> Tensor:
-    """The number that a ConstantOfShape node repeats."""
-    value: Tensor = given.get("value") or Tensor.of(np.zeros(1, np.float32))
-    return value.reshape()
+    """The number that a ConstantOfShape or ConstantFill node repeats."""
+    value = given.get("value", 0.0)
+    return value.reshape() if isinstance(value, Tensor) else Tensor.of(np.array(value, np.float32))
 
 
 def _dequantized(x: Array, scale: Array, zero: Array | int = 0) -> Array:

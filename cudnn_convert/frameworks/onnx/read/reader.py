@@ -16,6 +16,7 @@ from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.onnx.file.document import (
     CELLS,
+    OLD_FILL,
     PRODUCER,
     WEIGHT_SLOTS,
     OnnxFile,
@@ -43,6 +44,11 @@ def read(path: Path, facts: Facts) -> Checkpoint:
     checkpoint = Checkpoint(path, has_graph=True, document=document)
     checkpoint.files = {binary.inside(path.parent, name) for name in document.external_files()}
     own_slots = _read_stacks(checkpoint, document, flow)
+    checkpoint.gpu_only += [
+        f"{visit.name} (onnxruntime runs no {OLD_FILL})"
+        for visit in flow.visits
+        if visit.kind == OLD_FILL
+    ]
     # The stored tensors that the stacks use, and those that anything else uses.
     inside: set[str] = set()
     outside: set[str] = set()
