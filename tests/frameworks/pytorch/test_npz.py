@@ -66,3 +66,11 @@ def test_relu_and_the_direction_do_not_depend_on_the_zip_comment(tmp_path, prefi
     cudnn_convert.convert(tmp_path / "new", tmp_path / "out.onnx", stacks=names[:1])
     x = sequence(5)
     assert_close(run_onnx(tmp_path / "out.onnx", x)[0], output_of(module, x[::-1].copy())[::-1])
+
+
+def test_names_from_onnx_that_start_with_a_slash(tmp_path):
+    save_file({"/Constant_output_0": torch.ones(2, 2)}, tmp_path / "in")
+    with pytest.raises(Refused, match="--rename /="):
+        cudnn_convert.convert(tmp_path / "in", tmp_path / "out.npz")
+    cudnn_convert.convert(tmp_path / "in", tmp_path / "out.npz", rename={"/": ""})
+    assert list(np.load(tmp_path / "out.npz")) == ["Constant_output_0"]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import cudnn_convert
-from cudnn_convert import UnreadableSource, UsageError
+from cudnn_convert import Refused, UnreadableSource, UsageError
 from tests.containers.test_unpickle import MakesFolder
 from tests.frameworks.pytorch.forms import assert_equal, export, notes, saved
 
@@ -168,3 +168,15 @@ def test_a_folder_with_a_latin_1_name(tmp_path, model):
     cudnn_convert.convert(folder / "out.pt", folder / "out.safetensors")
     cudnn_convert.convert(folder / "out.safetensors", tmp_path / "out.pt")
     assert_equal(torch.load(tmp_path / "out.pt"), model.state_dict())
+
+
+def test_a_distributed_checkpoint_is_not_called_damaged(model, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / "step")
+    with pytest.raises(Refused, match="dcp_to_torch FOLDER"):
+        cudnn_convert.convert(tmp_path / "step", tmp_path / "out.pt")
+    dcp_to_torch_save(tmp_path / "step", tmp_path / "model.pt")
+    cudnn_convert.convert(tmp_path / "model.pt", tmp_path / "out.pt")
+    torch.testing.assert_close(dict(torch.load(tmp_path / "out.pt")), dict(model.state_dict()))

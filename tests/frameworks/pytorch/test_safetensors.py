@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import save_file as save_torch_file
+from safetensors.torch import save_model
 
 import cudnn_convert
 from cudnn_convert import Refused, UnreadableSource
@@ -102,3 +103,13 @@ def test_metadata_of_a_later_version_is_not_misread(tmp_path):
     save_file({"a": np.ones((2, 2))}, tmp_path / "in", {"cudnn_convert": '{"version": 3}'})
     with pytest.raises(UnreadableSource, match="upgrade"):
         cudnn_convert.load(tmp_path / "in")
+
+
+def test_tied_weights_that_save_model_stored_once(tmp_path):
+    shared = torch.nn.GRU(4, 4)
+    layers = {"encoder": torch.nn.Embedding(9, 4), "decoder": torch.nn.Linear(4, 9)}
+    model = torch.nn.ModuleDict(layers | {"left": shared, "right": shared})
+    model.decoder.weight = model.encoder.weight
+    save_model(model, tmp_path / "tied.safetensors", {"author": "a.b"})
+    cudnn_convert.convert(tmp_path / "tied.safetensors", tmp_path / "out.pt")
+    torch.testing.assert_close(dict(torch.load(tmp_path / "out.pt")), dict(model.state_dict()))

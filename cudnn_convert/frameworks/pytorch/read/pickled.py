@@ -11,6 +11,7 @@ from cudnn_convert.containers.binary import followed
 from cudnn_convert.containers.probe import Probe, refuse_mistake
 from cudnn_convert.containers.unpickle import load_pickles
 from cudnn_convert.core.tensor import Tensor
+from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch import (
     is_exported,
     is_index,
@@ -43,6 +44,11 @@ def read(path: Path, facts: Facts) -> Checkpoint:
 
 def _read_file(path: Path, checkpoint: Checkpoint, evidence: Evidence) -> dict[str, Tensor]:
     refuse_mistake(path)
+    if path.suffix == ".distcp":
+        raise Refused(
+            f"{path} is part of a distributed checkpoint, which is not read. Join it with "
+            "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`"
+        )
     probe = Probe(path)
     if is_exported(probe.zip_names):
         checkpoint.form = "exported program"

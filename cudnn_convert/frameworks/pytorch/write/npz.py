@@ -25,7 +25,8 @@ def write(export: Export, destination: Path, options: Options) -> Written:
         # A name becomes a member's path, which must be harmless to whoever unzips the file.
         member = PureWindowsPath(name)
         if member.anchor or ".." in member.parts or "\0" in name:
-            raise Refused(f"{name!r} is not safe as the name of a zip member; use --rename")
+            advice = "pass --rename /=" if name.startswith("/") else "use --rename"
+            raise Refused(f"{name!r} is not safe as the name of a zip member; {advice}")
         if tensor.dtype.isbuiltin == 2:
             raise Refused(f"NumPy has no {tensor.dtype.name} for {name}; write .safetensors")
     comment = (MARK + state.metadata).encode()
