@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from cudnn_convert.checkpoint.facts import Facts
-from cudnn_convert.core.notes import Note
+from cudnn_convert.core.notes import Note, listed
 from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
-from cudnn_convert.graph.layers import Layer
+from cudnn_convert.errors import UsageError
 from cudnn_convert.rnn.stack import BufferShape, Stack
+
+if TYPE_CHECKING:
+    from cudnn_convert.graph.layers import Layer
 
 
 @record
@@ -78,6 +82,14 @@ class Checkpoint:
         """The document, as the class that its framework's reader made."""
         assert isinstance(self.document, kind), f"{self.format} has no {kind.__name__}"
         return self.document
+
+    def chosen_stacks(self, names: Sequence[str]) -> list[Stack]:
+        """Those that --stack names, or all."""
+        known = [stack.name for stack in self.stacks]
+        if unknown := [name for name in names if name not in known]:
+            found = listed(known, 20) or "no stack"
+            raise UsageError(f"--stack {unknown[0]}: the source has {found}")
+        return [stack for stack in self.stacks if not names or stack.name in names]
 
     @property
     def needs_cudnn(self) -> bool:

@@ -14,11 +14,11 @@ from cudnn_convert.core.notes import Note
 from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UsageError
-from cudnn_convert.graph.layers import Layer
 from cudnn_convert.rnn.stack import Stack
 
 if TYPE_CHECKING:
     from cudnn_convert.checkpoint.builder import Builder
+    from cudnn_convert.graph.layers import Layer
 
 
 @record

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
-from cudnn_convert.checkpoint.settings import one_of
 from cudnn_convert.core.arrays import is_float
 from cudnn_convert.core.record import record
 from cudnn_convert.core.tensor import Tensor
@@ -23,9 +22,6 @@ from cudnn_convert.graph.layers import (
     Linear,
     PReLU,
 )
-
-LAYER_KEY = {"layer": one_of(["embedding", "linear"])}
-"""The --set key that `decide_matrix` asks for."""
 
 _EMBEDDING_NAME = re.compile(
     r"(^|[./_])emb(ed(ding|der)?s?)?(_?[0-9]+|_tokens|_layer)?$", re.IGNORECASE

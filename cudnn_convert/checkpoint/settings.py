@@ -72,6 +72,8 @@ KEYS: dict[str, Key] = {
     "standard_cell": BOOLEAN,
 }
 """The facts of a stack in any format. A format declares further keys of its own."""
+LAYER_KEY = {"layer": one_of(["embedding", "linear"])}
+"""For the formats that store a Linear's matrix unlike an embedding's."""
 
 
 class Setting(NamedTuple):

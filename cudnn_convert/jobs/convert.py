@@ -29,7 +29,6 @@ from cudnn_convert.frameworks.locating import Located
 from cudnn_convert.jobs.command_line import convert_command
 from cudnn_convert.jobs.destinations import output_name
 from cudnn_convert.jobs.flags import checked_options
-from cudnn_convert.jobs.remap import chosen_stacks, prepare_export
 from cudnn_convert.jobs.sources import source_of
 from cudnn_convert.jobs.target import target_format
 from cudnn_convert.jobs.unchanged import copy_checkpoint, is_copy, needs_nothing
@@ -162,6 +161,8 @@ def _write(
 ) -> tuple[Sequence[Stack], Written]:
     """Returns the stacks as they were handed to the writer, and the writer's account."""
     if mode == "export":
+        from cudnn_convert.jobs.remap import prepare_export
+
         export = prepare_export(source, target, options)
         if target.parts.write_model:
             from cudnn_convert.jobs.whole_model import write_stacks
@@ -182,7 +183,7 @@ def _write(
 
 def _record(report: Report, source: Checkpoint, written: Written, options: Options) -> None:
     entries = {entry.name: entry for entry in report.stacks}
-    for stack, placed in zip(chosen_stacks(source, options.stacks), written.stacks, strict=True):
+    for stack, placed in zip(source.chosen_stacks(options.stacks), written.stacks, strict=True):
         entries[stack.name].target_name = placed.target_name
         entries[stack.name].usage = placed.usage or None
     report.modules = written.modules

@@ -14,7 +14,6 @@ from cudnn_convert.core.notes import Note, counted, listed
 from cudnn_convert.errors import Refused, UsageError
 from cudnn_convert.frameworks import FORMATS
 from cudnn_convert.graph.layers import Layer
-from cudnn_convert.rnn.stack import Stack
 
 
 def prepare_export(source: Checkpoint, target: Format, options: Options) -> Export:
@@ -28,16 +27,8 @@ def prepare_export(source: Checkpoint, target: Format, options: Options) -> Expo
     return export if dtype is None else export.converted(lambda _: dtype)
 
 
-def chosen_stacks(source: Checkpoint, names: Sequence[str]) -> list[Stack]:
-    """Those that --stack names, or all."""
-    known = [stack.name for stack in source.stacks]
-    if unknown := [name for name in names if name not in known]:
-        raise UsageError(f"--stack {unknown[0]}: the source has {listed(known, 20) or 'no stack'}")
-    return [stack for stack in source.stacks if not names or stack.name in names]
-
-
 def _selected(source: Checkpoint, target: Format, options: Options) -> Export:
-    stacks = chosen_stacks(source, options.stacks)
+    stacks = source.chosen_stacks(options.stacks)
     # A hint about a prefix is stale once the user renames.
     notes = [note for note in source.export_notes if not (options.renames and note.kind == "hint")]
     route = f". {source.model_route}" if source.model_route and target.parts.write_model else ""

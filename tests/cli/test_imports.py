@@ -16,7 +16,7 @@ NEVER = (
     "cudnn_convert.checks.verify",
     "cudnn_convert.checks.runtime",
     "cudnn_convert.checks.whole_model",
-    "cudnn_convert.graph.nodes",
+    "cudnn_convert.graph",
     "cudnn_convert.frameworks.keras.model",
 )
 ONLY_TO_CONVERT = (

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 
 from cudnn_convert.checkpoint.format import Format, Parts
-from cudnn_convert.checkpoint.named_layers import LAYER_KEY
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL
-from cudnn_convert.checkpoint.settings import BOOLEAN
+from cudnn_convert.checkpoint.settings import BOOLEAN, LAYER_KEY
 
 # A MessagePack map with a text key, and soon an array: its shape, its type's name and its bytes.
 _TREE = re.compile(

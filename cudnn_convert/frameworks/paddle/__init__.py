@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_convert.checkpoint.format import Format, Parts
-from cudnn_convert.checkpoint.named_layers import LAYER_KEY
 from cudnn_convert.checkpoint.open_facts import WEIGHT_NEUTRAL
+from cudnn_convert.checkpoint.settings import LAYER_KEY
 from cudnn_convert.containers.limits import MAX_TEXT_BYTES
 from cudnn_convert.containers.probe import Probe, is_pickle
 
