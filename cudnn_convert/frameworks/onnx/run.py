@@ -18,7 +18,9 @@ from cudnn_convert.core.optional import require
 from cudnn_convert.core.ordering import dependency_order
 from cudnn_convert.frameworks.onnx.file.document import (
     CELLS,
+    UNKNOWN,
     WEIGHT_SLOTS,
+    OnnxFile,
 )
 
 NEEDS_CPU_FORM = False
@@ -38,9 +40,12 @@ class OnnxModel:
             )
         self._behind_reversals = [stack.sites for stack in checkpoint.stacks if stack.sites]
         self._session = self._start(str(checkpoint.path))
+        self._our_file = OnnxFile(checkpoint.path) if exported else None
         self.inputs = [_port(port) for port in self._session.get_inputs()]
 
     def run(self, feeds: Mapping[str, Array], wanted: Sequence[str] = ()) -> dict[str, Array]:
+        if self._our_file:
+            _check_pooling_sizes(self._our_file, feeds)
         names = [port.name for port in self._session.get_outputs()]
         outputs = self._session.run(names, {k: np.array(x, order="C") for k, x in feeds.items()})
         return {
@@ -105,6 +110,19 @@ class OnnxModel:
         return self._runtime.InferenceSession(
             model, options, ["CPUExecutionProvider"], disabled_optimizers=["ReshapeFusion"]
         )
+
+
+def _check_pooling_sizes(document: OnnxFile, feeds: Mapping[str, Array]) -> None:
+    """onnxruntime makes up a result for an input below the window, which PyTorch rejects."""
+    nodes = document.model.graph.node
+    pools = [node for node in nodes if node.op_type in ("MaxPool", "AveragePool")]
+    shapes = document.inferred_shapes(feeds) if pools else {}
+    for node in pools:
+        given = {attribute.name: list(attribute.ints) for attribute in node.attribute}
+        window, pads = given["kernel_shape"], given.get("pads", [])
+        for axis, size in enumerate(shapes.get(node.input[0], [])[2:]):
+            if size != UNKNOWN and size + sum(pads[axis :: len(window)]) < window[axis]:
+                raise ValueError(f"the input of {node.name} is smaller than its window")
 
 
 def _run_node(run: Any, dtype: Any, step: int, x: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -13,6 +14,7 @@ from cudnn_convert.checkpoint.checkpoint import Checkpoint, ParsedFile
 from cudnn_convert.containers.binary import Cursor, inside, map_file
 from cudnn_convert.containers.limits import MAX_OBJECTS, MAX_RANK, check_limit
 from cudnn_convert.containers.protobuf import fields
+from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import UnreadableSource
 from cudnn_convert.frameworks.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA
@@ -86,9 +88,13 @@ class OnnxFile(ParsedFile):
             return Tensor(dtype, shape, lambda: numpy_helper.to_array(proto))
         return Tensor.of(Cursor(raw, what).array(dtype, shape))
 
-    def inferred_shapes(self) -> dict[str, list[int]]:
+    def inferred_shapes(self, feeds: Mapping[str, Array] | None = None) -> dict[str, list[int]]:
         """Of the main graph's values, as far as onnx can tell, with `UNKNOWN` for other sizes."""
         graph = onnx.GraphProto(node=self.model.graph.node, input=self.model.graph.input)
+        for port in graph.input:
+            if feeds and port.name in feeds:
+                element, shape = port.type.tensor_type.elem_type, feeds[port.name].shape
+                port.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
         declared = {port.name for port in graph.input}
         for proto, raw in self._initializers:
             tensor = self.tensor(proto, raw)
