@@ -84,3 +84,17 @@ def test_batch_norm_trains_as_in_mxnet(use_global_stats, tmp_path):
 def test_a_tied_decoder_trains_with_its_embedding(tmp_path):
     _, module = to_module(params("states"), tmp_path)
     assert module.dense0.weight is module.embed.weight
+
+
+def test_logical_xor(tmp_path):
+    def mark_small_outputs(document):
+        y, count = document["heads"][0], len(document["nodes"])
+        large = {"op": "_greater_scalar", "attrs": {"scalar": str(limit)}, "inputs": [y]}
+        small = {"op": "broadcast_logical_xor", "inputs": [y, [count, 0, 0]]}
+        document["nodes"] += [large | {"name": "large"}, small | {"name": "small"}]
+        document["heads"] = [[count + 1, 0, 0]]
+
+    _, (recorded, *_) = next(runs("tagger"))
+    limit = float(recorded.mean())
+    _, module = to_module(altered(params("tagger"), tmp_path, mark_small_outputs), tmp_path)
+    assert_close(module(*first_inputs(module, "tagger")), (recorded != 0) ^ (recorded > limit))

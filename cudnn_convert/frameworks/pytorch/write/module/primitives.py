@@ -24,6 +24,7 @@ _OPERATORS = {
     "MatMul": "@",
     "And": "&",
     "Or": "|",
+    "Xor": "^",
     "Equal": "==",
     "Less": "<",
     "Greater": ">",
