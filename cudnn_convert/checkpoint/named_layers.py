@@ -83,7 +83,7 @@ def decide_matrix(layer: Layer, source: Checkpoint, *, for_torch: bool) -> Layer
     if not (isinstance(layer, Embedding) and isinstance(layer.may_be, Linear)):
         return layer
     about = source.facts.about(layer.name)
-    kind = about.given("layer")
+    kind = about.values.get("layer") or about.given("layer")
     is_like_torch = layer.weight is layer.may_be.weight
     if not kind and for_torch and is_like_torch:
         return layer

@@ -68,6 +68,15 @@ def test_an_embedding_that_feeds_the_stack_needs_no_setting(tmp_path):
     assert_close(unpickled(tmp_path / "out.pdparams")["embed.weight"], model.embed.weight.detach())
 
 
+def test_a_pickled_module_says_what_its_lone_matrices_are(tmp_path):
+    layers = {"a": nn.Embedding(4, 4), "b": nn.Linear(4, 4, bias=False), "rnn": nn.LSTM(4, 3)}
+    torch.save(nn.ModuleDict(layers), tmp_path / "in.pt")
+    cudnn_convert.convert(tmp_path / "in.pt", tmp_path / "out.pdparams", strict=True)
+    found = unpickled(tmp_path / "out.pdparams")
+    assert_close(found["a.weight"], layers["a"].weight.detach())
+    assert_close(found["b.weight"], layers["b"].weight.detach().T)
+
+
 def test_a_lone_square_matrix_is_open(tmp_path):
     source = LAYERS / "safetensors" / "model.safetensors"
     with pytest.raises(Refused, match="mix:layer"):

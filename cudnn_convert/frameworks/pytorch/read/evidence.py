@@ -20,3 +20,5 @@ class Evidence:
     """The paths of all modules, also of those without tensors."""
     spectral_dims: dict[str, int] = field(default_factory=dict)
     """The `dim` of a pickled module's spectral norm, by the weight's name."""
+    lone_matrices: dict[str, str] = field(default_factory=dict)
+    """By a pickled module's path, "embedding" or "linear", which one matrix does not show."""

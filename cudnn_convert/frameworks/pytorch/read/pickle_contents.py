@@ -180,6 +180,8 @@ class PickleContents:
                 self._evidence.spectral_dims[weight] = int(options.get("dim", 0) != 0)
         if described := _described(module, state):
             self._evidence.described[prefix] = described
+        if module.module.startswith("torch.nn.") and module.name in ("Embedding", "Linear"):
+            self._evidence.lone_matrices[prefix] = module.name.lower()
         if _computes_without_weights(module, state):
             self._checkpoint.other_computation.append(f"{prefix} ({module.name})")
         if own_code := _own_code(module, state):

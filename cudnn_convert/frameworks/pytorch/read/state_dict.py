@@ -53,6 +53,8 @@ def read_state(
         checkpoint.refusals.append(refusal)
         checkpoint.tensors = dict(tensors)
         return
+    for path, kind in evidence.lone_matrices.items():
+        facts.about(path).stated("layer", kind)
     described = evidence.described
     groups: dict[str, _Cells] = defaultdict(lambda: defaultdict(dict))
     single_cells = set()
