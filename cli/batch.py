@@ -21,8 +21,7 @@ from .terminal import Terminal
 from .workers import Job, run_all, run_one
 
 
-def convert_one(source: Path, destination: Path, options: Options, quiet: bool) -> Report:
-    progress = Progress([str(source)], quiet)
+def convert_one(source: Path, destination: Path, options: Options, progress: Progress) -> Report:
     try:
         return run_one(_job(source, destination, options), progress.watch)
     finally:

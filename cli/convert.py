@@ -19,6 +19,7 @@ from cudnn_convert.frameworks.locating import is_packed
 from . import flags
 from .batch import convert_all, convert_one
 from .pipes import DASH, to_standard_output, with_source
+from .progress import Progress
 from .terminal import Terminal
 
 _EXAMPLES = f"""\b
@@ -152,14 +153,15 @@ def convert(
     source, destination = paths
     if as_json and destination == DASH:
         raise click.UsageError("--json and - cannot both have standard output")
-    report = with_source(source, lambda path: _convert(path, destination, options, quiet))
+    progress = Progress(["standard input" if source == DASH else str(source)], quiet)
+    report = with_source(source, lambda path: _convert(path, destination, options, progress))
     Terminal(as_json, quiet, data_on_stdout=destination == DASH).show(report)
     return report.exit_code
 
 
-def _convert(source: Path, destination: Path, options: Options, quiet: bool) -> Report:
+def _convert(source: Path, destination: Path, options: Options, progress: Progress) -> Report:
     if destination != DASH:
-        return convert_one(source, destination, options, quiet)
+        return convert_one(source, destination, options, progress)
     if not options.to and is_packed(source):
         raise UsageError("for standard output from an archive, name the format with --to")
     target = FORMATS[options.to] if options.to else source_format(source, options.source_format)
@@ -170,4 +172,4 @@ def _convert(source: Path, destination: Path, options: Options, quiet: bool) -> 
         if end.count(".") > 1 and source.name.lower().endswith(end)
     ]
     name = "model" + (kept[0] if kept else target.single_file_extension or target.extension)
-    return to_standard_output(name, lambda path: convert_one(source, path, options, quiet))
+    return to_standard_output(name, lambda path: convert_one(source, path, options, progress))

@@ -24,7 +24,8 @@ def source_of(
     source = Located(path, path)
     try:
         with located(path, format_name, member, ignored) as source:
-            message = "this archive was not opened; name it as the source to convert what it holds"
+            advice = "unpack the outer one" if source.unpacked else "name it as the source"
+            message = f"this archive was not opened; to convert what it holds, {advice}"
             report.notes += [Note("caution", str(path), message) for path in source.unopened]
             yield source
     except ConvertError as error:
