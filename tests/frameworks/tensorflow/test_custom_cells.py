@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from tf_keras.src.layers.rnn import legacy_cells
+from tf_keras.src.layers.rnn.legacy_cell_wrappers import DropoutWrapper
 
 import cudnn_convert
 from cudnn_convert.rnn.forward import run_stack
@@ -80,11 +81,15 @@ class Cell(legacy_cells.RNNCell):
 
 
 def saved(step, is_unrolled, folder):
+    return saved_run(lambda: Cell(step), is_unrolled, folder)
+
+
+def saved_run(cell, is_unrolled, folder):
     def build():
         x = v1.placeholder(tf.float32, [None, 8, 4], "x")
         if not is_unrolled:
-            return v1.nn.dynamic_rnn(Cell(step), x, dtype=tf.float32)[0]
-        return tf.stack(v1.nn.static_rnn(Cell(step), tf.unstack(x, axis=1), dtype=tf.float32)[0], 1)
+            return v1.nn.dynamic_rnn(cell(), x, dtype=tf.float32)[0]
+        return tf.stack(v1.nn.static_rnn(cell(), tf.unstack(x, axis=1), dtype=tf.float32)[0], 1)
 
     return folder / "model.ckpt", checkpoint(build, folder / "model.ckpt", {"x": X})[0]
 
@@ -108,6 +113,60 @@ def test_other_equations_make_none(step, is_unrolled, tmp_path):
     source, y = saved(step, is_unrolled, tmp_path)
     assert all(stack.variant.opaque for stack in cudnn_convert.load(source).stacks)
     assert_converts(source, [X], y, "" if is_unrolled else "Scan", output_nodes=["y0"])
+
+
+def starts_positive(x):
+    return x[:, :1] > 0
+
+
+HANDOVERS = {
+    "kept by a mask": lambda x, y, h: tf.where(starts_positive(x), y, h),
+    "kept by a conditional": lambda x, y, h: tf.cond(x[0, 0] > 0, lambda: y, lambda: h),
+    "kept by its own sign": lambda x, y, h: tf.where(h > 0, h, y),
+    "halves exchanged": lambda x, y, h: tf.concat(tf.split(y, 2, 1)[::-1], 1),
+    "shifted": lambda x, y, h: tf.slice(tf.concat([y, x], 1), [0, 2], [-1, 4]),
+    "reset before the step": lambda x, y, h: y,
+}
+
+
+@pytest.mark.parametrize("is_unrolled", [False, True])
+@pytest.mark.parametrize("name", HANDOVERS)
+def test_a_state_that_is_not_simply_passed_on_is_no_bare_stack(name, is_unrolled, tmp_path):
+    class Mine(legacy_cells.RNNCell):
+        state_size = output_size = 4
+
+        def call(self, x, h):
+            if name == "reset before the step":
+                h = tf.where(starts_positive(x), h, tf.zeros_like(h))
+            y = tf.tanh(product(x, "W") + product(h, "U"))
+            return y, HANDOVERS[name](x, y, h)
+
+    source, y = saved_run(Mine, is_unrolled, tmp_path)
+    assert_converts(source, [X], y, output_nodes=["y0"])
+    with pytest.raises(cudnn_convert.Refused):
+        cudnn_convert.convert(source, tmp_path / "bare.keras")
+
+
+@pytest.mark.parametrize("kind", ["joined", "list", "one", "dropout"])
+def test_stock_cells_pass_their_states_on_under_lengths(kind, tmp_path):
+    def cell():
+        if kind == "joined":
+            return legacy_cells.LSTMCell(4, state_is_tuple=False)
+        if kind == "dropout":
+            keep = v1.placeholder_with_default(1.0, ())
+            return DropoutWrapper(legacy_cells.LSTMCell(4), keep, keep, keep)
+        layers = [legacy_cells.BasicRNNCell(4) for _ in range(3 if kind == "list" else 1)]
+        return legacy_cells.MultiRNNCell(layers, state_is_tuple=False)
+
+    def build():
+        x = v1.placeholder(tf.float32, [None, 8, 4], "x")
+        lengths = v1.placeholder(tf.int32, [None], "lengths")
+        return v1.nn.dynamic_rnn(cell(), x, lengths, dtype=tf.float32)[0]
+
+    (y,) = checkpoint(build, tmp_path / "model.ckpt", {"x": X, "lengths": [8, 8, 8]})
+    (stack,) = cudnn_convert.load(tmp_path / "model.ckpt").stacks
+    assert not stack.variant.opaque
+    assert_close(run_stack(stack, X.swapaxes(0, 1)).swapaxes(0, 1), y)
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -8,16 +8,14 @@ from itertools import pairwise
 
 from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_zero
-from cudnn_convert.frameworks.tensorflow.dataflow.ops import READS_NO_VALUES, Edge, Op, origin
+from cudnn_convert.frameworks.tensorflow.dataflow.handover import handover
+from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
 from cudnn_convert.frameworks.tensorflow.dataflow.sources import (
-    fed_back,
     is_loop_state,
     sources,
     state_sources,
 )
 from cudnn_convert.rnn.cells.recogniser import CellStep
-
-_DEEPEST_MASK = 4
 
 
 @dataclass(eq=False)
@@ -81,38 +79,27 @@ def _run(chain: list[CellStep]) -> Run:
         for value in state_sources(old):
             if is_loop_state(value):
                 starts += state_sources(value.op.source(0))
-                passed.append((new, fed_back(value)))
+                passed.append((new, old))
                 looped.add(new)
             else:
                 starts.append(value)
-    has_mask = any(given.op.kind.startswith("Select") for _, given in passed)
     if len(chain) > 1:
         passed = [p for a, b in pairwise(chain) for p in zip(a.states, b.previous, strict=True)]
     # These two happen where steps of two runs were taken for one, or x was taken for the state.
     own = set(outputs)
     reads_itself = any(not own.isdisjoint(sources(step.x)) for step in chain)
     loops_partly = 0 < len(looped) < len(first.states)
-    passes_states = all(_is_passed_on(new, given) for new, given in passed)
+    states = {state for step in chain for state in (*step.previous, *step.states)}
+    handovers = [handover(new, taken, states) for new, taken in passed]
+    passes_states = all(each.keeps_state for each in handovers)
     return Run(
         tuple(step.products[0] for step in chain),
         tuple(step.x for step in chain),
         outputs,
         0 if _takes_sequence(first) else None,
         starts_from_zero=all(map(is_zero, starts)),
-        has_mask=has_mask,
+        has_mask=any(each.has_mask for each in handovers),
         keeps_state=passes_states and not (reads_itself or loops_partly),
         is_single_step=not (passed or _takes_sequence(first)),
         steps=tuple(chain),
     )
-
-
-def _is_passed_on(new: Edge, given: Edge) -> bool:
-    """Whether the next step gets this state. A mask may hold it back; its own values may not."""
-    if given.op.kind.startswith("Select"):
-        others = {origin(value) for value in given.op.inputs} - {new}
-        for _ in range(_DEEPEST_MASK):
-            ops = (v.op for v in others if not (is_loop_state(v) or v.op.kind in READS_NO_VALUES))
-            others = {origin(value) for op in ops for value in op.inputs}
-            if new in others:
-                return False
-    return new in state_sources(given)
