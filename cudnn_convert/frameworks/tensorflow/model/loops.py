@@ -112,11 +112,8 @@ class _LoopTranslation:
         self.translator, self.graph = translator, translator.graph
         condition, variables = _parts(head)
         self.counters = [variable for variable in variables if self._counts(variable)]
-        others = [
-            v for v in variables if v not in self.counters and v.current.op in translator.needed
-        ]
-        self.writes = {variable: op for variable in others if (op := _write_of(variable))}
-        self.states = [variable for variable in others if variable not in self.writes]
+        needed = [v for v in variables if v.current.op in translator.needed]
+        self._down_from = {v.current: size for v in needed if (size := self._counts_down(v))}
         self.longest: Value | None = None
         """Lengths, if the loop stops after the longest of them."""
         bounds = [bound for bound in self._bounds(condition) if bound != _NO_LIMIT]
@@ -125,6 +122,12 @@ class _LoopTranslation:
             self.count = self.graph.combine("Min", self.count, bound)
         if isinstance(self.count, int) and self.count < 1:
             raise Unsupported("its loop never runs")
+        self.countdowns = [v for v in needed if self._down_from.get(v.current) == self.count]
+        """They take the counters' values in reverse. `from_end` is their stand-in."""
+        self.from_end = self.graph.fresh("position", INT64, ())
+        others = [v for v in needed if v not in (*self.counters, *self.countdowns)]
+        self.writes = {variable: op for variable in others if (op := _write_of(variable))}
+        self.states = [variable for variable in others if variable not in self.writes]
 
     def results(self) -> dict[Op, Item]:
         body = self._translated_body()
@@ -137,6 +140,8 @@ class _LoopTranslation:
         results: dict[Op, Item] = {}
         for variable in self.counters if not self.longest else ():
             results |= dict.fromkeys(variable.exits, sizes_item(self.count))
+        for variable in self.countdowns if not self.longest else ():
+            results |= dict.fromkeys(variable.exits, sizes_item(-1))
         for variable, state in zip(self.states, body.states, strict=True):
             if state.current in finals:
                 results |= dict.fromkeys(variable.exits, finals[state.current])
@@ -153,10 +158,25 @@ class _LoopTranslation:
         is_zero = is_known(start) and start.dtype == INT64 and start.tolist() == 0
         return is_zero and scalar(change.source(1)) == 1
 
+    def _counts_down(self, variable: LoopVariable) -> Size | None:
+        """n, if it is n - 1, n - 2... as in `tf.scan` with `reverse=True`."""
+        change = origin(variable.next).op
+        if change.kind != "Sub" or change.source(0) != variable.current:
+            return None
+        if scalar(change.source(1)) != 1 or change.holds_floats("T"):
+            return None
+        start = self.translator.item(variable.start)
+        is_size = isinstance(start, np.ndarray) and not start.ndim
+        return self.graph.combine("Add", np.asarray(start).item(), 1) if is_size else None
+
     def _bounds(self, condition: Edge) -> list[Size]:
         op = origin(condition).op
         if op.kind == "LogicalAnd":
             return [*self._bounds(op.inputs[0]), *self._bounds(op.inputs[1])]
+        if op.kind == "GreaterEqual" and scalar(op.source(1)) == 0:
+            position = op.source(0)
+            if size := self._down_from.get(forwarded(position.op) or position):
+                return [size]
         counted = op.source(0) if op.kind == "Less" else Edge(op)
         counters = [variable.current for variable in self.counters]
         if (forwarded(counted.op) or counted) not in counters:
@@ -181,8 +201,10 @@ class _LoopTranslation:
         starts = [translator.value(variable.start) for variable in self.states]
         first, counter = len(graph.nodes), graph.fresh("position", INT64, ())
         steps = translator.steps.setdefault(counter, {})
+        steps_from_end = translator.steps.setdefault(self.from_end, {})
         stand_ins = [graph.fresh("state", start.dtype, start.dims) for start in starts]
         translator.items |= {variable.current: counter for variable in self.counters}
+        translator.items |= {variable.current: self.from_end for variable in self.countdowns}
         translator.items |= zip((v.current for v in self.states), stand_ins, strict=True)
         states = []
         for variable, state, start in zip(self.states, stand_ins, starts, strict=True):
@@ -197,6 +219,10 @@ class _LoopTranslation:
         limit = translator.as_value(sizes_item(self.count))
         sequences = {step: self._first_steps(x) for x, step in steps.items()}
         sequences[counter] = graph.op("Range", 0, limit, 1, dims=[self.count])
+        if self.countdowns:
+            sequences[self.from_end] = views.reverse(sequences[counter], 0)
+            for x, step in steps_from_end.items():
+                sequences[step] = views.reverse(self._first_steps(x), 0)
         varying = {*sequences, *stand_ins}
         nodes = []
         for node in graph.nodes[first:]:
@@ -235,6 +261,8 @@ class _LoopTranslation:
             grows = array.size is None and not self.longest
             if index is body.counter and (array.size == self.count or grows):
                 return TensorArray(self.count, sequence)
+            if index is self.from_end and array.size == self.count and not self.longest:
+                return TensorArray(self.count, views.reverse(sequence, 0))
             # Keras keeps only the last output like this.
             if is_known(index) and (index, array.size) == (0, 1) and not self.longest:
                 return TensorArray(1, views.unsqueeze(views.select(sequence, 0, -1), 0))

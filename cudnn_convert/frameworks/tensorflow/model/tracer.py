@@ -123,6 +123,8 @@ class Tracer(Builder):
         (base, offset), (other, more) = (self._offsets.get(str(s), (s, 0)) for s in (a, b))
         if kind == "Sub" and base == other:
             return offset - more
+        if kind == "Add" and b == -offset:
+            return base
         x, y = self.size_vector([a]), self.size_vector([b])
         name = self.size_of(floor_divide(x, y) if kind == "FloorDiv" else x.op(kind, y))
         if kind in ("Add", "Sub") and isinstance(b, int):

@@ -178,6 +178,30 @@ def test_a_cudnn_op_inside_a_loop(tmp_path):
     assert_converts(source, [X], expected.detach().numpy(), "Scan")
 
 
+@pytest.mark.parametrize("steps", [None, 8])
+@pytest.mark.parametrize("is_cell", [False, True])
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_a_scan_in_reverse(is_functional, is_cell, steps, tmp_path):
+    w, u = np.random.default_rng(2).uniform(-1, 1, (2, 4, 4)).astype(np.float32)
+
+    def build(x=None):
+        x = tf.transpose(sequence(steps) if x is None else x, [1, 0, 2])
+        matrices = (w, u) if is_functional else [v1.get_variable(name, [4, 4]) for name in "wu"]
+
+        def step(h, x):
+            return tf.tanh(x @ matrices[0] + h @ matrices[1]) if is_cell else 0.9 * h + x
+
+        return tf.transpose(tf.scan(step, x, tf.zeros_like(x[0]), reverse=True), [1, 0, 2])
+
+    if not is_functional:
+        check(build, tmp_path, "RNN" if is_cell else "Scan")
+        return
+    module = tf.Module()
+    module.run = tf.function(build, [tf.TensorSpec((None, steps, 4))], autograph=False)
+    tf.saved_model.save(module, tmp_path / "saved", module.run)
+    assert_converts(tmp_path / "saved", [X], module.run(X))
+
+
 def test_ops_around_recurrent_layers(tmp_path):
     def function(x, n):
         mask = tf.sequence_mask(n, tf.shape(x)[1])
