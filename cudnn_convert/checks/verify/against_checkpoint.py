@@ -70,14 +70,22 @@ def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Veri
     differing = {weight.name for weight in report.weights if not weight.ok}
     if not (mismatches or report.unpaired or request.stacks or differing - flattened):
         _check_wiring(a, b, order, request.tolerance, report)
-    raise_on_mismatch(
-        report, request.announce, find_causes, [*refusals, *sides[0].lines(), *sides[1].lines()]
-    )
-    if refusals and not request.stacks:
-        lines = ["the stacks agree, but not all that is recurrent could be compared", *refusals]
+    if not _lacks_only_unread_partners(a, b, report):
+        context = [*refusals, *sides[0].lines(), *sides[1].lines()]
+        raise_on_mismatch(report, request.announce, find_causes, context)
+    if report.unpaired or (refusals and not request.stacks):
+        lines = ["no difference was found, but not all that is recurrent could be compared"]
+        lines += [*(f"no partner for {what}" for what in report.unpaired), *refusals]
         raise Refused("\n".join([*lines, "--stack NAME limits the comparison"]))
     if request.runtime:
         run_in_library(report, b, a)
+
+
+def _lacks_only_unread_partners(a: Checkpoint, b: Checkpoint, report: VerifyReport) -> bool:
+    """Whether all else agrees, and each missing partner may be a recurrence that makes no stack."""
+    may_have_partner = {"A": b.refusals, "B": a.refusals}
+    sides = {what.partition(":")[0] for what in report.unpaired}
+    return replace(report, unpaired=[]).agrees and all(map(may_have_partner.get, sides))
 
 
 def _compare(
@@ -170,7 +178,9 @@ def _whole_model_comparison(
 ) -> Comparison | None:
     """Adds it to the report, if both files hold a model that can be run."""
     # An export of bare stacks is not meant to compute what the model around them does.
-    is_export = any(len(side.stacks) == 1 and not side.other_computation for side in (a, b))
+    # It may hold each layer of the one stack apart.
+    is_bare = not (a.other_computation and b.other_computation)
+    is_export = is_bare and 1 in (len(a.stacks), len(b.stacks))
     is_export |= bool(report.unpaired_weights) and not report.weights
     if is_export or not (a.has_graph and b.has_graph):
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checks.verify.report import Comparison
 from cudnn_convert.checks.whole_model import runs_on_samples
 from cudnn_convert.core.arrays import FLOAT32, FLOAT64, Array, is_float
-from cudnn_convert.errors import CheckFailed, reading
+from cudnn_convert.core.notes import listed
+from cudnn_convert.errors import CheckFailed, ConvertError, reading
 from cudnn_convert.frameworks import FORMATS, REFERENCE
 from cudnn_convert.graph.tracing import Graph
 from cudnn_convert.rnn.compare import output_error, tolerance_for
@@ -35,8 +37,23 @@ def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Com
     """Both run in onnxruntime. Raises a `ConvertError` if they cannot be compared."""
     # A graph knows which inputs are ids, so a side that has one chooses the samples.
     sides = sorted([a, b], key=lambda side: FORMATS[side.format] is REFERENCE)
+    result, names = _compare(sides, tolerance)
+    if result.ok or "--output-node" not in FORMATS[sides[0].format].source_flags:
+        return result
+    # The other model may have been made with --output-node. Its outputs then have those names.
+    with suppress(ConvertError):
+        part, _ = _compare(sides, tolerance, output_nodes=names)
+        if part.ok:
+            return replace(part, partners=[f"B's model, as far as {listed(names)}"])
+    return result
+
+
+def _compare(
+    sides: Sequence[Checkpoint], tolerance: float | None, output_nodes: Sequence[str] = ()
+) -> tuple[Comparison, list[str]]:
+    """Also gives the names of the second side's outputs."""
     with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
-        one, graph = _as_onnx(sides[0], Path(folder, "first"))
+        one, graph = _as_onnx(sides[0], Path(folder, "first"), output_nodes)
         other, _ = _as_onnx(sides[1], Path(folder, "second"))
         with in_library("loading the models"):
             first, second = (REFERENCE.runner().load(side, False) for side in (one, other))
@@ -44,14 +61,15 @@ def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Com
         names = [port.name for port in first.inputs]
         inputs, _ = runs_on_samples(graph, lambda xs: list(_run(first, names, xs).values()))[0]
         expected = _run(first, names, inputs)
-        error = min(_errors(second, names, inputs, expected), default=np.inf)
+        runs = list(_runs(second, names, inputs))
+        error = min((_largest_error(found, expected) for found in runs), default=np.inf)
         sensitivity = _largest_error(_run(first, names, map(np.flip, inputs)), expected)
     if error == np.inf:
         raise NotRunnable("their inputs or outputs do not have the same shapes")
     tolerance = _default_tolerance(sides) if tolerance is None else tolerance
     if error <= tolerance and sensitivity < 4 * tolerance:  # as when a softmax is saturated
         raise NotRunnable("another seeded input barely changes their output")
-    return Comparison.of([], ["B's model"], error, tolerance)
+    return Comparison.of([], ["B's model"], error, tolerance), list(runs[0])
 
 
 def _default_tolerance(sides: Sequence[Checkpoint]) -> float:
@@ -60,13 +78,16 @@ def _default_tolerance(sides: Sequence[Checkpoint]) -> float:
     return min(_MARGIN * max(map(tolerance_for, dtypes)), _LOOSEST)
 
 
-def _as_onnx(checkpoint: Checkpoint, path: Path) -> tuple[Checkpoint, Graph | None]:
+def _as_onnx(
+    checkpoint: Checkpoint, path: Path, output_nodes: Sequence[str] = ()
+) -> tuple[Checkpoint, Graph | None]:
     """The checkpoint itself, or its model written to this path with the graph of that."""
     format = FORMATS[checkpoint.format]
     if format is REFERENCE:
         return checkpoint, None
+    options = Options(to=REFERENCE.name, output_nodes=output_nodes)
     with reading(checkpoint.path):
-        graph = format.model_reader().build(checkpoint, Options(to=REFERENCE.name))
+        graph = format.model_reader().build(checkpoint, options)
     graph.check_complete()
     if facts := checkpoint.facts.open:
         raise NotRunnable(f"{checkpoint.path} does not show its {facts[0].key}")
@@ -82,14 +103,14 @@ def _inputs_of(model: Model) -> Graph:
     return graph
 
 
-def _errors(
-    model: Model, names: Sequence[str], inputs: Sequence[Array], expected: Mapping[str, Array]
-) -> Iterator[float]:
-    """The difference in each layout of the other side's inputs that the model takes."""
+def _runs(
+    model: Model, names: Sequence[str], inputs: Sequence[Array]
+) -> Iterator[dict[str, Array]]:
+    """The outputs for each layout of the other side's inputs that the model takes."""
     own_names = _in_order_of(names, [port.name for port in model.inputs])
     for layout in _LAYOUTS:
         with suppress(CheckFailed):
-            yield _largest_error(_run(model, own_names, map(layout, inputs)), expected)
+            yield _run(model, own_names, map(layout, inputs))
 
 
 def _largest_error(found: Mapping[str, Array], expected: Mapping[str, Array]) -> float:

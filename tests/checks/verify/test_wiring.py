@@ -3,12 +3,15 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
 import cudnn_convert
+from tests.cases import assert_close, case
 from tests.checks.verify.ports import findings, mismatch
+from tests.frameworks.tensorflow.model.models import freeze, run_onnx
 
 X = np.random.default_rng(0).standard_normal((2, 5, 4)).astype("f4")
 NAMES_A, NAMES_B = ("squash", "mix"), ("zeta", "alpha")
@@ -72,6 +75,36 @@ def test_a_saturated_output_does_not_vouch_for_the_order(tmp_path):
         saved(tmp_path / f"{name}.keras", keras.Model(body.input, head(body.output)))
     with pytest.raises(cudnn_convert.Refused, match="another order"):
         cudnn_convert.verify(tmp_path / "a.keras", tmp_path / "b.keras")
+
+
+def test_a_model_that_was_cut_at_an_output_node_agrees_up_to_there(tmp_path):
+    model = chain("Dense", NAMES_A, (0, 1))
+
+    def frozen(name, scale):
+        def probabilities(x):
+            return tf.nn.softmax(tf.multiply(model(x), scale, name="logits"))
+
+        return freeze(probabilities, tmp_path / name, tf.TensorSpec(X.shape))
+
+    a, b = frozen("a.pb", 2.0), tmp_path / "b.onnx"
+    cudnn_convert.convert(a, b, output_nodes=["logits"])
+    assert_close(run_onnx(b, X)[0], 2 * np.asarray(model(X)))
+    assert cudnn_convert.verify(a, b).comparisons[-1].partners == ["B's model, as far as logits"]
+    assert "the model differs" in mismatch(frozen("other.pb", 3.0), b).error.message
+
+
+@pytest.mark.parametrize("name", ["bare.onnx", "bare.keras"])
+def test_the_layers_of_a_stack_that_is_called_twice_agree_with_it(tmp_path, name):
+    source = case("tensorflow/cudnn_gru_shared").entry
+    cudnn_convert.convert(source, tmp_path / name, stacks_only=True)
+    assert cudnn_convert.verify(source, tmp_path / name).ok
+
+
+def test_a_stack_whose_partner_may_be_a_loop_is_no_mismatch(tmp_path):
+    source = state_file(tmp_path / "a", rnn=nn.LSTM(4, 5, proj_size=3))
+    cudnn_convert.convert(source, tmp_path / "b.onnx", streaming=True)
+    with pytest.raises(cudnn_convert.Refused, match="no partner for A: rnn"):
+        cudnn_convert.verify(source, tmp_path / "b.onnx")
 
 
 def state_file(path, **layers):
