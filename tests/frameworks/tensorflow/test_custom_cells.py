@@ -147,6 +147,21 @@ def test_a_state_that_is_not_simply_passed_on_is_no_bare_stack(name, is_unrolled
         cudnn_convert.convert(source, tmp_path / "bare.keras")
 
 
+@pytest.mark.parametrize("length", [3, 8])
+def test_a_filled_length_is_a_mask_unless_it_is_the_whole_sequence(length, tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [None, 8, 4], "x")
+        lengths = tf.fill(tf.shape(x)[:1], length)
+        x = tf.reverse_sequence(x, lengths, 1)
+        y, _ = v1.nn.dynamic_rnn(legacy_cells.BasicRNNCell(4), x, dtype=tf.float32)
+        return tf.reverse_sequence(y, lengths, 1)
+
+    (y,) = checkpoint(build, tmp_path / "model.ckpt", {"x": X})
+    found = cudnn_convert.load(tmp_path / "model.ckpt")
+    bare = run_stack(found.stacks[0], X.swapaxes(0, 1)).swapaxes(0, 1)
+    assert np.allclose(bare, y, atol=1e-5) == (length == 8) == (not found.other_computation)
+
+
 @pytest.mark.parametrize("kind", ["joined", "list", "one", "dropout"])
 def test_stock_cells_pass_their_states_on_under_lengths(kind, tmp_path):
     def cell():

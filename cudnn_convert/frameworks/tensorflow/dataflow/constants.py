@@ -93,6 +93,16 @@ def is_filler(op: Op) -> bool:
     return is_zero(Edge(op)) and not any(u.kind in ("Identity", *SUMS) for u in op.consumers)
 
 
+def is_full_length(lengths: Edge, sequence: Edge, time_axis: int) -> bool:
+    """Whether every row gets the sequence's own length, as Keras fills in where it has no mask."""
+    if lengths.op.kind != "Fill":
+        return False
+    length = lengths.op.source(1)
+    if (number := scalar(length)) is not None:
+        return (static_shape(sequence) or [])[time_axis : time_axis + 1] == [number]
+    return length.op.kind == "StridedSlice" and length.op.source(0).op.kind in ("Shape", "Const")
+
+
 def static_shape(value: Edge, depth: int = 0) -> list[int | None] | None:
     """As far as the graph notes it, or builds it from constants."""
     op = value.op

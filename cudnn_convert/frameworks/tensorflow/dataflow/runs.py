@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from cudnn_convert.frameworks.tensorflow.dataflow import cudnn_ops
-from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_zero
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import is_full_length, is_zero
 from cudnn_convert.frameworks.tensorflow.dataflow.handover import handover
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op
 from cudnn_convert.frameworks.tensorflow.dataflow.sources import (
@@ -40,13 +40,14 @@ class Run:
 
 def cudnn_run(op: Op, backwards: bool) -> Run:
     states = (1, 2) if cudnn_ops.stated_shape(op)["cell"] == "lstm" else (1,)
+    time_axis = 0 if cudnn_ops.is_time_major(op) else 1
     return Run(
         (op,),
         (op.source(0),),
         (Edge(op),),
-        0 if cudnn_ops.is_time_major(op) else 1,
+        time_axis,
         starts_from_zero=all(is_zero(op.source(index)) for index in states),
-        has_mask=len(op.inputs) == 5 and op.source(4).op.kind != "Fill",
+        has_mask=len(op.inputs) == 5 and not is_full_length(op.source(4), op.inputs[0], time_axis),
         backwards=backwards,
     )
 

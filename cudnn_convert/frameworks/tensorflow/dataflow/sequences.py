@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cudnn_convert.frameworks.tensorflow.dataflow.cell_steps import WITHIN_STEP
 from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
+    is_full_length,
     scalar,
     slice_index,
     small_constant,
@@ -162,8 +163,8 @@ def _joined(view: SequenceView) -> list[SequenceView]:
 def _before_sequence(view: SequenceView, axis: int) -> list[SequenceView]:
     op = view.op
     if moved := _moved(op, axis):
-        # Keras fills in the full length where it has no mask.
-        masked = view.masked or (op.kind == "ReverseSequence" and op.source(1).op.kind != "Fill")
+        takes_all = op.kind != "ReverseSequence" or is_full_length(op.source(1), op.inputs[0], axis)
+        masked = view.masked or not takes_all
         return [SequenceView((op.source(0),), moved[0], view.reversed != moved[1], masked)]
     if op.kind == "Pack" and op.attribute("axis", "i", 0) % 3 == axis:
         return [view._replace(values=tuple(op.inputs), time_axis=None)]

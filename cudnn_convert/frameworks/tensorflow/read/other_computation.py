@@ -108,6 +108,8 @@ def _around_stack(
         for run in layers[0]:
             views = flow.inputs_of(run)
             inputs |= {(view.values, view.time_axis) for view in views}
+            if len(set(views)) < len(views):
+                yield f"the repetition of the input of {stack.name}"
             for view in views:
                 if flow.run_at(view):
                     yield f"the connection from another recurrent layer to {stack.name}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -17,6 +18,10 @@ _CONVOLUTIONS = {
     **dict.fromkeys(("Conv", "Conv2D", "Conv3D"), ""),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), "Transpose"),
 }
+_USES_WEIGHTS = (
+    *("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Gather", "ResourceGather"),
+    *("FusedBatchNorm", "Mul"),
+)
 _DEFAULT_NAME = re.compile(r"(depthwise_)?conv[123]d(_transpose)?(_[0-9]+)?")
 
 
@@ -32,7 +37,22 @@ def other_weights(
             layers.append(layer)
             taken.add(layer.name)
             adapted.update(layer.sources)
-    return tensors, layers
+    return tensors, _in_order_of_use(context, layers)
+
+
+def _in_order_of_use(context: ReadContext, layers: list[Layer]) -> list[Layer]:
+    """A checkpoint lists its variables by name, which says nothing of the flow of data."""
+    document = context.document
+    first_use: dict[str, int] = {}
+    for op in sorted(document.graph.ops, key=lambda op: op.number):
+        for value in op.inputs if op.kind.startswith(_USES_WEIGHTS) else ():
+            for key in document.weights.roots(value) or ():
+                first_use.setdefault(key, op.number)
+
+    def place(layer: Layer) -> float:
+        return min(first_use.get(document.keys[name], math.inf) for name in layer.sources)
+
+    return sorted(layers, key=place)
 
 
 def _by_roles(
