@@ -68,9 +68,13 @@ def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Veri
     if rest_agrees and all(can_agree(*sides, match, agrees) for match, _ in mismatches):
         refuse_needed_facts(sides)
     differing = {weight.name for weight in report.weights if not weight.ok}
-    if not (mismatches or report.unpaired or request.stacks or differing - flattened):
-        _check_wiring(a, b, order, request.tolerance, report)
-    if not _lacks_only_unread_partners(a, b, report):
+    # Names and numbers only suggest that layers were swapped. Two whole models show it.
+    differing -= flattened | {weight.name for weight in order.swapped}
+    models_agree = False
+    if not (mismatches or request.stacks or differing):
+        models_agree = _check_wiring(a, b, order, request.tolerance, report)
+    # An unrolled layer may be ordinary ops in the other model, and so no stack.
+    if not (models_agree or _lacks_only_unread_partners(a, b, report)):
         context = [*refusals, *sides[0].lines(), *sides[1].lines()]
         raise_on_mismatch(report, request.announce, find_causes, context)
     if report.unpaired or (refusals and not request.stacks):
@@ -151,8 +155,11 @@ def _equal_stacks(agreeing: list[Match], a: Checkpoint, b: Checkpoint) -> list[E
 
 def _check_wiring(
     a: Checkpoint, b: Checkpoint, order: LayerOrder, tolerance: float | None, report: VerifyReport
-) -> None:
-    """The weights agree, so this looks at how they are used, as far as the files show that."""
+) -> bool:
+    """The weights agree, so this looks at how they are used, as far as the files show that.
+
+    Returns whether the whole models were run and agree.
+    """
     result = _whole_model_comparison(a, b, tolerance, report)
     pairs = listed(listed_pairs(order.against_flow))
     moved = f"B has these layers in another order: {pairs}" if pairs else ""
@@ -171,6 +178,7 @@ def _check_wiring(
             f"paired by value: {listed(listed_pairs(order.unknown))}. Check that B uses them so"
         )
         report.notes.append(Note("inferred", "", message))
+    return bool(result and result.ok)
 
 
 def _whole_model_comparison(
@@ -181,7 +189,7 @@ def _whole_model_comparison(
     # It may hold each layer of the one stack apart.
     is_bare = not (a.other_computation and b.other_computation)
     is_export = is_bare and 1 in (len(a.stacks), len(b.stacks))
-    is_export |= bool(report.unpaired_weights) and not report.weights
+    is_export |= bool(report.unpaired_weights) and not (report.weights or report.unpaired)
     if is_export or not (a.has_graph and b.has_graph):
         return None
     from cudnn_convert.checks.verify.whole_models import compare_models  # imports onnx

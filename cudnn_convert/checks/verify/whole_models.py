@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from cudnn_convert.checkpoint.checkpoint import Checkpoint
 from cudnn_convert.checkpoint.library import Model, NotRunnable, in_library
@@ -37,21 +38,32 @@ def compare_models(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Com
     """Both run in onnxruntime. Raises a `ConvertError` if they cannot be compared."""
     # A graph knows which inputs are ids, so a side that has one chooses the samples.
     sides = sorted([a, b], key=lambda side: FORMATS[side.format] is REFERENCE)
-    result, names = _compare(sides, tolerance)
-    if result.ok or "--output-node" not in FORMATS[sides[0].format].source_flags:
-        return result
-    # The other model may have been made with --output-node. Its outputs then have those names.
+    try:
+        result = _compare(sides, tolerance)
+    except ConvertError:  # a training graph does not say what its outputs are
+        if part := _agreeing_part(sides, tolerance):
+            return part
+        raise
+    return result if result.ok else _agreeing_part(sides, tolerance) or result
+
+
+def _agreeing_part(sides: Sequence[Checkpoint], tolerance: float | None) -> Comparison | None:
+    """A model that was made with --output-node has outputs with the names of those nodes."""
+    source, port = (FORMATS[side.format] for side in sides)
+    if "--output-node" not in source.source_flags or port is not REFERENCE:
+        return None
     with suppress(ConvertError):
-        part, _ = _compare(sides, tolerance, output_nodes=names)
-        if part.ok:
+        with reading(sides[1].path):
+            model = onnx.load_model(sides[1].path, "protobuf", load_external_data=False)
+        names = [output.name for output in model.graph.output]
+        if (part := _compare(sides, tolerance, names)).ok:
             return replace(part, partners=[f"B's model, as far as {listed(names)}"])
-    return result
+    return None
 
 
 def _compare(
     sides: Sequence[Checkpoint], tolerance: float | None, output_nodes: Sequence[str] = ()
-) -> tuple[Comparison, list[str]]:
-    """Also gives the names of the second side's outputs."""
+) -> Comparison:
     with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
         one, graph = _as_onnx(sides[0], Path(folder, "first"), output_nodes)
         other, _ = _as_onnx(sides[1], Path(folder, "second"))
@@ -61,7 +73,7 @@ def _compare(
         names = [port.name for port in first.inputs]
         inputs, _ = runs_on_samples(graph, lambda xs: list(_run(first, names, xs).values()))[0]
         expected = _run(first, names, inputs)
-        runs = list(_runs(second, names, inputs))
+        runs = _runs(second, names, inputs)
         error = min((_largest_error(found, expected) for found in runs), default=np.inf)
         sensitivity = _largest_error(_run(first, names, map(np.flip, inputs)), expected)
     if error == np.inf:
@@ -69,7 +81,7 @@ def _compare(
     tolerance = _default_tolerance(sides) if tolerance is None else tolerance
     if error <= tolerance and sensitivity < 4 * tolerance:  # as when a softmax is saturated
         raise NotRunnable("another seeded input barely changes their output")
-    return Comparison.of([], ["B's model"], error, tolerance), list(runs[0])
+    return Comparison.of([], ["B's model"], error, tolerance)
 
 
 def _default_tolerance(sides: Sequence[Checkpoint]) -> float:

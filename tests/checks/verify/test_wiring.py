@@ -6,12 +6,13 @@ import pytest
 import tensorflow as tf
 import torch
 from safetensors.torch import save_file
+from tf_keras.src.layers.rnn.legacy_cells import BasicRNNCell
 from torch import nn
 
 import cudnn_convert
 from tests.cases import assert_close, case
 from tests.checks.verify.ports import findings, mismatch
-from tests.frameworks.tensorflow.model.models import freeze, run_onnx
+from tests.frameworks.tensorflow.model.models import checkpoint, freeze, run_onnx, v1
 
 X = np.random.default_rng(0).standard_normal((2, 5, 4)).astype("f4")
 NAMES_A, NAMES_B = ("squash", "mix"), ("zeta", "alpha")
@@ -105,6 +106,39 @@ def test_a_stack_whose_partner_may_be_a_loop_is_no_mismatch(tmp_path):
     cudnn_convert.convert(source, tmp_path / "b.onnx", streaming=True)
     with pytest.raises(cudnn_convert.Refused, match="no partner for A: rnn"):
         cudnn_convert.verify(source, tmp_path / "b.onnx")
+
+
+def test_a_checkpoint_has_its_layers_in_the_order_of_its_graph(tmp_path):
+    def build():
+        y = v1.placeholder(tf.float32, [None, 4], "x")
+        for name in ("squash", "mix"):
+            y = tf.tanh(y @ v1.get_variable(name, [4, 4]))
+        return y
+
+    a = tmp_path / "model.ckpt"
+    (expected,) = checkpoint(build, a, {"x": X[0]})
+    first, second = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+    for layer, name in ((first, "squash"), (second, "mix")):
+        layer.weight = nn.Parameter(torch.tensor(tf.train.load_variable(str(a), name).T))
+    assert_close(second(first(torch.tensor(X[0])).tanh()).tanh().detach().numpy(), expected)
+    assert cudnn_convert.verify(a, state_file(tmp_path / "b", fc1=first, fc2=second)).ok
+    swapped = state_file(tmp_path / "c", fc1=second, fc2=first)
+    assert "swap the layers back" in mismatch(a, swapped).error.message
+
+
+def test_a_stack_that_stays_unrolled_is_no_mismatch(tmp_path):
+    def build():
+        steps = tf.unstack(v1.placeholder(tf.float32, [None, 5, 4], "x"), axis=1)
+        lengths = v1.placeholder(tf.int32, [None], "lengths")
+        ys, _ = v1.nn.static_rnn(BasicRNNCell(3), steps, None, tf.float32, lengths)
+        return tf.stack(ys, 1)
+
+    a, b, lengths = tmp_path / "model.ckpt", tmp_path / "b.onnx", np.array([5, 2], np.int32)
+    (expected,) = checkpoint(build, a, {"x": X, "lengths": lengths})
+    cudnn_convert.convert(a, b, output_nodes=["y0"])
+    assert_close(run_onnx(b, X, lengths)[0], expected)
+    with pytest.raises(cudnn_convert.Refused, match="no difference was found"):
+        cudnn_convert.verify(a, b)
 
 
 def state_file(path, **layers):
