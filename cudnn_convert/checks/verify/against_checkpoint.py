@@ -71,8 +71,14 @@ def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Veri
     # Names and numbers only suggest that layers were swapped. Two whole models show it.
     differing -= flattened | {weight.name for weight in order.swapped}
     models_agree = False
-    if not (mismatches or request.stacks or differing):
+    # Likewise for a direction: one graph may reverse time far from the stack that runs backwards.
+    has_graphs = a.has_graph and b.has_graph
+    stacks_fit = all(has_graphs and agrees(_turned_round(match)) for match, _ in mismatches)
+    if stacks_fit and not (request.stacks or differing):
         models_agree = _check_wiring(a, b, order, request.tolerance, report)
+    for match, result in mismatches if models_agree else ():
+        place = report.comparisons.index(result)
+        report.comparisons[place] = compare(_turned_round(match), request.tolerance)
     # An unrolled layer may be ordinary ops in the other model, and so no stack.
     if not (models_agree or _lacks_only_unread_partners(a, b, report)):
         context = [*refusals, *sides[0].lines(), *sides[1].lines()]
@@ -83,6 +89,14 @@ def against_checkpoint(request: Request, a: Checkpoint, side: Side, report: Veri
         raise Refused("\n".join([*lines, "--stack NAME limits the comparison"]))
     if request.runtime:
         run_in_library(report, b, a)
+
+
+def _turned_round(match: Match) -> Match:
+    """With B's stacks running the other way."""
+    stacks = {cell.stack for layer in match.b for cell in layer}
+    turned = {stack: replace(stack, go_backwards=not stack.go_backwards) for stack in stacks}
+    layers = [[replace(cell, stack=turned[cell.stack]) for cell in layer] for layer in match.b]
+    return replace(match, b=layers)
 
 
 def _lacks_only_unread_partners(a: Checkpoint, b: Checkpoint, report: VerifyReport) -> bool:

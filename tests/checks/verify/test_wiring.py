@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 import torch
 from safetensors.torch import save_file
-from tf_keras.src.layers.rnn.legacy_cells import BasicRNNCell
+from tf_keras.src.layers.rnn.legacy_cell_wrappers import ResidualWrapper
+from tf_keras.src.layers.rnn.legacy_cells import BasicRNNCell, MultiRNNCell
 from torch import nn
 
 import cudnn_convert
@@ -139,6 +140,19 @@ def test_a_stack_that_stays_unrolled_is_no_mismatch(tmp_path):
     assert_close(run_onnx(b, X, lengths)[0], expected)
     with pytest.raises(cudnn_convert.Refused, match="no difference was found"):
         cudnn_convert.verify(a, b)
+
+
+def test_a_reversal_far_from_its_stack_is_no_mismatch(tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [None, 5, 4], "x")
+        towers = [MultiRNNCell([ResidualWrapper(BasicRNNCell(4)) for _ in "12"]) for _ in "fb"]
+        return tf.concat(v1.nn.bidirectional_dynamic_rnn(*towers, x, dtype=tf.float32)[0], 2)
+
+    a, b = tmp_path / "model.ckpt", tmp_path / "b.onnx"
+    (expected,) = checkpoint(build, a, {"x": X})
+    cudnn_convert.convert(a, b, output_nodes=["y0"])
+    assert_close(run_onnx(b, X)[0], expected)
+    assert cudnn_convert.verify(a, b).ok
 
 
 def state_file(path, **layers):

@@ -50,7 +50,8 @@ def _in_order_of_use(context: ReadContext, layers: list[Layer]) -> list[Layer]:
                 first_use.setdefault(key, op.number)
 
     def place(layer: Layer) -> float:
-        return min(first_use.get(document.keys[name], math.inf) for name in layer.sources)
+        keys = (document.keys[name] for name in layer.sources)
+        return min((first_use[key] for key in keys if key in first_use), default=math.inf)
 
     return sorted(layers, key=place)
 
