@@ -155,6 +155,16 @@ def test_a_reversal_far_from_its_stack_is_no_mismatch(tmp_path):
     assert cudnn_convert.verify(a, b).ok
 
 
+@pytest.mark.parametrize("name", ["b.h5", "b.onnx"])
+def test_a_bidirectional_layer_with_go_backwards_agrees_with_itself(tmp_path, name):
+    behind, ahead = keras.layers.GRU(3, go_backwards=True), keras.layers.GRU(3)
+    layer = keras.layers.Bidirectional(behind, backward_layer=ahead)
+    a = saved(tmp_path / "a.keras", keras.Sequential([keras.Input((5, 4)), layer]))
+    cudnn_convert.convert(a, tmp_path / name)
+    assert cudnn_convert.verify(a, tmp_path / name).ok
+    assert cudnn_convert.verify(tmp_path / name, a).ok
+
+
 def state_file(path, **layers):
     state = nn.ModuleDict(layers).state_dict()
     save_file({name.replace(":", "."): t.contiguous() for name, t in state.items()}, path)

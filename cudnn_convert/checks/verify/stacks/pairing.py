@@ -174,4 +174,8 @@ def _runs(stack: Stack, partners: dict[StackCell, StackCell]) -> Iterator[tuple[
         if paired:
             own = list(stretch)
             others = ([partners[cell] for cell in row if cell in partners] for row in own)
-            yield own, [sorted(row, key=lambda cell: cell.backwards) for row in others]
+            # In the order of its own directions. With go_backwards, the backward one is first.
+            yield (
+                own,
+                [sorted(row, key=lambda c: c.backwards != stack.go_backwards) for row in others],
+            )
