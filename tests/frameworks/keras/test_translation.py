@@ -5,6 +5,7 @@ import zipfile
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -123,6 +124,14 @@ def test_a_nested_model_that_is_called_with_a_dict(library, tmp_path):
         return inner({"z": x, "a": layers.Dense(3)(x)})
 
     crosses(library, build, tmp_path)
+    # A further conversion of the output binds the inputs in the same way.
+    source, expected = saved(library, build, tmp_path)
+    output = tmp_path / ("again.h5" if library is keras else "again.keras")
+    cudnn_convert.convert(source, output)
+    cudnn_convert.convert(output, tmp_path / "again.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "again.onnx")
+    (found,) = session.run(None, {session.get_inputs()[0].name: IDS})
+    assert_close(found, tf.nest.flatten(expected)[0], 5e-5)
 
 
 @pytest.mark.parametrize("library", [tf_keras, keras])

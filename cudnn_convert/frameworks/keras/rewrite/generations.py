@@ -23,8 +23,9 @@ from cudnn_convert.frameworks.keras.read.cells import KERAS_3, TF_2
 from cudnn_convert.frameworks.keras.rewrite import configs, old_releases, precision
 from cudnn_convert.frameworks.keras.rewrite.hard_sigmoid import keep_hard_sigmoid
 
-_VERSIONS = {2: "2.15.0", 3: "3.4.0"}
-"""What a model from the other generation is signed with: a release whose rules it now follows."""
+_VERSIONS = {2: "2.15.0", 3: "3.7.0"}
+"""What a model from the other generation is signed with: a release whose rules it now follows.
+Keras 3.4 to 3.6 would not match a nested model's inputs by name."""
 
 
 def adapt_model(
