@@ -64,6 +64,7 @@ def _agreeing_part(sides: Sequence[Checkpoint], tolerance: float | None) -> Comp
 def _compare(
     sides: Sequence[Checkpoint], tolerance: float | None, output_nodes: Sequence[str] = ()
 ) -> Comparison:
+    tolerance = _default_tolerance(sides) if tolerance is None else tolerance
     with tempfile.TemporaryDirectory(prefix="cudnn-convert-") as folder:
         one, graph = _as_onnx(sides[0], Path(folder, "first"), output_nodes)
         other, _ = _as_onnx(sides[1], Path(folder, "second"))
@@ -73,12 +74,14 @@ def _compare(
         names = [port.name for port in first.inputs]
         inputs, _ = runs_on_samples(graph, lambda xs: list(_run(first, names, xs).values()))[0]
         expected = _run(first, names, inputs)
-        runs = _runs(second, names, inputs)
-        error = min((_largest_error(found, expected) for found in runs), default=np.inf)
+        error = np.inf
+        for found in _runs(second, names, inputs):
+            error = min(error, _largest_error(found, expected))
+            if error <= tolerance:  # another layout may leave no steps, which aborts onnxruntime
+                break
         sensitivity = _largest_error(_run(first, names, map(np.flip, inputs)), expected)
     if error == np.inf:
         raise NotRunnable("their inputs or outputs do not have the same shapes")
-    tolerance = _default_tolerance(sides) if tolerance is None else tolerance
     if error <= tolerance and sensitivity < 4 * tolerance:  # as when a softmax is saturated
         raise NotRunnable("another seeded input barely changes their output")
     return Comparison.of([], ["B's model"], error, tolerance)

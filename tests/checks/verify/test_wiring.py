@@ -165,6 +165,13 @@ def test_a_bidirectional_layer_with_go_backwards_agrees_with_itself(tmp_path, na
     assert cudnn_convert.verify(tmp_path / name, a).ok
 
 
+def test_a_model_that_agrees_is_not_run_with_time_and_batch_swapped(tmp_path):
+    layers = [keras.layers.Cropping1D(1), keras.layers.GRU(2), keras.layers.Dense(2)]
+    a = saved(tmp_path / "a.keras", keras.Sequential([keras.Input((6, 3)), *layers]))
+    cudnn_convert.convert(a, tmp_path / "b.onnx")
+    assert cudnn_convert.verify(a, tmp_path / "b.onnx").comparisons[-1].partners == ["B's model"]
+
+
 def state_file(path, **layers):
     state = nn.ModuleDict(layers).state_dict()
     save_file({name.replace(":", "."): t.contiguous() for name, t in state.items()}, path)
