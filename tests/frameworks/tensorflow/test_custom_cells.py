@@ -1,5 +1,6 @@
 """Cells that were written by hand. Their arithmetic decides what they are, not their names."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -145,6 +146,33 @@ def test_a_state_that_is_not_simply_passed_on_is_no_bare_stack(name, is_unrolled
     assert_converts(source, [X], y, output_nodes=["y0"])
     with pytest.raises(cudnn_convert.Refused):
         cudnn_convert.convert(source, tmp_path / "bare.keras")
+
+
+@pytest.mark.parametrize("limit", ["3", "8", "all", "all but one"])
+def test_a_loop_that_stops_early_is_no_bare_stack(limit, tmp_path):
+    def build():
+        x = tf.transpose(v1.placeholder(tf.float32, [None, 8, 4], "x"), [1, 0, 2])
+        length = tf.shape(x)[0]
+        steps = {"3": 3, "8": 8, "all": length, "all but one": length - 1}[limit]
+        cell, xs = legacy_cells.BasicRNNCell(4), tf.TensorArray(tf.float32, 8).unstack(x)
+
+        def step(t, h, ys):
+            h = cell(xs.read(t), h)[0]
+            return t + 1, h, ys.write(t, h)
+
+        start = 0, tf.zeros_like(x[0]), tf.TensorArray(tf.float32, steps)
+        return tf.transpose(
+            tf.while_loop(lambda t, *_: t < steps, step, start)[2].stack(), [1, 0, 2]
+        )
+
+    source = tmp_path / "model.ckpt"
+    (y,) = checkpoint(build, source, {"x": X})
+    if y.shape[1] < 8:
+        with pytest.raises(cudnn_convert.Refused, match="lengths or mask"):
+            cudnn_convert.convert(source, tmp_path / "bare.keras")
+    else:
+        cudnn_convert.convert(source, tmp_path / "bare.keras")
+        assert_close(keras.saving.load_model(tmp_path / "bare.keras")(X), y)
 
 
 @pytest.mark.parametrize("length", [3, 8])

@@ -18,6 +18,7 @@ from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
     slice_index,
     small_constant,
 )
+from cudnn_convert.frameworks.tensorflow.dataflow.loop_bounds import takes_every_step
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import (
     CONCATS,
     SUMS,
@@ -124,8 +125,11 @@ class SequenceFlow:
             return _before_sequence(view, view.time_axis)
         if len(view.values) > 1:
             return _before_steps(view)
-        sequence = _sequence_read_by(op)
-        return [_indexed(view, op.source(1), sequence, 0)] if sequence else []
+        if not (sequence := _sequence_read_by(op)):
+            return []
+        read = _indexed(view, op.source(1), sequence, 0)
+        is_whole = not read.masked and takes_every_step(op.source(1).op, sequence)
+        return [read._replace(masked=not is_whole)]
 
     def _operands(self, view: SequenceView) -> list[SequenceView]:
         """What an op that treats each step alike computes from, without its weights."""
