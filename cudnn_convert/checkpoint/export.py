@@ -101,11 +101,16 @@ class Written:
     """Whether the writer has already run the output in its real library."""
 
 
+def zero_bias_notes(stack: Stack) -> list[Note]:
+    """For a target whose layers always have biases."""
+    if stack.has_bias:
+        return []
+    return [Note("changed", stack.name, "has no biases, so zeros are written")]
+
+
 def state_dict_notes(stack: Stack) -> list[Note]:
     """For a target whose layers always have biases, and run forwards or both ways."""
-    notes = []
-    if not stack.has_bias:
-        notes.append(Note("changed", stack.name, "has no biases, so zeros are written"))
+    notes = zero_bias_notes(stack)
     if stack.go_backwards:
         message = "runs backwards: flip its input along time, and its output back"
         notes.append(Note("surroundings", stack.name, message))

@@ -22,6 +22,8 @@ NoteKind: TypeAlias = Literal[
     "hint",  # what to do next
 ]
 
+MOST_NUMBERS = 128
+"""Of a dropped value that a note spells out: enough for the means of a mel spectrum."""
 _STRICT_KINDS = frozenset({"assumed", "inferred", "left_out", "unadapted", "unused", "placeholder"})
 
 

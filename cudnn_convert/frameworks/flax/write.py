@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cudnn_convert.checkpoint.export import Export, Placed, Written, state_dict_notes
+from cudnn_convert.checkpoint.export import Export, Placed, Written, zero_bias_notes
 from cudnn_convert.checkpoint.options import Options
 from cudnn_convert.checkpoint.scopes import stack_name
 from cudnn_convert.core.arrays import FLOAT64, Array, cast
@@ -117,8 +117,7 @@ def _cell_tensors(stack: Stack, weights: CellWeights) -> dict[str, Tensor]:
 
 
 def _stack_notes(stack: Stack) -> list[Note]:
-    # nn.RNN runs backwards by itself, so nothing needs flipping.
-    notes = state_dict_notes(replace(stack, go_backwards=False))
+    notes = zero_bias_notes(stack)
     if any(weights.bw and weights.br for _, _, weights in stack.cells()):
         notes.append(Note("merged", stack.name, "its two biases are summed"))
     if (scale := _gate_scale(stack)) != 1:

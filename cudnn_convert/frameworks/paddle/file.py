@@ -19,14 +19,12 @@ from cudnn_convert.containers.limits import MAX_DEPTH, MAX_OBJECTS, check_limit
 from cudnn_convert.containers.probe import is_pickle
 from cudnn_convert.containers.unpickle import Instance, as_array, as_mapping, load_pickle
 from cudnn_convert.core.arrays import Array, contiguous, dtype_named, is_bfloat16
-from cudnn_convert.core.notes import Note, listed
+from cudnn_convert.core.notes import MOST_NUMBERS, Note, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused, UnreadableSource
 from cudnn_convert.frameworks.paddle import NAME_TABLE
 
 _SLICE_TABLE = "UnpackBigParamInfor@@"
-_MOST_NUMBERS = 128
-"""Of a dropped value that a note spells out."""
 _OPTIMIZER_KEY = re.compile(
     r"LR_Scheduler$|_(moment[12]?|beta[12]_pow_acc|velocity|mean_square|_avg_squared_grad)_[0-9]+$"
 )
@@ -111,7 +109,7 @@ def _read_pickle(root: object, checkpoint: Checkpoint) -> StateDict:
 def _small_value(value: object) -> str:
     """For a note. A model may need a mean or a scale for its inputs."""
     numbers = value if isinstance(value, list | tuple) else [value]
-    if len(numbers) <= _MOST_NUMBERS and all(isinstance(number, int | float) for number in numbers):
+    if len(numbers) <= MOST_NUMBERS and all(isinstance(number, int | float) for number in numbers):
         return f"={value}"
     scalar = as_array(value)
     return "" if scalar is None else f"={scalar[()]!s}"
@@ -150,7 +148,7 @@ def _leaves(root: dict[Any, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
 def _is_one_value(value: object, inner: dict[Any, Any]) -> bool:
     """Such as a list of labels or a vocabulary, whose entries a note need not name."""
     is_plain = all(isinstance(item, int | float | str) for item in inner.values())
-    return is_plain and (isinstance(value, list) or len(inner) > _MOST_NUMBERS)
+    return is_plain and (isinstance(value, list) or len(inner) > MOST_NUMBERS)
 
 
 def _named_array(value: object) -> tuple[str, Array | None]:

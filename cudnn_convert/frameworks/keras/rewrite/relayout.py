@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from cudnn_convert.checkpoint.export import zero_bias_notes
 from cudnn_convert.core.notes import Note
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.keras.file.classes import PLAIN_CLASS
@@ -73,8 +74,8 @@ def bias_notes(stack: Stack, layout: LayoutName) -> Iterator[Note]:
     if has_one and any(weights.bw and weights.br for _, _, weights in stack.cells()):
         layer = PLAIN_CLASS[stack.cell]
         yield Note("merged", stack.name, f"its two biases are summed, as Keras's {layer} has one")
-    if layout == "cudnn" and not stack.has_bias:
-        yield Note("changed", stack.name, "has no biases, so zeros are written")
+    if layout == "cudnn":
+        yield from zero_bias_notes(stack)
 
 
 def is_norm_constraint(key: str, value: object) -> bool:

@@ -13,7 +13,7 @@ from cudnn_convert.containers.unpickle import Instance, as_array, as_mapping
 from cudnn_convert.containers.unreadable import unreadable_tensor
 from cudnn_convert.core.arrays import Array
 from cudnn_convert.core.names import unique_name
-from cudnn_convert.core.notes import Note, counted, listed
+from cudnn_convert.core.notes import MOST_NUMBERS, Note, counted, listed
 from cudnn_convert.core.tensor import Tensor
 from cudnn_convert.errors import Refused
 from cudnn_convert.frameworks.pytorch import is_legacy
@@ -38,8 +38,6 @@ _WEIGHT_HOOKS = tuple(
 )
 """They only compute a weight from its stored parts."""
 _STATE_KEY = re.compile(r"(^|\.)(weight|bias)(_(ih|hh|g|v|orig)(_\w+)?)?$")
-_MOST_NUMBERS = 128
-"""Of a dropped value that a note spells out: enough for the means of a mel spectrum."""
 _MOST_ENTRIES = 500
 
 
@@ -82,7 +80,7 @@ class PickleContents:
     def _dropped_tensors(self, tensors: dict[str, Tensor], reason: str) -> None:
         """A model may need a mean or a scale for its inputs, so the note has each small value."""
         entries = [
-            f"{name}={_numbers_text(tensor.load())}" if 0 < tensor.size <= _MOST_NUMBERS else name
+            f"{name}={_numbers_text(tensor.load())}" if 0 < tensor.size <= MOST_NUMBERS else name
             for name, tensor in tensors.items()
         ]
         if entries:
@@ -204,8 +202,8 @@ def _with_numbers(path: KeyPath, value: object, depth: int = 2) -> list[str]:
     name = ".".join(path)
     if (number := _number(value)) is not None:
         return [f"{name}={number}"]
-    children = list(itertools.islice(_children(value), _MOST_NUMBERS + 1))
-    if not 0 < len(children) <= _MOST_NUMBERS or is_bookkeeping(path[0]):
+    children = list(itertools.islice(_children(value), MOST_NUMBERS + 1))
+    if not 0 < len(children) <= MOST_NUMBERS or is_bookkeeping(path[0]):
         return [name]
     if isinstance(value, list | tuple):
         numbers = [text for _, child in children if (text := _number(child)) is not None]

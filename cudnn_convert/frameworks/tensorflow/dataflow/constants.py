@@ -100,7 +100,12 @@ def is_full_length(lengths: Edge, sequence: Edge, time_axis: int) -> bool:
     length = lengths.op.source(1)
     if (number := scalar(length)) is not None:
         return (static_shape(sequence) or [])[time_axis : time_axis + 1] == [number]
-    return length.op.kind == "StridedSlice" and length.op.source(0).op.kind in ("Shape", "Const")
+    return is_axis_size(length.op)
+
+
+def is_axis_size(op: Op) -> bool:
+    """Whether it is cut from a shape, as `tf.shape(x)[0]` is. A static shape is a constant."""
+    return op.kind == "StridedSlice" and op.source(0).op.kind in ("Shape", "Const")
 
 
 def static_shape(value: Edge, depth: int = 0) -> list[int | None] | None:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from cudnn_convert.frameworks.tensorflow.dataflow.constants import scalar, static_shape
+from cudnn_convert.frameworks.tensorflow.dataflow.constants import (
+    is_axis_size,
+    scalar,
+    static_shape,
+)
 from cudnn_convert.frameworks.tensorflow.dataflow.ops import Edge, Op, origin, reach
 from cudnn_convert.frameworks.tensorflow.dataflow.sources import is_loop_state
 
@@ -48,4 +52,4 @@ def _is_length(limit: Op, sequence: Edge) -> bool:
         shape = static_shape(sequence)
         # Between two layers a graph may note no shape; the first layer's is then checked.
         return shape is None or shape[:1] == [number]
-    return limit.kind == "StridedSlice" and limit.source(0).op.kind in ("Shape", "Const")
+    return is_axis_size(limit)
